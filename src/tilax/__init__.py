@@ -1,0 +1,1 @@
+"""Tilax: Pallas kernels, compiled for CPUs and NVIDIA GPUs."""

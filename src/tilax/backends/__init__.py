@@ -1,0 +1,1 @@
+"""From the IR to something that runs. No backend imports another."""

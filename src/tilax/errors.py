@@ -1,0 +1,94 @@
+"""Source locations, and the errors that point at them."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import warnings
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Location:
+    """A span on one line of the user's source, and the call that led there."""
+
+    file: str
+    line: int
+    function: str = ""
+    columns: tuple[int, int] | None = None
+    caller: Location | None = None
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+    def excerpt(self) -> str:
+        """The chain of calls, outermost first, each with its source line and carets."""
+        lines = [self.caller.excerpt()] if self.caller else []
+        lines.append(f"  {self.file}:{self.line}" + (f", in {self.function}" if self.function else ""))
+        source = linecache.getline(self.file, self.line).rstrip()
+        if text := source.lstrip():
+            lines.append(f"    {text}")
+            if self.columns:
+                # Python counts columns in UTF-8 bytes.
+                start, end = (len(source.encode()[:n].decode(errors="ignore")) for n in self.columns)
+                indent = len(source) - len(text)
+                lines.append(" " * (4 + max(0, start - indent)) + "^" * max(1, end - start))
+        return "\n".join(lines)
+
+
+def report(summary: str, loc: Location | None = None, cause: str = "", fix: str = "") -> str:
+    """Lay out what happened, where, why, and what to do about it."""
+    parts = [summary, loc.excerpt() if loc else "", cause and f"Cause: {cause}", fix and f"Fix: {fix}"]
+    return "\n".join(part for part in parts if part)
+
+
+class TilaxError(Exception):
+    """A problem that the user can mend."""
+
+    def __init__(self, summary: str, loc: Location | None = None, *, cause: str = "", fix: str = "") -> None:
+        super().__init__(report(summary, loc, cause, fix))
+        self.loc = loc
+
+
+class SpecError(TilaxError, ValueError):
+    """An argument, spec, shape or dtype that the language does not allow."""
+
+
+class ArgumentTypeError(TilaxError, TypeError):
+    """An argument of the wrong type."""
+
+
+class LoweringException(TilaxError):
+    """A kernel that cannot be compiled."""
+
+
+class UnsupportedError(LoweringException, NotImplementedError):
+    """A valid program that uses something which Tilax or the chosen backend lacks."""
+
+
+class LimitError(LoweringException, ValueError):
+    """A kernel past a documented limit."""
+
+
+class KernelError(TilaxError):
+    """A fault in what a kernel does when it runs."""
+
+
+class BoundsError(KernelError, IndexError, ValueError):
+    """An access outside the Ref or view that it indexes."""
+
+
+class SetupError(TilaxError, RuntimeError):
+    """Something that Tilax needs from the machine is missing or broken."""
+
+
+class InternalError(Exception):
+    """A bug in Tilax. It is never the user's mistake."""
+
+
+class TilaxWarning(UserWarning):
+    """The kernel runs, but not as its author may expect."""
+
+
+def warn(summary: str, loc: Location | None = None, *, cause: str = "", fix: str = "") -> None:
+    warnings.warn(report(summary, loc, cause, fix), TilaxWarning, stacklevel=2)

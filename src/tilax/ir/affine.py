@@ -1,0 +1,157 @@
+"""Index expressions, and the windows that are made of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from tilax.ir.values import Shape, Value
+
+
+@dataclass(frozen=True, slots=True)
+class Lane:
+    """An element's position along one axis of the tile being read, written or built."""
+
+    axis: int
+
+
+Atom: TypeAlias = Lane | Value
+
+
+def _order(term: tuple[Atom, int]) -> tuple[int, int]:
+    atom = term[0]
+    return (0, atom.axis) if isinstance(atom, Lane) else (1, atom.serial)
+
+
+@dataclass(frozen=True, slots=True)
+class Affine:
+    """`constant + sum(coefficient * atom)`, in exact arithmetic: unlike the user's integers, it never wraps.
+
+    A `Value` atom is a 32- or 64-bit integer, either a scalar or a tile that stretches to the shape at hand.
+    Terms are sorted and nonzero, so equal expressions compare equal.
+    """
+
+    terms: tuple[tuple[Atom, int], ...] = ()
+    constant: int = 0
+
+    @staticmethod
+    def of(x: Indexable) -> Affine:
+        if isinstance(x, Affine):
+            return x
+        return Affine(((x, 1),)) if isinstance(x, Lane | Value) else Affine((), int(x))
+
+    @staticmethod
+    def sum(terms: Iterable[tuple[Atom, int]], constant: int = 0) -> Affine:
+        totals: dict[Atom, int] = {}
+        for atom, coefficient in terms:
+            totals[atom] = totals.get(atom, 0) + coefficient
+        return Affine(tuple(sorted((term for term in totals.items() if term[1]), key=_order)), constant)
+
+    def __add__(self, other: Indexable) -> Affine:
+        other = Affine.of(other)
+        if not (self.terms and other.terms):
+            return Affine(self.terms or other.terms, self.constant + other.constant)
+        return Affine.sum(self.terms + other.terms, self.constant + other.constant)
+
+    __radd__ = __add__
+
+    def __mul__(self, factor: int) -> Affine:
+        return Affine(tuple((atom, n * factor) for atom, n in self.terms if factor), self.constant * factor)
+
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Affine:
+        return self * -1
+
+    def __sub__(self, other: Indexable) -> Affine:
+        return self + -Affine.of(other)
+
+    def __rsub__(self, other: Indexable) -> Affine:
+        return -self + other
+
+    @property
+    def is_constant(self) -> bool:
+        return not self.terms
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether it is the same in every lane."""
+        return all(isinstance(atom, Value) and not atom.shape for atom, _ in self.terms)
+
+    @property
+    def values(self) -> tuple[Value, ...]:
+        return tuple(atom for atom, _ in self.terms if isinstance(atom, Value))
+
+    @property
+    def lanes(self) -> dict[int, int]:
+        """The coefficient of each lane that appears, by axis."""
+        return {atom.axis: n for atom, n in self.terms if isinstance(atom, Lane)}
+
+    def coefficient(self, atom: Atom) -> int:
+        return next((n for other, n in self.terms if other == atom), 0)
+
+    def without_lanes(self) -> Affine:
+        return Affine(tuple(term for term in self.terms if isinstance(term[0], Value)), self.constant)
+
+    def varies_along(self, axis: int) -> bool:
+        return any(
+            atom.axis == axis if isinstance(atom, Lane) else bool(atom.shape) and atom.shape[axis] > 1
+            for atom, _ in self.terms
+        )
+
+    def substitute(self, replacement: Callable[[Atom], Indexable]) -> Affine:
+        """Replace all atoms at once."""
+        terms: list[tuple[Atom, int]] = []
+        constant = self.constant
+        for atom, n in self.terms:
+            new = Affine.of(replacement(atom))
+            terms += [(inner, n * m) for inner, m in new.terms]
+            constant += n * new.constant
+        return Affine.sum(terms, constant)
+
+
+Indexable: TypeAlias = Affine | Atom | int
+
+
+def lane(axis: int) -> Affine:
+    return Affine.of(Lane(axis))
+
+
+def lanes(shape: Shape) -> tuple[Affine, ...]:
+    """The identity index. On an axis of size 1 that is 0."""
+    return tuple(lane(axis) if n > 1 else Affine() for axis, n in enumerate(shape))
+
+
+def linearize(index: Sequence[Affine], shape: Shape) -> Affine:
+    """The row-major offset of `index` in an array of `shape`."""
+    offset = Affine()
+    for position, size in zip(index, shape, strict=True):
+        offset = offset * size + position
+    return offset
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """Maps each lane of a tile of `shape` to an element of a buffer or of another tile.
+
+    A lane is active where every guard is at least 0 and `mask` is true. Active lanes are always in range,
+    and inactive ones touch nothing.
+    """
+
+    shape: Shape
+    index: tuple[Affine, ...]  # One for each axis of the source.
+    guards: tuple[Affine, ...] = ()
+    mask: Value | None = None
+
+    @staticmethod
+    def whole(shape: Shape) -> Window:
+        return Window(shape, lanes(shape))
+
+    @property
+    def is_total(self) -> bool:
+        """Whether every lane is active."""
+        return not self.guards and self.mask is None
+
+    def map_expressions(self, change: Callable[[Affine], Affine]) -> Window:
+        return replace(self, index=tuple(map(change, self.index)), guards=tuple(map(change, self.guards)))

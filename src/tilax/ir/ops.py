@@ -1,0 +1,273 @@
+"""The ops: typed SSA over tiles of static shape, with nested blocks.
+
+Wherever an op takes several tiles, a scalar or an axis of size 1 stretches to fit. Ranks never differ otherwise.
+Carried values and the results of an `If` are the exception: their types match exactly.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from tilax.errors import Location
+from tilax.ir.affine import Affine, Window
+from tilax.ir.functions import Combiner, Scalar
+from tilax.ir.values import Buffer, Value
+
+Precision: TypeAlias = Literal["default", "high", "highest"]
+AtomicKind: TypeAlias = Literal["add", "max", "min", "and", "or", "xor", "xchg", "cas"]
+Text: TypeAlias = tuple[str | Value, ...]  # Literal pieces, and values to format between them.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Op:
+    """An op defines the value in its field `result`, those in `results`, or none."""
+
+    loc: Location | None = field(default=None, kw_only=True, repr=False)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Block:
+    params: tuple[Value, ...] = ()
+    ops: tuple[Op, ...] = ()
+    yields: tuple[Value, ...] = ()
+
+
+# Pure ops.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Constant(Op):
+    """A scalar. `value` is exact in the result's type."""
+
+    result: Value
+    value: Scalar
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Index(Op):
+    """An expression as a tile of 32- or 64-bit integers, wrapped to fit. An iota is `Index(lane(axis))`."""
+
+    result: Value
+    expression: Affine
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Elementwise(Op):
+    """One of `functions.ARITHMETIC` or `functions.MOVES`. The result has the least shape that covers the operands."""
+
+    result: Value
+    function: str
+    operands: tuple[Value, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Reindex(Op):
+    """A window on a tile: broadcast, transpose, squeeze, slice, reverse, pad and gather in one.
+
+    Inactive lanes take `other`, or zero without it.
+    """
+
+    result: Value
+    source: Value
+    window: Window
+    other: Value | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Reshape(Op):
+    """The same elements in row-major order."""
+
+    result: Value
+    source: Value
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Concatenate(Op):
+    result: Value
+    operands: tuple[Value, ...]
+    axis: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Reduce(Op):
+    """Combine along `axes`, in any order. They stay in the result with size 1."""
+
+    result: Value
+    combiner: Combiner
+    source: Value
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Cumulative(Op):
+    """An inclusive scan."""
+
+    result: Value
+    combiner: Combiner
+    source: Value
+    axis: int
+    reverse: bool = False
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Dot(Op):
+    """`acc + lhs @ rhs` for `[..., m, k]` and `[..., k, n]` with equal batch axes.
+
+    The operands share a type, which may be a storage type. Sums are made in the result's compute type.
+    """
+
+    result: Value
+    lhs: Value
+    rhs: Value
+    acc: Value | None = None
+    precision: Precision = "default"
+
+
+# Memory.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Allocate(Op):
+    """Fresh scratch, which lasts to the end of the enclosing block. Unless `zeroed`, its contents are unspecified."""
+
+    buffer: Buffer
+    zeroed: bool = True
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Load(Op):
+    """Inactive lanes take `other`, or zero without it. A volatile load is never moved, merged or dropped."""
+
+    result: Value
+    buffer: Buffer
+    window: Window
+    other: Value | None = None
+    volatile: bool = False
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Store(Op):
+    """Where active lanes meet at one element, the last in row-major order wins."""
+
+    buffer: Buffer
+    window: Window
+    value: Value
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Atomic(Op):
+    """Update each active lane's element. Repeated indices all count.
+
+    `result` holds the old values, and zero in inactive lanes. It is None when nothing uses them.
+    """
+
+    result: Value | None
+    kind: AtomicKind
+    buffer: Buffer
+    window: Window
+    value: Value
+    expected: Value | None = None  # What "cas" compares with.
+
+
+# Control.
+
+
+class Order(enum.Enum):
+    """What is known about the iterations of a loop."""
+
+    SEQUENTIAL = "sequential"
+    DECLARED = "declared"  # The user says that they are independent. Backends still run them in order.
+    PARALLEL = "parallel"  # The passes found that they may run at once. Such a loop carries no values.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class For(Op):
+    """Count from `lower` up to `upper`, exclusive. The body takes the counter, then the carried values.
+
+    The counter is a scalar of `dtypes.INDEX`. The body yields the next carried values.
+    """
+
+    results: tuple[Value, ...]
+    lower: Affine
+    upper: Affine
+    inits: tuple[Value, ...]
+    body: Block
+    order: Order = Order.SEQUENTIAL
+    grid_axis: int | None = None  # The axis of the user's grid that this loop walks.
+
+    @property
+    def counter(self) -> Value:
+        return self.body.params[0]
+
+    @property
+    def carried(self) -> tuple[Value, ...]:
+        return self.body.params[1:]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class While(Op):
+    """Run the body if `condition` holds. It yields whether to run again, then the next carried values."""
+
+    results: tuple[Value, ...]
+    condition: Value
+    inits: tuple[Value, ...]
+    body: Block
+
+    @property
+    def carried(self) -> tuple[Value, ...]:
+        return self.body.params
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class If(Op):
+    results: tuple[Value, ...]
+    condition: Value
+    then: Block
+    otherwise: Block = Block()
+
+
+# Reports.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Print(Op):
+    """Print one line."""
+
+    text: Text
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Assert(Op):
+    """Stop the kernel if `condition` is false in a lane where `where` is true, and report the first such lane.
+
+    Safety never rests on an Assert: the access that it covers is masked by the same condition. A target that
+    can stop keeps the Assert and so loses the mask. One that cannot drops the Assert and so skips the access.
+    """
+
+    condition: Value
+    where: Value | None
+    summary: str
+    cause: Text = ()  # Its values stretch to the lanes, as the condition does.
+    fix: str = ""
+    kind: Literal["bounds", "check"] = "bounds"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Kernel:
+    """A whole call: the grid is a nest of loops in `body`. An aliased output is the same buffer as its input."""
+
+    name: str
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    body: Block
+    loc: Location | None = None
+
+    @property
+    def operands(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(self.inputs + self.outputs))
+
+
+PURE = (Constant, Index, Elementwise, Reindex, Reshape, Concatenate, Reduce, Cumulative, Dot)
+Access: TypeAlias = Load | Store | Atomic

@@ -1,0 +1,148 @@
+"""Reading and rebuilding ops of any kind."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields, replace
+from functools import cache
+from typing import Any, TypeVar
+
+from tilax.ir.affine import Affine, Window
+from tilax.ir.ops import Allocate, Block, For, If, Op, While
+from tilax.ir.values import Buffer, Value
+
+AnyOp = TypeVar("AnyOp", bound=Op)
+
+
+@cache
+def _operand_fields(kind: type[Op]) -> tuple[str, ...]:
+    return tuple(f.name for f in fields(kind) if f.name not in ("loc", "result", "results"))
+
+
+def results(op: Op) -> tuple[Value, ...]:
+    if isinstance(op, For | While | If):
+        return op.results
+    result = getattr(op, "result", None)
+    return () if result is None else (result,)
+
+
+def operands(op: Op) -> list[Value]:
+    """The values that `op` itself uses, with repeats. Uses inside its blocks are not included."""
+    found: list[Value] = []
+    for name in _operand_fields(type(op)):
+        _collect(getattr(op, name), found)
+    return found
+
+
+def _collect(item: object, found: list[Value]) -> None:
+    if isinstance(item, Value):
+        found.append(item)
+    elif isinstance(item, Affine):
+        found += item.values
+    elif isinstance(item, Window):
+        _collect((*item.index, *item.guards, item.mask), found)
+    elif isinstance(item, tuple):
+        for part in item:
+            _collect(part, found)
+
+
+def map_operands(op: AnyOp, change: Callable[[Value], Value]) -> AnyOp:
+    """Replace the values that `op` itself uses."""
+    if all(change(value) is value for value in operands(op)):
+        return op
+    return replace(op, **{name: _mapped(getattr(op, name), change) for name in _operand_fields(type(op))})
+
+
+def _mapped(item: Any, change: Callable[[Value], Value]) -> Any:
+    if isinstance(item, Value):
+        return change(item)
+    if isinstance(item, Affine):
+        return item.substitute(lambda atom: change(atom) if isinstance(atom, Value) else atom)
+    if isinstance(item, Window):
+        return Window(item.shape, *_mapped((item.index, item.guards, item.mask), change))
+    if isinstance(item, tuple):
+        return tuple(_mapped(part, change) for part in item)
+    return item
+
+
+def with_results(op: AnyOp, new: tuple[Value, ...]) -> AnyOp:
+    changes: dict[str, Any] = (
+        {"results": new} if isinstance(op, For | While | If) else {"result": new[0]} if new else {}
+    )
+    return replace(op, **changes)
+
+
+def blocks(op: Op) -> tuple[Block, ...]:
+    if isinstance(op, If):
+        return op.then, op.otherwise
+    return (op.body,) if isinstance(op, For | While) else ()
+
+
+def map_blocks(op: Op, change: Callable[[Block], Block]) -> Op:
+    if isinstance(op, If):
+        return replace(op, then=change(op.then), otherwise=change(op.otherwise))
+    return replace(op, body=change(op.body)) if isinstance(op, For | While) else op
+
+
+def walk(root: Block | Op) -> Iterator[Op]:
+    """Every op at any depth, in program order. An op comes before those in its blocks."""
+    for op in root.ops if isinstance(root, Block) else (root,):
+        yield op
+        for block in blocks(op):
+            yield from walk(block)
+
+
+def free_values(root: Block | Op) -> list[Value]:
+    """The values that `root` uses and does not define, in order of first use."""
+    used: list[Value] = []
+    defined: set[Value] = set(root.params) if isinstance(root, Block) else set()
+    for op in walk(root):
+        used += operands(op)
+        defined.update(results(op))
+        for block in blocks(op):
+            used += block.yields
+            defined.update(block.params)
+    if isinstance(root, Block):
+        used += root.yields
+    return [value for value in dict.fromkeys(used) if value not in defined]
+
+
+def definitions(root: Block | Op) -> dict[Value, Op]:
+    """The op that defines each result. Parameters of blocks have none."""
+    return {value: op for op in walk(root) for value in results(op)}
+
+
+def substitute(block: Block, values: Mapping[Value, Value]) -> Block:
+    """Replace uses of values, at any depth."""
+
+    def change(value: Value) -> Value:
+        return values.get(value, value)
+
+    ops = (map_blocks(map_operands(op, change), lambda inner: substitute(inner, values)) for op in block.ops)
+    return Block(block.params, tuple(ops), tuple(map(change, block.yields)))
+
+
+def clone(block: Block, values: Mapping[Value, Value] | None = None) -> Block:
+    """A copy that defines fresh values and scratch. `values` replaces free values, and binds and removes params."""
+    renamed = dict(values or {})
+    scratch: dict[Buffer, Buffer] = {}
+
+    def change(value: Value) -> Value:
+        return renamed.get(value, value)
+
+    def fresh(old: tuple[Value, ...]) -> tuple[Value, ...]:
+        new = tuple(Value(value.shape, value.dtype) for value in old)
+        renamed.update(zip(old, new, strict=True))
+        return new
+
+    def copy_op(op: Any) -> Op:
+        if isinstance(op, Allocate):
+            scratch[op.buffer] = replace(op.buffer)
+        if getattr(op, "buffer", None) in scratch:
+            op = replace(op, buffer=scratch[op.buffer])
+        op = map_blocks(map_operands(op, change), copy_block)
+        return with_results(op, fresh(results(op)))
+
+    def copy_block(old: Block) -> Block:
+        params = fresh(tuple(param for param in old.params if param not in renamed))
+        return Block(params, tuple(map(copy_op, old.ops)), tuple(map(change, old.yields)))
+
+    return copy_block(block)

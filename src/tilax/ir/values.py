@@ -1,0 +1,54 @@
+"""Values and buffers. Both compare by identity."""
+
+import itertools
+import math
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from tilax.ir.dtypes import DType
+
+Shape: TypeAlias = tuple[int, ...]
+
+_serials = itertools.count()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Value:
+    """An immutable tile, defined once. Shape `()` is a scalar. No axis is empty."""
+
+    shape: Shape
+    dtype: DType
+    serial: int = field(default_factory=_serials.__next__)  # Orders the terms of an expression; never printed.
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __repr__(self) -> str:
+        return f"%{self.serial}:{self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Buffer:
+    """Row-major memory that overlaps no other buffer: an operand of the kernel, or scratch.
+
+    An operand with fewer than 8 bits an element is packed as XLA packs it, low bits first, and is never written.
+    """
+
+    name: str  # The user's text, so it must be escaped wherever it is printed as code.
+    shape: Shape
+    dtype: DType
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """The shape that covers scalars and tiles of one rank, stretching axes of size 1."""
+    tiles = [shape for shape in shapes if shape]
+    return tuple(map(max, zip(*tiles, strict=True)))
+
+
+def stretches_to(shape: Shape, target: Shape) -> bool:
+    return not shape or (len(shape) == len(target) and all(n in (1, m) for n, m in zip(shape, target, strict=True)))

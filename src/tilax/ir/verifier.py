@@ -1,0 +1,190 @@
+"""The rules that every kernel obeys, before and after each pass."""
+
+from collections.abc import Iterable, Sequence
+
+from tilax.errors import InternalError
+from tilax.ir import dtypes, functions, ops, traverse
+from tilax.ir.affine import Affine, Window
+from tilax.ir.ops import Block, Kernel, Op
+from tilax.ir.printer import to_text
+from tilax.ir.values import Buffer, Shape, Value, broadcast_shapes, stretches_to
+
+_INDEX_TYPES = (dtypes.INT32, dtypes.UINT32, dtypes.INT64, dtypes.UINT64)
+
+
+class _Broken(Exception):
+    pass
+
+
+def _require(condition: object, rule: str) -> None:
+    if not condition:
+        raise _Broken(rule)
+
+
+def verify(kernel: Kernel) -> None:
+    """Raise `InternalError` at the first op that breaks a rule."""
+    verifier = _Verifier(kernel)
+    try:
+        _require(not kernel.body.params and not kernel.body.yields, "a kernel's body takes and yields nothing")
+        verifier.block(kernel.body)
+    except _Broken as broken:
+        where = f"\n{to_text(verifier.op).splitlines()[0]}" if verifier.op else ""
+        raise InternalError(f"invalid IR in kernel {kernel.name!r}: {broken}{where}") from None
+
+
+class _Verifier:
+    """Checks scopes and effects. Types are checked by the functions below."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.visible: set[Value | Buffer] = set(kernel.operands)
+        self.seen = set(self.visible)
+        self.read_only = {b for b in kernel.operands if b not in kernel.outputs or dtypes.bits(b.dtype) < 8}
+        self.op: Op | None = None
+
+    def define(self, items: Iterable[Value | Buffer], scope: list[Value | Buffer]) -> None:
+        for item in items:
+            _require(item not in self.seen, "a value or buffer is defined once")
+            _require(all(n > 0 for n in item.shape), "tiles and scratch have no empty axis")
+            self.seen.add(item)
+            self.visible.add(item)
+            scope.append(item)
+
+    def block(self, block: Block) -> None:
+        scope: list[Value | Buffer] = []
+        self.define(block.params, scope)
+        for op in block.ops:
+            self.op = op
+            _require(self.visible.issuperset(traverse.operands(op)), "operands are defined before use")
+            if isinstance(op, ops.Access):
+                _require(op.buffer in self.visible, "a buffer is allocated before use")
+                _require(isinstance(op, ops.Load) or op.buffer not in self.read_only, "this operand is read-only")
+            _check_types(op)
+            for inner in traverse.blocks(op):
+                self.block(inner)
+            self.op = op
+            self.define([op.buffer] if isinstance(op, ops.Allocate) else traverse.results(op), scope)
+        _require(self.visible.issuperset(block.yields), "yielded values are defined")
+        self.visible.difference_update(scope)
+
+
+def _same_types(*groups: Sequence[Value]) -> bool:
+    return len({tuple((value.shape, value.dtype) for value in group) for group in groups}) == 1
+
+
+def _check_fits(value: Value | None, shape: Shape, dtype: dtypes.DType) -> None:
+    if value is not None:
+        _require(
+            value.dtype == dtype and stretches_to(value.shape, shape), f"{value} stretches to {dtype}{list(shape)}"
+        )
+
+
+def _check_expression(expression: Affine, shape: Shape) -> None:
+    _require(all(0 <= axis < len(shape) for axis in expression.lanes), "lanes are axes of the tile")
+    for value in expression.values:
+        _require(value.dtype in _INDEX_TYPES and stretches_to(value.shape, shape), f"{value} can index {list(shape)}")
+
+
+def _check_window(window: Window, source: Value | Buffer, result: Value | None, *fills: Value | None) -> None:
+    _require(len(window.index) == len(source.shape), "a window has one index for each axis of its source")
+    for expression in window.index + window.guards:
+        _check_expression(expression, window.shape)
+    _check_fits(window.mask, window.shape, dtypes.BOOL)
+    for fill in fills:
+        _check_fits(fill, window.shape, source.dtype)
+    if result is not None:
+        _require((result.shape, result.dtype) == (window.shape, source.dtype), "the result matches the window")
+
+
+def _check_arithmetic(function: str, dtype: dtypes.DType) -> None:
+    _require(function in functions.ARITHMETIC, f"{function!r} is a known function")
+    allowed = dtype in dtypes.COMPUTE and functions.kind(dtype) in functions.ARITHMETIC[function].kinds
+    _require(allowed, f"{function} applies to {dtype}")
+
+
+def _check_elementwise(op: ops.Elementwise) -> None:
+    types, result = [value.dtype for value in op.operands], op.result.dtype
+    _require(all(stretches_to(value.shape, op.result.shape) for value in op.operands), "operands stretch to the result")
+    _require(broadcast_shapes(*(value.shape for value in op.operands)) == op.result.shape, "the result is no larger")
+    if op.function == "select":
+        _require(types == [dtypes.BOOL, result, result], "select takes a bool and two values of its type")
+    elif op.function in functions.MOVES:
+        _require(len(types) == 1, "a cast takes one operand")
+        if op.function == "bitcast":
+            same_width = dtypes.bits(types[0]) == dtypes.bits(result) and dtypes.BOOL not in (types[0], result)
+            _require(same_width, "a bitcast keeps the width")
+    else:
+        _check_arithmetic(op.function, types[0])
+        signature = functions.ARITHMETIC[op.function]
+        _require(types == [types[0]] * signature.arity, "operands have the right number and share a type")
+        _require(result == (dtypes.BOOL if signature.compares else types[0]), "the result has the right type")
+
+
+def _check_dot(op: ops.Dot) -> None:
+    lhs, rhs, result = op.lhs, op.rhs, op.result
+    _require(len(lhs.shape) == len(rhs.shape) >= 2, "a dot's operands are stacks of matrices")
+    _require(rhs.shape[:-1] == (*lhs.shape[:-2], lhs.shape[-1]), "batch and contracted axes agree")
+    _require(result.shape == (*lhs.shape[:-1], rhs.shape[-1]), "the result is [..., m, n]")
+    _require(lhs.dtype == rhs.dtype and functions.kind(lhs.dtype) == functions.kind(result.dtype), "types agree")
+    _check_arithmetic("add", result.dtype)
+    _check_fits(op.acc, result.shape, result.dtype)
+
+
+def _check_condition(condition: Value) -> None:
+    _check_fits(condition, (), dtypes.BOOL)
+
+
+def _check_types(op: Op) -> None:
+    match op:
+        case ops.Constant():
+            _require(not op.result.shape, "a constant is a scalar")
+        case ops.Index():
+            _require(op.result.dtype in _INDEX_TYPES, "an index is a 32- or 64-bit integer")
+            _check_expression(op.expression, op.result.shape)
+        case ops.Elementwise():
+            _check_elementwise(op)
+        case ops.Reindex():
+            _check_window(op.window, op.source, op.result, op.other)
+        case ops.Reshape():
+            _require((op.result.size, op.result.dtype) == (op.source.size, op.source.dtype), "the elements are kept")
+        case ops.Concatenate():
+            rest = {(x.dtype, x.shape[: op.axis], x.shape[op.axis + 1 :]) for x in (op.result, *op.operands)}
+            total = sum(x.shape[op.axis] for x in op.operands)
+            _require(len(rest) == 1 and total == op.result.shape[op.axis], "the pieces fill the result")
+        case ops.Reduce():
+            _check_arithmetic(op.combiner, op.source.dtype)
+            shape = tuple(1 if axis in op.axes else n for axis, n in enumerate(op.source.shape))
+            _require((op.result.shape, op.result.dtype) == (shape, op.source.dtype), "reduced axes have size 1")
+        case ops.Cumulative():
+            _check_arithmetic(op.combiner, op.source.dtype)
+            _require(_same_types([op.result], [op.source]) and op.axis < len(op.source.shape), "a scan keeps its type")
+        case ops.Dot():
+            _check_dot(op)
+        case ops.Load():
+            _check_window(op.window, op.buffer, op.result, op.other)
+        case ops.Store():
+            _check_window(op.window, op.buffer, None, op.value)
+        case ops.Atomic():
+            _check_window(op.window, op.buffer, op.result, op.value, op.expected)
+            _require((op.kind == "cas") == (op.expected is not None), "only cas has an expected value")
+        case ops.For():
+            _check_expression(op.lower, ())
+            _check_expression(op.upper, ())
+            _check_fits(op.counter, (), dtypes.INDEX)
+            _require(_same_types(op.inits, op.carried, op.body.yields, op.results), "carried values keep their types")
+            _require(op.order is not ops.Order.PARALLEL or not op.inits, "a parallel loop carries nothing")
+        case ops.While():
+            _check_condition(op.condition)
+            _check_condition(op.body.yields[0])
+            _require(
+                _same_types(op.inits, op.carried, op.body.yields[1:], op.results), "carried values keep their types"
+            )
+        case ops.If():
+            _check_condition(op.condition)
+            _require(not op.then.params and not op.otherwise.params, "a branch takes nothing")
+            _require(_same_types(op.results, op.then.yields, op.otherwise.yields), "both branches yield the results")
+        case ops.Assert():
+            values = traverse.operands(op)
+            _require(len({len(value.shape) for value in values if value.shape}) <= 1, "tiles share a rank")
+            shape = broadcast_shapes(*(value.shape for value in values))
+            _check_fits(op.condition, shape, dtypes.BOOL)
+            _check_fits(op.where, shape, dtypes.BOOL)
