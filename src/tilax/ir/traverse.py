@@ -1,8 +1,7 @@
 """Reading and rebuilding ops of any kind."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import fields, replace
-from functools import cache
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from tilax.ir.affine import Affine, Window
@@ -12,9 +11,9 @@ from tilax.ir.values import Buffer, Value
 AnyOp = TypeVar("AnyOp", bound=Op)
 
 
-@cache
-def _operand_fields(kind: type[Op]) -> tuple[str, ...]:
-    return tuple(f.name for f in fields(kind) if f.name not in ("loc", "result", "results"))
+def _operand_fields(op: Op) -> tuple[str, ...]:
+    names: tuple[str, ...] = op.__match_args__  # The positional fields, which leaves out `loc`.
+    return names[1:] if names[0] in ("result", "results") else names
 
 
 def results(op: Op) -> tuple[Value, ...]:
@@ -27,7 +26,7 @@ def results(op: Op) -> tuple[Value, ...]:
 def operands(op: Op) -> list[Value]:
     """The values that `op` itself uses, with repeats. Uses inside its blocks are not included."""
     found: list[Value] = []
-    for name in _operand_fields(type(op)):
+    for name in _operand_fields(op):
         _collect(getattr(op, name), found)
     return found
 
@@ -48,7 +47,7 @@ def map_operands(op: AnyOp, change: Callable[[Value], Value]) -> AnyOp:
     """Replace the values that `op` itself uses."""
     if all(change(value) is value for value in operands(op)):
         return op
-    return replace(op, **{name: _mapped(getattr(op, name), change) for name in _operand_fields(type(op))})
+    return replace(op, **{name: _mapped(getattr(op, name), change) for name in _operand_fields(op)})
 
 
 def _mapped(item: Any, change: Callable[[Value], Value]) -> Any:
