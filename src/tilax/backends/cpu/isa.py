@@ -1,0 +1,58 @@
+"""The instruction sets that the CPU backend prints code for. All that differs between them is in this table."""
+
+import os
+import platform
+from dataclasses import dataclass, replace
+
+from tilax.errors import SetupError
+from tilax.runtime import host
+
+
+@dataclass(frozen=True, slots=True)
+class Isa:
+    name: str
+    machine: str
+    lanes: int  # 32-bit lanes in a register.
+    registers: int
+    features: tuple[str, ...]  # Named as in /proc/cpuinfo.
+    extensions: tuple[str, ...] = ()  # Used where the processor has them.
+
+    @property
+    def flags(self) -> list[str]:
+        if self.machine == "x86_64":
+            return [f"-m{feature.replace('_', '')}" for feature in self.features]
+        extras = "".join(f"+{name}" for feature, name in _ARM_NAMES.items() if feature in self.features)
+        return [f"-march=armv8.2-a{extras}"] if extras else []
+
+    def extended(self, available: frozenset[str]) -> "Isa":
+        return replace(self, features=self.features + tuple(name for name in self.extensions if name in available))
+
+
+_ARM_NAMES = {"asimddp": "dotprod", "bf16": "bf16"}
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+
+# Best first.
+ISAS = {
+    isa.name: isa
+    for isa in (
+        Isa("avx512", "x86_64", 16, 32, _AVX512, ("avx512_vnni", "avx512_bf16")),
+        Isa("avx2", "x86_64", 8, 16, _AVX2, ("avx_vnni",)),
+        Isa("neon", "aarch64", 4, 32, (), tuple(_ARM_NAMES)),
+        Isa("portable", "", 4, 16, ()),
+    )
+}
+
+
+def native() -> Isa:
+    """The best instruction set of this processor, or the one that `TILAX_CPU_ISA` names."""
+    machine = {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine())
+    available = host.cpu_features()
+    usable = [isa for isa in ISAS.values() if isa.machine in (machine, "") and available.issuperset(isa.features)]
+    wanted = os.environ.get("TILAX_CPU_ISA") or usable[0].name
+    if ISAS.get(wanted) not in usable:
+        raise SetupError(
+            f"TILAX_CPU_ISA is {wanted!r}, which this processor does not run.",
+            fix=f"unset it, or choose one of {', '.join(isa.name for isa in usable)}.",
+        )
+    return ISAS[wanted].extended(available)
