@@ -1,0 +1,146 @@
+"""Walking a kernel's ops."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from tilax.backends.interpreter import tiles, windows
+from tilax.errors import BoundsError, InternalError, KernelError
+from tilax.ir import Block, Buffer, Kernel, Op, Order, Value, broadcast_shapes, dtypes, numerics, ops, to_text, traverse
+from tilax.ir.numerics import Array
+
+
+def interpret(kernel: Kernel, inputs: Sequence[Array], *, reverse_parallel: bool = False) -> list[Array]:
+    """The kernel's outputs. Memory that the IR leaves unspecified starts as `poison`, and the inputs never change.
+
+    With `reverse_parallel`, parallel loops run backwards, which exposes one whose iterations do depend on each other.
+    """
+    memory: dict[Buffer, Array] = {}
+    for buffer, given in zip(kernel.inputs, inputs, strict=True):
+        array = np.array(given, order="C", copy=True if buffer in kernel.outputs else None)
+        if (array.shape, array.dtype) != (buffer.shape, buffer.dtype):
+            raise InternalError(f"{buffer} was given an array of {array.dtype}{list(array.shape)}")
+        memory[buffer] = array
+    memory |= {buffer: poison(buffer) for buffer in kernel.outputs if buffer not in memory}
+    with np.errstate(all="ignore"):
+        _Machine(memory, reverse_parallel).run(kernel.body)
+    return [memory[buffer] for buffer in kernel.outputs]
+
+
+def poison(buffer: Buffer) -> Array:
+    """Contents that stand out in a result: NaN, True, or an integer two thirds of the way to its type's limit."""
+    value = np.nan if dtypes.is_float(buffer.dtype) else dtypes.limits(buffer.dtype)[1] // 3 * 2 + 1
+    return np.full(buffer.shape, numerics.from_scalar(value, buffer.dtype))
+
+
+class _Machine:
+    def __init__(self, memory: dict[Buffer, Array], reverse_parallel: bool) -> None:
+        self.memory = memory
+        self.values: dict[Value, Array] = {}  # Never changed in place, so they may be views of each other.
+        self.reverse_parallel = reverse_parallel
+
+    def run(self, block: Block, arguments: Sequence[Array] = ()) -> list[Array]:
+        self.values.update(zip(block.params, arguments, strict=True))
+        for op in block.ops:
+            if isinstance(op, ops.For | ops.While | ops.If):
+                self.values.update(zip(op.results, self.control(op), strict=True))
+                continue
+            try:
+                self.execute(op)
+            except InternalError as error:
+                raise InternalError(f"{error}\n  {to_text(op)}" + (f"\n  from {op.loc}" if op.loc else "")) from None
+        return self.all(block.yields)
+
+    def all(self, values: Iterable[Value]) -> list[Array]:
+        return [self.values[value] for value in values]
+
+    def optional(self, value: Value | None) -> Array | None:
+        return None if value is None else self.values[value]
+
+    def control(self, op: ops.For | ops.While | ops.If) -> list[Array]:
+        if isinstance(op, ops.If):
+            return self.run(op.then if self.values[op.condition] else op.otherwise)
+        carried = self.all(op.inits)
+        if isinstance(op, ops.While):
+            again = self.values[op.condition]
+            while again:
+                again, *carried = self.run(op.body, carried)
+            return carried
+        counts = range(windows.scalar(op.lower, self.values), windows.scalar(op.upper, self.values))
+        for count in counts[::-1] if self.reverse_parallel and op.order is Order.PARALLEL else counts:
+            carried = self.run(op.body, [np.array(count, dtypes.INDEX), *carried])
+        return carried
+
+    def execute(self, op: Op) -> None:
+        if isinstance(op, ops.PURE):
+            self.values[op.result] = self.compute(op)
+            return
+        match op:
+            case ops.Load(buffer=buffer):
+                other = self.optional(op.other)
+                self.values[op.result] = windows.read(self.memory[buffer], op.window, other, self.values)
+            case ops.Store(buffer=buffer):
+                windows.write(self.memory[buffer], op.window, self.values[op.value], self.values)
+            case ops.Allocate(buffer=buffer):
+                self.memory[buffer] = np.zeros(buffer.shape, buffer.dtype) if op.zeroed else poison(buffer)
+            case ops.Atomic():
+                self.atomic(op)
+            case ops.Assert():
+                self.check(op)
+            case ops.Print():
+                pieces = (piece if isinstance(piece, str) else _format(self.values[piece]) for piece in op.text)
+                print("".join(pieces) + "\n", end="", flush=True)
+            case _:
+                raise InternalError("the interpreter has no rule for this op")
+
+    def compute(self, op: Op) -> Array:
+        values = self.values
+        match op:
+            case ops.Elementwise():
+                return numerics.evaluate(op.function, self.all(op.operands), op.result.dtype)
+            case ops.Constant():
+                return numerics.from_scalar(op.value, op.result.dtype)
+            case ops.Index():
+                exact = windows.tile(op.expression, op.result.shape, values)
+                fitting = np.asarray(exact % 2**64, np.uint64) if exact.dtype == object else exact
+                return np.broadcast_to(fitting.astype(op.result.dtype), op.result.shape)
+            case ops.Reindex():
+                source = np.asarray(values[op.source], order="C")
+                return windows.read(source, op.window, self.optional(op.other), values)
+            case ops.Reshape():
+                return values[op.source].reshape(op.result.shape)
+            case ops.Concatenate():
+                return np.concatenate(self.all(op.operands), op.axis)
+            case ops.Reduce():
+                return tiles.reduce(op.combiner, values[op.source], op.axes)
+            case ops.Cumulative():
+                return tiles.cumulative(op.combiner, values[op.source], op.axis, op.reverse)
+            case ops.Dot():
+                product = tiles.dot(values[op.lhs], values[op.rhs], op.result.dtype)
+                return product if op.acc is None else values[op.acc] + product
+        raise InternalError("the interpreter has no rule for this op")
+
+    def atomic(self, op: ops.Atomic) -> None:
+        active, offsets = windows.locate(op.buffer.shape, op.window, self.values)
+        operands = self.all([op.value, op.expected or op.value])
+        value, expected = (np.broadcast_to(x, op.window.shape)[active] for x in operands)
+        found = np.zeros(op.window.shape, op.buffer.dtype)
+        found[active] = tiles.atomic(op.kind, self.memory[op.buffer].reshape(-1), offsets, value, expected)
+        if op.result is not None:
+            self.values[op.result] = found
+
+    def check(self, op: ops.Assert) -> None:
+        failed = ~self.values[op.condition] & (True if op.where is None else self.values[op.where])
+        if not failed.any():
+            return
+        shape = broadcast_shapes(*(value.shape for value in traverse.operands(op)))
+        lane = np.unravel_index(np.argmax(np.broadcast_to(failed, shape)), shape)
+        cause = "".join(
+            piece if isinstance(piece, str) else _format(np.asarray(np.broadcast_to(self.values[piece], shape)[lane]))
+            for piece in op.cause
+        )
+        raise (BoundsError if op.kind == "bounds" else KernelError)(op.summary, op.loc, cause=cause, fix=op.fix)
+
+
+def _format(x: Array) -> str:
+    return str(numerics.convert(x, dtypes.widened(x.dtype)))

@@ -1,0 +1,57 @@
+"""What all tests share: the `backend` fixture, the `--slow` flag, and a cache of their own."""
+
+import importlib.util
+import os
+
+import jax
+import pytest
+
+BACKENDS = {"cpu": None, "interpreter": "interpreter", "triton-interpreter": "triton-interpreter", "cuda": None}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: runs only with --slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+def pytest_generate_tests(metafunc):
+    marks = metafunc.definition.iter_markers("parametrize")
+    if "backend" in metafunc.fixturenames and not any("backend" in mark.args[0] for mark in marks):
+        has_gpu = jax.default_backend() == "gpu"
+        metafunc.parametrize("backend", [name for name in BACKENDS if name != "cuda" or has_gpu], indirect=True)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    """Tests neither read nor fill the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TILAX_CACHE_DIR", os.fspath(tmp_path_factory.mktemp("tilax-cache")))
+        yield
+
+
+@pytest.fixture
+def backend(request, monkeypatch):
+    """Runs a test once on each backend, and gives its name.
+
+    To choose fewer: `@pytest.mark.parametrize("backend", ["cpu"], indirect=True)`.
+    """
+    name = request.param
+    if name in ("triton-interpreter", "cuda") and importlib.util.find_spec("triton") is None:
+        pytest.skip("Triton is not installed: it comes with the extra `cuda`, on Linux")
+    if setting := BACKENDS[name]:
+        monkeypatch.setenv("TILAX_BACKEND", setting)
+    else:
+        monkeypatch.delenv("TILAX_BACKEND", raising=False)
+    # JAX does not know that the variable changes a lowering, so it must not reuse what another backend compiled.
+    jax.clear_caches()
+    with jax.default_device(jax.devices("gpu" if name == "cuda" else "cpu")[0]):
+        yield name
