@@ -1,0 +1,37 @@
+"""The Python side of the CPU handler: its address, its settings, and the payload that it runs."""
+
+import ctypes
+import hashlib
+import struct
+import zlib
+from collections.abc import Iterable
+
+from tilax.runtime import host, settings, toolchain
+
+_MAGIC = b"TILAXCPU"
+_PAYLOAD_VERSION = 1
+_HEADER = struct.Struct("<8sII32sQQ")  # `payload_header` in cpu_loader.h.
+
+
+def payload(library: bytes, features: Iterable[str]) -> bytes:
+    """All that a process needs to run `library`, which uses these CPU features and was built on this system."""
+    needs = " ".join([host.system(), *sorted(features)]).encode()
+    body = needs + library
+    digest = hashlib.sha256(body).digest()
+    return _HEADER.pack(_MAGIC, _PAYLOAD_VERSION, zlib.crc32(body), digest, len(needs), len(library)) + body
+
+
+def handler() -> int:
+    """The address of the XLA FFI handler, which is built on first use."""
+    configure()
+    address = ctypes.cast(toolchain.build_handler("cpu_handler.c").tx_cpu_handler, ctypes.c_void_p).value
+    assert address is not None
+    return address
+
+
+def configure() -> None:
+    """Tell the handler about this machine, and pass on the environment's settings as they are now."""
+    threads = settings.integer("TILAX_NUM_THREADS", 2**31 - 1, lowest=1)
+    huge_pages = settings.integer("TILAX_HUGE_PAGES", 1, highest=1)
+    offered = " ".join([host.system(), *host.cpu_features()]).encode()
+    toolchain.build_handler("cpu_handler.c").tx_cpu_configure(offered, threads, huge_pages)

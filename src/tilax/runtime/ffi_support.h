@@ -1,0 +1,85 @@
+/* What any handler needs from XLA's C interface. Names that differ between versions of jaxlib are avoided. */
+#ifndef TX_FFI_SUPPORT_H
+#define TX_FFI_SUPPORT_H
+
+#include <stdarg.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "xla/ffi/api/c_api.h"
+
+/* An error for the handler to return. The message may be of any length. */
+__attribute__((format(printf, 3, 4))) static inline XLA_FFI_Error *tx_error(const XLA_FFI_CallFrame *frame,
+                                                                            XLA_FFI_Error_Code code,
+                                                                            const char *format, ...) {
+  char *message;
+  va_list values;
+  va_start(values, format);
+  if (vasprintf(&message, format, values) < 0) message = NULL;
+  va_end(values);
+  XLA_FFI_Error_Create_Args args = {
+      .struct_size = XLA_FFI_Error_Create_Args_STRUCT_SIZE, .message = message ? message : format, .errc = code};
+  XLA_FFI_Error *error = frame->api->XLA_FFI_Error_Create(&args);
+  free(message);
+  return error;
+}
+
+/* Whether a call into XLA succeeded. If not, its error is dropped. */
+static inline bool tx_succeeded(const XLA_FFI_CallFrame *frame, XLA_FFI_Error *error) {
+  if (!error) return true;
+  XLA_FFI_Error_Destroy_Args args = {.struct_size = XLA_FFI_Error_Destroy_Args_STRUCT_SIZE, .error = error};
+  frame->api->XLA_FFI_Error_Destroy(&args);
+  return false;
+}
+
+/* XLA first calls a handler only to ask about it. Answers and returns true if this is such a call. */
+static inline bool tx_answer_metadata(XLA_FFI_CallFrame *frame, XLA_FFI_Handler_Traits traits) {
+  if (!frame->extension_start || frame->extension_start->type != XLA_FFI_Extension_Metadata) return false;
+  XLA_FFI_Metadata *metadata = ((XLA_FFI_Metadata_Extension *)frame->extension_start)->metadata;
+  metadata->api_version = (XLA_FFI_Api_Version){.struct_size = XLA_FFI_Api_Version_STRUCT_SIZE,
+                                                .major_version = XLA_FFI_API_MAJOR,
+                                                .minor_version = XLA_FFI_API_MINOR};
+  metadata->traits = traits;
+  return true;
+}
+
+/* The bytes of the attribute `kernel`, or none. They need not be aligned. */
+static inline XLA_FFI_ByteSpan tx_payload(const XLA_FFI_CallFrame *frame) {
+  for (int64_t i = 0; i < frame->attrs.size; i++) {
+    const XLA_FFI_ByteSpan *name = frame->attrs.names[i];
+    if (frame->attrs.types[i] == XLA_FFI_AttrType_STRING && name->len == 6 && !memcmp(name->ptr, "kernel", 6))
+      return *(const XLA_FFI_ByteSpan *)frame->attrs.attrs[i];
+  }
+  return (XLA_FFI_ByteSpan){NULL, 0};
+}
+
+/* Buffers are numbered through the operands, then the results. */
+static inline int64_t tx_buffer_count(const XLA_FFI_CallFrame *frame) { return frame->args.size + frame->rets.size; }
+
+static inline const XLA_FFI_Buffer *tx_buffer(const XLA_FFI_CallFrame *frame, int64_t i) {
+  return i < frame->args.size ? frame->args.args[i] : frame->rets.rets[i - frame->args.size];
+}
+
+static inline size_t tx_element_bits(XLA_FFI_DataType dtype) {
+  switch (dtype) {
+    case XLA_FFI_DataType_TOKEN: return 0;
+    case XLA_FFI_DataType_S1: case XLA_FFI_DataType_U1: return 1;
+    case XLA_FFI_DataType_S2: case XLA_FFI_DataType_U2: return 2;
+    case XLA_FFI_DataType_S4: case XLA_FFI_DataType_U4: case XLA_FFI_DataType_F4E2M1FN: return 4;
+    case XLA_FFI_DataType_S16: case XLA_FFI_DataType_U16: case XLA_FFI_DataType_F16: case XLA_FFI_DataType_BF16: return 16;
+    case XLA_FFI_DataType_S32: case XLA_FFI_DataType_U32: case XLA_FFI_DataType_F32: return 32;
+    case XLA_FFI_DataType_S64: case XLA_FFI_DataType_U64: case XLA_FFI_DataType_F64: case XLA_FFI_DataType_C64: return 64;
+    case XLA_FFI_DataType_C128: return 128;
+    default: return 8;
+  }
+}
+
+static inline size_t tx_buffer_bytes(const XLA_FFI_Buffer *buffer) {
+  size_t bits = tx_element_bits(buffer->dtype);
+  for (int64_t axis = 0; axis < buffer->rank; axis++) bits *= buffer->dims[axis];
+  return (bits + 7) / 8;
+}
+
+#endif

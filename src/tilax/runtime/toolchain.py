@@ -1,0 +1,155 @@
+"""Finding a C compiler, building shared libraries with it, and loading them."""
+
+import ctypes
+import hashlib
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import TypeAlias
+
+import jax
+
+from tilax.errors import InternalError, SetupError
+from tilax.runtime import host
+from tilax.runtime.cache import cached
+
+Command: TypeAlias = tuple[str, ...]
+
+_SOURCES = Path(__file__).parent
+_COMMON_FLAGS = ("-shared", "-fPIC", "-Werror=implicit-function-declaration")
+_PROBE = "#include <math.h>\n#include <stdio.h>\nint probe(void) { return 0; }\n"
+_INSTALL = (
+    "install GCC or Clang (`apt install gcc`, `dnf install gcc` or `xcode-select --install`), "
+    "or Tilax's extra `tilax[zig]`, which brings a compiler (`pip install ziglang` does the same)."
+)
+
+
+def find_compilers() -> list[Command]:
+    """The compilers to try, in order: `$CC` alone if it is set, or else `cc` and then the `ziglang` wheel's."""
+    if setting := os.environ.get("CC", "").strip():
+        return [_chosen_compiler(setting)]
+    found: list[Command] = []
+    if program := shutil.which("cc") or shutil.which("gcc") or shutil.which("clang"):
+        found.append((os.path.abspath(program),))
+    if (wheel := importlib.util.find_spec("ziglang")) and wheel.origin:
+        # Unlike the others, Zig would use every feature of this CPU without being asked.
+        found.append((os.path.join(os.path.dirname(wheel.origin), "zig"), "cc", "-mcpu=baseline", "-g0"))
+    if not found:
+        raise SetupError("Tilax needs a C compiler, and found none.", cause="there is no `cc` on PATH.", fix=_INSTALL)
+    return found
+
+
+def _chosen_compiler(setting: str) -> Command:
+    with suppress(ValueError):
+        name, *arguments = [setting] if shutil.which(setting) else shlex.split(setting)
+        if program := shutil.which(name):
+            return (os.path.abspath(program), *arguments)
+    raise SetupError(
+        "Tilax needs a C compiler, and found none.",
+        cause=f"the environment variable CC is {setting!r}, which names no program.",
+        fix=f"correct CC or unset it. If you have no compiler, {_INSTALL}",
+    )
+
+
+def build_library(source: str, flags: Sequence[str] = ()) -> bytes:
+    """Compile C, which may include this folder's headers, to a shared library. A cache hit starts no process."""
+    compilers = find_compilers()
+    headers = [path.read_bytes() for path in sorted(_SOURCES.glob("*.h"))]
+    machine = (host.system(), sorted(host.cpu_features()), list(map(_identity, compilers)))
+    key = ["library", source, repr((*_COMMON_FLAGS, *flags)), repr(machine), *headers]
+    return cached(key, lambda: _build(compilers, source, flags))
+
+
+@cache
+def build_handler(c_file_name: str) -> ctypes.CDLL:
+    """Build one of this folder's XLA handlers for the installed jaxlib, and load it."""
+    include = jax.ffi.include_dir()
+    interface = hashlib.sha256(Path(include, "xla/ffi/api/c_api.h").read_bytes()).hexdigest()
+    source = f"{(_SOURCES / c_file_name).read_text(encoding='utf-8')}/* For the c_api.h with hash {interface}. */\n"
+    return load_library(
+        build_library(source, ("-O1", "-std=gnu11", "-D_GNU_SOURCE", f"-I{include}", "-pthread", "-ldl"))
+    )
+
+
+def load_library(image: bytes) -> ctypes.CDLL:
+    """Load a library from memory where the system allows that, and otherwise through a private file."""
+    digest = hashlib.sha256(image).hexdigest()[:32]
+    if hasattr(os, "memfd_create"):
+        with suppress(OSError), open(os.memfd_create("tilax"), "wb") as file:
+            file.write(image)
+            file.flush()
+            # The loader knows a library by its path, and descriptors are reused. So the path spells out the digest.
+            detour = "".join("./" if bit == "1" else "//" for bit in f"{int(digest, 16):0128b}")
+            return ctypes.CDLL(f"/proc/self/fd/{detour}{file.fileno()}")
+    try:
+        with tempfile.NamedTemporaryFile(prefix=f"tilax-{digest}-") as named:
+            named.write(image)
+            named.flush()
+            return ctypes.CDLL(named.name)
+    except OSError as error:
+        raise SetupError(
+            "Tilax cannot load the code that it compiled.",
+            cause=str(error),
+            fix="set TMPDIR to a folder that allows programs, and check that CC builds for this machine.",
+        ) from None
+
+
+def _identity(compiler: Command) -> tuple[object, ...]:
+    """Changes when the compiler is replaced or upgraded. Asking for its version would cost a process."""
+    programs = [os.stat(path) for word in compiler if (path := shutil.which(word))]
+    return *compiler, *((status.st_size, status.st_mtime_ns) for status in programs)
+
+
+class _Failed(Exception):
+    """Holds the compiler's output."""
+
+
+def _build(compilers: Sequence[Command], source: str, flags: Sequence[str]) -> bytes:
+    """Use the first compiler that works. Only if it accepts a trivial program is a failure the fault of `source`."""
+    problems = []
+    for compiler in compilers:
+        try:
+            return _compile(compiler, source, flags)
+        except _Failed as failure:
+            output = str(failure)
+        try:
+            _compile(compiler, _PROBE, flags)
+        except _Failed as failure:
+            problems.append(f"`{shlex.join([*compiler, *flags])}` fails on a trivial program:\n{failure}")
+        else:
+            raise InternalError(f"`{shlex.join([*compiler, *flags])}` rejected generated code:\n{output}")
+    raise SetupError("Tilax found no C compiler that works.", cause="\n".join(problems), fix=_INSTALL)
+
+
+def _compile(compiler: Command, source: str, flags: Sequence[str]) -> bytes:
+    try:
+        with tempfile.TemporaryDirectory(prefix="tilax-") as folder:
+            Path(folder, "tilax.c").write_text(source, encoding="utf-8", errors="replace")
+            _run([*compiler, *_COMMON_FLAGS, f"-I{_SOURCES}", "tilax.c", "-o", "tilax.so", *flags, "-lm"], folder)
+            return Path(folder, "tilax.so").read_bytes()
+    except OSError as error:
+        raise SetupError(
+            "Tilax cannot build in the temporary folder.",
+            cause=str(error),
+            fix="set TMPDIR to a writable folder that has free space.",
+        ) from None
+
+
+def _run(command: list[str], folder: str) -> None:
+    environment = os.environ | {"LC_ALL": "C", "ZIG_LOCAL_CACHE_DIR": folder}
+    try:
+        done = subprocess.run(command, cwd=folder, env=environment, input="", capture_output=True, errors="replace")
+    except OSError as error:
+        raise _Failed(str(error)) from None
+    output = (done.stdout + done.stderr).strip()[:8000]
+    if done.returncode and "No space left on device" in output:
+        raise OSError(output)
+    if done.returncode or not Path(folder, "tilax.so").exists():
+        raise _Failed(output or f"It made no library, and its exit status was {done.returncode}.")
