@@ -138,3 +138,18 @@ OUTLINE void transpose_words(void *to, i64 to_stride, const void *from, i64 from
       for (i64 i = 0; i < min_i64(LANES, columns - c); i++) store_if_32(target + i * to_stride, edge[i], first_lanes(rows - r));
     }
 }
+
+/* Updates of one element. `next` is an expression of `old`, which is also the result. */
+
+#define UPDATE_PRIVATE(T, address, next) ({ T *place = (address), old = *place; *place = (next); old; })
+#define UPDATE_SHARED(T, address, next)                                                                \
+  ({                                                                                                   \
+    T *place = (address), old, wanted;                                                                 \
+    __atomic_load(place, &old, __ATOMIC_RELAXED);                                                      \
+    do wanted = (next);                                                                                \
+    while (!__atomic_compare_exchange(place, &old, &wanted, 1, __ATOMIC_ACQ_REL, __ATOMIC_RELAXED));   \
+    old;                                                                                               \
+  })
+
+/* What was loaded before may have been changed by another thread. */
+#define REREAD() __atomic_thread_fence(__ATOMIC_ACQUIRE)

@@ -1,0 +1,118 @@
+"""Prints a multiplication as loops over register tiles, with a micro-kernel for each shape of tile."""
+
+from dataclasses import dataclass
+
+from tilax.backends.cpu.c_writer import Writer, total
+from tilax.backends.cpu.dot_formats import DotFormat
+from tilax.backends.cpu.statements import Multiply, Region, Transpose
+from tilax.ir import dtypes
+
+
+@dataclass(frozen=True)
+class _MicroKernel:
+    """Strides count bytes."""
+
+    format: DotFormat
+    rows: int
+    vectors: int
+    words: int
+    lhs_strides: tuple[int, int]
+    rhs_stride: int
+    out_stride: int
+    accumulate: bool
+
+
+def _bytes(region: Region, axis: int) -> int:
+    return region.stride(axis) * region.buffer.dtype.itemsize
+
+
+def _pointer(out: Writer, region: Region, *steps: tuple[str, int]) -> str:
+    moved = "".join(f" + {name} * {_bytes(region, axis)}" for name, axis in steps)
+    return f"(char *)&{out.name(region.buffer)}[{out.affine(region.start)}]{moved}"
+
+
+def print_multiply(out: Writer, statement: Multiply) -> None:
+    format, (height, width) = statement.format, statement.tile
+    start, stop = out.rows or ("0", str(statement.rows))
+    panels, last_width = divmod(statement.columns, width)
+
+    def tile(rows: int, columns: int, panel: str) -> str:
+        kernel = _MicroKernel(
+            format,
+            rows,
+            -(-columns // format.lanes(out.isa)),
+            statement.words,
+            (_bytes(statement.lhs, 0), _bytes(statement.lhs, 1) * format.group),
+            _bytes(statement.rhs, 0),
+            _bytes(statement.out, 0),
+            statement.accumulate,
+        )
+        pointers = [
+            _pointer(out, statement.out, ("row", 0), (f"{panel} * {width}", 1)),
+            "lhs",
+            _pointer(out, statement.rhs, (panel, 1)),
+            *(["errors"] if format.flip else []),
+        ]
+        return f"{_micro_kernel(out, kernel)}({', '.join(pointers)});"
+
+    def band(rows: int) -> None:
+        out.line(f"const char *lhs = {_pointer(out, statement.lhs, ('row', 0))};")
+        if format.flip:
+            out.line(f"i32 errors[{rows}];")
+            error = f"FLIP_ERROR({format.step}, lhs + r * {_bytes(statement.lhs, 0)}, {statement.words})"
+            out.line(f"for (i64 r = 0; r < {rows}; r++) errors[r] = {error};")
+        if panels:
+            out.line(f"for (i64 panel = 0; panel < {panels}; panel++) {tile(rows, width, 'panel')}")
+        if last_width:
+            out.line(tile(rows, last_width, f"{panels}ll"))
+
+    with out.braces():
+        out.line(f"i64 row = {start};")
+        if statement.rows >= height:
+            with out.braces(f"for (; row + {height} <= {stop}; row += {height})"):
+                band(height)
+        if rest := statement.rows % height:
+            with out.braces(f"if (row < {stop})"):
+                band(rest)
+
+
+def _micro_kernel(out: Writer, kernel: _MicroKernel) -> str:
+    if kernel in out.micro_kernels:
+        return out.micro_kernels[kernel]
+    name = out.micro_kernels[kernel] = f"multiply_{kernel.rows}x{kernel.vectors}_{len(out.micro_kernels)}"
+    format, size = kernel.format, 4 * out.isa.lanes
+    bits = dtypes.bits(format.word)
+    word, sum_type = ("hu64", "hf64") if bits == 64 else ("vu32", "vf32" if dtypes.is_float(format.element) else "vi32")
+    rows, vectors = range(kernel.rows), range(kernel.vectors)
+    places = {(r, v): f"out + {r * kernel.out_stride + v * size}" for r in rows for v in vectors}
+    errors = ", const i32 *errors" if format.flip else ""
+    with out.function(f"OUTLINE void {name}(char *out, const char *lhs, const char *rhs{errors})"):
+        for r in rows:
+            first = f"splat_i32(-errors[{r}])" if format.flip else "{0}"
+            out.line(f"{sum_type} {', '.join(f'c{r}_{v} = {first}' for v in vectors)};")
+            out.line(" ".join(f"__builtin_prefetch({places[r, v]}, 1);" for v in vectors if v * size % 64 == 0))
+        with out.braces(f"for (i64 k = 0; k < {kernel.words}; k++)"):
+            for v in vectors:
+                out.line(f"{word} b{v} = UNALIGNED({word}, rhs + {total([('k', kernel.rhs_stride)], v * size)});")
+            for r in rows:
+                at = total([("k", kernel.lhs_strides[1])], r * kernel.lhs_strides[0])
+                out.line(f"{word} a{r} = broadcast_{bits}(lhs + {at});")
+                out.line(" ".join(f"c{r}_{v} = {format.step}(a{r}, b{v}, c{r}_{v});" for v in vectors))
+        for (r, v), place in places.items():
+            out.line(f"UNALIGNED({sum_type}, {place}) {'+=' if kernel.accumulate else '='} c{r}_{v};")
+    return name
+
+
+def print_transpose(out: Writer, statement: Transpose) -> None:
+    source, target, panel = statement.source, statement.target, statement.panel
+    with out.braces(f"for (i64 panel = 0; panel * {panel} < {statement.rows}; panel++)"):
+        arguments = [
+            _pointer(out, target, ("panel", 0)),
+            _bytes(target, 1),
+            _pointer(out, source, (f"panel * {panel}", 0)),
+            _bytes(source, 0),
+            f"min_i64({panel}, {statement.rows} - panel * {panel})",
+            statement.columns,
+            f"{statement.flip:#x}",
+        ]
+        out.line(f"transpose_words({', '.join(map(str, arguments))});")

@@ -1,0 +1,212 @@
+"""Prints the ops of one point of a nest, or of one vector of points. Scalar ops outside nests print the same way."""
+
+from collections.abc import Callable, Collection
+
+from tilax.backends.cpu import c_reports
+from tilax.backends.cpu.c_elementwise import apply, convert, splat
+from tilax.backends.cpu.c_writer import Writer, memory_type, register_type, total
+from tilax.errors import InternalError
+from tilax.ir import Affine, Atom, Buffer, DType, Lane, Op, Value, Window, dtypes, linearize, ops
+
+_ALL = "splat_mask(-1)"
+
+
+class Point:
+    def __init__(
+        self,
+        out: Writer,
+        axis: int | None = None,
+        active: str | None = None,
+        assumed: Collection[Affine | Value] = (),
+        indices: dict[Value, Affine] | None = None,
+    ) -> None:
+        self.out = out
+        self.axis = axis  # The lane that a vector spans.
+        self.active = active  # The mask of the lanes that are within the loop, unless all are.
+        self.assumed = assumed  # The guards and masks that hold here.
+        self.indices = {} if indices is None else indices
+
+    def is_vector(self, atom: Atom) -> bool:
+        if self.axis is None:
+            return False
+        return atom.axis == self.axis if isinstance(atom, Lane) else bool(atom.shape) and atom.shape[-1] > 1
+
+    def operand(self, value: Value) -> str:
+        name = self.out.name(value)
+        return name if self.axis is None or self.is_vector(value) else splat(name, value.dtype)
+
+    def emit(self, op: Op) -> None:
+        match op:
+            case ops.Constant():
+                self.out.constant(op)
+            case ops.Index():
+                self.indices[op.result] = op.expression
+                self._define(op.result, self._index(op.expression, op.result.dtype))
+            case ops.Elementwise():
+                self._define(op.result, self._elementwise(op))
+            case ops.Load():
+                if op.volatile:
+                    self.out.line("REREAD();")
+                self._define(op.result, self._load(op))
+            case ops.Store():
+                self._store(op)
+            case ops.Atomic():
+                self._atomic(op)
+            case ops.Assert():
+                self._assert(op)
+            case _:
+                raise InternalError(f"{type(op).__name__} reached the C printer")
+
+    def _define(self, value: Value, expression: str) -> None:
+        self.out.line(f"{register_type(value.dtype, self.axis is not None)} {self.out.name(value)} = {expression};")
+
+    # Index expressions.
+
+    def _split(self, expression: Affine) -> tuple[Affine, list[tuple[Atom, int]]]:
+        """Its value in the first lane if the vectors in it were zero, and the terms that differ from lane to lane."""
+        first = tuple(term for term in expression.terms if isinstance(term[0], Lane) or not self.is_vector(term[0]))
+        return Affine(first, expression.constant), [term for term in expression.terms if self.is_vector(term[0])]
+
+    def _index(self, expression: Affine, dtype: DType) -> str:
+        first, varying = self._split(expression)
+        scalar = self.out.affine(first)
+        if self.axis is None:
+            return scalar if dtype == dtypes.INT64 else f"({register_type(dtype)})({scalar})"
+        signed = dtypes.integer(dtypes.bits(dtype), signed=True)
+        terms = [(splat(scalar, signed), 1)]
+        for atom, n in varying:
+            name, source = ("IOTA", dtypes.INT32) if isinstance(atom, Lane) else (self.out.name(atom), atom.dtype)
+            terms.append((convert(name, source, signed, True), n))
+        vector = total(terms, width=dtypes.bits(dtype))
+        return vector if dtype == signed else f"({register_type(dtype, True)})({vector})"
+
+    def _holds(self, guard: Affine) -> str:
+        """The mask of `guard >= 0`, compared in 32 bits where that is exact."""
+        first, varying = self._split(guard)
+        match varying:
+            case []:
+                scalar = f"-({self.out.affine(first)} >= 0)"
+                return scalar if self.axis is None else splat(scalar, dtypes.BOOL)
+            case [(Lane(), n)] if abs(n) < 2**24:
+                return f"at_least({total([('IOTA', n)])}, {self.out.affine(-first)})"
+            case [(Value() as value, 1)] if value.dtype == dtypes.INT32:
+                return f"at_least({self.out.name(value)}, {self.out.affine(-first)})"
+            case [(Value() as value, -1)] if value.dtype == dtypes.INT32:
+                return f"at_most({self.out.name(value)}, {self.out.affine(first)})"
+        return f"le_vi64(splat_i64(0), {self._index(guard, dtypes.INT64)})"
+
+    def _elementwise(self, op: ops.Elementwise) -> str:
+        last = op.operands[-1]
+        if self.axis is not None and op.function in ("lt", "le") and last.dtype == dtypes.INT64:
+            sides = [self.indices.get(x) if self.is_vector(x) else Affine.of(x) for x in op.operands]
+            if sides[0] is not None and sides[1] is not None and self._is_small(op.operands):
+                return self._holds(sides[1] - sides[0] - (op.function == "lt"))
+        operands = [self.operand(value) for value in op.operands]
+        return apply(op.function, operands, last.dtype, op.result.dtype, self.axis is not None)
+
+    def _is_small(self, values: Collection[Value]) -> bool:
+        """Whether these are indices or constants, far from where 64 bits overflow."""
+        return all(x in self.indices or (self.out.is_constant(x) and len(self.out.name(x)) < 16) for x in values)
+
+    # Memory.
+
+    def _mask(self, window: Window) -> str | None:
+        tests = [self.active] if self.active else []
+        tests += [self._holds(guard) for guard in window.guards if guard not in self.assumed]
+        if window.mask is not None and window.mask not in self.assumed:
+            tests.append(self.operand(window.mask))
+        return " & ".join(tests) or None
+
+    def _address(self, buffer: Buffer, window: Window, far: bool = False) -> tuple[str, str, str | None]:
+        """A prefix if offsets need 64 bits, the offset of the first lane, and of all unless they are adjacent."""
+        offset = linearize(window.index, buffer.shape)
+        first, varying = self._split(offset)
+        if self.axis is None or (varying == [(Lane(self.axis), 1)] and not far):
+            return "", self.out.affine(first), None
+        far = far or buffer.size >= 2**31
+        return "far_" * far, self.out.affine(first), self._index(offset, dtypes.INT64 if far else dtypes.INT32)
+
+    def _load(self, op: ops.Load) -> str:
+        buffer, dtype, mask = self.out.name(op.buffer), op.buffer.dtype, self._mask(op.window)
+        vector, width = self.axis is not None, 8 * dtype.itemsize
+        reach, first, offsets = self._address(op.buffer, op.window)
+        if op.buffer in self.out.packed:
+            if vector and (mask or offsets):
+                offsets = self._address(op.buffer, op.window, far=True)[2]
+                bits = f"gather_packed({buffer}, {offsets}, {mask or _ALL}, {dtypes.bits(dtype)})"
+            else:
+                bits = f"{'load' if vector else 'read'}_packed({buffer}, {first}, {dtypes.bits(dtype)})"
+        elif not vector:
+            bits = f"{buffer}[{first}]"
+        elif offsets:
+            bits = f"gather_{reach}{width}({buffer}, {offsets}, {mask or _ALL})"
+        else:
+            bits = f"load_if_{width}(&{buffer}[{first}], {mask})" if mask else f"load_{width}(&{buffer}[{first}])"
+        if dtype == dtypes.BOOL:
+            loaded = convert(bits, dtypes.UINT32, dtype, vector)
+        else:
+            loaded = f"({register_type(dtype, True)}){bits}" if vector else bits
+        if mask and not vector:
+            return f"{mask} ? {loaded} : {self.operand(op.other) if op.other else 0}"
+        if mask and mask != self.active and op.other:
+            return apply("select", [mask, loaded, self.operand(op.other)], dtype, dtype, True)
+        return loaded
+
+    def _store(self, op: ops.Store) -> None:
+        buffer, dtype, mask = self.out.name(op.buffer), op.buffer.dtype, self._mask(op.window)
+        value = f"({self.operand(op.value)} & 1)" if dtype == dtypes.BOOL else self.operand(op.value)
+        reach, first, offsets = self._address(op.buffer, op.window)
+        width = 8 * dtype.itemsize
+        bits = f"(vu{max(width, 32)}){value}"
+        if self.axis is None:
+            self.out.line(f"{f'if ({mask}) ' if mask else ''}{buffer}[{first}] = {value};")
+        elif offsets:
+            self.out.line(f"scatter_{reach}{width}({buffer}, {offsets}, {bits}, {mask or _ALL});")
+        elif mask:
+            self.out.line(f"store_if_{width}(&{buffer}[{first}], {bits}, {mask});")
+        else:
+            self.out.line(f"store_{width}(&{buffer}[{first}], {bits});")
+
+    def _in_lane(self, lane: str) -> Callable[[Value], str]:
+        return lambda value: self.out.name(value) + (f"[{lane}]" if self.is_vector(value) else "")
+
+    def _atomic(self, op: ops.Atomic) -> None:
+        out, mask = self.out, self._mask(op.window)
+        _, first, offsets = self._address(op.buffer, op.window)
+        if op.result:
+            self._define(op.result, "{0}")
+        with out.braces():
+            if self.axis is not None:
+                if mask:
+                    out.line(f"vmask on = {mask};")
+                if offsets:
+                    out.line(f"__auto_type offsets = {offsets};")
+                out.line("FOR_LANES(l)")
+                mask, first = mask and "on[l]", "offsets[l]" if offsets else f"{first} + l"
+            update = _update(op, f"&{out.name(op.buffer)}[{first}]", self._in_lane("l"), op.buffer in out.shared)
+            old = f"{self._in_lane('l')(op.result)} = " if op.result else ""
+            out.line(f"{f'if ({mask}) ' if mask else ''}{old}{update};")
+
+    def _assert(self, op: ops.Assert) -> None:
+        tests = [f"~{self.operand(op.condition)}", op.where and self.operand(op.where), self.active]
+        broken = " & ".join(test for test in tests if test)
+        with self.out.braces(f"if (UNLIKELY({broken if self.axis is None else f'any_lane({broken})'}))"):
+            if self.axis is not None:
+                self.out.line(f"int l = first_lane({broken});")
+            c_reports.fail(self.out, op, self._in_lane("l"))
+
+
+def _update(op: ops.Atomic, address: str, name: Callable[[Value], str], shared: bool) -> str:
+    """An expression that updates one element, and whose value is the old one."""
+    dtype, value = op.buffer.dtype, name(op.value)
+    wide = dtypes.widened(dtype)
+    if shared and op.kind in ("add", "and", "or", "xor") and dtypes.is_integer(dtype) and dtype == wide:
+        return f"__atomic_fetch_{op.kind}({address}, {value}, __ATOMIC_ACQ_REL)"
+    if op.kind == "xchg":
+        new = value
+    elif op.expected:
+        new = f"old == {name(op.expected)} ? {value} : old"
+    else:
+        operands = [convert(x, dtype, wide, False) for x in ("old", value)]
+        new = convert(f"({apply(op.kind, operands, wide, wide, False)})", wide, dtype, False)
+    return f"UPDATE_{'SHARED' if shared else 'PRIVATE'}({memory_type(dtype)}, {address}, {new})"

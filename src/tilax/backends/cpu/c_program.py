@@ -1,0 +1,169 @@
+"""Prints a lowered kernel as a C library: a serial `main`, and a task function for each outermost parallel loop."""
+
+from collections.abc import Sequence
+from functools import cache
+from importlib import resources
+
+from tilax.backends.cpu import arena, c_reports, cost, statements
+from tilax.backends.cpu.c_dot import print_multiply, print_transpose
+from tilax.backends.cpu.c_nest import print_nest
+from tilax.backends.cpu.c_point import Point
+from tilax.backends.cpu.c_writer import Writer, memory_type, register_type
+from tilax.backends.cpu.isa import Isa
+from tilax.backends.cpu.statements import Multiply, Nest, Show, Strips, Transpose
+from tilax.errors import LimitError
+from tilax.ir import Block, Buffer, Kernel, Op, Order, Value, ops
+
+MOST_SCRATCH_BYTES = 4 << 30
+
+
+@cache
+def prelude(isa: Isa) -> str:
+    """The definitions that printed code relies on."""
+    folder = resources.files(__package__) / "include"
+    math = sorted(path.name for path in folder.iterdir() if path.name.startswith("math"))
+    headers = [(folder / name).read_text() for name in ("vector.h", "memory.h", "convert.h", "dot.h", *math, "text.h")]
+    return "\n".join([f'#define LANES {isa.lanes}\n#include "kernel_abi.h"', *headers])
+
+
+def print_program(kernel: Kernel, isa: Isa) -> str:
+    return _Program(kernel, isa).text()
+
+
+def _is_parallel(op: Op) -> bool:
+    return isinstance(op, ops.For) and op.order is Order.PARALLEL
+
+
+class _Program:
+    def __init__(self, kernel: Kernel, isa: Isa) -> None:
+        self.kernel = kernel
+        self.out = Writer(kernel, isa)
+        self.scalars = Point(self.out)
+        self.main = arena.lay_out(kernel.body, _is_parallel)
+        self.layout = self.main
+        self.task_bytes = 0
+
+    def text(self) -> str:
+        out, kernel = self.out, self.kernel
+        with out.function("static int run(tx_call *call, char *arena)"):
+            slots = kernel.inputs + kernel.outputs
+            for buffer in kernel.operands:
+                out.line(f"{self.declaration(buffer)} = call->buffers[{slots.index(buffer)}];")
+            self.block(kernel.body)
+            out.line("return 0;")
+        if (needed := max(self.main.size, self.task_bytes)) > MOST_SCRATCH_BYTES:
+            raise LimitError(
+                f"Kernel {kernel.name!r} needs too much scratch memory.",
+                kernel.loc,
+                cause=f"its scratch and values take {needed:,} bytes, and the limit is {MOST_SCRATCH_BYTES:,}.",
+                fix="use a grid with smaller blocks, or smaller scratch.",
+            )
+        info = f"const tx_kernel_info tx_kernel = {{TX_ABI_VERSION, {self.main.size}, {self.task_bytes}, run}};\n"
+        return "\n\n".join([*out.functions, info])
+
+    def declaration(self, item: Value | Buffer) -> str:
+        name = self.out.name(item)
+        return (
+            f"{memory_type(item.dtype)} *{name}" if isinstance(item, Buffer) else f"{register_type(item.dtype)} {name}"
+        )
+
+    def place(self, buffer: Buffer, shift: str = "") -> None:
+        if buffer in self.layout.offsets:
+            start = f"({memory_type(buffer.dtype)} *)(arena + {self.layout.offsets[buffer]})"
+            self.out.line(f"{self.declaration(buffer)} = {start}{shift};")
+
+    def declare(self, variables: Sequence[Value], values: Sequence[Value] = ()) -> None:
+        for n, variable in enumerate(variables):
+            self.out.line(self.declaration(variable) + (f" = {self.out.name(values[n])};" if values else ";"))
+
+    def assign(self, variables: Sequence[Value], values: Sequence[Value]) -> None:
+        for variable, value in zip(variables, values, strict=True):
+            self.out.line(f"{self.out.name(variable)} = {self.out.name(value)};")
+
+    def block(self, block: Block) -> None:
+        for op in block.ops:
+            if not isinstance(op, ops.Constant):
+                self.out.locate(op.loc)
+            self.statement(op)
+
+    def statement(self, op: Op) -> None:
+        out = self.out
+        match op:
+            case ops.Allocate():
+                self.place(op.buffer)
+            case Nest():
+                print_nest(out, op)
+            case Multiply():
+                print_multiply(out, op)
+            case Transpose():
+                print_transpose(out, op)
+            case Show():
+                c_reports.show(out, op)
+            case Strips():
+                self.strips(op)
+            case ops.For() if _is_parallel(op) and self.layout is self.main:
+                self.parallel(op)
+            case ops.For():
+                i = out.name(op.counter)
+                self.declare(op.results, op.inits)
+                with out.braces(f"for (i64 {i} = {out.affine(op.lower)}; {i} < {out.affine(op.upper)}; {i}++)"):
+                    self.declare(op.carried, op.results)
+                    self.block(op.body)
+                    self.assign(op.results, op.body.yields)
+            case ops.While():
+                again = Value((), op.condition.dtype)
+                self.declare((again, *op.results), (op.condition, *op.inits))
+                with out.braces(f"while ({out.name(again)})"):
+                    self.declare(op.carried, op.results)
+                    self.block(op.body)
+                    self.assign((again, *op.results), op.body.yields)
+            case ops.If():
+                self.declare(op.results)
+                for header, block in ((f"if ({out.name(op.condition)})", op.then), ("else", op.otherwise)):
+                    if block is op.then or block.ops or block.yields:
+                        with out.braces(header):
+                            self.block(block)
+                            self.assign(op.results, block.yields)
+            case _:
+                self.scalars.emit(op)
+
+    def strips(self, op: Strips) -> None:
+        out = self.out
+        with out.braces(f"for (i64 top = 0; top < {op.rows}; top += {op.step})"):
+            out.line(f"i64 bottom = min_i64(top + {op.step}, {op.rows});")
+            for buffer in op.local:
+                self.place(buffer, f" - top * {buffer.size // buffer.shape[0]}")
+            out.rows = "top", "bottom"
+            self.block(op.body)
+            out.rows = None
+
+    def parallel(self, outermost: ops.For) -> None:
+        """Collapse the perfectly nested parallel loops into one range of tasks."""
+        out, loops = self.out, [outermost]
+        while len(inner := loops[-1].body.ops) == 1 and isinstance(inner[0], ops.For) and _is_parallel(inner[0]):
+            if any(loop.counter in inner[0].lower.values + inner[0].upper.values for loop in loops):
+                break
+            loops.append(inner[0])
+        body = loops[-1].body
+        trips = [f"max_i64(0, {out.affine(loop.upper - loop.lower)})" for loop in loops]
+        layout = arena.lay_out(body, lambda _: False)
+        self.task_bytes = max(self.task_bytes, layout.size)
+        buffers = dict.fromkeys(r.buffer for r, _ in statements.accesses(body) if r.buffer not in layout.offsets)
+        captured: list[Value | Buffer] = list(buffers)
+        captured += (value for value in statements.free_values(outermost) if not out.is_constant(value))
+        task = f"task_{out.name(outermost.counter)}"
+        members = "".join(f"{self.declaration(item)}; " for item in captured) or "char unused; "
+        out.functions.append(f"struct {task} {{ {members}}};")
+        with out.function(f"static int {task}(tx_call *call, const void *closure, i64 iteration, char *arena)"):
+            for item in captured:
+                out.line(f"{self.declaration(item)} = ((const struct {task} *)closure)->{out.name(item)};")
+            for loop, count in zip(reversed(loops), reversed(trips), strict=True):
+                first = "" if loop.lower == loop.lower * 0 else f"{out.affine(loop.lower)} + "
+                out.line(f"{self.declaration(loop.counter)} = {first}iteration % {count}; iteration /= {count};")
+            self.layout, out.shared = layout, set(buffers)
+            self.block(body)
+            self.layout, out.shared = self.main, set()
+            out.line("return 0;")
+        closure = f"&(struct {task}){{{', '.join(map(out.name, captured)) or 0}}}"
+        effort = min(cost.cycles(body), 2**40)
+        out.line(f"if (call->parallel(call, {task}, {closure}, {' * '.join(trips)}, {effort})) return 1;")

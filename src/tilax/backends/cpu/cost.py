@@ -1,0 +1,33 @@
+"""A rough count of cycles, to tell the work that repays a thread from the work that does not."""
+
+import math
+
+from tilax.backends.cpu import statements
+from tilax.backends.cpu.statements import Multiply, Nest, Transpose
+from tilax.ir import Block, Op, ops
+
+_UNKNOWN_TRIPS = 64
+_LANES = 16
+
+
+def trip_count(loop: ops.For) -> int:
+    trips = loop.upper - loop.lower
+    return max(0, trips.constant) if trips.is_constant else _UNKNOWN_TRIPS
+
+
+def cycles(root: Block | Op) -> int:
+    match root:
+        case Block():
+            return sum(map(cycles, root.ops))
+        case Nest():
+            one_by_one = root.scalar or any(isinstance(op, ops.Atomic) for op in root.ops)
+            return 1 + math.prod(root.shape) * len(root.ops) // (1 if one_by_one else _LANES)
+        case Multiply():
+            return root.rows * root.columns * root.words // (2 * _LANES)
+        case Transpose():
+            return root.rows * root.columns // 4
+        case ops.For():
+            return trip_count(root) * cycles(root.body)
+        case ops.While():
+            return _UNKNOWN_TRIPS * cycles(root.body)
+    return max(map(cycles, statements.blocks(root)), default=1)

@@ -1,0 +1,131 @@
+"""Builds the body of a nest: one element of each tile, at an index of the nest's lanes."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from tilax.backends.cpu.statements import Nest
+from tilax.errors import Location
+from tilax.ir import (
+    Affine,
+    Atom,
+    Buffer,
+    Builder,
+    Lane,
+    Op,
+    Shape,
+    Value,
+    Window,
+    broadcast_shapes,
+    lane,
+    linearize,
+    ops,
+)
+from tilax.ir.builder import extent
+
+Position: TypeAlias = tuple[Affine, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Flat:
+    """A tile stored in row-major order in a buffer of one axis."""
+
+    buffer: Buffer
+
+
+# Where a tile comes from: the op that computes it, or the buffer that holds it.
+Source: TypeAlias = Op | Buffer | Flat
+
+
+class Expander(Builder):
+    def __init__(self, sources: Mapping[Value, Source], shape: Shape, loc: Location | None) -> None:
+        super().__init__(loc)
+        self.shape = tuple(n for n in shape if n > 1)
+        axes = iter(range(len(shape)))
+        self.here: Position = tuple(lane(next(axes)) if n > 1 else Affine() for n in shape)
+        self._sources = sources
+        self._known: dict[tuple[Value, Position], Value] = {}
+
+    def finish(self, *, scalar: bool = False) -> Nest:
+        return Nest(self.shape, (), tuple(self.ops), scalar, loc=self.loc)
+
+    def element(self, value: Value, position: Sequence[Affine] | None = None) -> Value:
+        """`value` at `position`, by default the nest's own. Axes of size 1 stretch."""
+        if not value.shape:
+            return value
+        pairs = zip(self.here if position is None else position, value.shape, strict=True)
+        key = value, tuple(index if n > 1 else Affine() for index, n in pairs)
+        if key not in self._known:
+            self._known[key] = self._expand(*key)
+        return self._known[key]
+
+    def optional(self, value: Value | None, position: Position | None = None) -> Value | None:
+        return None if value is None else self.element(value, position)
+
+    def window(self, window: Window, position: Position | None = None, *fills: Value | None) -> Window:
+        """`window` in the nest's lanes, with the least shape that also covers `fills`."""
+        position = self.here if position is None else position
+        moved = window.map_expressions(lambda expression: self._expression(expression, position))
+        return self.pointing(moved.index, moved.guards, self.optional(window.mask, position), fills)
+
+    def pointing(
+        self,
+        index: Sequence[Affine],
+        guards: Sequence[Affine] = (),
+        mask: Value | None = None,
+        fills: Iterable[Value | None] = (),
+    ) -> Window:
+        """A window from parts that are in the nest's lanes already."""
+        shapes = [extent(expression, self.shape) for expression in (*index, *guards)]
+        shapes += [value.shape for value in (mask, *fills) if value is not None]
+        return Window(broadcast_shapes(*shapes), tuple(index), tuple(guards), mask)
+
+    def target(self, index: Sequence[Affine]) -> Window:
+        """A window for an effect, which happens at every point of the nest."""
+        return Window(self.shape, tuple(index))
+
+    def view(self, op: ops.Reindex, position: Position) -> Value:
+        if op.window.is_total:
+            return self.element(op.source, self.window(op.window, position).index)
+        other = self.optional(op.other, position)
+        window = self.window(op.window, position, other)
+        if not op.source.shape:
+            fill = self.constant(0, op.source.dtype) if other is None else other
+            active = window.mask
+            for guard in window.guards:
+                test = self.holds(guard, self.shape)
+                active = test if active is None else self.apply("and", active, test)
+            assert active is not None
+            return self.select(active, op.source, fill)
+        return self._read(op.source, window, other)
+
+    def _expression(self, expression: Affine, position: Position) -> Affine:
+        def moved(atom: Atom) -> Affine | Value:
+            return position[atom.axis] if isinstance(atom, Lane) else self.element(atom, position)
+
+        return expression.substitute(moved)
+
+    def _read(self, value: Value, window: Window, other: Value | None = None) -> Value:
+        source = self._sources[value]
+        if isinstance(source, Flat):
+            return self.load(source.buffer, replace(window, index=(linearize(window.index, value.shape),)), other)
+        assert isinstance(source, Buffer), "only a stored tile can be read under a guard"
+        return self.load(source, window, other)
+
+    def _expand(self, value: Value, position: Position) -> Value:
+        match source := self._sources[value]:
+            case ops.Index():
+                expression = self._expression(source.expression, position)
+                return self.index(expression, extent(expression, self.shape), value.dtype)
+            case ops.Elementwise():
+                operands = tuple(self.element(operand, position) for operand in source.operands)
+                result = Value(broadcast_shapes(*(operand.shape for operand in operands)), value.dtype)
+                self.emit(replace(source, result=result, operands=operands))
+                return result
+            case ops.Load():
+                other = self.optional(source.other, position)
+                with self.at(source.loc):
+                    return self.load(source.buffer, self.window(source.window, position, other), other, source.volatile)
+            case ops.Reindex():
+                return self.view(source, position)
+        return self._read(value, self.pointing(position))

@@ -1,0 +1,62 @@
+"""Reductions and cumulative ops, as nests."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from tilax.backends.cpu.expand import Expander, Position
+from tilax.backends.cpu.scope import Scope
+from tilax.backends.cpu.statements import Fold
+from tilax.ir import Affine, Buffer, Shape, Value, functions, ops
+from tilax.ir.functions import Combiner
+
+Term: TypeAlias = Callable[[Expander, Position], Value]
+
+
+def lower_reduce(scope: Scope, op: ops.Reduce) -> None:
+    target = scope.temporary(op.result.shape, op.result.dtype)
+    reduce_into(scope, target, op.source.shape, op.axes, op.combiner, lambda nest, at: nest.element(op.source, at))
+    scope.define(op.result, target)
+
+
+def reduce_into(
+    scope: Scope, target: Buffer, shape: Shape, axes: Sequence[int], combiner: Combiner, term: Term, keep: bool = True
+) -> None:
+    """Combine `term` over `axes` of `shape`. They stay in `target` with size 1 if `keep`."""
+    reduced = [axis for axis in axes if shape[axis] > 1]
+    kept = [axis for axis in range(len(shape)) if axis not in reduced]
+
+    def slot(position: Sequence[Affine]) -> list[Affine]:
+        return [Affine() if axis in axes else index for axis, index in enumerate(position) if keep or axis not in axes]
+
+    if reduced and all(shape[axis] == 1 for axis in kept if axis > max(reduced)):
+        # The contiguous axis is reduced, so the running result is a vector in a register.
+        order = kept + reduced
+        nest = scope.expander(tuple(shape[axis] for axis in order))
+        position = tuple(nest.here[order.index(axis)] for axis in range(len(shape)))
+        first = len(nest.shape) - len(reduced)
+        nest.emit(Fold(target, nest.pointing(slot(position)), term(nest, position), combiner, first))
+    else:
+        start = scope.expander(tuple(1 if axis in axes else n for axis, n in enumerate(shape)))
+        identity = start.constant(functions.identity(combiner, target.dtype), target.dtype)
+        start.store(target, start.target(slot(start.here)), identity)
+        scope.emit(start.finish())
+        nest = scope.expander(shape)
+        window = nest.target(slot(nest.here))
+        nest.store(target, window, nest.apply(combiner, nest.load(target, window), term(nest, nest.here)))
+    scope.emit(nest.finish())
+
+
+def lower_cumulative(scope: Scope, op: ops.Cumulative) -> None:
+    shape, axis = op.result.shape, op.axis
+    target = scope.temporary(shape, op.result.dtype)
+    nest = scope.expander(shape)
+
+    def at(step: Affine) -> Position:
+        return (*nest.here[:axis], shape[axis] - 1 - step if op.reverse else step, *nest.here[axis + 1 :])
+
+    step = nest.here[axis]
+    identity = nest.constant(functions.identity(op.combiner, target.dtype), target.dtype)
+    before = nest.load(target, nest.pointing(at(step - 1), [step - 1]), identity)
+    nest.store(target, nest.target(at(step)), nest.apply(op.combiner, before, nest.element(op.source, at(step))))
+    scope.emit(nest.finish(scalar=all(n == 1 for n in shape[axis + 1 :])))
+    scope.define(op.result, target)

@@ -1,0 +1,130 @@
+"""The tiles of one block while it is lowered: where each one is, and which are still needed.
+
+A tile that is an expression is evaluated late, where it is read. So before anything overwrites a buffer, each live
+tile that depends on that buffer is set aside in another.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+
+from tilax.backends.cpu.expand import Expander, Flat, Source
+from tilax.backends.cpu.isa import Isa
+from tilax.backends.cpu.placement import Placement
+from tilax.backends.cpu.statements import Nest, Region, accesses, bounded
+from tilax.ir import Block, Buffer, Builder, DType, Op, Shape, Value, Window, ops, traverse
+
+_ROW_ELEMENTS = 16  # Rows are padded to this, which is whole vectors on every instruction set.
+
+
+class Scope(Builder):
+    def __init__(self, block: Block, isa: Isa, placement: Placement, sources: dict[Value, Source]) -> None:
+        super().__init__()
+        self.isa = isa
+        self.placement = placement
+        self.sources = sources
+        self.hints: dict[Value, Buffer] = {}  # Where a tile will be wanted, so that it is best computed there.
+        self.owned: set[Buffer] = set()  # The buffers that this block may reuse once their tile is dead.
+        self._reads: dict[Value, frozenset[Buffer]] = {}
+        self._uses = {op: traverse.free_values(op) for op in block.ops}
+        self._last_use: dict[Value, Op | None] = {value: op for op, used in self._uses.items() for value in used}
+        self._last_use.update(dict.fromkeys(block.yields))
+        self.live = dict.fromkeys(value for value in self._last_use if value in sources)
+
+    def nested(self, block: Block, homes: dict[Value, Buffer]) -> Scope:
+        return Scope(block, self.isa, self.placement, self.sources | homes)
+
+    def begin(self, op: Op) -> None:
+        """Move to `op`. From here, `live` holds the tiles that are needed after it."""
+        self.loc = op.loc
+        for value in self._uses[op]:
+            if self._last_use[value] is op:
+                self.live.pop(value, None)
+
+    def define(self, value: Value, source: Source) -> None:
+        self.sources[value] = source
+        if value in self._last_use:
+            self.live[value] = None
+
+    def compute(self, value: Value, op: Op) -> None:
+        """Define `value` by storing the expression `op` now."""
+        buffer = self.destination(value)
+        self.sources[value] = op
+        self.assign(buffer, value, value.shape)
+        self._reads.pop(value, None)
+        self.define(value, buffer)
+
+    def temporary(self, shape: Shape, dtype: DType) -> Buffer:
+        if len(shape) > 1 and shape[-1] >= _ROW_ELEMENTS // 2:
+            row = -(-shape[-1] // _ROW_ELEMENTS) * _ROW_ELEMENTS
+            if row * dtype.itemsize % 2048 == 0:  # Such rows would fall in the same few sets of a cache.
+                row += 64 // dtype.itemsize
+            shape = (*shape[:-1], row)
+        buffer = self.allocate("tile", shape, dtype, zeroed=False)
+        self.owned.add(buffer)
+        return buffer
+
+    def expander(self, shape: Shape) -> Expander:
+        return Expander(self.sources, shape, self.loc)
+
+    def reads(self, value: Value) -> frozenset[Buffer]:
+        """The buffers that evaluating `value` would read."""
+        if not value.shape:
+            return frozenset()
+        if value not in self._reads:
+            source = self.sources[value]
+            if isinstance(source, Op):
+                direct = [source.buffer] if isinstance(source, ops.Load) else []
+                self._reads[value] = frozenset(direct).union(*map(self.reads, traverse.operands(source)))
+            else:
+                self._reads[value] = frozenset([source.buffer if isinstance(source, Flat) else source])
+        return self._reads[value]
+
+    def destination(
+        self, result: Value, donors: Iterable[Value] = (), needed: Sequence[Value] = (), taken: Sequence[Buffer] = ()
+    ) -> Buffer:
+        """A buffer for `result` that no live or `needed` tile reads: its hint, a donor's, or else a new one."""
+        candidates = [self.hints.get(result), *(self.sources[d] for d in donors if d.shape == result.shape)]
+        for buffer in candidates:
+            usable = isinstance(buffer, Buffer) and buffer in self.owned and buffer not in taken
+            if usable and not any(buffer in self.reads(value) for value in (*self.live, *needed)):
+                assert isinstance(buffer, Buffer)
+                return buffer
+        return self.temporary(result.shape, result.dtype)
+
+    def materialize(self, value: Value) -> None:
+        if value.shape and isinstance(self.sources[value], Op):
+            self._move(value)
+
+    def release(self, buffers: Collection[Buffer], needed: Iterable[Value] = ()) -> None:
+        """Make the live and the `needed` tiles independent of `buffers`."""
+        for value in (*self.live, *needed):
+            if not self.reads(value).isdisjoint(buffers):
+                self._move(value)
+
+    def assign(self, buffer: Buffer, value: Value, shape: Shape) -> None:
+        if not value.shape or value.shape != shape or self.sources[value] is not buffer:
+            self.write(ops.Store(buffer, Window.whole(shape), value))
+
+    def write(self, store: ops.Store) -> None:
+        """Emit a nest for `store`. The caller has released its buffer."""
+        nest, target = self._storing(store)
+        in_place = target.is_injective(len(nest.shape)) or not nest.shape
+        read = [region for region, writes in accesses(nest) if region.buffer is store.buffer and not writes]
+        if any(region != target or not in_place for region in read):
+            self.release([store.buffer], traverse.operands(store))
+            nest, _ = self._storing(store)
+        self.emit(nest)
+
+    def _storing(self, store: ops.Store) -> tuple[Nest, Region]:
+        nest = self.expander(store.window.shape)
+        window = replace(nest.window(store.window), shape=nest.shape)
+        nest.store(store.buffer, window, nest.element(store.value))
+        return bounded(nest.finish(), window.guards), Region(store.buffer, window.index)
+
+    def _move(self, value: Value) -> None:
+        buffer = self.temporary(value.shape, value.dtype)
+        self.assign(buffer, value, value.shape)
+        self.sources[value] = buffer
+        self._reads.clear()

@@ -1,0 +1,173 @@
+"""The form that C is printed from: the IR's scalar and control ops, with every tile op replaced by these statements."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tilax.backends.cpu.dot_formats import DotFormat
+from tilax.ir import Affine, Block, Buffer, Lane, Op, Shape, Value, Window, linearize, ops, traverse
+from tilax.ir.functions import Combiner
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    """Elements of a buffer, indexed by the lanes of the statement that names them."""
+
+    buffer: Buffer
+    index: tuple[Affine, ...]
+
+    @property
+    def offset(self) -> Affine:
+        return linearize(self.index, self.buffer.shape)
+
+    @property
+    def start(self) -> Affine:
+        return self.offset.without_lanes()
+
+    def stride(self, axis: int) -> int:
+        return self.offset.coefficient(Lane(axis))
+
+    def is_injective(self, rank: int) -> bool:
+        """Whether each of `rank` lanes alone moves an axis of the buffer, so that no two points share an element."""
+        moved = {next(iter(e.lanes)) for e in self.index if len(e.lanes) == 1 and e.without_lanes().is_scalar}
+        return len(moved) == rank
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Nest(Op):
+    """Loops over `shape` in row-major order, skipping the points where a guard is negative.
+
+    Each point runs `ops`, one element of each. A value's shape tells which loops it depends on, and the last loop runs
+    a vector at a time unless `scalar`. No axis has size 1.
+    """
+
+    shape: Shape
+    guards: tuple[Affine, ...]
+    ops: tuple[Op, ...]
+    scalar: bool = False
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Fold(Op):
+    """Within a nest: combines `value` over every axis from `axis` on, and stores the result."""
+
+    buffer: Buffer
+    window: Window
+    value: Value
+    combiner: Combiner
+    axis: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Multiply(Op):
+    """`out = lhs @ rhs`, or `out += lhs @ rhs`.
+
+    The lanes are (row, k) in `lhs` and (row, column) in `out`, whose rows have room for whole vectors. In `rhs` they
+    are (word along k, panel), and a panel's `tile[1]` columns are adjacent.
+    """
+
+    out: Region
+    lhs: Region
+    rhs: Region
+    rows: int
+    columns: int
+    words: int
+    format: DotFormat
+    tile: tuple[int, int]  # The rows and columns of `out` that stay in registers.
+    accumulate: bool
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Transpose(Op):
+    """`target[r // panel, c, r % panel] = source[r, c] ^ flip`, on 32-bit words. Both have contiguous rows."""
+
+    target: Region
+    source: Region
+    rows: int
+    columns: int
+    panel: int
+    flip: int = 0
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Show(Op):
+    """Prints a line. Each tile in it is a whole buffer."""
+
+    text: tuple[str | Value | Buffer, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Strips(Op):
+    """Runs all of `body` on each `step` rows in turn. The `local` buffers hold only the current rows."""
+
+    rows: int
+    step: int
+    local: tuple[Buffer, ...]
+    body: Block
+
+
+def row_count(statement: Op) -> int | None:
+    """The extent of lane 0, if the statement can run a few values of it at a time."""
+    if isinstance(statement, Multiply):
+        return statement.rows
+    if isinstance(statement, Nest) and statement.shape:
+        return None if any(isinstance(op, Fold) and op.axis == 0 for op in statement.ops) else statement.shape[0]
+    return None
+
+
+def blocks(statement: Op) -> tuple[Block, ...]:
+    return (statement.body,) if isinstance(statement, Strips) else traverse.blocks(statement)
+
+
+def walk(root: Block | Op) -> Iterator[Op]:
+    """Every statement at any depth, and the ops within nests."""
+    for statement in root.ops if isinstance(root, Block) else (root,):
+        yield statement
+        if isinstance(statement, Nest):
+            yield from statement.ops
+        for block in blocks(statement):
+            yield from walk(block)
+
+
+def accesses(root: Block | Op) -> Iterator[tuple[Region, bool]]:
+    """What `root` touches, and whether it writes there. A region with no index is any part of its buffer."""
+    for op in walk(root):
+        match op:
+            case ops.Load() | ops.Store() | ops.Atomic() | Fold():
+                yield Region(op.buffer, op.window.index), not isinstance(op, ops.Load)
+            case Multiply():
+                yield from ((op.out, True), (op.lhs, False), (Region(op.rhs.buffer, ()), False))
+            case Transpose():
+                yield from ((Region(op.target.buffer, ()), True), (Region(op.source.buffer, ()), False))
+            case Show():
+                yield from ((Region(part, ()), False) for part in op.text if isinstance(part, Buffer))
+
+
+def free_values(root: Block | Op) -> list[Value]:
+    """The scalars that `root` uses and does not define."""
+    used: list[Value] = []
+    defined: set[Value] = set(root.params) if isinstance(root, Block) else set()
+    for op in walk(root):
+        used += traverse.operands(op)
+        if isinstance(op, Multiply):
+            used += (value for region in (op.out, op.lhs, op.rhs) for value in region.offset.values)
+        elif isinstance(op, Transpose):
+            used += op.target.offset.values + op.source.offset.values
+        defined.update(traverse.results(op))
+        for block in blocks(op):
+            used += block.yields
+            defined.update(block.params)
+    return [value for value in dict.fromkeys(used) if value not in defined]
+
+
+def bounded(nest: Nest, guards: tuple[Affine, ...]) -> Nest:
+    """Make loop bounds of those `guards` that are linear in the lanes, and drop them from the nest's accesses."""
+    bounds = tuple(guard for guard in guards if guard.without_lanes().is_scalar)
+
+    def unguarded(op: Op) -> Op:
+        if not isinstance(op, ops.Access):
+            return op
+        return replace(op, window=replace(op.window, guards=tuple(g for g in op.window.guards if g not in bounds)))
+
+    return replace(nest, guards=nest.guards + bounds, ops=tuple(map(unguarded, nest.ops))) if bounds else nest
