@@ -63,7 +63,7 @@ def build_library(source: str, flags: Sequence[str] = ()) -> bytes:
     compilers = find_compilers()
     headers = [path.read_bytes() for path in sorted(_SOURCES.glob("*.h"))]
     machine = (host.system(), sorted(host.cpu_features()), list(map(_identity, compilers)))
-    key = ["library", source, repr((*_COMMON_FLAGS, *flags)), repr(machine), *headers]
+    key: list[str | bytes] = ["library", source, repr((*_COMMON_FLAGS, *flags)), repr(machine), *headers]
     return cached(key, lambda: _build(compilers, source, flags))
 
 
