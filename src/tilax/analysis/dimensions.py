@@ -1,0 +1,248 @@
+"""The dimensions along which one program can be cut into several that are independent.
+
+A dimension starts from an axis of the written operands, each of whose elements is then touched by one chunk alone.
+It takes in whatever those writes need, backwards through ops, carried values and scratch. A value that is needed in
+two roles, as in `x @ x.T`, has a version for each. What lacks the dimension is repeated by every chunk, so a
+dimension that something reduces is sound to cut, but `Program.work` shows that it gains nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tilax.analysis.axes import operand_parts, source_axis, space
+from tilax.ir import Affine, Block, Buffer, Lane, Op, Shape, Value, Window, ops, traverse
+
+Version: TypeAlias = tuple[Value | Buffer | Op, int | None]  # Cut along that axis, or with None whole.
+Cuts: TypeAlias = Mapping["Dimension", int]  # The size of a chunk, for each dimension that is cut.
+
+_UNKNOWN_TRIPS = 8
+# The time that a lane takes, where it differs from an elementwise op's. A Reindex is folded into its user.
+_COSTS: dict[type[Op], float] = {ops.Dot: 1 / 32, ops.Load: 2, ops.Store: 2, ops.Atomic: 8, ops.Reindex: 0}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Dimension:
+    extent: int
+    origins: tuple[tuple[Buffer, int], ...]  # The operands' axes that it walks. Other cuts leave these as they are.
+    versions: Mapping[Value | Buffer | Op, tuple[int | None, ...]]  # The forms in which a chunk needs each thing.
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether it walks the last axis of an operand."""
+        return any(axis == len(buffer.shape) - 1 for buffer, axis in self.origins)
+
+    @property
+    def spans_dot(self) -> bool:
+        """Whether it holds the rows or the columns of a dot."""
+        dots = ((op, axes) for op, axes in self.versions.items() if isinstance(op, ops.Dot))
+        return any(axis is not None and axis >= len(op.result.shape) - 2 for op, axes in dots for axis in axes)
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    """The body of a nest of parallel loops, which runs `count` times."""
+
+    body: Block
+    count: int
+    dimensions: tuple[Dimension, ...]
+    costs: Mapping[Op, float]
+
+    def count_after(self, cuts: Cuts) -> int:
+        return self.count * math.prod(-(-dimension.extent // size) for dimension, size in cuts.items())
+
+    def work(self, cuts: Cuts) -> float:
+        """The time that the chunks of one program take together, in lanes of elementwise ops."""
+        chunks = [(dimension.versions, -(-dimension.extent // size)) for dimension, size in cuts.items()]
+        return sum(
+            cost * math.prod(count for versions, count in chunks if None in versions.get(op, ()))
+            for op, cost in self.costs.items()
+        )
+
+    def shape(self, item: Value | Op, cuts: Cuts) -> Shape:
+        """The shape of a value or the space of an op, once cut. One with several versions counts as whole."""
+        shape = list(item.shape if isinstance(item, Value) else space(item))
+        for dimension, size in cuts.items():
+            match dimension.versions.get(item):
+                case (int(axis),):
+                    shape[axis] = min(shape[axis], size)
+        return tuple(shape)
+
+
+def trip_count(loop: Op) -> int:
+    """How often a loop's body runs, or a guess."""
+    if isinstance(loop, ops.For) and (span := loop.upper - loop.lower).is_constant:
+        return max(span.constant, 0)
+    return _UNKNOWN_TRIPS
+
+
+def analyse_program(body: Block, count: int) -> Program:
+    return Program(body, count, tuple(_Finder(body).dimensions()), dict(_costs(body, 1)))
+
+
+def _costs(block: Block, trips: int) -> Iterator[tuple[Op, float]]:
+    for op in block.ops:
+        for inner in traverse.blocks(op):
+            yield from _costs(inner, trips if isinstance(op, ops.If) else trips * trip_count(op))
+        yield op, trips * math.prod(space(op)) * _COSTS.get(type(op), 1)
+
+
+def scratch_axis(access: ops.Access, axis: int) -> int | None:
+    """The axis of the buffer that is cut along with this axis of an access to it."""
+    return source_axis(access.window, access.buffer.shape, axis)
+
+
+@dataclass(frozen=True, slots=True)
+class _Ownership:
+    """A way to share out the elements of an operand among chunks."""
+
+    origin: tuple[Buffer, int]
+    extent: int
+    lanes: Mapping[ops.Access, int]  # For each access, the axis of its window that tells the owner.
+    needs: frozenset[Version]
+
+
+class _Finder:
+    def __init__(self, body: Block) -> None:
+        self.everything = list(traverse.walk(body))
+        self.definitions = traverse.definitions(body)
+        self.scratch = {op.buffer for op in self.everything if isinstance(op, ops.Allocate)}
+        self.accesses: dict[Buffer, list[ops.Access]] = defaultdict(list)
+        self.linked: dict[Value, tuple[Value, ...]] = {}  # Values that must be cut alike to pass in and out of blocks.
+        self.varying: set[Value] = set()  # Values that are defined more than once in a run of the program.
+        for op in self.everything:
+            if isinstance(op, ops.Access):
+                self.accesses[op.buffer].append(op)
+            elif isinstance(op, ops.If):
+                for group in zip(op.results, op.then.yields, op.otherwise.yields, strict=True):
+                    self.linked[group[0]] = group
+            elif isinstance(op, ops.For | ops.While):
+                yields = op.body.yields[isinstance(op, ops.While) :]
+                for carry in zip(op.results, op.carried, op.inits, yields, strict=True):
+                    self.linked[carry[0]] = self.linked[carry[1]] = carry
+                self.varying.update(op.body.params, traverse.definitions(op.body))
+        self.costs = dict(_costs(body, 1))
+
+    def writes(self, buffer: Buffer) -> list[ops.Access]:
+        return [op for op in self.accesses[buffer] if not isinstance(op, ops.Load)]
+
+    def dimensions(self) -> Iterator[Dimension]:
+        if any(map(_synchronises, self.everything)):
+            return
+        written = [buffer for buffer in self.accesses if buffer not in self.scratch and self.writes(buffer)]
+        options = {buffer: list(self.ownerships(buffer)) for buffer in written}
+        whole = {buffer: self.closure((op, None) for op in self.writes(buffer)) or set() for buffer in written}
+        always = self.closure(self.control_needs()) or set()
+        taken: set[tuple[Buffer, int]] = set()
+        for first in (option for buffer in written for option in options[buffer]):
+            if first.origin in taken:
+                continue
+            chosen, needs = {first.origin[0]: first}, always | first.needs
+            for buffer in written:
+                fitting = [option for option in options[buffer] if option.extent == first.extent]
+                if buffer not in chosen and fitting:
+                    chosen[buffer] = min(fitting, key=lambda option: self.repeated(needs | option.needs))
+                needs |= chosen[buffer].needs if buffer in chosen else whole[buffer]
+            versions = _by_item(needs)
+            if all(self.reads_own(buffer, chosen.get(buffer), versions) for buffer in written):
+                origins = tuple(option.origin for option in chosen.values())
+                taken.update(origins)
+                yield Dimension(first.extent, origins, versions)
+
+    def repeated(self, needs: Iterable[Version]) -> float:
+        return sum(self.costs[item] for item, axis in needs if axis is None and isinstance(item, Op))
+
+    def reads_own(
+        self, buffer: Buffer, owner: _Ownership | None, versions: Mapping[Value | Buffer | Op, tuple[int | None, ...]]
+    ) -> bool:
+        """Whether each chunk reads, of a written operand, only the elements that it owns."""
+        loads = (op for op in self.accesses[buffer] if isinstance(op, ops.Load) and op in versions)
+        return all(owner is not None and versions[op] == (owner.lanes[op],) for op in loads)
+
+    def control_needs(self) -> Iterator[Version]:
+        """Every chunk follows the same path and makes every check, since a check may be all that guards an access."""
+        for op in self.everything:
+            match op:
+                case ops.For():
+                    yield from ((value, None) for value in op.lower.values + op.upper.values)
+                case ops.While():
+                    yield from ((op.condition, None), (op.body.yields[0], None))
+                case ops.If():
+                    yield op.condition, None
+                case ops.Assert() | ops.Print():
+                    yield op, None
+
+    def ownerships(self, buffer: Buffer) -> Iterator[_Ownership]:
+        accesses = self.accesses[buffer]
+        for axis in range(len(buffer.shape)):
+            patterns = [self.patterns(op.window, axis) for op in accesses]
+            for pattern in patterns[0]:
+                if all(pattern in found for found in patterns):
+                    lanes = {op: found[pattern] for op, found in zip(accesses, patterns, strict=True)}
+                    if needs := self.closure((op, lanes[op]) for op in self.writes(buffer)):
+                        yield _Ownership((buffer, axis), pattern[0], lanes, frozenset(needs))
+
+    def patterns(self, window: Window, axis: int) -> dict[tuple[int, int, Affine], int]:
+        """The lanes that can be told from an element's position on `axis`, by their extent, stride and start.
+
+        Such a lane is `(position - start) mod (extent * stride)` in whole strides, whenever the access runs.
+        """
+        position, found = window.index[axis], {}
+        for own, stride in position.lanes.items():
+            period = abs(stride) * window.shape[own]
+            rest = [(atom, n % period) for atom, n in position.terms if atom != Lane(own) and n % period]
+            spread = sum(n * (window.shape[atom.axis] - 1) for atom, n in rest if isinstance(atom, Lane))
+            start = Affine(tuple(rest), position.constant % period).without_lanes()
+            fixed = start.is_scalar and self.varying.isdisjoint(start.values)
+            if window.shape[own] > 1 and spread < abs(stride) and fixed:
+                found[window.shape[own], stride, start] = own
+        return found
+
+    def closure(self, roots: Iterable[Version]) -> set[Version] | None:
+        """All that `roots` need, or None if some of it cannot be computed a chunk at a time."""
+        needs: set[Version] = set()
+        pending = list(roots)
+        while pending:
+            if (version := pending.pop()) not in needs:
+                needs.add(version)
+                if (more := self.inputs(*version)) is None:
+                    return None
+                pending += more
+        return needs
+
+    def inputs(self, item: Value | Buffer | Op, axis: int | None) -> list[Version] | None:
+        if isinstance(item, Buffer):
+            writes = [(op, None if axis is None else _lane_of(op, axis)) for op in self.writes(item)]
+            return None if axis is not None and any(lane is None for _, lane in writes) else [*writes]
+        if isinstance(item, Value):
+            if item in self.linked:
+                return [(value, axis) for value in self.linked[item]]
+            if item in self.definitions:
+                return [(self.definitions[item], axis)]
+            return [] if axis is None else None
+        parts = [(value, None) for value in traverse.operands(item)] if axis is None else operand_parts(item, axis)
+        if parts is None:
+            return None
+        if isinstance(item, ops.Load) and item.buffer in self.scratch:
+            return [*parts, (item.buffer, None if axis is None else scratch_axis(item, axis))]
+        return [*parts]
+
+
+def _lane_of(access: ops.Access, buffer_axis: int) -> int | None:
+    axes = access.window.index[buffer_axis].lanes
+    return next((axis for axis in axes if scratch_axis(access, axis) == buffer_axis), None)
+
+
+def _synchronises(op: Op) -> bool:
+    return (isinstance(op, ops.Load) and op.volatile) or (isinstance(op, ops.Atomic) and op.result is not None)
+
+
+def _by_item(needs: Iterable[Version]) -> dict[Value | Buffer | Op, tuple[int | None, ...]]:
+    axes: dict[Value | Buffer | Op, list[int | None]] = defaultdict(list)
+    for item, axis in needs:
+        axes[item].append(axis)
+    return {item: tuple(sorted(found, key=lambda axis: -1 if axis is None else axis)) for item, found in axes.items()}

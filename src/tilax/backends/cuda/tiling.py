@@ -1,0 +1,160 @@
+"""Choosing tile sizes, warps and pipeline stages for a GPU.
+
+Dimensions are cut into programs until what a program holds fits in registers and there are programs for every SM.
+What is still too large is cut into loops. The tiles that remain then settle the warps and the stages.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from tilax.analysis.axes import space
+from tilax.analysis.dimensions import Cuts, Dimension, Program
+from tilax.ir import Kernel, Op, Value, dtypes, ops, to_text, traverse
+from tilax.passes.fit_tiles import Limits, fit_tiles
+from tilax.passes.merge_loops import merge_loops
+from tilax.passes.order_programs import order_programs
+from tilax.passes.simplify import simplify
+from tilax.passes.spill_tiles import next_power_of_two, padded_size
+from tilax.passes.split_dimensions import Smaller, refine, split_programs
+from tilax.passes.target import Target
+
+_KIB = 1024
+_WARP = 32
+_DOT_SIDE = 64  # The rows of a warp group's matrix instruction. Programs are not cut below this to fill the device.
+_LEAST_DOT_SIDE = 16
+_LOOPED_SIDE = 128  # What a dot's axis that no program can share out comes to, once it is cut into a loop.
+_ROW = 128  # Consecutive elements that keep a warp's accesses wide.
+_STREAMING_TILE = 4096  # Lanes for a program with no dot: small, so that many are resident and hide each other's loads.
+_MOST_STAGES = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Tiling:
+    kernel: Kernel
+    num_warps: int
+    num_stages: int
+
+
+@dataclass(frozen=True, slots=True)
+class _Device:
+    sms: int
+    shared_bytes: int  # For one program.
+    accumulator: int  # The 32-bit lanes that eight warps can hold beside their operands and addresses.
+
+
+def _device(capability: int) -> _Device:
+    """The largest part of each generation."""
+    if capability // 10 in (9, 10):
+        return _Device(132, 227 * _KIB, 128 * 256)
+    return _Device(108, 163 * _KIB, 128 * 128) if capability == 80 else _Device(84, 99 * _KIB, 128 * 128)
+
+
+def tilings(kernel: Kernel, target: Target, capability: int) -> Iterator[Tiling]:
+    """Ways to run an optimised kernel, best first. Each later one needs fewer registers or less shared memory."""
+    device, seen = _device(capability), set()
+    has_dot = any(isinstance(op, ops.Dot) for op in traverse.walk(kernel.body))
+    for shrink in (1, 2, 4, 16):
+        limits = Limits(
+            tile=(device.accumulator if has_dot else 4 * _STREAMING_TILE) // shrink,
+            operand_bytes=max(next_power_of_two(device.shared_bytes) // 8 // shrink, 4 * _KIB),
+        )
+        cut = simplify(split_programs(kernel, partial(_choose_cuts, device=device, lanes=limits.tile)), target)
+        cut = merge_loops(simplify(fit_tiles(cut, limits), target))
+        cut = simplify(order_programs(cut, device.sms), target)
+        # After a failure, more warps share the registers out, and fewer stages leave shared memory.
+        warps = _warps(cut, has_dot) if shrink == 1 else 8
+        stages = max(1, _stages(cut, device) - shrink // 2)
+        if (key := (to_text(cut), warps, stages)) not in seen:
+            seen.add(key)
+            yield Tiling(cut, warps, stages)
+
+
+def _choose_cuts(program: Program, device: _Device, lanes: int) -> Cuts:
+    has_dot = any(isinstance(op, ops.Dot) for op in program.costs)
+    goal = lanes if has_dot else min(lanes, _STREAMING_TILE)
+    cuts: Cuts = {}
+    for side, row in ((_DOT_SIDE, _ROW), (_LEAST_DOT_SIDE, _WARP)):
+        smaller = partial(_halve, side=side, row=row)
+        while (held := _footprint(program, cuts)) > goal:
+            helping = partial(_if_helps, program, cuts, held, smaller)
+            if not (finer := refine(program, cuts, helping)):
+                break
+            cuts = finer
+        goal = lanes
+    smaller = partial(_halve, side=_DOT_SIDE, row=_ROW)
+    # Stop short of the last few SMs, which would cost a second wave.
+    while 4 * program.count_after(cuts) < 3 * device.sms and _footprint(program, cuts) > _STREAMING_TILE // 4:
+        if not (finer := refine(program, cuts, smaller)):
+            break
+        cuts = finer
+    return cuts
+
+
+def _halve(dimension: Dimension, size: int, side: int, row: int) -> int:
+    least = side if dimension.spans_dot else row if dimension.is_contiguous else 1
+    return min(size, max(next_power_of_two(size) // 2, least))
+
+
+def _if_helps(program: Program, cuts: Cuts, held: int, smaller: Smaller, dimension: Dimension, size: int) -> int:
+    finer = smaller(dimension, size)
+    return finer if _footprint(program, {**cuts, dimension: finer}) < held else size
+
+
+def _footprint(program: Program, cuts: Cuts) -> int:
+    """The lanes that a program keeps in registers: its accumulators, or with no dot its largest tile."""
+    everything = list(program.costs)
+
+    def lanes(value: Value) -> int:
+        return padded_size(program.shape(value, cuts))
+
+    def result_lanes(dot: ops.Dot) -> int:
+        shape = program.shape(dot.result, cuts)
+        shared = {axis for dimension in program.dimensions for axis in dimension.versions.get(dot, ())}
+        return padded_size(tuple(n if axis in shared else min(n, _LOOPED_SIDE) for axis, n in enumerate(shape)))
+
+    if not any(isinstance(op, ops.Dot) for op in everything):
+        return max((padded_size(program.shape(op, cuts)) for op in everything), default=1)
+    held = [1]
+    for block in (program.body, *(block for op in everything for block in traverse.blocks(op))):
+        dots = [op for op in block.ops if isinstance(op, ops.Dot)]
+        continued = {dot.acc for dot in dots}
+        held.append(sum(sorted(result_lanes(dot) for dot in dots if dot.result not in continued)[-2:]))
+        held.append(sum(lanes(value) for value in block.params if math.prod(sorted(value.shape)[:-1]) > 1))
+    return max(held)
+
+
+def _warps(kernel: Kernel, has_dot: bool) -> int:
+    everything = list(traverse.walk(kernel.body))
+    if has_dot:
+        largest = max((padded_size(op.result.shape) for op in everything if isinstance(op, ops.Dot)), default=1)
+        others = (padded_size(space(op)) for op in everything if isinstance(op, ops.Reduce | ops.Store))
+        return 8 if max((largest, *others)) >= 128 * 128 else 4
+    largest = max((padded_size(space(op)) for op in everything), default=1)
+    return min(16, max(1, largest // (_WARP * 32), min(4, largest // _WARP)))
+
+
+def _stages(kernel: Kernel, device: _Device) -> int:
+    """As many copies of what a loop loads for its dots as fit beside the operands that stay."""
+    definitions = traverse.definitions(kernel.body)
+    stages = []
+    for loop in traverse.walk(kernel.body):
+        if isinstance(loop, ops.For) and loop.order is not ops.Order.PARALLEL:
+            operands = {value for op in loop.body.ops if isinstance(op, ops.Dot) for value in (op.lhs, op.rhs)}
+            loads = {load for value in operands if (load := _load_behind(value, definitions))}
+            streamed = sum(_bytes(load.result) for load in loads if load in loop.body.ops)
+            resident = sum(_bytes(load.result) for load in loads if load not in loop.body.ops)
+            stages += [(device.shared_bytes - resident) // streamed] if streamed else []
+    return max(1, min([_MOST_STAGES, *stages])) if stages else 2
+
+
+def _load_behind(value: Value, definitions: dict[Value, Op]) -> ops.Load | None:
+    op = definitions.get(value)
+    while isinstance(op, ops.Reindex | ops.Elementwise):
+        op = definitions.get(max(traverse.operands(op), key=lambda operand: operand.size))
+    return op if isinstance(op, ops.Load) else None
+
+
+def _bytes(value: Value) -> int:
+    return padded_size(value.shape) * dtypes.bits(value.dtype) // 8

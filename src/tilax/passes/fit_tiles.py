@@ -1,0 +1,178 @@
+"""Making every tile fit, by cutting its dimensions into sequential loops.
+
+A tile that is too large is never built. Each reduction and effect that it reaches becomes a loop over chunks, which
+computes the chunks that it needs (see `stages`). What cannot be computed again goes through scratch. Sound but for
+the order of sums; stores whose lanes may meet keep their order.
+"""
+
+from dataclasses import dataclass, replace
+
+from tilax.analysis.axes import keeps_apart, operand_parts, reduces, space
+from tilax.analysis.recompute import Dataflow
+from tilax.ir import Kernel, Op, Shape, Value, Window, dtypes, ops, traverse
+from tilax.passes.remove_dead_code import remove_dead_code
+from tilax.passes.spill_tiles import next_power_of_two, padded_size, spill, spill_rigid_tiles
+from tilax.passes.stages import Sink, emit_stages, make_sink
+
+_LEAST_DOT_SIDE = 32
+_USUAL_DEPTH = 64  # What a long contracted axis is likely to be cut to.
+_SPILL_OPERANDS_OVER = 3  # Times their limit. Below that, going through memory costs more than it saves.
+_MINOR_TILE = 8  # A tile this many times smaller than the one being cut does not draw its other users in.
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    tile: int  # Lanes of any tile, with each axis rounded up to a power of two.
+    operand_bytes: int  # What an operand of a dot should take at most.
+
+
+def fit_tiles(kernel: Kernel, limits: Limits) -> Kernel:
+    while True:
+        kernel = remove_dead_code(spill_rigid_tiles(kernel, limits.tile))
+        flow = Dataflow(kernel.body)
+        sinks = _Planner(flow, limits).sinks()
+        if not sinks:
+            return kernel
+        if blocked := {value for sink in sinks for value in sink.recipe.blocked}:
+            kernel = spill(kernel, blocked)
+        else:
+            kernel = replace(kernel, body=emit_stages(flow, kernel.body, {sink.place: sink for sink in sinks}))
+
+
+@dataclass(frozen=True, slots=True)
+class _Plan:
+    axes: dict[Op, int]  # The ops that one dimension passes through, and its axis in each.
+    sinks: list[Sink]
+    misses: int  # Uses that still need a whole tile.
+
+    @property
+    def spills(self) -> int:
+        return sum(value.size for value in {value for sink in self.sinks for value in sink.recipe.blocked})
+
+
+class _Planner:
+    def __init__(self, flow: Dataflow, limits: Limits) -> None:
+        self.flow = flow
+        self.limits = limits
+
+    def sinks(self) -> list[Sink]:
+        """Cuts that do not meet each other. Later ops choose first, since their cuts shrink what they use."""
+        chosen: dict[Op, Sink] = {}
+        taken: set[Op] = set()
+        for op in reversed(self.flow.position):
+            plan = None if op in taken else self.fit_tile(op) or self.fit_operands(op)
+            if plan and not any(sink.place in chosen for sink in plan.sinks):
+                chosen |= {sink.place: sink for sink in plan.sinks}
+                taken.update(plan.axes)
+                taken.update(step for sink in plan.sinks for step, _ in sink.recipe.steps)
+        return list(chosen.values())
+
+    def fit_tile(self, op: Op) -> _Plan | None:
+        shape = _tile(op)
+        if padded_size(shape) <= self.limits.tile:
+            return None
+        plans = filter(None, (self.plan(op, axis, padded_size(shape)) for axis, n in enumerate(shape) if n > 1))
+        return min(plans, key=lambda plan: (plan.spills, plan.misses), default=None)
+
+    def fit_operands(self, op: Op) -> _Plan | None:
+        if not isinstance(op, ops.Dot) or op.lhs.shape[-1] <= _LEAST_DOT_SIDE:
+            return None
+        largest = max(op.lhs, op.rhs, key=lambda value: padded_size(value.shape))
+        excess = padded_size(largest.shape) / self.operand_limit(largest)
+        plan = self.plan(op, len(op.result.shape), padded_size(largest.shape)) if excess > 1 else None
+        return plan if plan and (excess > _SPILL_OPERANDS_OVER or not plan.spills) else None
+
+    def operand_limit(self, value: Value) -> int:
+        return self.limits.operand_bytes * 8 // max(8, dtypes.bits(value.dtype))
+
+    def plan(self, first: Op, axis: int, lanes: int) -> _Plan | None:
+        axes, misses = self.spread(first, axis, lanes)
+        size = self.chunk_size(axes, next_power_of_two(space(first)[axis]))
+        sinks = [make_sink(self.flow, op, n, size) for op, n in axes.items() if _is_sink(op, n)]
+        # When two reductions meet in one op, only one can take it in. The other waits for the next round.
+        sinks = [sink for sink in {sink.place: sink for sink in sinks}.values() if not self.is_stuck(sink)]
+        useful = any(first is sink.op or (first, axis) in sink.recipe.steps or sink.recipe.blocked for sink in sinks)
+        return _Plan(axes, sinks, misses) if useful else None
+
+    def is_stuck(self, sink: Sink) -> bool:
+        """Whether it stores a tile that cannot be cut this way, so that spilling the tile would lead back here."""
+        op = sink.op
+        if not (isinstance(op, ops.Store) and op.value in sink.recipe.blocked and self.flow.users[op.value] == [op]):
+            return False
+        source = self.flow.definitions.get(op.value)
+        if source is None or (isinstance(source, ops.Load) and not source.volatile):
+            return False
+        return op.window == Window.whole(op.value.shape) and self.flow.block[source] is self.flow.block[op]
+
+    def spread(self, first: Op, axis: int, lanes: int) -> tuple[dict[Op, int], int]:
+        """Follow an axis to the ops that it is tied to, in both directions."""
+        axes: dict[Op, int] = {}
+        pending, misses = [(first, axis)], 0
+        while pending:
+            op, axis = pending.pop()
+            parts = operand_parts(op, axis)
+            if op in axes or parts is None or not self.can_cut(op, axis):
+                misses += axes.get(op) != axis
+                continue
+            axes[op] = axis
+            for value, n in parts:
+                source = self.flow.definitions.get(value)
+                is_major = padded_size(value.shape) * _MINOR_TILE >= min(lanes, self.limits.tile)
+                if n is not None and source and is_major and isinstance(source, (*ops.PURE, ops.Load)):
+                    pending.append((source, n))
+            for result in () if _is_sink(op, axis) else traverse.results(op):
+                for user in self.flow.users[result]:
+                    tied = [n for n in range(len(space(user))) if (result, axis) in (operand_parts(user, n) or ())]
+                    pending += [(user, n) for n in tied[:1]]
+                    misses += not tied
+        return axes, misses
+
+    def can_cut(self, op: Op, axis: int) -> bool:
+        leads = all(n == 1 for n in space(op)[:axis])
+        match op:
+            case ops.Atomic(result=Value()) | ops.Load(volatile=True):
+                return False
+            case ops.Store() | ops.Atomic():
+                return leads or keeps_apart(op.window, axis)
+            case ops.Assert():
+                return leads
+        return not reduces(op, axis) or padded_size(_tile(op)) <= self.limits.tile
+
+    def chunk_size(self, axes: dict[Op, int], extent: int) -> int:
+        """The largest power of two at which all that the dimension passes through fits."""
+        size, least = extent // 2, 1
+        for op, axis in axes.items():
+            if isinstance(op, ops.Dot):
+                least = max(least, _LEAST_DOT_SIDE if axis >= len(op.result.shape) - 2 else 1)
+                depth = next_power_of_two(op.lhs.shape[-1])
+                shrinks = 1 if reduces(op, axis) else max(1, depth // _USUAL_DEPTH)
+                for value, n in (operand_parts(op, axis) or [])[:2]:
+                    if n is not None:
+                        size = min(size, self.operand_limit(value) * shrinks * extent // padded_size(value.shape))
+            if not reduces(op, axis) and not self.only_feeds_dots(op):
+                size = min(size, self.limits.tile * extent // padded_size(_tile(op)))
+        return max(size, min(least, extent // 2))
+
+    def only_feeds_dots(self, op: Op) -> bool:
+        """Whether the op makes an operand for dots, whose contracted axis can be cut later."""
+        users = [user for result in traverse.results(op) for user in self.flow.users[result]]
+        if isinstance(op, ops.Dot) or not users:
+            return False
+        return all(
+            (isinstance(user, ops.Dot) and user.acc not in traverse.results(op))
+            or (
+                isinstance(user, ops.Reindex | ops.Elementwise)
+                and len(traverse.operands(user)) == 1
+                and self.only_feeds_dots(user)
+            )
+            for user in users
+        )
+
+
+def _tile(op: Op) -> Shape:
+    """The shape of what an op makes, or of the lanes of its effect."""
+    return op.result.shape if isinstance(op, ops.Reduce | ops.Dot) else space(op)
+
+
+def _is_sink(op: Op, axis: int) -> bool:
+    return isinstance(op, ops.Store | ops.Atomic | ops.Assert) or reduces(op, axis)

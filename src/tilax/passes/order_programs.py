@@ -1,0 +1,57 @@
+"""Ordering parallel programs so that those which run at the same time share the operands of their dots.
+
+Always sound: parallel loops may run in any order.
+"""
+
+import itertools
+import math
+from dataclasses import replace
+
+from tilax.analysis.dimensions import trip_count
+from tilax.ir import Affine, Block, Kernel, Op, Value, ops, traverse
+from tilax.ir.builder import like
+from tilax.passes.split_dimensions import parallel_nest
+
+
+def order_programs(kernel: Kernel, at_once: int) -> Kernel:
+    """Walk a grid of rows and columns in bands of rows, so that `at_once` programs in a row cover about a square."""
+    return replace(kernel, body=Block(ops=tuple(_banded(op, at_once) or op for op in kernel.body.ops)))
+
+
+def _banded(op: Op, at_once: int) -> Op | None:
+    nest = parallel_nest(op)
+    if not nest or not all(loop.lower.is_constant and loop.upper.is_constant for loop in nest):
+        return None
+    sides = _dot_sides(nest)
+    for n, (rows, columns) in enumerate(itertools.pairwise(nest)):
+        if not any(rows.counter in one - other and columns.counter in other - one for one, other in sides):
+            continue
+        side = math.isqrt(at_once // max(1, math.prod(map(trip_count, nest[n + 2 :]))))
+        height = max((h for h in range(1, side + 1) if trip_count(rows) % h == 0), default=1)
+        if height == 1 or trip_count(columns) <= side:
+            return None
+        band, row = like([rows.counter] * 2)
+        position = ops.Index(rows.counter, rows.lower + Affine.of(band) * height + row, loc=rows.loc)
+        bands, within = _counting(rows, band, trip_count(rows) // height), _counting(rows, row, height)
+        body: tuple[Op, ...] = (position, *nest[-1].body.ops)
+        for loop in reversed([*nest[:n], bands, columns, within, *nest[n + 2 :]]):
+            body = (replace(loop, body=Block(loop.body.params, body)),)
+        return body[0]
+    return None
+
+
+def _counting(loop: ops.For, counter: Value, count: int) -> ops.For:
+    return replace(loop, lower=Affine(), upper=Affine.of(count), body=Block((counter,)), grid_axis=None)
+
+
+def _dot_sides(nest: list[ops.For]) -> list[tuple[set[Value], set[Value]]]:
+    """For the two operands of each dot, in both orders, the counters of the nest on which they depend."""
+    counters: dict[Value, set[Value]] = {loop.counter: {loop.counter} for loop in nest}
+    sides = []
+    for op in traverse.walk(nest[-1].body):
+        used = {counter for value in traverse.operands(op) for counter in counters.get(value, ())}
+        counters |= dict.fromkeys(traverse.results(op), used)
+        if isinstance(op, ops.Dot):
+            lhs, rhs = counters.get(op.lhs, set()), counters.get(op.rhs, set())
+            sides += [(lhs, rhs), (rhs, lhs)]
+    return sides

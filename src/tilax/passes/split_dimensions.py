@@ -1,0 +1,212 @@
+"""Cutting programs into smaller ones that run in parallel.
+
+Sound for the dimensions that `analysis.dimensions` finds: no element of an operand is touched by two chunks of which
+one writes it, and scratch is private. Effects that lack the dimension are left to the first chunk.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from tilax.analysis.axes import Part
+from tilax.analysis.dimensions import Cuts, Dimension, Program, analyse_program, scratch_axis, trip_count
+from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Op, Order, Value, dtypes, ops, traverse
+from tilax.passes.chunks import Chunk, emit_chunk
+
+Smaller: TypeAlias = Callable[[Dimension, int], int]  # The next size to try after a size. The same one ends the search.
+
+_MOST_ADDED_WORK = 1.35  # A halving that costs more than this repeats too much of the program.
+_LEAST_TASK = 2**15  # Work below which a task costs more to hand out than to do.
+_TASK_DOT_SIDE = 128
+_TASK_ROW = 64
+
+
+def split_programs(kernel: Kernel, choose: Callable[[Program], Cuts]) -> Kernel:
+    """Add a loop to each outermost parallel nest, or make one, for each dimension that `choose` cuts."""
+    recomputable = _recomputable(kernel)
+
+    def split(body: Block, count: int) -> Block:
+        program = analyse_program(_with_own_tiles(body, recomputable), count)
+        cuts = choose(program)
+        wanted = [(d, cuts[d]) for d in program.dimensions if cuts.get(d, d.extent) < d.extent]
+        return _split(program, wanted) if wanted else body
+
+    def visit(op: Op) -> Op:
+        if not is_parallel(op):
+            return traverse.map_blocks(op, lambda block: replace(block, ops=tuple(map(visit, block.ops))))
+        nest = parallel_nest(op)
+        body = split(Block(ops=nest[-1].body.ops), math.prod(map(trip_count, nest)))
+        for loop in reversed(nest):
+            body = Block(ops=(replace(loop, body=Block(loop.body.params, body.ops)),))
+        return body.ops[0]
+
+    if any(map(is_parallel, traverse.walk(kernel.body))):
+        return replace(kernel, body=Block(ops=tuple(map(visit, kernel.body.ops))))
+    return replace(kernel, body=split(kernel.body, 1))
+
+
+def split_for_tasks(kernel: Kernel, tasks: int) -> Kernel:
+    """Cut programs until there are `tasks` of them, or they would be too small to run well on a CPU."""
+
+    def smaller(dimension: Dimension, size: int) -> int:
+        unit = _TASK_ROW if dimension.is_contiguous or dimension.spans_dot else 1
+        half = -(-size // (2 * unit)) * unit
+        return min(size, max(half, _TASK_DOT_SIDE) if dimension.spans_dot else half)
+
+    def choose(program: Program) -> Cuts:
+        cuts: Cuts = {}
+        most = min(tasks, program.count * program.work({}) // _LEAST_TASK)
+        while program.count_after(cuts) < most and (finer := refine(program, cuts, smaller)):
+            cuts = finer
+        return cuts
+
+    return split_programs(kernel, choose)
+
+
+def refine(program: Program, cuts: Cuts, smaller: Smaller) -> Cuts | None:
+    """Make the chunks of one dimension smaller: the one that repeats the least work, leading axes first."""
+    best, least = None, program.work(cuts) * _MOST_ADDED_WORK
+    for dimension in sorted(program.dimensions, key=lambda dimension: dimension.is_contiguous):
+        size = cuts.get(dimension, dimension.extent)
+        overlaps = any(other is not dimension and set(other.origins) & set(dimension.origins) for other in cuts)
+        if not overlaps and (finer := smaller(dimension, size)) < size:
+            candidate = {**cuts, dimension: finer}
+            if (work := program.work(candidate)) < least:
+                best, least = candidate, work / 1.01  # Scalar work should not decide between near equals.
+    return best
+
+
+def is_parallel(op: Op) -> bool:
+    return isinstance(op, ops.For) and op.order is Order.PARALLEL
+
+
+def parallel_nest(op: Op) -> list[ops.For]:
+    """The perfectly nested parallel loops that start at `op`."""
+    if not (isinstance(op, ops.For) and is_parallel(op)):
+        return []
+    return [op, *(parallel_nest(op.body.ops[0]) if len(op.body.ops) == 1 else [])]
+
+
+def _recomputable(kernel: Kernel) -> dict[Value, Op]:
+    """The tiles that are cheap and safe to compute again later, in program order."""
+    written = {op.buffer for op in traverse.walk(kernel.body) if isinstance(op, ops.Store | ops.Atomic)}
+    return {
+        value: op
+        for value, op in traverse.definitions(kernel.body).items()
+        if value.shape
+        if isinstance(op, ops.PURE) or (isinstance(op, ops.Load) and not op.volatile and op.buffer not in written)
+    }
+
+
+def _with_own_tiles(body: Block, recomputable: dict[Value, Op]) -> Block:
+    """Bring back the tiles that were hoisted out of a program, so that they can be cut with it."""
+    hoisted: set[Value] = set()
+    pending = traverse.free_values(body)
+    while pending:
+        if (value := pending.pop()) in recomputable and value not in hoisted:
+            hoisted.add(value)
+            pending += traverse.operands(recomputable[value])
+    return traverse.clone(Block(ops=(*(op for value, op in recomputable.items() if value in hoisted), *body.ops)))
+
+
+def _split(program: Program, wanted: Sequence[tuple[Dimension, int]]) -> Block:
+    if not wanted:
+        return program.body
+    (old, size), *rest = wanted
+    # Earlier cuts have rewritten the body, so the dimension is found again by the operands that it walks.
+    dimension = next((d for d in program.dimensions if d.origins[0] == old.origins[0] and d.extent == old.extent), None)
+    if dimension is None:
+        return _split(program, rest)
+    counter = Value((), dtypes.INDEX)
+    body = _Cutter(dimension, Chunk(dimension.extent, size, Affine.of(counter) * size)).program(program.body)
+    if rest:
+        body = _split(analyse_program(body, 1), rest)
+    count = Affine.of(-(-dimension.extent // size))
+    return Block(ops=(ops.For((), Affine(), count, (), Block((counter,), body.ops), Order.PARALLEL),))
+
+
+class _Cutter:
+    """Emits each op once for each of its versions. Whole versions keep their values and buffers."""
+
+    def __init__(self, dimension: Dimension, chunk: Chunk) -> None:
+        self.versions = dimension.versions
+        self.chunk = chunk
+        self.builder = Builder()
+        self.parts: dict[Part, Value] = {}
+        self.scratch: dict[tuple[Buffer, int | None], Buffer] = {}
+
+    def part(self, value: Value, axis: int | None) -> Value:
+        return value if axis is None else self.parts[value, axis]
+
+    def program(self, body: Block) -> Block:
+        edge = self.edge(body)
+        cut = Block(ops=self.cut_ops(body))
+        if edge is not None:
+            self.builder.emit(ops.If((), self.builder.holds(edge), cut))
+            return Block(ops=tuple(self.builder.ops))
+        return cut
+
+    def edge(self, body: Block) -> Affine | None:
+        """A guard that all effects share and that fails for whole chunks: those beyond the edge of an array."""
+        everything = list(traverse.walk(body))
+        scratch = {op.buffer for op in everything if isinstance(op, ops.Allocate)}
+        outside = set(traverse.free_values(body))
+        shared: list[Affine] | None = None
+        for op in everything:
+            if isinstance(op, ops.Print | ops.Assert):
+                return None
+            if isinstance(op, ops.Store | ops.Atomic) and op.buffer not in scratch:
+                (axis,) = self.versions[op]
+                limits = [guard.without_lanes() for guard in op.window.guards if guard.lanes == {axis: -1}]
+                limits = [limit for limit in limits if limit.is_scalar and outside.issuperset(limit.values)]
+                shared = [limit for limit in limits if shared is None or limit in shared]
+        return shared[0] - self.chunk.start if shared else None
+
+    def cut_ops(self, block: Block) -> tuple[Op, ...]:
+        return self.builder.block((), lambda: self.emit_all(block)).ops
+
+    def emit_all(self, block: Block) -> None:
+        for op in block.ops:
+            if isinstance(op, ops.For | ops.While | ops.If):
+                self.builder.emit(self.control(op))
+            elif isinstance(op, ops.Allocate):
+                self.allocate(op)
+            else:
+                for axis in self.versions.get(op, ()):
+                    self.emit(op, axis)
+
+    def allocate(self, op: ops.Allocate) -> None:
+        for axis in self.versions.get(op.buffer, ()):
+            buffer = op.buffer if axis is None else replace(op.buffer, shape=self.chunk.shape(op.buffer.shape, axis))
+            self.scratch[op.buffer, axis] = buffer
+            self.builder.emit(replace(op, buffer=buffer))
+
+    def emit(self, op: Op, axis: int | None) -> None:
+        if axis is not None:
+            tied = scratch_axis(op, axis) if isinstance(op, ops.Access) else None
+            scratch = self.scratch.get((op.buffer, tied)) if isinstance(op, ops.Access) and tied is not None else None
+            if result := emit_chunk(self.builder, op, axis, self.chunk, self.part, scratch):
+                self.parts[traverse.results(op)[0], axis] = result
+        elif isinstance(op, ops.Print) or (isinstance(op, ops.Store | ops.Atomic) and op.buffer not in self.versions):
+            self.builder.emit(ops.If((), self.builder.holds(-self.chunk.start), Block(ops=(op,)), loc=op.loc))
+        else:
+            self.builder.emit(op)
+
+    def control(self, op: ops.For | ops.While | ops.If) -> Op:
+        slots = [(n, axis) for n, result in enumerate(op.results) for axis in self.versions.get(result, ())]
+
+        def use(values: Sequence[Value]) -> tuple[Value, ...]:
+            return tuple(self.part(values[n], axis) for n, axis in slots)
+
+        def define(values: Sequence[Value]) -> tuple[Value, ...]:
+            self.parts |= {(values[n], axis): self.chunk.like(values[n], axis) for n, axis in slots if axis is not None}
+            return use(values)
+
+        if isinstance(op, ops.If):
+            then, otherwise = (Block((), self.cut_ops(block), use(block.yields)) for block in traverse.blocks(op))
+            return replace(op, results=define(op.results), then=then, otherwise=otherwise)
+        counters, tests = isinstance(op, ops.For), isinstance(op, ops.While)
+        params = (*op.body.params[:counters], *define(op.carried))
+        body = Block(params, self.cut_ops(op.body), (*op.body.yields[:tests], *use(op.body.yields[tests:])))
+        return replace(op, results=define(op.results), inits=use(op.inits), body=body)
