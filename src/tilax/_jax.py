@@ -1,0 +1,187 @@
+"""Every private JAX name that Tilax uses, and every difference between JAX's versions."""
+
+import functools
+import importlib.metadata
+import importlib.util
+import os
+import sys
+import sysconfig
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from types import CodeType, TracebackType
+from typing import Any, TypeAlias
+
+import jax
+import jax.extend.core
+from jax._src import hardware_utils, xla_bridge
+from jax._src.config import _check_vma
+from jax._src.effects import custom_derivatives_allowed_effects, remat_allowed_effects
+from jax._src.state.types import ReadEffect, WriteEffect
+from jax.experimental.hijax import TransformedRef, control_flow_allowed_effects
+from jax.interpreters import mlir
+
+from tilax.errors import Location
+
+__all__ = ["ReadEffect", "TransformedRef", "WriteEffect"]
+
+# JAX gives these no stable public type.
+Aval: TypeAlias = Any
+ClosedJaxpr: TypeAlias = Any
+Eqn: TypeAlias = Any
+LoweringContext: TypeAlias = Any
+
+JAX_FOLDER = os.path.dirname(jax.__file__)
+
+# Tracing.
+
+
+def trace(
+    function: Callable[..., Any], avals: Sequence[Aval], axes: Sequence[tuple[Hashable, int]] = ()
+) -> ClosedJaxpr:
+    """Trace `function` afresh, for one device, whatever surrounds the call."""
+    with _check_vma(False), jax.disable_jit(False):
+        # A new lambda, because JAX caches traces by function.
+        return jax.make_jaxpr(lambda *args: function(*args), axis_env=axes or None)(*avals)
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """The equations and the constants of a jaxpr, closed or not."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def run_jaxpr(closed: ClosedJaxpr, constants: Sequence[Any], args: Sequence[Any]) -> list[Any]:
+    """Evaluate a jaxpr with other constants than its own."""
+    return jax.core.eval_jaxpr(closed.jaxpr, list(constants), *args)
+
+
+def allow_effect(effect: type) -> None:
+    """Let an unordered effect pass through control flow, custom derivatives, checkpoints and lowering."""
+    for allowed in (
+        control_flow_allowed_effects,
+        custom_derivatives_allowed_effects,
+        remat_allowed_effects,
+        mlir.lowerable_effects,
+    ):
+        allowed.add_type(effect)
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constant, and how many are carried."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carried = params["ft_in"].unpack()[:2]
+    return len(constants), len(carried)
+
+
+def split_view(view: Any) -> tuple[Any, tuple[Any, ...]]:
+    """The Ref under a view, and the transforms that lead from it to the view."""
+    if not isinstance(view, TransformedRef):
+        return view, ()
+    ref, transforms = split_view(view.ref)
+    return ref, (*transforms, *view.transforms)
+
+
+def is_ref(x: Any) -> bool:
+    return isinstance(x, TransformedRef | jax.Ref)
+
+
+# Lowering.
+
+
+def emit_callback(ctx: LoweringContext, function: Callable[..., Any], operands: Sequence[Any]) -> Sequence[Any]:
+    """Call `function` on the host, with NumPy arrays."""
+    results, _, _ = mlir.emit_python_callback(
+        ctx, function, None, list(operands), ctx.avals_in, ctx.avals_out, has_side_effect=True, returns_token=False
+    )
+    return results
+
+
+def expected_platform() -> str:
+    """The platform that JAX runs on by default, found without starting its backends."""
+    if xla_bridge.backends_are_initialized():
+        client = jax.devices()[0].client
+        return next((name for name, other in xla_bridge.backends().items() if other is client), client.platform)
+    if chosen := jax.config.values["jax_platforms"]:
+        first = chosen.split(",")[0].strip().lower()
+        if first != "gpu":
+            return first
+    if importlib.util.find_spec("libtpu") and hardware_utils.num_available_tpu_chips_and_device_id()[0]:
+        return "tpu"
+    plugins = [plugin.name for plugin in importlib.metadata.entry_points(group="jax_plugins")]
+    if any("cuda" in name for name in plugins):
+        return "cuda"
+    return next((kind for kind in ("rocm", "metal", "oneapi", "neuron") if any(kind in n for n in plugins)), "cpu")
+
+
+# Source locations.
+
+Frame: TypeAlias = tuple[CodeType, int]  # The code, and the offset of the instruction that it is running.
+
+_TILAX_FOLDER = os.path.dirname(__file__)
+_KERNEL_FOLDERS = (os.path.join(JAX_FOLDER, "experimental", "pallas", "ops"), os.path.join(_TILAX_FOLDER, "ops"))
+
+
+@functools.cache
+def _is_user_file(path: str) -> bool:
+    if path.startswith(_KERNEL_FOLDERS):
+        return True
+    in_python = os.path.dirname(path) == sysconfig.get_path("stdlib") or path.startswith("<frozen")
+    return not (in_python or path.startswith((JAX_FOLDER + os.sep, _TILAX_FOLDER + os.sep)))
+
+
+@functools.lru_cache(maxsize=256)
+def _positions(code: CodeType) -> list[Any]:
+    return list(code.co_positions())
+
+
+def _locate(frame: Frame, caller: Location | None = None) -> Location:
+    code, offset = frame
+    line, last_line, start, end = _positions(code)[max(offset, 0) // 2]
+    columns = (start, end) if line == last_line and start is not None else None
+    return Location(code.co_filename, line or code.co_firstlineno, code.co_name, columns, caller)
+
+
+def _innermost(frames: Iterable[Frame]) -> Location | None:
+    return next((_locate(frame) for frame in frames if _is_user_file(frame[0].co_filename)), None)
+
+
+def equation_location(eqn: Eqn, enclosing: Location | None) -> Location | None:
+    """The user's calls that led to `eqn`, from where its jaxpr began. `enclosing` is where that jaxpr is used."""
+    traceback = eqn.source_info.traceback
+    frames = []
+    for code, offset in zip(*traceback.raw_frames(), strict=True) if traceback else ():
+        if _is_user_file(code.co_filename):
+            frames.append((code, offset))
+        elif code.co_name.startswith("trace_to_jaxpr"):
+            break
+    for frame in reversed(frames):
+        enclosing = _locate(frame, enclosing)
+    return enclosing
+
+
+def caller_location() -> Location | None:
+    """The innermost line of the user's that is running now."""
+    frames, frame = [], sys._getframe().f_back
+    while frame:
+        frames.append((frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return _innermost(frames)
+
+
+def error_location(error: BaseException) -> Location | None:
+    """The innermost line of the user's that `error` passed through."""
+    frames = []
+    entry: TracebackType | None = error.__traceback__
+    while entry:
+        frames.append((entry.tb_frame.f_code, entry.tb_lasti))
+        entry = entry.tb_next
+    return _innermost(reversed(frames))
+
+
+def function_location(function: Any) -> Location | None:
+    """Where the user defined `function`."""
+    while not hasattr(function, "__code__") and hasattr(function, "func"):
+        function = function.func
+    code = getattr(function, "__code__", None)
+    if code is None or not _is_user_file(code.co_filename):
+        return None
+    return Location(code.co_filename, code.co_firstlineno, code.co_name)

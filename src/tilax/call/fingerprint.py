@@ -1,0 +1,33 @@
+"""Telling whether two kernels are the same."""
+
+import dataclasses
+import hashlib
+
+from tilax.errors import Location
+from tilax.ir import Buffer, Kernel, Value
+
+
+def fingerprint(kernel: Kernel) -> bytes:
+    """A digest of everything in `kernel`, source locations included, that does not depend on its objects' identity."""
+    numbers: dict[object, int] = {}
+    words: list[str] = []
+
+    def visit(item: object) -> None:
+        if isinstance(item, Value | Buffer | Location):
+            if item not in numbers:
+                numbers[item] = len(numbers)
+                words.append(repr((item.shape, item.dtype.name) if isinstance(item, Value) else item))
+            words.append(f"%{numbers[item]}")
+        elif isinstance(item, tuple):
+            words.append(f"({len(item)}")
+            for part in item:
+                visit(part)
+        elif dataclasses.is_dataclass(item):
+            words.append(type(item).__name__)
+            for name in item.__dataclass_fields__:
+                visit(getattr(item, name))
+        else:
+            words.append(repr(item))
+
+    visit(kernel)
+    return hashlib.sha256(" ".join(words).encode(errors="backslashreplace")).digest()

@@ -1,0 +1,207 @@
+"""Running IR from an XLA program: as a custom call to compiled code, or as a callback to an interpreter.
+
+Backends are imported when they are first needed, so that importing Tilax stays quick.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import Effect, Primitive
+from jax.interpreters import mlir
+
+from tilax import _jax
+from tilax.backends.compiled import Compiled
+from tilax.call.selection import COMPILED
+from tilax.errors import UnsupportedError
+from tilax.ir import Buffer, DType, Kernel, dtypes, to_text
+
+_DEFAULT_CAPABILITY = 90
+
+
+@dataclass(frozen=True)
+class KernelEffect(Effect):
+    """Keeps a call whose results are unused."""
+
+
+_jax.allow_effect(KernelEffect)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel that is ready for a backend. Equal launches share their compiled code."""
+
+    kernel: Kernel = field(compare=False, repr=False)
+    fingerprint: bytes
+    result_types: tuple[DType, ...]  # As the user sees them. The kernel's own may be wider.
+    has_side_effects: bool
+    debug: bool
+
+
+def launch(prepared: Launch, backend: str, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    kernel = prepared.kernel
+    stored = [lax.convert_element_type(x, buffer.dtype) for x, buffer in zip(operands, kernel.inputs, strict=True)]
+    if backend == COMPILED:
+        results = _custom_call_p.bind(*stored, prepared=prepared)
+    else:
+        words = _callback_p.bind(*map(_to_words, stored), prepared=prepared, backend=backend)
+        results = [_from_words(x, buffer) for x, buffer in zip(words, kernel.outputs, strict=True)]
+    return [lax.convert_element_type(x, dtype) for x, dtype in zip(results, prepared.result_types, strict=True)]
+
+
+def _effects(prepared: Launch) -> set[Effect]:
+    return {KernelEffect()} if prepared.has_side_effects else set()
+
+
+# Compiled code.
+
+_custom_call_p = Primitive("tilax_custom_call")
+_custom_call_p.multiple_results = True
+_custom_call_p.def_effectful_abstract_eval(
+    lambda *_, prepared: ([jax.core.ShapedArray(x.shape, x.dtype) for x in prepared.kernel.outputs], _effects(prepared))
+)
+
+
+@functools.cache
+def register_handlers(platform: str) -> None:
+    """Tell XLA of the handlers for "cpu" or "cuda", which are built on first use."""
+    if platform == "cpu":
+        from tilax.runtime import cpu
+
+        addresses = {"tilax_cpu": cpu.handler()}
+    else:
+        from tilax.runtime import cuda
+
+        addresses = {"tilax_cuda": cuda.handler(), "tilax_cuda_synchronous": cuda.handler(synchronous=True)}
+    for target, address in addresses.items():
+        capsule = jax.ffi.pycapsule(ctypes.cast(address, ctypes.CFUNCTYPE(None)))
+        jax.ffi.register_ffi_target(target, capsule, platform="CUDA" if platform == "cuda" else platform)
+
+
+@functools.lru_cache(maxsize=256)
+def _compile(prepared: Launch, capability: int | None) -> Compiled:
+    if capability is None:
+        from tilax.backends import cpu
+
+        compiled = cpu.compile_kernel(prepared.kernel)
+    else:
+        from tilax.backends import cuda
+
+        compiled = cuda.compile_kernel(prepared.kernel, capability)
+    if prepared.debug:
+        name = prepared.kernel.name
+        print(f"The optimised IR of {name}:\n{to_text(compiled.optimized)}\n\nThe code of {name}:\n{compiled.source}")
+    return compiled
+
+
+def _gpu_capability() -> int | None:
+    """The compute capability of this process's GPUs, if it has any."""
+    try:
+        major, minor = jax.local_devices(backend="cuda")[0].compute_capability.split(".")
+    except RuntimeError:
+        return None
+    return 10 * int(major) + int(minor)
+
+
+def _lower_cpu(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch) -> Sequence[Any]:
+    compiled = _compile(prepared, None)
+    register_handlers("cpu")
+    return _custom_call(ctx, operands, "tilax_cpu", prepared.kernel, compiled, prepared.has_side_effects)
+
+
+def _lower_cuda(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch) -> Sequence[Any]:
+    from tilax.runtime.cuda import is_synchronous
+
+    present = _gpu_capability()
+    compiled = _compile(prepared, present or _DEFAULT_CAPABILITY)
+    if present:
+        register_handlers("cuda")
+    # A kernel that prints or checks must wait for the GPU, so XLA may not capture it in a graph.
+    waits = is_synchronous(compiled.payload)
+    target = "tilax_cuda_synchronous" if waits else "tilax_cuda"
+    return _custom_call(ctx, operands, target, prepared.kernel, compiled, waits or prepared.has_side_effects)
+
+
+def _custom_call(
+    ctx: _jax.LoweringContext,
+    operands: Sequence[Any],
+    target: str,
+    kernel: Kernel,
+    compiled: Compiled,
+    has_effect: bool,
+) -> Sequence[Any]:
+    if compiled.workspace_bytes:
+        ctx = ctx.replace(avals_out=[*ctx.avals_out, jax.core.ShapedArray((compiled.workspace_bytes,), np.uint8)])
+    aliases = {i: kernel.outputs.index(x) for i, x in enumerate(kernel.inputs) if x in kernel.outputs}
+    lower = jax.ffi.ffi_lowering(target, operand_output_aliases=aliases, has_side_effect=has_effect)
+    results: Any = lower(ctx, *operands, kernel=compiled.payload)
+    return list(results)[: len(kernel.outputs)]
+
+
+def _refuse_platform(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch) -> Sequence[Any]:
+    raise UnsupportedError(
+        f"{prepared.kernel.name} cannot be compiled for this device.",
+        prepared.kernel.loc,
+        cause="Tilax compiles for CPUs and NVIDIA GPUs only.",
+        fix="Use JAX's own Pallas on this device, or set JAX_PLATFORMS=cpu.",
+    )
+
+
+mlir.register_lowering(_custom_call_p, _refuse_platform)
+mlir.register_lowering(_custom_call_p, _lower_cpu, platform="cpu")
+mlir.register_lowering(_custom_call_p, _lower_cuda, platform="cuda")
+
+
+# Interpreters. A callback runs on a thread that may not have 64-bit types on, so those cross as pairs of words.
+
+_callback_p = Primitive("tilax_callback")
+_callback_p.multiple_results = True
+_callback_p.def_effectful_abstract_eval(
+    lambda *_, prepared, backend: (list(map(_word_type, prepared.kernel.outputs)), _effects(prepared))
+)
+
+
+def _word_type(buffer: Buffer) -> _jax.Aval:
+    if dtypes.bits(buffer.dtype) == 64:
+        return jax.core.ShapedArray((*buffer.shape, 2), np.uint32)
+    return jax.core.ShapedArray(buffer.shape, buffer.dtype)
+
+
+def _to_words(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, np.uint32) if dtypes.bits(x.dtype) == 64 else x
+
+
+def _from_words(x: jax.Array, buffer: Buffer) -> jax.Array:
+    return x if x.dtype == buffer.dtype else lax.bitcast_convert_type(x, buffer.dtype)
+
+
+def _viewed(x: Any, like: Any) -> np.ndarray:
+    return np.ascontiguousarray(x).reshape(-1).view(like.dtype).reshape(like.shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _interpreter(prepared: Launch, backend: str) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
+    if backend == "interpreter":
+        from tilax.backends.interpreter import interpret
+
+        return functools.partial(interpret, prepared.kernel)
+    from tilax.backends.cuda import simulate
+
+    return simulate(prepared.kernel)
+
+
+def _lower_callback(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch, backend: str) -> Sequence[Any]:
+    run, result_types = _interpreter(prepared, backend), ctx.avals_out
+
+    def callback(*words: np.ndarray) -> tuple[np.ndarray, ...]:
+        return tuple(map(_viewed, run(list(map(_viewed, words, prepared.kernel.inputs))), result_types))
+
+    return _jax.emit_callback(ctx, callback, operands)
+
+
+mlir.register_lowering(_callback_p, _lower_callback)

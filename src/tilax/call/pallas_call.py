@@ -1,0 +1,126 @@
+"""`pallas_call`."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+
+from tilax import _jax
+from tilax.call.arguments import parse_grid
+from tilax.call.primitive import call_p
+from tilax.call.selection import current_backend
+from tilax.call.tracing import Request, trace_program
+from tilax.errors import SpecError
+from tilax.language.params import CompilerParams, CostEstimate
+from tilax.language.specs import GridSpec, no_block_spec
+
+
+def pallas_call(
+    kernel: Callable[..., None],
+    out_shape: Any,
+    *,
+    grid_spec: GridSpec | None = None,
+    grid: Any = (),
+    in_specs: Any = no_block_spec,
+    out_specs: Any = no_block_spec,
+    scratch_shapes: Any = (),
+    input_output_aliases: Mapping[int, int] | None = None,
+    debug: bool = False,
+    interpret: Any = False,
+    name: str | None = None,
+    compiler_params: Any = None,
+    cost_estimate: CostEstimate | None = None,
+    backend: str | None = None,
+    metadata: Mapping[str, str] | None = None,
+) -> Callable[..., Any]:
+    """Make a function of arrays that runs `kernel` once for each point of `grid`.
+
+    Args:
+        kernel: Takes a Ref for each input, output and scratch buffer, in that order, and returns nothing.
+        out_shape: A pytree of objects with `shape` and `dtype`. The result has its structure.
+        grid_spec: `grid`, `in_specs`, `out_specs` and `scratch_shapes` as one value.
+        grid: An int or a sequence of sizes. A JAX scalar makes an axis dynamic, and `(name, size)` names it.
+        in_specs: A `BlockSpec` for each input. By default the kernel sees whole arrays.
+        out_specs: The same for the outputs.
+        scratch_shapes: Buffers such as `pltpu.VMEM(shape, dtype)`, which keep their contents from point to point.
+        input_output_aliases: Maps an input to the output that starts with its values, by flattened position.
+        debug: Print the kernel's intermediate forms as it compiles.
+        interpret: Accepted for portable code. The kernel is compiled all the same.
+        name: The kernel's name in messages and profiles.
+        compiler_params: A dialect's `CompilerParams`, which may declare grid axes parallel.
+        cost_estimate: A hint.
+        backend: A hint.
+        metadata: A hint.
+    """
+    loc = _jax.caller_location()
+    if grid_spec is None:
+        grid_spec = GridSpec(grid, in_specs, out_specs, scratch_shapes)
+    elif given := _given(grid, in_specs, out_specs, scratch_shapes):
+        cause = "grid_spec replaces grid, in_specs, out_specs and scratch_shapes."
+        raise SpecError(f"pallas_call got both grid_spec and {given}.", loc, cause=cause, fix=f"Move {given} into it.")
+    params = _parse_params(compiler_params, backend)
+    axes, dynamic_sizes = parse_grid(grid_spec.grid, params)
+    aliases = dict(input_output_aliases or {})
+    request = Request(kernel, out_shape, grid_spec, axes, aliases, params, name, bool(debug), loc)
+
+    def bind(backend: str, sizes: list[jax.Array], args: tuple[Any, ...]) -> list[jax.Array]:
+        program, captured = trace_program(request, args)
+        operands = [*(jnp.asarray(size, np.int32) for size in sizes), *jax.tree.leaves(args)]
+        with jax.named_scope(program.name):
+            results = call_p.bind(*operands, *(ref[...] for ref in captured), program=program, backend=backend)
+        count = len(results) - len(captured)
+        for ref, value in zip(captured, results[count:], strict=True):
+            ref[...] = value
+        return results[:count]
+
+    # JAX keeps each trace for as long as `bind` lives, and knows which of its settings a trace depends on.
+    trace = jax.make_jaxpr(bind, static_argnums=0)
+
+    @functools.wraps(kernel, assigned=("__name__", "__doc__"), updated=())
+    def call(*args: Any) -> Any:
+        leaves = jax.tree.leaves(args)
+        _check_arrays(leaves)
+        results = jaxpr_as_fun(trace(current_backend(), dynamic_sizes, args))(*dynamic_sizes, *leaves)
+        return jax.tree.unflatten(jax.tree.structure(request.outputs), results)
+
+    del call.__wrapped__  # It takes arrays, not the kernel's Refs.
+    return call
+
+
+def _given(grid: Any, in_specs: Any, out_specs: Any, scratch_shapes: Any) -> str:
+    """The first of these arguments that is not at its default."""
+    is_given = {
+        "grid": not isinstance(grid, tuple | list) or len(grid) > 0,
+        "in_specs": in_specs is not no_block_spec,
+        "out_specs": out_specs is not no_block_spec,
+        "scratch_shapes": bool(scratch_shapes),
+    }
+    return next((name for name, given in is_given.items() if given), "")
+
+
+def _parse_params(params: Any, backend: str | None) -> CompilerParams | None:
+    if isinstance(params, Mapping) and all(isinstance(value, CompilerParams) for value in params.values()):
+        params = params.get(backend, next(iter(params.values()), None))
+    if params is None or isinstance(params, CompilerParams):
+        return params
+    raise SpecError(
+        "compiler_params is not a dialect's CompilerParams.",
+        _jax.caller_location(),
+        cause=f"It has type {type(params).__module__}.{type(params).__name__}.",
+        fix="Use CompilerParams from tilax.tpu or tilax.triton, or call tilax.install() before importing Pallas.",
+    )
+
+
+def _check_arrays(leaves: list[Any]) -> None:
+    for position, leaf in enumerate(leaves):
+        if _jax.is_ref(leaf):
+            raise SpecError(
+                f"Argument {position} of the call is a Ref.",
+                _jax.caller_location(),
+                cause="pallas_call takes arrays.",
+                fix="Pass ref[...], or let the kernel close over the Ref to update it in place.",
+            )

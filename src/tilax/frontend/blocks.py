@@ -1,0 +1,67 @@
+"""Finding the block of an operand that a grid point sees."""
+
+from collections.abc import Sequence
+
+from tilax.frontend.converter import Converter
+from tilax.frontend.views import Clipped, View
+from tilax.ir import Affine, Window, ops
+from tilax.language.program import Operand
+from tilax.language.specs import BlockDim, Blocked, Element, Squeezed
+
+
+def block_index(cx: Converter, operand: Operand, prefetched: Sequence[View]) -> list[Affine]:
+    """Run the index map at `cx.point`, and assert that its block holds an element of the array."""
+    if operand.index_map is None:
+        index = [Affine()] * len(operand.dims)
+    else:
+        index = list(map(cx.affine, cx.inline(operand.index_map, [*cx.point.ids, *prefetched])))
+    if 0 in operand.shape:
+        return index
+    for axis, (dim, size, position) in enumerate(zip(operand.dims, operand.shape, index, strict=True)):
+        first, last = _valid_indices(dim, size)
+        if position.is_constant and first <= position.constant <= last:
+            continue
+        cx.emit(
+            ops.Assert(
+                cx.active(Window((), (), (position - first, last - position))),
+                None,
+                f"The block that the index_map of {operand.name} selects is out of bounds.",
+                (
+                    "It returns ",
+                    cx.index(position),
+                    f" for axis {axis}, but only {first} to {last} reach the array of shape {operand.shape}.",
+                ),
+                "Shrink the grid, or clamp the index."
+                + (" An index_map counts blocks, not elements." if isinstance(dim, Blocked) else ""),
+                loc=operand.loc,
+            )
+        )
+    return index
+
+
+def block_view(operand: Operand, array: View, index: Sequence[Affine]) -> View:
+    starts = tuple(map(_start, operand.dims, index))
+    kept = tuple(not isinstance(dim, Squeezed) for dim in operand.dims)
+    return Clipped(operand.name, operand.block_shape, operand.dtype, array, starts, kept)
+
+
+def overhangs(operand: Operand) -> bool:
+    """Whether a block can have lanes outside the array."""
+    return any(
+        isinstance(dim, Element) or (isinstance(dim, Blocked) and size % max(dim.block_size, 1))
+        for dim, size in zip(operand.dims, operand.shape, strict=True)
+    )
+
+
+def _start(dim: BlockDim, index: Affine) -> Affine:
+    if isinstance(dim, Blocked):
+        return index * dim.block_size
+    return index - dim.padding[0] if isinstance(dim, Element) else index
+
+
+def _valid_indices(dim: BlockDim, size: int) -> tuple[int, int]:
+    """The first and last result of an index map whose block holds a real element, or lies in declared padding."""
+    if isinstance(dim, Element):
+        before, after = dim.padding
+        return min(0, before + 1 - dim.block_size), before + size + max(-1, after - dim.block_size)
+    return 0, (size - 1) // (dim.block_size if isinstance(dim, Blocked) else 1)

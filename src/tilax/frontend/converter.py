@@ -1,0 +1,209 @@
+"""Walking a jaxpr, and the table of rules that turn its equations into IR."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar, get_args
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+from tilax import _jax
+from tilax._jax import Aval
+from tilax.errors import LimitError, Location, UnsupportedError
+from tilax.frontend.values import Array, Bundle, Kind, assemble, kind_of, part_types, parts
+from tilax.ir import Affine, Builder, Op, Value, dtypes, ops, traverse
+
+EVERY_KIND: tuple[Kind, ...] = get_args(Kind)
+_MAX_CONSTANT_SIZE = 4096
+
+Item: TypeAlias = Any  # What a variable of a jaxpr stands for: an `Array`, or a `views.View` for a Ref.
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True, slots=True)
+class Equation:
+    """What a rule knows of its equation, beyond the operands."""
+
+    name: str
+    params: dict[str, Any]
+    inputs: tuple[Aval, ...]
+    outputs: tuple[Aval, ...]
+    is_used: bool  # Whether anything reads a result.
+
+    @property
+    def output(self) -> Aval:
+        return self.outputs[0]
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    convert: Callable[..., Any]
+    compact: bool
+
+
+RULES: dict[tuple[str, Kind], Rule] = {}
+
+
+def rule(names: str, *, kinds: Sequence[Kind] = ("plain",), compact: bool = False) -> Callable[[F], F]:
+    """Register `convert(cx, eq, *operands)` for the primitives in `names`. It returns an item, or a sequence of them.
+
+    An equation has the kind of its first result or operand that is not plain. Operands arrive at their full shapes,
+    unless the rule takes them `compact`. Results may always be compact.
+    """
+
+    def register(convert: F) -> F:
+        RULES.update({(name, kind): Rule(convert, compact) for name in names.split() for kind in kinds})
+        return convert
+
+    return register
+
+
+def expansion(names: str, *, kinds: Sequence[Kind] = ("plain",)) -> Callable[[F], F]:
+    """Register a rule written in JAX: `function(*arrays, **params)` is traced, and converted in the equation's place."""
+
+    def register(function: F) -> F:
+        @rule(names, kinds=kinds, compact=True)
+        def convert(cx: Converter, eq: Equation, *operands: Item) -> list[Item]:
+            return cx.expand(function, eq.inputs, operands, **eq.params)
+
+        return function
+
+    return register
+
+
+@dataclass(frozen=True, slots=True)
+class GridPoint:
+    """Where the running program is. All are int32 scalars."""
+
+    ids: tuple[Value, ...] = ()
+    sizes: tuple[Value, ...] = ()
+    names: tuple[Hashable, ...] = ()
+
+
+class Converter(Builder):
+    """A builder that can also emit whole jaxprs."""
+
+    def __init__(self, loc: Location | None = None) -> None:
+        super().__init__(loc)
+        self.point = GridPoint()
+        self.definitions: dict[Value, Op] = {}
+        self._caller: Location | None = None
+
+    def emit(self, op: Op) -> None:
+        super().emit(op)
+        self.definitions.update(dict.fromkeys(traverse.results(op), op))
+
+    def inline(self, jaxpr: Any, operands: Sequence[Item]) -> list[Item]:
+        """Emit a jaxpr's equations, leaving out those that are pure and unused. The results may be compact."""
+        jaxpr, constants = _jax.open_jaxpr(jaxpr)
+        items: dict[Any, Item] = dict(zip(jaxpr.invars, operands, strict=True))
+        items.update((var, self.literal(x, var.aval)) for var, x in zip(jaxpr.constvars, constants, strict=True))
+
+        def read(atom: Any) -> Item:
+            return self.literal(atom.val, atom.aval) if isinstance(atom, Literal) else items[atom]
+
+        caller = self._caller
+        for eqn, is_used in _live_equations(jaxpr):
+            self._caller = _jax.equation_location(eqn, caller)
+            with self.at(self._caller):
+                inputs, outputs = (tuple(atom.aval for atom in atoms) for atoms in (eqn.invars, eqn.outvars))
+                eq = Equation(eqn.primitive.name, eqn.params, inputs, outputs, is_used)
+                results = self._convert(eq, list(map(read, eqn.invars)), is_pure=not eqn.effects)
+            items.update(zip(eqn.outvars, results, strict=False))
+        self._caller = caller
+        return list(map(read, jaxpr.outvars))
+
+    def expand(
+        self, function: Callable[..., Any], avals: Sequence[Aval], operands: Sequence[Item], /, **params: Any
+    ) -> list[Item]:
+        """Emit what the JAX code `function(*operands, **params)` computes."""
+        types = tuple((aval.shape, aval.dtype) for aval in avals)
+        return self.inline(_traced(function, types, tuple(params.items())), operands)
+
+    def _convert(self, eq: Equation, operands: list[Item], *, is_pure: bool) -> Sequence[Item]:
+        if is_pure and all(0 in aval.shape and not isinstance(aval, jax.ref.AbstractRef) for aval in eq.outputs):
+            return [Bundle()] * len(eq.outputs)
+        kind = next((kind for kind in map(kind_of, eq.outputs + eq.inputs) if kind != "plain"), EVERY_KIND[0])
+        found = RULES.get((eq.name, kind))
+        if found is None:
+            raise self.unsupported(f"`{eq.name}`" + ("" if kind == "plain" else f" on {kind} arrays"))
+        if not found.compact:
+            operands = [self.stretch(x, aval) for x, aval in zip(operands, eq.inputs, strict=True)]
+        results = found.convert(self, eq, *operands)
+        return results if isinstance(results, list | tuple) else [results]
+
+    def unsupported(self, what: str, fix: str = "") -> UnsupportedError:
+        return UnsupportedError(
+            f"{what} is not supported in a kernel.",
+            self.loc,
+            cause="Tilax has no rule that compiles it.",
+            fix=fix or "Compute it outside the kernel and pass the result in, or write it with other operations.",
+        )
+
+    def stretch(self, item: Item, aval: Aval) -> Item:
+        """A compact array at its full shape."""
+        return assemble([aval], self.flatten([item], [aval]))[0] if isinstance(item, Value | Bundle) else item
+
+    def flatten(self, arrays: Sequence[Array], avals: Sequence[Aval]) -> list[Value]:
+        """The parts of `arrays` at their full shapes, as loops and branches carry them. `assemble` undoes it."""
+        return [
+            self.broadcast(part, shape)
+            for array, aval in zip(arrays, avals, strict=True)
+            for part, (shape, _) in zip(parts(array), part_types(aval), strict=True)
+        ]
+
+    def literal(self, value: Any, aval: Aval) -> Array:
+        """An array whose elements are known."""
+        kind = kind_of(aval)
+        array = np.asarray(jax.random.key_data(value)) if kind == "key" else np.asarray(value, aval.dtype)
+        pieces = [] if kind == "empty" else [array.real, array.imag] if kind == "complex" else [array]
+        return assemble([aval], map(self._constant_tile, pieces))[0]
+
+    def _constant_tile(self, array: np.ndarray) -> Value:
+        elements = array.astype(dtypes.widened(array.dtype)).ravel()
+        if elements.tobytes() == elements[:1].tobytes() * elements.size:
+            return self.constant(elements[0].item(), array.dtype)
+        if array.size > _MAX_CONSTANT_SIZE:
+            raise LimitError(
+                f"A constant of shape {array.shape} is too large to be part of a kernel.",
+                self.loc,
+                cause=f"The limit is {_MAX_CONSTANT_SIZE} elements.",
+                fix="Pass it as an argument of the call.",
+            )
+        row = self.concatenate([self.full((1,), x, array.dtype) for x in elements.tolist()], 0)
+        return self.reshape(row, array.shape)
+
+    def known(self, value: Value) -> Any:
+        """The number that `value` is, or None if it is not a constant."""
+        op = self.definitions.get(value)
+        return op.value if isinstance(op, ops.Constant) else None
+
+    def affine(self, index: Value | int) -> Affine:
+        """An integer of any width, as an index expression."""
+        if not isinstance(index, Value):
+            return Affine.of(index)
+        known = self.known(index)
+        return Affine.of(self.convert(index, dtypes.widened(index.dtype)) if known is None else known)
+
+
+def _live_equations(jaxpr: Any) -> list[tuple[_jax.Eqn, bool]]:
+    """The equations that matter, each with whether its results are used."""
+    needed = {atom for atom in jaxpr.outvars if not isinstance(atom, Literal)}
+    live = []
+    for eqn in reversed(jaxpr.eqns):
+        is_used = not needed.isdisjoint(eqn.outvars)
+        if is_used or eqn.effects:
+            live.append((eqn, is_used))
+            needed.update(atom for atom in eqn.invars if not isinstance(atom, Literal))
+    return live[::-1]
+
+
+@functools.lru_cache(maxsize=1024)
+def _traced(function: Callable[..., Any], types: tuple[Any, ...], params: tuple[Any, ...]) -> _jax.ClosedJaxpr:
+    # The user's settings must not change what a rule means. With 64-bit types on, a rule names each dtype it wants.
+    with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        return _jax.trace(functools.partial(function, **dict(params)), [jax.core.ShapedArray(*t) for t in types])

@@ -1,0 +1,151 @@
+"""Calls, branches, loops, and the place in the grid."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend.core import Literal
+
+from tilax import _jax
+from tilax.frontend.converter import EVERY_KIND, Converter, Equation, Item, rule
+from tilax.frontend.values import Array, assemble, part_types, parts
+from tilax.frontend.views import Memory, View
+from tilax.ir import Affine, Shape, Value, Window, dtypes, lanes, ops
+
+
+@rule("tilax_program_id")
+def _program_id(cx: Converter, eq: Equation) -> Value:
+    return cx.point.ids[eq.params["axis"]]
+
+
+@rule("tilax_num_programs")
+def _num_programs(cx: Converter, eq: Equation) -> Value:
+    return cx.point.sizes[eq.params["axis"]]
+
+
+@rule("axis_index")
+def _axis_index(cx: Converter, eq: Equation) -> Value:
+    name = eq.params["axis_name"]
+    if name not in cx.point.names:
+        raise cx.unsupported(f"axis_index({name!r}), of an axis outside the grid,")
+    return cx.point.ids[cx.point.names.index(name)]
+
+
+@rule("jit remat2 closed_call custom_jvp_call custom_vjp_call", kinds=EVERY_KIND, compact=True)
+def _call(cx: Converter, eq: Equation, *operands: Item) -> list[Item]:
+    return cx.inline(eq.params["jaxpr" if "jaxpr" in eq.params else "call_jaxpr"], operands)
+
+
+@rule("cond", kinds=EVERY_KIND, compact=True)
+def _cond(cx: Converter, eq: Equation, index: Value, *operands: Item) -> list[Array]:
+    branches = eq.params["branches"]
+
+    def run(n: int) -> list[Value]:
+        return cx.flatten(cx.inline(branches[n], operands), eq.outputs)
+
+    def choose(first: int, last: int) -> Sequence[Value]:
+        if first == last:
+            return run(first)
+        middle = (first + last) // 2
+        return cx.branch(cx.apply("le", index, middle), lambda: choose(first, middle), lambda: choose(middle + 1, last))
+
+    # `lax.cond` turns its predicate into an index, and `lax.switch` has clamped its own.
+    source = cx.definitions.get(index)
+    if isinstance(source, ops.Elementwise) and source.function == "convert" and len(branches) == 2:
+        if source.operands[0].dtype == dtypes.BOOL:
+            return assemble(eq.outputs, cx.branch(source.operands[0], lambda: run(1), lambda: run(0)))
+    return assemble(eq.outputs, choose(0, len(branches) - 1))
+
+
+@rule("while", kinds=EVERY_KIND, compact=True)
+def _while(cx: Converter, eq: Equation, *operands: Item) -> list[Array]:
+    test, body = eq.params["cond_jaxpr"], eq.params["body_jaxpr"]
+    split, end = eq.params["cond_nconsts"], eq.params["cond_nconsts"] + eq.params["body_nconsts"]
+    test_constants, body_constants, inits = operands[:split], operands[split:end], list(operands[end:])
+    if test.out_avals[0].shape:
+        raise cx.unsupported("A while_loop whose condition is batched by vmap", "Loop while jnp.any of it holds.")
+
+    def advance(carried: Sequence[Array]) -> list[Array]:
+        return cx.inline(body, [*body_constants, *carried])
+
+    if counted := _counted(test, body):
+        position, limit = counted
+        bound = cx.literal(limit.val, limit.aval) if isinstance(limit, Literal) else [*test_constants, *inits][limit]
+        start = inits.pop(position)
+        others = eq.outputs[:position] + eq.outputs[position + 1 :]
+
+        def count(counter: Value, *values: Value) -> list[Value]:
+            carried = assemble(others, values)
+            carried.insert(position, cx.convert(cx.index(counter, (), dtypes.widened(start.dtype)), start.dtype))
+            results = advance(carried)
+            del results[position]
+            return cx.flatten(results, others)
+
+        assert isinstance(bound, Value)
+        results = assemble(others, cx.loop(cx.affine(start), cx.affine(bound), count, cx.flatten(inits, others)))
+        results.insert(position, cx.apply("max", start, bound))
+        return results
+
+    def step(*values: Value) -> list[Value]:
+        results = advance(assemble(eq.outputs, values))
+        return [*cx.inline(test, [*test_constants, *results]), *cx.flatten(results, eq.outputs)]
+
+    (runs,) = cx.inline(test, [*test_constants, *inits])
+    return assemble(eq.outputs, cx.loop_while(runs, step, cx.flatten(inits, eq.outputs)))
+
+
+def _counted(closed_test: _jax.ClosedJaxpr, closed_body: _jax.ClosedJaxpr) -> tuple[int, Any] | None:
+    """Recognise `while i < n: ...; i += 1`, where nothing changes `n`.
+
+    Returns the position of `i` among the carried values, and `n`: a literal, or a position among the test's operands.
+    """
+    test, body = _jax.open_jaxpr(closed_test)[0], _jax.open_jaxpr(closed_body)[0]
+    if [eqn.primitive.name for eqn in test.eqns] != ["lt"] or test.outvars[0] is not test.eqns[0].outvars[0]:
+        return None
+    counter, limit = test.eqns[0].invars
+    count = len(body.outvars)
+    tested, before = test.invars[len(test.invars) - count :], body.invars[len(body.invars) - count :]
+    dtype = counter.aval.dtype
+    if counter not in tested or not dtypes.is_integer(dtype) or dtype == dtypes.UINT64 or limit in test.constvars:
+        return None
+    if limit in tested and body.outvars[tested.index(limit)] is not before[tested.index(limit)]:
+        return None
+    position = tested.index(counter)
+    for eqn in body.eqns:
+        if eqn.primitive.name == "add" and eqn.outvars[0] is body.outvars[position]:
+            steps = [atom for atom in eqn.invars if atom is not before[position]]
+            if len(steps) == 1 and isinstance(steps[0], Literal) and steps[0].val == 1:
+                return position, limit if isinstance(limit, Literal) else test.invars.index(limit)
+    return None
+
+
+@rule("scan", kinds=EVERY_KIND, compact=True)
+def _scan(cx: Converter, eq: Equation, *operands: Item) -> list[Array]:
+    body, length = eq.params["jaxpr"], eq.params["length"]
+    split, count = _jax.scan_counts(eq.params)
+    constants, inits, scanned = operands[:split], operands[split : split + count], operands[split + count :]
+    carried_types, stacked_types = eq.outputs[:count], eq.outputs[count:]
+    if length == 0:
+        return [*inits, *assemble(stacked_types, ())]
+    if any(isinstance(x, View) for x in scanned):
+        raise cx.unsupported("Scanning over a Ref", "Scan over jnp.arange(n), and index the Ref in the body.")
+    stacks = [
+        Memory.allocate(cx, "stacked", shape, dtype, zeroed=False)
+        for aval in stacked_types
+        for shape, dtype in part_types(aval)
+    ]
+
+    def step(counter: Value, *values: Value) -> list[Value]:
+        row = length - 1 - Affine.of(counter) if eq.params["reverse"] else Affine.of(counter)
+        rows = [cx.reindex(part, _row(part.shape, row)) if part.shape else part for x in scanned for part in parts(x)]
+        arguments = [*constants, *assemble(carried_types, values), *assemble(body.in_avals[split + count :], rows)]
+        results = cx.inline(body, arguments)
+        for stack, value in zip(stacks, (part for y in results[count:] for part in parts(y)), strict=True):
+            stack.write(cx, _row(stack.shape, row), value)
+        return cx.flatten(results[:count], carried_types)
+
+    last = cx.loop(0, length, step, cx.flatten(inits, carried_types))
+    return assemble(eq.outputs, [*last, *(stack.read(cx, stack.whole()) for stack in stacks)])
+
+
+def _row(shape: Shape, position: Affine) -> Window:
+    return Window(shape[1:], (position if shape[0] > 1 else Affine(), *lanes(shape[1:])))

@@ -1,0 +1,69 @@
+"""`dot_general`, as a stack of matrix products."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from tilax.frontend.converter import Converter, Equation, rule
+from tilax.frontend.values import Array
+from tilax.ir import DType, Value, dtypes, ops
+
+
+@rule("dot_general")
+def _dot_general(cx: Converter, eq: Equation, lhs: Value, rhs: Value) -> Value:
+    (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = eq.params["dimension_numbers"]
+    lhs_free = [axis for axis in range(len(lhs.shape)) if axis not in (*lhs_batch, *lhs_summed)]
+    rhs_free = [axis for axis in range(len(rhs.shape)) if axis not in (*rhs_batch, *rhs_summed)]
+    precision, rounded_to = _precision(eq.params["precision"])
+    if rounded_to is not None:
+        lhs, rhs = cx.convert(lhs, rounded_to), cx.convert(rhs, rounded_to)
+    operand_type, sum_type = _types(lhs.dtype, rhs.dtype, eq.output.dtype)
+    lhs = _as_matrices(cx, cx.convert(lhs, operand_type), lhs_batch, lhs_free, lhs_summed)
+    rhs = _as_matrices(cx, cx.convert(rhs, operand_type), rhs_batch, rhs_summed, rhs_free)
+    return cx.reshape(cx.convert(cx.dot(lhs, rhs, sum_type, precision=precision), eq.output.dtype), eq.output.shape)
+
+
+@rule("dot_general", kinds=["empty"])
+def _sum_of_nothing(cx: Converter, eq: Equation, lhs: Array, rhs: Array) -> Value:
+    return cx.constant(0, eq.output.dtype)
+
+
+def _as_matrices(cx: Converter, x: Value, batch: Sequence[int], rows: Sequence[int], columns: Sequence[int]) -> Value:
+    shape = [math.prod(x.shape[axis] for axis in axes) for axes in (*([axis] for axis in batch), rows, columns)]
+    return cx.reshape(cx.transpose(x, [*batch, *rows, *columns]), tuple(shape))
+
+
+def _types(lhs: DType, rhs: DType, result: DType) -> tuple[DType, DType]:
+    """The narrowest type that holds both operands, and the type to sum their products in."""
+    is_long = any(dtypes.bits(dtype) == 64 for dtype in (lhs, rhs, result))
+    if any(map(dtypes.is_float, (lhs, rhs, result))):
+        if dtypes.FLOAT64 in (lhs, rhs, result):
+            return dtypes.FLOAT64, dtypes.FLOAT64
+        narrow, wide = sorted((lhs, rhs), key=dtypes.bits)
+        # Both 16-bit floats hold every 8-bit integer.
+        fits = narrow == wide or (dtypes.bits(wide) == 16 and dtypes.bits(narrow) <= 8 and not dtypes.is_float(narrow))
+        return wide if fits and dtypes.is_float(wide) else dtypes.FLOAT32, dtypes.FLOAT32
+    if is_long:
+        return dtypes.INT64, dtypes.INT64
+    if lhs == rhs and lhs not in (dtypes.BOOL, dtypes.UINT32):
+        return lhs, dtypes.INT32
+    fits = all(dtypes.limits(dtype)[1] <= dtypes.limits(dtypes.INT8)[1] for dtype in (lhs, rhs))
+    return dtypes.INT8 if fits else dtypes.INT32, dtypes.INT32
+
+
+def _precision(given: Any) -> tuple[ops.Precision, DType | None]:
+    """The precision, and the type that an algorithm rounds the operands to."""
+    if given is None or given is lax.DotAlgorithmPreset.DEFAULT:
+        return "default", None
+    if isinstance(given, lax.DotAlgorithmPreset):
+        if given is lax.DotAlgorithmPreset.TF32_TF32_F32:
+            return "high", None
+        is_one_pass = given.name.startswith(("BF16_BF16", "F16_F16")) and "_X" not in given.name
+        return "highest", np.dtype(given.supported_lhs_types[0]) if is_one_pass else None
+    if isinstance(given, lax.DotAlgorithm):
+        return "highest", None
+    levels = given if isinstance(given, tuple) else (given,)
+    return "highest" if lax.Precision.HIGHEST in levels else "high" if lax.Precision.HIGH in levels else "default", None

@@ -1,0 +1,161 @@
+"""Deciding which blocks need a copy of their own.
+
+A block is normally a window on its operand. It is staged in scratch, and filled whenever its index changes, if
+
+- it overhangs the array, and is both written and read;
+- it is an aliased input that may be read after a write to its output; or
+- it is an unaliased input that is written.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilax.frontend.blocks import overhangs
+from tilax.frontend.converter import Converter, GridPoint
+from tilax.frontend.views import Memory
+from tilax.ir import Block, Buffer, Value, dtypes, ops, traverse
+from tilax.language.memory import stays_in_place
+from tilax.language.params import TritonCompilerParams
+from tilax.language.program import Operand, Program
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    depth: int  # How many of the grid's loops enclose the copy. Each pass of the innermost starts a new one.
+    moves: bool  # Whether the index can change in the loops further in, so that each step must test for that.
+    writes_back: bool = False
+    writes_through: bool = False  # Whether it writes back after every step, and not only at the end.
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """Keys are positions in `Program.operands`."""
+
+    stages: dict[int, Stage]
+    shares: dict[int, int]  # Aliased inputs that use the staged block of their output.
+
+
+def plan_staging(program: Program) -> Plan:
+    use = _Use(program)
+    stages: dict[int, Stage] = {}
+    shares: dict[int, int] = {}
+    aliased = {i: len(program.inputs) + o for i, o in program.aliases}
+
+    def stage(n: int, *, writes_back: bool = False, writes_through: bool = False) -> None:
+        if n < program.num_prefetch:
+            # Each index of the leading parallel axes starts from the caller's values.
+            depth = next((k for k, axis in enumerate(program.grid) if not axis.parallel), len(program.grid))
+            stages[n] = Stage(0 if n in aliased else depth, moves=False)
+            return
+        depth, moves = use.lifetime(n, prefetch_changes=any(k in stages for k in range(program.num_prefetch)))
+        stages[n] = Stage(depth, moves, writes_back, writes_back and (writes_through or moves))
+
+    for n in range(len(program.inputs)):
+        if n not in aliased:
+            if n in use.written:
+                stage(n)
+        elif n in use.read and aliased[n] in use.written and use.is_snapshot(n):
+            depth, _ = use.lifetime(n, prefetch_changes=True)
+            is_fresh = n >= program.num_prefetch and all(axis.size == 1 for axis in program.grid[depth:])
+            if not is_fresh or use.reads_after_write(n, aliased[n]):
+                stage(n)
+
+    input_of = {output: n for n, output in aliased.items() if n in use.read | use.written}
+    for n, operand in enumerate(program.outputs, len(program.inputs)):
+        partner = input_of.get(n)
+        # An input that is one memory with this output must see its writes at once, so they share a block or have none.
+        names = {n} if partner is None or use.is_snapshot(partner) else {n, partner}
+        is_alike = partner is None or use.same_blocks(n, partner)
+        if overhangs(operand) and names & use.read and names & use.written and (is_alike or len(names) == 1):
+            stage(n, writes_back=True, writes_through=not is_alike)
+            shares.update(dict.fromkeys(names - {n}, n))
+    return Plan(stages, shares)
+
+
+class _Use:
+    """How a program uses its operands, found by converting it with a buffer of its own for each Ref."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.cx = cx = Converter(program.loc)
+        ids, sizes = (tuple(Value((), dtypes.INT32) for _ in program.grid) for _ in range(2))
+        cx.point = GridPoint(ids, sizes, tuple(axis.name for axis in program.grid))
+        names = [*(operand.name for operand in program.operands), *program.scratch_names]
+        self.refs = [
+            Memory.allocate(cx, name, aval.shape, np.dtype(aval.dtype))
+            for name, aval in zip(names, program.body.in_avals, strict=True)
+        ]
+        self.body = cx.block((), lambda: cx.inline(program.body, self.refs))
+        loaded, stored = _accessed(self.body, ops.Load), _accessed(self.body, ops.Store)
+        self.written = {n for n, ref in enumerate(self.refs) if ref.buffer in stored}
+        self.read = {n for n, ref in enumerate(self.refs) if ref.buffer in loaded or n < program.num_prefetch}
+
+    def is_snapshot(self, n: int) -> bool:
+        """Whether an aliased input reads as it was when its block index last changed."""
+        is_triton = isinstance(self.program.compiler_params, TritonCompilerParams)
+        return not (n in self.written or is_triton or stays_in_place(self.program.operands[n].memory_space))
+
+    def reads_after_write(self, read: int, written: int) -> bool:
+        return _reads_after_write(self.body, self.refs[read].buffer, self.refs[written].buffer)
+
+    def same_blocks(self, a: int, b: int) -> bool:
+        """Whether two operands of one shape surely select the same block at every grid point."""
+        first, second = self.program.operands[a], self.program.operands[b]
+        if first.dims != second.dims or min(a, b) < self.program.num_prefetch:
+            return False
+        return first.index_map is second.index_map or self._entries(first) == self._entries(second)
+
+    def lifetime(self, n: int, *, prefetch_changes: bool) -> tuple[int, bool]:
+        """The depth of the innermost loop whose every pass has a new block, and whether the block moves further in."""
+        grid, ids = self.program.grid, self.cx.point.ids
+        index_map = self._index_map(self.program.operands[n])
+        free = traverse.free_values(index_map)
+        is_volatile = prefetch_changes and bool(_accessed(index_map, ops.Load))
+        followed = {self._without_offset(entry) for entry in index_map.yields}
+        depth, is_separate = 0, True
+        for k, axis in enumerate(grid):
+            if axis.size != 1:
+                # Nothing is carried along a parallel axis. A dynamic axis may have size 1, and then changes nothing.
+                changes = ids[k] in followed or (axis.parallel and ids[k] in free)
+                is_separate = changes and (is_separate or axis.size is not None)
+                depth = k + 1 if is_separate else depth
+        return depth, is_volatile or any(ids[k] in free and grid[k].size != 1 for k in range(depth, len(grid)))
+
+    def _index_map(self, operand: Operand) -> Block:
+        if operand.index_map is None:
+            return self.cx.block((), lambda: [self.cx.constant(0, dtypes.INT32) for _ in operand.dims])
+        arguments = [*self.cx.point.ids, *self.refs[: self.program.num_prefetch]]
+        return self.cx.block((), lambda: self.cx.inline(operand.index_map, arguments))
+
+    def _entries(self, operand: Operand) -> list[object]:
+        return [self.cx.affine(entry) for entry in self._index_map(operand).yields]
+
+    def _without_offset(self, value: Value) -> Value:
+        op = self.cx.definitions.get(value)
+        if isinstance(op, ops.Elementwise) and op.function in ("add", "sub"):
+            varying = [operand for operand in op.operands if self.cx.known(operand) is None]
+            if len(varying) == 1:
+                return self._without_offset(varying[0])
+        return value
+
+
+def _accessed(root: Block | ops.Op, kind: type[ops.Load | ops.Store]) -> set[Buffer]:
+    """The buffers that `root` loads, or those that it stores to. An atomic does both."""
+    return {op.buffer for op in traverse.walk(root) if isinstance(op, ops.Access) and isinstance(op, kind | ops.Atomic)}
+
+
+def _reads_after_write(block: Block, read: Buffer, written: Buffer) -> bool:
+    has_written = False
+    for op in block.ops:
+        reads, writes = read in _accessed(op, ops.Load), written in _accessed(op, ops.Store)
+        if reads and has_written:
+            return True
+        if reads and writes:
+            is_loop = not isinstance(op, ops.If)
+            if is_loop or any(_reads_after_write(branch, read, written) for branch in traverse.blocks(op)):
+                return True
+        has_written |= writes
+    return False

@@ -1,0 +1,124 @@
+"""Slices, and masked reads and writes of Refs. Unmasked ones are JAX's own."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.typing import ArrayLike
+
+from tilax import _jax
+from tilax.errors import ArgumentTypeError, SpecError
+
+Slice: Any = type(jax.ds(0, 1))
+
+# The operands of each are a Ref, then the leaves of `tree`: (transforms, mask, other) or (transforms, mask, value).
+load_p = Primitive("tilax_load")
+load_p.def_effectful_abstract_eval(lambda *_, result, **__: (result, {_jax.ReadEffect(0)}))
+swap_p = Primitive("tilax_swap")
+swap_p.def_effectful_abstract_eval(lambda *_, result, **__: (result, {_jax.WriteEffect(0)}))
+
+
+def ds(start: Any, size: Any = None, stride: int | None = None) -> Any:
+    """`size` elements from `start`, `stride` apart. `start` may be traced. `ds(n)` is `ds(0, n)`, `ds(None)` is `:`."""
+    if size is None:
+        return slice(None) if start is None else jax.ds(0, start, stride)
+    return jax.ds(start, size, stride)
+
+
+dslice = ds
+
+
+def load(
+    x_ref_or_view: Any,
+    idx: Any,
+    *,
+    mask: ArrayLike | None = None,
+    other: ArrayLike | None = None,
+    cache_modifier: str | None = None,
+    eviction_policy: str | None = None,
+    volatile: bool = False,
+) -> jax.Array:
+    """Read `ref[idx]`. Lanes where `mask` is false touch no memory, and yield `other`, or zero without it."""
+    view = _view("load", x_ref_or_view, idx)
+    if other is not None:
+        other = _stretched("other", jnp.asarray(other).astype(view.dtype), view)
+    return _bind(load_p, view, mask, other, volatile=volatile)
+
+
+def swap(
+    x_ref_or_view: Any, idx: Any, val: ArrayLike, *, mask: ArrayLike | None = None, eviction_policy: str | None = None
+) -> jax.Array:
+    """Write `ref[idx]` where `mask` is true, and return what those lanes held."""
+    view = _view("store", x_ref_or_view, idx)
+    given = jax.typeof(val)
+    adapts = given.weak_type and _kind(given.dtype) == _kind(view.dtype)
+    if given.shape != tuple(view.shape) or not (adapts or given.dtype == view.dtype):
+        raise SpecError(
+            "The value does not match the Ref that it is stored in.",
+            _jax.caller_location(),
+            cause=f"The value is {given.dtype}{list(given.shape)}, and the Ref takes {view.dtype}{list(view.shape)}.",
+            fix="A store neither broadcasts nor converts. Use jnp.broadcast_to and .astype.",
+        )
+    return _bind(swap_p, view, mask, jnp.asarray(val, view.dtype))
+
+
+def store(
+    x_ref_or_view: Any, idx: Any, val: ArrayLike, *, mask: ArrayLike | None = None, eviction_policy: str | None = None
+) -> None:
+    """Write `ref[idx]`. Lanes where `mask` is false touch no memory."""
+    swap(x_ref_or_view, idx, val, mask=mask)
+
+
+def load_view(
+    ref: Any,
+    *,
+    mask: ArrayLike | None = None,
+    other: ArrayLike | None = None,
+    cache_modifier: str | None = None,
+    eviction_policy: str | None = None,
+    volatile: bool = False,
+) -> jax.Array:
+    """Read a whole view, such as `ref.at[idx]`. Lanes where `mask` is false yield `other`, or zero without it."""
+    return load(ref, None, mask=mask, other=other, volatile=volatile)
+
+
+def store_view(ref: Any, val: ArrayLike, *, mask: ArrayLike | None = None, eviction_policy: str | None = None) -> None:
+    """Write a whole view, such as `ref.at[idx]`. Lanes where `mask` is false touch no memory."""
+    swap(ref, None, val, mask=mask)
+
+
+def _kind(dtype: Any) -> list[bool]:
+    return [jnp.issubdtype(dtype, kind) for kind in (jnp.integer, jnp.floating, jnp.complexfloating)]
+
+
+def _view(function: str, ref: Any, idx: Any) -> Any:
+    if not _jax.is_ref(ref):
+        raise ArgumentTypeError(
+            f"{function} takes a Ref.",
+            _jax.caller_location(),
+            cause=f"It was given a value of type {type(ref).__name__}.",
+            fix="Select part of a Ref with ref.at[idx]; ref[idx] reads it.",
+        )
+    return ref if idx is None else ref.at[idx]
+
+
+def _stretched(name: str, x: jax.Array, view: Any) -> jax.Array:
+    shape = tuple(view.shape)
+    if x.ndim > len(shape) or any(n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False)):
+        raise SpecError(
+            f"`{name}` does not broadcast to the lanes that are accessed.",
+            _jax.caller_location(),
+            cause=f"It has shape {x.shape}, and the access has shape {shape}.",
+            fix=f"Add axes of size 1 where it is constant, as in {name}[:, None].",
+        )
+    return jnp.broadcast_to(x, shape)
+
+
+def _bind(primitive: Primitive, view: Any, mask: ArrayLike | None, value: jax.Array | None, **params: Any) -> jax.Array:
+    ref, transforms = _jax.split_view(view)
+    if mask is not None:
+        mask = _stretched("mask", jnp.asarray(mask).astype(np.bool_), view)
+    leaves, tree = jax.tree.flatten((transforms, mask, value))
+    return primitive.bind(ref, *leaves, tree=tree, result=jax.core.ShapedArray(view.shape, view.dtype), **params)

@@ -1,0 +1,50 @@
+"""A program's place in the grid."""
+
+import operator
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+
+from tilax import _jax
+from tilax.errors import SpecError
+
+# The sizes of the grid being traced, with None for a dynamic one. JAX makes this part of its cache keys, so a
+# function that two kernels share is traced again for each grid.
+current_grid = jax.make_user_context(default_value=None)
+
+program_id_p = Primitive("tilax_program_id")
+num_programs_p = Primitive("tilax_num_programs")
+for _primitive in (program_id_p, num_programs_p):
+    _primitive.def_abstract_eval(lambda *, axis: jax.core.ShapedArray((), np.int32))
+
+
+def program_id(axis: int) -> jax.Array:
+    """This program's index along an axis of the grid, as an int32 scalar."""
+    return program_id_p.bind(axis=_checked_axis("program_id", axis))
+
+
+def num_programs(axis: int) -> int | jax.Array:
+    """The size of an axis of the grid: a Python int, or an int32 scalar if the axis is dynamic."""
+    axis = _checked_axis("num_programs", axis)
+    size = current_grid.value[axis]
+    return num_programs_p.bind(axis=axis) if size is None else size
+
+
+def _checked_axis(function: str, axis: int) -> int:
+    grid, axis = current_grid.value, operator.index(axis)
+    if grid is None:
+        raise SpecError(
+            f"{function} was called outside a kernel.",
+            _jax.caller_location(),
+            cause="Only a kernel has a grid.",
+            fix="Call it in the function that you pass to pallas_call.",
+        )
+    if not -len(grid) <= axis < len(grid):
+        raise SpecError(
+            f"{function}({axis}) names an axis that the grid lacks.",
+            _jax.caller_location(),
+            cause=f"The grid has {len(grid)} axes.",
+            fix="Number the axes from 0, or add one to `grid`.",
+        )
+    return axis % len(grid)

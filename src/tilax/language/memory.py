@@ -1,0 +1,113 @@
+"""Memory spaces, and descriptions of the buffers to allocate in them."""
+
+import enum
+import operator
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.typing import DTypeLike
+
+from tilax import _jax
+from tilax.errors import SpecError, UnsupportedError
+
+
+@dataclass(frozen=True)
+class MemoryRef:
+    """A buffer to allocate, for `scratch_shapes`, `run_scoped` or `out_shape`."""
+
+    inner_aval: _jax.Aval
+    memory_space: Hashable
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.inner_aval.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return self.inner_aval.dtype
+
+
+class _Space(enum.Enum):
+    def __call__(self, shape: Sequence[int], dtype: DTypeLike) -> MemoryRef:
+        """Describe a buffer in this space."""
+        return self.from_type(array_type(shape, dtype))
+
+    def from_type(self, aval: _jax.Aval) -> MemoryRef:
+        return MemoryRef(aval, self)
+
+    def like(self, x: Any) -> MemoryRef:
+        return self(x.shape, x.dtype)
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class MemorySpace(_Space):
+    """The spaces that every dialect has. An operand in `ANY` or `HOST` stays in place."""
+
+    ANY = "any"
+    DEFAULT = "default"
+    HOST = "host"
+    ERROR = "error"
+    INDEX = "index"
+    KEY = "key"
+
+
+class TpuMemorySpace(_Space):
+    """A TPU's spaces. `VMEM`, `SMEM` and `CMEM` are one kind of memory here, and an operand in `HBM` stays in place."""
+
+    VMEM = "vmem"
+    SMEM = "smem"
+    HBM = "hbm"
+    CMEM = "cmem"
+    VMEM_SHARED = "vmem_shared"
+    SEMAPHORE = "semaphore_mem"
+
+
+ANY = MemorySpace.ANY
+HOST = MemorySpace.HOST
+
+
+def stays_in_place(space: Hashable) -> bool:
+    return space in (ANY, HOST, TpuMemorySpace.HBM, jax.memory.Space.Host)
+
+
+def array_type(shape: Sequence[int], dtype: Any) -> _jax.Aval:
+    """An array's type, with no sharding, weak type or memory space."""
+    try:
+        sizes = tuple(map(operator.index, shape))
+    except TypeError:
+        sizes = (-1,)
+    if any(n < 0 for n in sizes):
+        raise SpecError(
+            f"{shape!r} is not a valid shape.",
+            _jax.caller_location(),
+            cause="A shape is a sequence of static integers, none of them negative.",
+            fix="Write it as a tuple of Python ints, such as (8, 128).",
+        )
+    return jax.core.ShapedArray(sizes, jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True))
+
+
+def ref_type(shape: Sequence[int], dtype: Any, space: Hashable) -> _jax.Aval:
+    if space is TpuMemorySpace.VMEM_SHARED:
+        raise UnsupportedError(
+            "VMEM_SHARED is not supported.",
+            _jax.caller_location(),
+            cause="It is the memory of a TPU's SparseCore.",
+            fix="Use VMEM, or HBM for memory that cores share.",
+        )
+    return jax.ref.AbstractRef(array_type(shape, dtype), space)
+
+
+def scratch_type(description: Any) -> _jax.Aval:
+    """The type of the Ref that one leaf of `scratch_shapes` asks for."""
+    if not isinstance(description, MemoryRef):
+        raise SpecError(
+            f"{description!r} does not describe scratch memory.",
+            _jax.caller_location(),
+            cause="Scratch needs a memory space as well as a shape and a dtype.",
+            fix="Write pltpu.VMEM(shape, dtype).",
+        )
+    return ref_type(description.shape, description.dtype, description.memory_space)

@@ -1,0 +1,68 @@
+"""A traced call: what `call/` builds and transforms, and `frontend/` turns into IR."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from tilax import _jax
+from tilax.errors import Location
+from tilax.language.params import CompilerParams
+from tilax.language.specs import BlockDim, Squeezed
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One axis of the grid."""
+
+    size: int | None  # None if an operand of the call gives it.
+    parallel: bool = False  # As the user declares.
+    name: Hashable = None
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An array, and how to find the block of it that a grid point sees."""
+
+    name: str  # The kernel's parameter.
+    shape: tuple[int, ...]
+    dtype: Any
+    dims: tuple[BlockDim, ...]
+    # From the grid indices and then the prefetched Refs, to an index for each axis. None gives zeros.
+    index_map: _jax.ClosedJaxpr | None = None
+    memory_space: Hashable = None
+    loc: Location | None = None
+
+    @property
+    def block_shape(self) -> tuple[int, ...]:
+        return tuple(dim.block_size for dim in self.dims if not isinstance(dim, Squeezed))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Program:
+    """The call's operands are the dynamic grid sizes, then `inputs`. Its results are `outputs`.
+
+    `body` takes a Ref for each of `inputs`, `outputs` and `scratch_names`, and returns nothing.
+    """
+
+    name: str
+    body: _jax.ClosedJaxpr
+    grid: tuple[Axis, ...]
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    scratch_names: tuple[str, ...] = ()
+    num_prefetch: int = 0  # How many of `inputs` the index maps take.
+    aliases: tuple[tuple[int, int], ...] = ()  # Pairs of positions in `inputs` and `outputs`.
+    compiler_params: CompilerParams | None = None
+    debug: bool = False
+    loc: Location | None = None
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return self.inputs + self.outputs
+
+    @property
+    def scratch(self) -> tuple[_jax.Aval, ...]:
+        return tuple(self.body.in_avals[len(self.operands) :])
+
+    def __repr__(self) -> str:
+        return f"{self.name}, grid={tuple(axis.size for axis in self.grid)}, {self.body}"

@@ -1,0 +1,109 @@
+"""Grids, and the blocks of each operand that their points see."""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
+
+from tilax import _jax
+from tilax.errors import Location
+
+
+@dataclass(frozen=True)
+class Blocked:
+    """An axis cut into blocks. The index map returns which block."""
+
+    block_size: int
+
+
+@dataclass(frozen=True)
+class Squeezed:
+    """An axis that the Ref drops. The index map returns which element."""
+
+
+@dataclass(frozen=True)
+class Element:
+    """A window that starts at the element which the index map returns, counting the `padding` before the array."""
+
+    block_size: int
+    padding: tuple[int, int] = (0, 0)
+
+
+BlockDim: TypeAlias = Blocked | Squeezed | Element
+squeezed = Squeezed()
+
+
+class RevisitMode(enum.Enum):
+    """Whether a kernel returns to an output block after leaving it. Tilax keeps the block's contents either way."""
+
+    IMMEDIATE = "immediate"
+    ANY = "any"
+
+
+@dataclass(frozen=True)
+class Buffered:
+    """How a TPU would prefetch a block. It is a hint."""
+
+    buffer_count: int | tuple[int, int]
+    use_lookahead: bool = False
+    revisit: RevisitMode | None = None
+    prefetched_count: int = 0
+
+
+@dataclass(unsafe_hash=True)
+class BlockSpec:
+    """The part of an array that each grid point sees.
+
+    `block_shape` has an int, `None` or a `BlockDim` for each axis, and by default is the whole array. `index_map`
+    takes the grid indices, then any prefetched Refs, and returns an index for each axis: by default, zeros.
+    """
+
+    block_shape: Sequence[BlockDim | int | None] | None = None
+    index_map: Callable[..., Any] | None = None
+    pipeline_mode: Buffered | None = None
+    memory_space: Hashable = dataclasses.field(default=None, kw_only=True)
+    _loc: Location | None = dataclasses.field(
+        default_factory=_jax.caller_location, init=False, repr=False, compare=False
+    )
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+
+class NoBlockSpec:
+    """The type of `no_block_spec`, which selects whole arrays."""
+
+    def __repr__(self) -> str:
+        return "no_block_spec"
+
+
+no_block_spec = NoBlockSpec()
+
+
+@dataclass
+class GridSpec:
+    """The four arguments of `pallas_call` with these names, as one value."""
+
+    grid: Any = ()
+    in_specs: Any = no_block_spec
+    out_specs: Any = no_block_spec
+    scratch_shapes: Any = ()
+
+
+@dataclass(init=False)
+class PrefetchScalarGridSpec(GridSpec):
+    """A grid whose first `num_scalar_prefetch` arguments arrive whole, in the kernel and in every index map."""
+
+    num_scalar_prefetch: int = 0
+
+    def __init__(
+        self,
+        num_scalar_prefetch: int,
+        grid: Any = (),
+        in_specs: Any = no_block_spec,
+        out_specs: Any = no_block_spec,
+        scratch_shapes: Any = (),
+    ) -> None:
+        super().__init__(grid, in_specs, out_specs, scratch_shapes)
+        self.num_scalar_prefetch = num_scalar_prefetch
