@@ -2,13 +2,73 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 
 from tilax.ir import Kernel, verify
+from tilax.passes.accumulate_dots import accumulate_dots
+from tilax.passes.confine_tiles import confine_tiles
+from tilax.passes.find_parallel_loops import find_parallel_loops
+from tilax.passes.hoist import hoist_loads, hoist_scalars
+from tilax.passes.peel_loops import peel_loops
+from tilax.passes.privatise import privatise
+from tilax.passes.promote_memory import promote_memory
+from tilax.passes.refuse import drop_asserts, refuse_bad_accesses
+from tilax.passes.remove_dead_code import remove_dead_code
+from tilax.passes.simplify import simplify
+from tilax.passes.split_loops import split_loops
 from tilax.passes.target import Target
+
+OPTIONAL = ("hoist_scalars", "peel_loops", "split_loops", "promote_memory", "hoist_loads", "accumulate_dots")
+_ROUNDS = 3  # Each can free one more level of a loop nest from its guards.
 
 
 def optimize(kernel: Kernel, target: Target, *, without: Collection[str] = ()) -> Kernel:
-    """Prepare a kernel for a backend. `without` names optional passes to leave out."""
+    """Prepare a kernel for a backend. `without` names `OPTIONAL` passes to leave out.
+
+    In the result no loop is `DECLARED`. A parallel loop within another is the only op of its body, with bounds that do
+    not depend on it. A parallel nest uses no tile from outside, but may use scalars and scratch from there.
+    """
+    skipped = {name: OPTIONAL.index(name) for name in without}
+
+    def run(step: Callable[[Kernel], Kernel]) -> bool:
+        """Run a pass, and say whether it made a new kernel."""
+        nonlocal kernel
+        old = kernel
+        kernel = old if getattr(step, "__name__", None) in skipped else step(old)
+        if kernel is not old:
+            verify(kernel)
+        return kernel is not old
+
+    def tidy() -> None:
+        run(partial(simplify, target=target))
+        run(hoist_scalars)
+
+    def parallelise(*, trust_declarations: bool) -> None:
+        run(partial(privatise, trust_declarations=trust_declarations))
+        run(partial(find_parallel_loops, trust_declarations=trust_declarations))
+
     verify(kernel)
+    refuse_bad_accesses(kernel)
+    if not target.can_stop:
+        run(drop_asserts)
+    tidy()
+    # Loops that are parallel as they stand are marked first, so that nothing peels or splits them.
+    parallelise(trust_declarations=False)
+    if run(peel_loops):
+        tidy()
+    # Declarations settle only what proofs cannot, since scratch that is private on trust must still be cleared.
+    parallelise(trust_declarations=True)
+    for _ in range(_ROUNDS):
+        if not (run(peel_loops) or run(split_loops)):
+            break
+        tidy()
+        parallelise(trust_declarations=True)
+    if run(promote_memory):
+        tidy()
+        parallelise(trust_declarations=True)
+    run(hoist_loads)
+    run(accumulate_dots)
+    if run(confine_tiles):
+        run(remove_dead_code)
     return kernel

@@ -1,0 +1,282 @@
+"""Building pure ops in their simplest form. Floats change only where every bit is kept, or a sum is reordered."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from functools import reduce
+
+from tilax.analysis.effects import is_gather
+from tilax.analysis.facts import INDEX_TYPES, Facts, through
+from tilax.analysis.inequalities import tightened
+from tilax.ir import Affine, Builder, DType, Op, Shape, Value, Window, broadcast_shapes, dtypes, lanes, numerics, ops
+from tilax.ir.builder import extent
+from tilax.ir.functions import Scalar
+
+_COMMUTATIVE = frozenset({"add", "mul", "max", "min", "and", "or", "xor", "eq", "ne"})
+
+
+class Folder(Builder):
+    """A builder that folds and shares pure ops as they are made.
+
+    A tile that is constant along an axis is always a stretch of a smaller one, and ops look through such stretches.
+    """
+
+    def __init__(self, facts: Facts) -> None:
+        super().__init__()
+        self.facts = facts
+        self._shared: dict[Hashable, Value] = {}
+
+    def _define(self, kind: Callable[..., Op], shape: Shape, dtype: DType, *operands: object) -> Value:
+        return self.fold(kind(Value(tuple(shape), dtype), *operands, loc=self.loc))
+
+    def emit(self, op: Op) -> None:
+        self.ops.append(op)
+        self.facts.learn(op)
+
+    def fold(self, op: Op) -> Value:
+        """A value equal to the result of a pure op."""
+        assert isinstance(op, ops.PURE)
+        simpler: Value | None = None
+        match op:
+            case ops.Index():
+                op = replace(op, expression=self.facts.expand(op.expression, op.result.shape))
+                simpler = self._fold_index(op)
+            case ops.Elementwise():
+                simpler = self._fold_elementwise(op)
+            case ops.Reindex():
+                window = self.simplify_window(op.window)
+                op = replace(op, window=window, other=None if window.is_total else self.fill(op.other))
+                simpler = self._fold_reindex(op)
+            case ops.Reshape():
+                simpler = self._fold_reshape(op)
+            case ops.Reduce(combiner="max" | "min" | "and" | "or"):
+                if (small := self.compact(op.source)) is not op.source:
+                    simpler = self.reduce(op.combiner, small, op.axes if small.shape else ())
+            case ops.Dot():
+                op = replace(op, acc=self.fill(op.acc))
+        return self._share(op) if simpler is None else self.broadcast(simpler, op.result.shape)
+
+    def _share(self, op: Op) -> Value:
+        names: tuple[str, ...] = op.__match_args__
+        result, *fields = (getattr(op, name) for name in names)
+        assert isinstance(result, Value)
+        if isinstance(op, ops.Constant):
+            fields = [repr(op.value), math.copysign(1, op.value)]
+        key = (type(op), result.shape, result.dtype, *fields)
+        if key not in self._shared:
+            self.facts.set_in_scope(self._shared, key, result)
+            self.emit(op)
+        return self._shared[key]
+
+    def compact(self, value: Value) -> Value:
+        """The tile of which `value` is a stretch."""
+        op = self.facts.definitions.get(value)
+        return op.source if isinstance(op, ops.Reindex) and _is_stretch(op) else value
+
+    def fill(self, value: Value | None) -> Value | None:
+        """An optional operand that stretches, and is zero when absent."""
+        small = None if value is None else self.compact(value)
+        return None if small is None or _is_zero(self.facts.constant(small)) else small
+
+    # Windows.
+
+    def simplify_window(self, window: Window) -> Window:
+        """Turn as much of the mask as possible into guards, and drop those that always hold."""
+        facts, shape, mask = self.facts, window.shape, None
+        index = tuple(facts.expand(x, shape) for x in window.index)
+        guards = [facts.expand(x, shape) for x in window.guards]
+        if window.mask is not None:
+            found, others = facts.conjuncts(self.compact(window.mask))
+            guards += found
+            parts = [x if truth else self.apply("not", x) for x, truth in others if facts.decide(x) is not truth]
+            mask = self.compact(reduce(lambda a, b: self.apply("and", a, b), parts)) if parts else None
+        guards = [x for x in dict.fromkeys(map(tightened, guards)) if not facts.proves(x, shape)]
+        if any(facts.refutes(x, shape) for x in guards) or (mask is not None and facts.decide(mask) is False):
+            return Window(shape, index, (Affine.of(-1),))
+        for guard in guards[::-1] if len(guards) > 1 else ():
+            with facts.scope():
+                for other in guards:
+                    if other is not guard:
+                        facts.assume(other)
+                if facts.proves(guard, shape):
+                    guards.remove(guard)
+        return Window(shape, index, tuple(guards), mask)
+
+    def _fold_reindex(self, op: ops.Reindex) -> Value | None:
+        window, source = op.window, op.source
+        if is_empty(window):
+            return op.other or self.constant(0, source.dtype)
+        if window.is_total and window.shape == source.shape and window.index == lanes(source.shape):
+            return source
+        inner = self.facts.definitions.get(source)
+        if _is_stretch(op) and self.compact(source) is source:
+            return None
+        if isinstance(inner, ops.Reindex) and inner.window.is_total:
+            index = [x for outer in inner.window.index if (x := through(outer, window)) is not None]
+            if len(index) == len(inner.window.index):
+                return self.reindex(inner.source, replace(window, index=tuple(index)), op.other)
+        if not window.is_total:
+            return None
+        if isinstance(inner, ops.Index) and (seen := through(inner.expression, window)) is not None:
+            return self.index(seen, window.shape, source.dtype)
+        shape = tuple(n if any(x.varies_along(a) for x in window.index) else 1 for a, n in enumerate(window.shape))
+        if shape != window.shape:
+            return self.reindex(source, replace(window, shape=shape))
+        if isinstance(inner, ops.Load) and inner.window.mask is None and not is_gather(window):
+            return self.narrow_load(inner, window)
+        return None
+
+    def narrow_load(self, load: ops.Load, window: Window) -> Value | None:
+        """Load only a window of what `load` gave. That takes knowledge of memory, which a subclass has."""
+        return None
+
+    def _fold_reshape(self, op: ops.Reshape) -> Value | None:
+        source, shape = op.source, op.result.shape
+        if not (small := self.compact(source)).shape:
+            return small
+        if isinstance(inner := self.facts.definitions.get(source), ops.Reshape):
+            return self.reshape(inner.source, shape)
+        return (
+            self.reshape(source, shape) if [n for n in source.shape if n > 1] == [n for n in shape if n > 1] else None
+        )
+
+    # Arithmetic.
+
+    def _fold_index(self, op: ops.Index) -> Value | None:
+        expression, result = op.expression, op.result
+        if expression.is_constant:
+            lowest, highest = dtypes.limits(result.dtype)
+            wrapped = (expression.constant - lowest) % (highest - lowest + 1) + lowest
+            return self._define(ops.Constant, (), result.dtype, wrapped)
+        if (shape := extent(expression, result.shape)) != result.shape:
+            return self.index(expression, shape, result.dtype)
+        atom = expression.terms[0][0]
+        return (
+            atom if isinstance(atom, Value) and atom.dtype == result.dtype and expression == Affine.of(atom) else None
+        )
+
+    def _fold_elementwise(self, op: ops.Elementwise) -> Value | None:
+        facts, function, result = self.facts, op.function, op.result
+        operands = tuple(map(self.compact, op.operands))
+        if function in _COMMUTATIVE and facts.constant(operands[0]) is not None is facts.constant(operands[1]):
+            operands = operands[::-1]
+        if operands != op.operands:
+            shape = broadcast_shapes(*(x.shape for x in operands))
+            return self._define(ops.Elementwise, shape, result.dtype, function, operands)
+        constants = [facts.constant(x) for x in operands]
+        arrays = [numerics.from_scalar(c, x.dtype) for c, x in zip(constants, operands, strict=True) if c is not None]
+        if len(arrays) == len(operands):
+            folded = numerics.to_scalar(numerics.evaluate(function, arrays, result.dtype))
+            return self._define(ops.Constant, (), result.dtype, folded)
+        if function == "select":
+            return self._fold_select(*operands)
+        if result.dtype in INDEX_TYPES:
+            form = facts.exact(op)
+            # Arithmetic on tiles of data stays in its own type.
+            if form is not None and not any(value.shape for value in form.values):
+                return self.index(form, result.shape, result.dtype)
+        if function in ("convert", "bitcast"):
+            return self._fold_cast(op)
+        if result.dtype == dtypes.BOOL:
+            return self._fold_condition(op, constants[-1])
+        if dtypes.is_float(result.dtype):
+            keeps = {"mul": constants[-1] == 1, "div": constants[-1] == 1, "sub": _is_zero(constants[-1])}
+            return operands[0] if keeps.get(function) else None
+        return self._fold_integer(op, constants[-1])
+
+    def _fold_select(self, condition: Value, if_true: Value, if_false: Value) -> Value | None:
+        known = self.facts.decide(condition, depth=1)
+        if known is not None or if_true is if_false:
+            return if_true if known else if_false
+        if (positive := self.negated(condition)) is not None:
+            return self.select(positive, if_false, if_true)
+        if if_true.dtype == dtypes.BOOL and self.facts.constant(if_false) is False:
+            return self.apply("and", condition, if_true)
+        return None
+
+    def negated(self, condition: Value) -> Value | None:
+        op = self.facts.definitions.get(condition)
+        return op.operands[0] if isinstance(op, ops.Elementwise) and op.function == "not" else None
+
+    def _fold_cast(self, op: ops.Elementwise) -> Value | None:
+        (source,), dtype = op.operands, op.result.dtype
+        if source.dtype == dtype:
+            return source
+        inner = self.facts.definitions.get(source)
+        if isinstance(inner, ops.Elementwise) and inner.function == op.function:
+            first = inner.operands[0]
+            if op.function == "bitcast":
+                return self.bitcast(first, dtype)
+            if first.dtype == dtypes.BOOL or (dtype == first.dtype and source.dtype == dtypes.widened(dtype)):
+                return self.convert(first, dtype) if source.dtype in dtypes.COMPUTE else None
+        return self.apply("ne", source, 0) if dtype == dtypes.BOOL and source.dtype in INDEX_TYPES else None
+
+    def _fold_condition(self, op: ops.Elementwise, constant: Scalar | None) -> Value | None:
+        facts, function, (a, b) = self.facts, op.function, (op.operands[0], op.operands[-1])
+        if (known := facts.decide_op(op, op.result.shape)) is not None:
+            return self.constant(known, dtypes.BOOL)
+        if function == "not":
+            return self.negated(a)
+        if function in ("and", "or"):
+            neutral = function == "and"
+            return (
+                a
+                if a is b or facts.decide(b, depth=0) is neutral
+                else b
+                if facts.decide(a, depth=0) is neutral
+                else None
+            )
+        if a.dtype == dtypes.BOOL and constant is not None:
+            return a if constant == (function == "eq") else self.apply("not", a)
+        if (gap := facts.difference(op)) is None or len(gap.terms) == 0:
+            return None
+        atom, n = gap.terms[0]
+        flag = facts.definitions.get(atom) if len(gap.terms) == 1 and isinstance(atom, Value) else None
+        if isinstance(flag, ops.Elementwise) and flag.function == "convert" and flag.operands[0].dtype == dtypes.BOOL:
+            tests = {"eq": int.__eq__, "ne": int.__ne__}
+            when_set, when_clear = (tests.get(function, int.__ge__)(gap.constant + n * bit, 0) for bit in (1, 0))
+            if when_set != when_clear:
+                return flag.operands[0] if when_set else self.apply("not", flag.operands[0])
+        if op.result.shape or not facts.fits(gap, (), dtypes.INDEX) or not facts.fits(-gap, (), dtypes.INDEX):
+            return None
+        # In terms of exact expressions, a scalar comparison stays understood wherever it is moved.
+        zero = self.constant(0, dtypes.INDEX)
+        if function in ("lt", "le"):
+            function, operands = "le", (zero, self.index(tightened(gap)))
+        else:
+            operands = self.index(gap if n > 0 else -gap), zero
+        return self._share(replace(op, function=function, operands=operands))
+
+    def _fold_integer(self, op: ops.Elementwise, constant: Scalar | None) -> Value | None:
+        function, a, b = op.function, op.operands[0], op.operands[-1]
+        if function in ("min", "max"):
+            gap = self.facts.form(b) - self.facts.form(a)
+            for lesser, greater, excess in ((a, b, gap), (b, a, -gap)):
+                if self.facts.proves(excess, op.result.shape):
+                    return lesser if function == "min" else greater
+        if constant == 0 and function in ("add", "sub", "or", "xor", "shl", "shr", "sar"):
+            return a
+        return a if constant == 1 and function in ("mul", "div") else None
+
+
+def is_empty(window: Window) -> bool:
+    """Whether a simplified window is known to have no active lane."""
+    return any(guard.is_constant for guard in window.guards)
+
+
+def _is_stretch(op: ops.Reindex) -> bool:
+    source, window = op.source, op.window
+    if not window.is_total or not source.shape:
+        return window.is_total
+    same_rank = len(source.shape) == len(window.shape)
+    return same_rank and window.index == lanes(source.shape) and all(map(_stretches, source.shape, window.shape))
+
+
+def _stretches(size: int, target: int) -> bool:
+    return size in (1, target)
+
+
+def _is_zero(constant: Scalar | None) -> bool:
+    return constant is not None and constant == 0 and math.copysign(1, constant) > 0

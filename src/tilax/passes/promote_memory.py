@@ -1,0 +1,122 @@
+"""Keeping a window that a loop revisits in a carried value."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from tilax.analysis import effects
+from tilax.ir import Block, Buffer, Kernel, Op, Order, Value, Window, ops, traverse
+from tilax.ir.builder import like
+from tilax.passes.rewriter import Rewriter, holds_parallel_loop
+
+_Slot: TypeAlias = tuple[Buffer, Window]
+_WINDOWS = 16  # A buffer that is seen through more stays in memory.
+
+
+def promote_memory(kernel: Kernel) -> Kernel:
+    """Load a window before a loop or branch, carry it through, and store it afterwards. `simplify` tidies up.
+
+    Sound when the window does not move and every other access there to its buffer is disjoint from it. Memory that
+    other programs can see is promoted only where the loop was sure to write it, so that no race is added.
+    """
+    return _Promoter(kernel).run(kernel)
+
+
+class _Promoter(Rewriter):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__()
+        self._depths: dict[Buffer, int] = {}  # How many parallel loops lie around each allocation.
+        self._one_window = {
+            buffer for buffer, group in effects.accesses(kernel.body.ops).items() if len({x.window for x in group}) == 1
+        }
+
+    def rewrite(self, op: Op) -> None:
+        if isinstance(op, ops.Allocate):
+            self._depths[op.buffer] = self._depth()
+        slots = self._slots(op) if traverse.blocks(op) and not holds_parallel_loop(op) else []
+        if not slots:
+            return self.emit(op)
+        self.changed = True
+        # The accesses that move out may have relied on checks, or on the loop running at all.
+        runs = [op.upper - op.lower - 1] if isinstance(op, ops.For) else []
+        outside = {
+            (buffer, window): effects.with_guards(
+                window, [*effects.range_guards(window, buffer.shape), *([] if self._is_private(buffer) else runs)]
+            )
+            for buffer, window in slots
+        }
+        state = {slot: self.load(slot[0], window) for slot, window in outside.items()}
+        self._thread_op(op, state, {})
+        for slot, window in outside.items():
+            self.store(slot[0], window, state[slot])
+        return None
+
+    def _depth(self) -> int:
+        return sum(isinstance(op, ops.For) and op.order is Order.PARALLEL for op, _ in self.around)
+
+    def _is_private(self, buffer: Buffer) -> bool:
+        return self._depths.get(buffer) == self._depth()
+
+    def _slots(self, region: Op) -> list[_Slot]:
+        inner = effects.defined_in(region)
+        local = {op.buffer for op in traverse.walk(region) if isinstance(op, ops.Allocate)}
+        certain = set(region.body.ops if isinstance(region, ops.For) else ())
+        synchronises = effects.effects([region]).synchronises
+        slots = []
+        for buffer, group in effects.accesses([region]).items():
+            private, windows = self._is_private(buffer), dict.fromkeys(op.window for op in group)
+            if buffer in local or len(windows) > _WINDOWS or (synchronises and not private):
+                continue
+            if any(isinstance(op, ops.Atomic) or effects.synchronises(op) for op in group):
+                continue
+            for window in windows:
+                mine = [op for op in group if op.window == window]
+                stores = [op for op in mine if isinstance(op, ops.Store) and (private or op in certain)]
+                # A branch gains only if the scratch goes away, and a loop only if it reads what it wrote.
+                gains = (private and buffer in self._one_window) or (
+                    not isinstance(region, ops.If) and any(isinstance(op, ops.Load) for op in mine)
+                )
+                stays = inner.isdisjoint(effects.window_values(window)) and effects.is_injective(window)
+                others = (other for other in windows if other != window)
+                if stores and gains and stays and all(effects.are_disjoint(window, x, self.facts) for x in others):
+                    slots.append((buffer, window))
+        return slots
+
+    def _thread_op(self, op: Op, state: dict[_Slot, Value], renamed: dict[Value, Value]) -> None:
+        """Emit `op` with its accesses to the slots of `state` turned into values."""
+        if isinstance(op, ops.Load | ops.Store) and (slot := (op.buffer, op.window)) in state:
+            op = traverse.map_operands(op, lambda value: renamed.get(value, value))
+            if isinstance(op, ops.Store):
+                state[slot] = self.broadcast(op.value, op.window.shape)
+            else:
+                other = op.other or self.constant(0, op.buffer.dtype)
+                renamed[op.result] = self.select(self.active(op.window), state[slot], other)
+            return
+        op = traverse.map_operands(op, lambda value: renamed.get(value, value))
+        if not isinstance(op, ops.For | ops.While | ops.If):
+            return self.emit(op)
+        written = {(x.buffer, x.window) for x in traverse.walk(op) if isinstance(x, ops.Store)}
+        slots = [slot for slot in state if slot in written]
+        before = tuple(state[slot] for slot in slots)
+
+        def thread_block(block: Block) -> Block:
+            params = () if isinstance(op, ops.If) else like(before)
+            current = state | dict(zip(slots, params or before, strict=True))
+
+            def body(*_: Value) -> Sequence[Value]:
+                for inner in block.ops:
+                    with self.at(inner.loc):
+                        self._thread_op(inner, current, renamed)
+                return *(renamed.get(value, value) for value in block.yields), *(current[slot] for slot in slots)
+
+            with self.facts.inside(op, block):
+                return self.block((*block.params, *params), body)
+
+        after = like(before)
+        widened = replace(op, results=(*op.results, *after))
+        if not isinstance(widened, ops.If):
+            widened = replace(widened, inits=(*widened.inits, *before))
+        self.emit(traverse.map_blocks(widened, thread_block))
+        state.update(zip(slots, after, strict=True))

@@ -1,0 +1,58 @@
+"""Refusing, before launch, a kernel that is certain to index out of range."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from tilax.analysis.effects import effects
+from tilax.analysis.points import Points
+from tilax.errors import BoundsError
+from tilax.ir import Block, Kernel, Value, broadcast_shapes, numerics, ops, traverse
+
+
+def refuse_bad_accesses(kernel: Kernel) -> None:
+    """Raise `BoundsError` if a bounds check fails whatever the operands hold. The cost is bounded on any grid."""
+    definitions = traverse.definitions(kernel.body)
+
+    def visit(block: Block, points: Points, grid: tuple[Value, ...]) -> None:
+        for op in block.ops:
+            if isinstance(op, ops.Assert) and op.kind == "bounds":
+                _check(op, points, grid)
+            for inner in traverse.blocks(op):
+                if effects(inner.ops).asserts and (reached := points.enter(op, inner)).certain and reached.count:
+                    walks_grid = isinstance(op, ops.For) and op.grid_axis is not None
+                    visit(inner, reached, (*grid, inner.params[0]) if walks_grid else grid)
+
+    visit(kernel.body, Points(definitions), ())
+
+
+def _check(op: ops.Assert, points: Points, grid: tuple[Value, ...]) -> None:
+    shape = broadcast_shapes(*(value.shape for value in traverse.operands(op)))
+    holds = points.stretched(op.condition, shape)
+    where = np.array(True) if op.where is None else points.stretched(op.where, shape)
+    if holds is None or where is None or not (failed := where & ~holds).any():
+        return
+    place = np.unravel_index(np.argmax(failed), failed.shape)
+
+    def show(value: Value) -> str:
+        found = points.stretched(value, shape)
+        if found is None:
+            return "?"
+        return str(numerics.to_scalar(np.asarray(np.broadcast_to(found, (points.count, *shape))[place])))
+
+    cause = "".join(piece if isinstance(piece, str) else show(piece) for piece in op.cause)
+    if grid:
+        cause = f"{cause} This happens at grid point ({', '.join(map(show, grid))}).".lstrip()
+    raise BoundsError(op.summary, op.loc, cause=cause, fix=op.fix)
+
+
+def drop_asserts(kernel: Kernel) -> Kernel:
+    """Sound only if no mask has been dropped on the strength of an Assert."""
+
+    def visit(block: Block) -> Block:
+        kept = (traverse.map_blocks(op, visit) for op in block.ops if not isinstance(op, ops.Assert))
+        return replace(block, ops=tuple(kept))
+
+    return replace(kernel, body=visit(kernel.body))

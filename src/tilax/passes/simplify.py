@@ -1,0 +1,266 @@
+"""Folding, sharing and forwarding in one walk, followed by the removal of dead code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from tilax.analysis.effects import Effects, are_disjoint, effects, fills, is_injective
+from tilax.analysis.facts import INDEX_TYPES, Facts, through
+from tilax.ir import Affine, Block, Buffer, Kernel, Op, Shape, Value, Window, ops, traverse
+from tilax.ir.builder import like
+from tilax.ir.values import broadcast_shapes, stretches_to
+from tilax.passes.fold import Folder, is_empty
+from tilax.passes.remove_dead_code import remove_dead_code
+from tilax.passes.target import Target
+
+_ROUNDS = 4
+_WINDOWS_KEPT = 16  # For each buffer, so that long kernels take linear time.
+
+# What a load would give, by its window and its `other`. Under the key None is a scalar that fills the buffer.
+_Contents = dict[tuple[Window, Value | None] | None, Value]
+
+
+def simplify(kernel: Kernel, target: Target) -> Kernel:
+    """Simplify without moving any effect. An Assert is taken to hold afterwards only if the target can stop."""
+    for _ in range(_ROUNDS):
+        simplifier = _Simplifier(kernel, target)
+        kernel = remove_dead_code(replace(kernel, body=simplifier.visit_block(kernel.body)))
+        if not simplifier.again:
+            break
+    return kernel
+
+
+class _Simplifier(Folder):
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        super().__init__(Facts(trust_asserts=target.can_stop))
+        self.again = False  # Whether something was learnt too late for this round.
+        self._can_stop = target.can_stop
+        self._read_only = set(kernel.inputs) - set(kernel.outputs)
+        self._renamed: dict[Value, Value] = {}
+        self._memory: dict[Buffer, _Contents] = {}  # The inner tables are replaced, never changed.
+        self._checked: dict[Affine, tuple[Value, Shape]] = {}  # Guards, and the lanes where an Assert tested them.
+
+    def _new(self, value: Value) -> Value:
+        return self._renamed.get(value, value)
+
+    def _bind(self, old: Iterable[Value], new: Iterable[Value]) -> None:
+        self._renamed.update(zip(old, new, strict=True))
+
+    def visit_block(self, block: Block) -> Block:
+        return self.block(block.params, lambda *_: self._inline(block))
+
+    def _inline(self, block: Block) -> tuple[Value, ...]:
+        for op in block.ops:
+            self.loc = op.loc
+            self._visit(traverse.map_operands(op, self._new))
+        return tuple(map(self._new, block.yields))
+
+    def _visit(self, op: Op) -> None:
+        match op:
+            case ops.Load():
+                self._renamed[op.result] = self._load(op)
+            case ops.Store():
+                self._store(op)
+            case ops.Atomic():
+                self._forget(effects([op]))
+                self.emit(replace(op, window=self._access_window(op.window), value=self.compact(op.value)))
+            case ops.Allocate():
+                self.emit(op)
+                self._memory[op.buffer] = {None: self.constant(0, op.buffer.dtype)}
+            case ops.For():
+                self._for(op)
+            case ops.While():
+                if self.facts.decide(op.condition) is False:
+                    self._bind(op.results, op.inits)
+                else:
+                    self._loop(op)
+            case ops.If():
+                self._if(op)
+            case ops.Assert():
+                self._assert(op)
+            case ops.Print():
+                self.emit(op)
+            case _:
+                self._bind(traverse.results(op), [self.fold(op)])
+
+    # Checks.
+
+    def _assert(self, op: ops.Assert) -> None:
+        facts = self.facts
+        where = None if op.where is None or facts.decide(op.where) else op.where
+        if where is not None and facts.decide(where) is False:
+            return
+        with facts.scope():
+            if where is not None:
+                facts.suppose(where)
+            shape = broadcast_shapes(op.condition.shape, where.shape if where else ())
+            guards, others = facts.conjuncts(op.condition)
+            if all(facts.proves(x, shape) for x in guards) and all(facts.decide(x) is truth for x, truth in others):
+                return
+        self.emit(replace(op, where=where))
+        if where is not None and self._can_stop:
+            for guard in facts.implied(op.condition):
+                facts.set_in_scope(self._checked, guard, (where, shape))
+
+    def _access_window(self, window: Window) -> Window:
+        """Also drop what an earlier Assert checked in every lane that the rest of the window leaves active."""
+        window = self.simplify_window(window)
+        if window.is_total or not self._checked:
+            return window
+        for guard in window.guards:
+            rest = replace(window, guards=tuple(x for x in window.guards if x != guard))
+            if guard in self._checked and self._is_checked(guard, rest):
+                window = rest
+        return window
+
+    def _is_checked(self, guard: Affine, window: Window) -> bool:
+        where, shape = self._checked[guard]
+        if not stretches_to(shape, window.shape) or any(shape[axis] != window.shape[axis] for axis in guard.lanes):
+            return False
+        with self.facts.scope():
+            for other in window.guards:
+                self.facts.assume(other)
+            if window.mask is not None:
+                self.facts.suppose(window.mask)
+            return self.facts.decide(where, window.shape) is True
+
+    # Memory.
+
+    def _forget(self, done: Effects) -> None:
+        for buffer in set(self._memory) - self._read_only if done.synchronises else done.writes:
+            self._memory.pop(buffer, None)
+
+    def _remember(self, buffer: Buffer, contents: _Contents) -> None:
+        self._memory[buffer] = dict(list(contents.items())[-_WINDOWS_KEPT:])
+
+    def _load(self, op: ops.Load) -> Value:
+        window = self._access_window(op.window)
+        op = replace(op, window=window, other=None if window.is_total else self.fill(op.other))
+        if op.volatile:
+            self._forget(effects([op]))
+            self.emit(op)
+            return op.result
+        contents = self._memory.get(op.buffer, {})
+        if is_empty(window):
+            return self.broadcast(op.other or self.constant(0, op.buffer.dtype), window.shape)
+        known = contents.get((window, op.other)) or (contents.get(None) if window.is_total else None)
+        if known is not None:
+            return self.broadcast(known, window.shape)
+        self.emit(op)
+        self._remember(op.buffer, {**contents, (window, op.other): op.result})
+        return op.result
+
+    def narrow_load(self, load: ops.Load, window: Window) -> Value | None:
+        if load.volatile or (load.other is not None and load.other.shape):
+            return None
+        if load.buffer not in self._read_only and load.result not in self._memory.get(load.buffer, {}).values():
+            return None
+        # A transpose stays an op of its own, and so does a slice that moves, whose load may lie outside a loop.
+        order = [axis for x in window.index for axis in x.lanes]
+        if order != sorted(set(order)) or any(x.values for x in window.index):
+            return None
+        seen = [x for old in load.window.index + load.window.guards if (x := through(old, window)) is not None]
+        rank = len(load.window.index)
+        if len(seen) < rank + len(load.window.guards):
+            return None
+        narrow = Window(window.shape, tuple(seen[:rank]), tuple(seen[rank:]))
+        return self._load(replace(load, result=Value(window.shape, load.result.dtype), window=narrow))
+
+    def _store(self, op: ops.Store) -> None:
+        window, value = self._access_window(op.window), self.compact(op.value)
+        contents = self._memory.get(op.buffer, {})
+        if is_empty(window) or contents.get((window, None)) is value:
+            return
+        self.emit(replace(op, window=window, value=value))
+        contents = {key: old for key, old in contents.items() if key and are_disjoint(key[0], window, self.facts)}
+        if not value.shape and fills(window, op.buffer):
+            contents[None] = value
+        elif window.is_total and is_injective(window):
+            contents[window, None] = value
+        self._remember(op.buffer, contents)
+
+    # Control.
+
+    def _nested(self, op: Op, block: Block) -> Block:
+        memory = dict(self._memory)
+        with self.facts.inside(op, block):
+            block = self.visit_block(block)
+        self._memory, self.loc = memory, op.loc
+        return block
+
+    def _if(self, op: ops.If) -> None:
+        if (positive := self.negated(op.condition)) is not None:
+            op = replace(op, condition=positive, then=op.otherwise, otherwise=op.then)
+        if (known := self.facts.decide(op.condition)) is not None:
+            return self._bind(op.results, self._inline(op.then if known else op.otherwise))
+        then, otherwise = self._nested(op, op.then), self._nested(op, op.otherwise)
+        op = replace(op, then=then, otherwise=otherwise)
+        if not then.ops and not then.yields and otherwise.ops:
+            op = replace(op, condition=self.apply("not", op.condition), then=otherwise, otherwise=then)
+        self._forget(effects([op]))
+        self.emit(op)
+        for result, a, b in zip(op.results, then.yields, otherwise.yields, strict=True):
+            if a is b:
+                self._renamed[result] = a
+        return None
+
+    def _for(self, op: ops.For) -> None:
+        facts = self.facts
+        op = replace(op, lower=facts.expand(op.lower), upper=facts.expand(op.upper))
+        trips = op.upper - op.lower
+        if facts.proves(-trips):
+            self._bind(op.results, op.inits)
+        elif facts.proves(1 - trips):
+            self._bind(op.body.params, (self.index(op.lower), *op.inits))
+            once = replace(op.body, params=())
+            self._if(ops.If(op.results, self.holds(trips - 1), once, Block(yields=op.inits), loc=op.loc))
+        else:
+            self._loop(self._without_counters(op))
+
+    def _without_counters(self, op: ops.For) -> ops.For:
+        """Compute each carried integer that steps by a constant from the loop's counter instead."""
+        scalars = [n for n, init in enumerate(op.inits) if not init.shape and init.dtype in INDEX_TYPES]
+        if not scalars:
+            return op
+        definitions = {value: inner for inner in op.body.ops for value in traverse.results(inner)}
+        params, results, computed = list(op.body.params), list(op.results), []
+        for n in scalars:
+            param, init = op.carried[n], op.inits[n]
+            if step := self._step(param, definitions.get(op.body.yields[n]), definitions):
+                computed.append(ops.Index(param, (Affine.of(op.counter) - op.lower) * step + init, loc=op.loc))
+                trips = self.apply("max", self.index(op.upper - op.lower), 0)
+                self._renamed[op.results[n]] = self.index(Affine.of(trips) * step + init, (), init.dtype)
+                params[n + 1], results[n] = like([param, param])
+        body = Block(tuple(params), (*computed, *op.body.ops), op.body.yields)
+        return replace(op, results=tuple(results), body=body)
+
+    def _step(self, param: Value, update: Op | None, definitions: dict[Value, Op]) -> int | None:
+        if isinstance(update, ops.Index) and update.expression.terms == ((param, 1),):
+            return update.expression.constant
+        if isinstance(update, ops.Elementwise) and update.function in ("add", "sub") and update.operands[0] is param:
+            amount = update.operands[1]
+            definition = definitions.get(amount) or self.facts.definitions.get(self._new(amount))
+            if isinstance(definition, ops.Constant):
+                return int(definition.value) * (1 if update.function == "add" else -1)
+        return None
+
+    def _loop(self, op: ops.For | ops.While) -> None:
+        for result, param, init, following in _carries(op):
+            if following is param or self._new(following) is init:
+                self._renamed[param] = self._renamed[result] = init
+        self._forget(effects([op]))
+        op = replace(op, body=self._nested(op, op.body))
+        self.emit(op)
+        runs = isinstance(op, ops.For) and self.facts.proves(op.upper - op.lower - 1)
+        first: dict[tuple[Value, Value | None], Value] = {}
+        for result, param, init, following in reversed(_carries(op)):
+            if result not in self._renamed:
+                self.again |= following in (param, init)
+                self._renamed[result] = first.setdefault((following, None if runs else init), result)
+
+
+def _carries(op: ops.For | ops.While) -> Sequence[tuple[Value, Value, Value, Value]]:
+    """The result, parameter, first value and next value of each carry."""
+    following = op.body.yields[len(op.body.yields) - len(op.inits) :]
+    return list(zip(op.results, op.carried, op.inits, following, strict=True))
