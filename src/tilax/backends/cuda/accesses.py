@@ -1,0 +1,170 @@
+"""Accesses that the hardware lacks: ordered lanes, narrow and float atomics, and packed elements."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from tilax.backends.cuda.dialect import fold, from_word, rewrite, to_word, word_type
+from tilax.ir import Affine, Block, Buffer, Builder, Op, Value, Window, dtypes, lane, lanes, linearize, ops
+from tilax.ir.dtypes import UINT32
+
+
+def order_lanes(block: Block) -> Block:
+    """Where lanes may meet at one element and their order shows, let them take turns."""
+
+    def rule(b: Builder, op: Op) -> Value | tuple[Value, ...] | None:
+        if isinstance(op, ops.Access) and not op.buffer.size:
+            return () if isinstance(op, ops.Store) else _filled(b, op)
+        if not isinstance(op, ops.Store | ops.Atomic) or not (axes := _clashing_axes(op.window)):
+            return None
+        if isinstance(op, ops.Store):
+            # Most scatters never clash. If every lane reads its own value back, the order did not matter.
+            b.emit(op)
+            stored, wanted = to_word(b, b.load(op.buffer, op.window, op.value)), to_word(b, op.value)
+            b.branch(fold(b, "or", b.apply("ne", stored, wanted)), lambda: _in_turns(b, op, axes, op.window.guards))
+            return ()
+        if op.result is None and op.kind not in ("xchg", "cas"):
+            return None
+        return _in_turns(b, op, axes, op.window.guards)
+
+    return rewrite(block, rule)
+
+
+def _filled(b: Builder, op: ops.Load | ops.Atomic) -> Value:
+    other = op.other if isinstance(op, ops.Load) else None
+    return b.broadcast(other or b.constant(0, op.buffer.dtype), op.window.shape)
+
+
+def _clashing_axes(window: Window) -> list[int]:
+    """The axes of the tile along which two lanes may have the same index."""
+    unknown = {axis for axis, n in enumerate(window.shape) if n > 1}
+    for expression in window.index:
+        if any(value.size > 1 for value in expression.values):
+            continue
+        reach = 0
+        for step, axis in sorted((abs(n), axis) for axis, n in expression.lanes.items() if window.shape[axis] > 1):
+            if step <= reach:
+                break
+            reach += step * (window.shape[axis] - 1)
+        else:
+            unknown -= expression.lanes.keys()
+    return sorted(unknown)
+
+
+def _in_turns(b: Builder, op: ops.Store | ops.Atomic, axes: list[int], guards: tuple[Affine, ...]) -> tuple[Value, ...]:
+    """Repeat `op` for one position along `axes` at a time. Returns an atomic's old values."""
+    shape = op.window.shape
+    if not axes:
+        window = replace(op.window, guards=guards)
+        if isinstance(op, ops.Store):
+            b.emit(replace(op, window=window))
+            return ()
+        return (to_word(b, b.atomic(op.kind, op.buffer, window, op.value, op.expected)),)
+
+    def turn(at: Value, *found: Value) -> list[Value]:
+        old = _in_turns(b, op, axes[1:], (*guards, lane(axes[0]) - at, at - lane(axes[0])))
+        return [b.apply("or", x, y) for x, y in zip(found, old, strict=True)]
+
+    inits = [b.full(shape, 0, word_type(op.buffer.dtype))] if isinstance(op, ops.Atomic) else []
+    words = b.loop(0, shape[axes[0]], turn, inits)
+    outermost = len(guards) == len(op.window.guards)
+    return tuple(from_word(b, word, op.buffer.dtype) if outermost else word for word in words)
+
+
+def legalize_atomics(block: Block, capability: int) -> Block:
+    """Afterwards an atomic's last index counts words of its value's type, which may differ from the buffer's."""
+
+    def rule(b: Builder, op: Op) -> Value | None:
+        if not isinstance(op, ops.Atomic):
+            return None
+        dtype = op.buffer.dtype
+        adds_natively = dtype in (dtypes.FLOAT32, dtypes.FLOAT64, dtypes.FLOAT16) or (
+            dtype == dtypes.BFLOAT16 and capability >= 90
+        )
+        if dtype.itemsize >= 4 and op.kind in ("xchg", "cas"):
+            old = _on_words(b, op, op.window, to_word(b, op.value), op.expected and to_word(b, op.expected))
+            old = from_word(b, old, dtype)
+        elif (dtype.itemsize >= 4 and dtypes.is_integer(dtype)) or (op.kind == "add" and adds_natively):
+            b.emit(op)
+            if op.result is None:
+                return b.constant(0, dtype)
+            old = op.result
+        else:
+            old = _retry_until_swapped(b, op)
+        return old if op.window.is_total else b.select(b.active(op.window), old, b.constant(0, dtype))
+
+    return rewrite(block, rule)
+
+
+def _on_words(b: Builder, op: ops.Atomic, window: Window, value: Value, expected: Value | None) -> Value:
+    old = Value(window.shape, value.dtype)
+    b.emit(ops.Atomic(old, "xchg" if expected is None else "cas", op.buffer, window, value, expected))
+    return old
+
+
+def _retry_until_swapped(b: Builder, op: ops.Atomic) -> Value:
+    """Update the element inside the word that holds it, by compare-and-swap."""
+    dtype, shape, word = op.buffer.dtype, op.window.shape, word_type(op.buffer.dtype)
+    per_word, ones = word.itemsize // dtype.itemsize, 2 ** (8 * dtype.itemsize) - 1
+    element = b.index(linearize(op.window.index, op.buffer.shape), shape)
+    shift = b.convert(b.apply("mul", b.apply("and", element, per_word - 1), 8 * dtype.itemsize), word)
+    place = Affine.of(b.apply("sar", element, per_word.bit_length() - 1))
+    index = (*[Affine()] * (len(op.buffer.shape) - 1), place) if op.buffer.shape else ()
+
+    def updated(old: Value) -> Value:
+        if op.expected is not None:
+            return b.select(b.apply("eq", to_word(b, old), to_word(b, op.expected)), op.value, old)
+        return op.value if op.kind == "xchg" else b.apply(op.kind, old, op.value)
+
+    def extract(whole: Value) -> Value:
+        return from_word(b, b.apply("and", b.apply("shr", whole, shift), ones), dtype)
+
+    def attempt(waiting: Value, guess: Value) -> list[Value]:
+        change = b.apply("xor", b.apply("shr", guess, shift), to_word(b, updated(extract(guess))))
+        new = b.apply("xor", guess, b.apply("shl", b.apply("and", change, ones), shift))
+        found = _on_words(b, op, Window(shape, index, mask=waiting), new, guess)
+        waiting = b.apply("and", waiting, b.apply("ne", found, guess))
+        return [fold(b, "or", waiting), waiting, b.select(waiting, found, guess)]
+
+    inits = [b.broadcast(b.active(op.window), shape), b.full(shape, 0, word)]
+    return extract(b.loop_while(b.constant(True, dtypes.BOOL), attempt, inits)[1])
+
+
+def unpack_loads(block: Block, views: Mapping[Buffer, Buffer]) -> Block:
+    """Read packed operands through `views`, their flat arrays of bytes."""
+
+    def rule(b: Builder, op: Op) -> Value | None:
+        if not isinstance(op, ops.Load) or op.buffer not in views:
+            return None
+        window, width = op.window, dtypes.bits(op.buffer.dtype)
+        shape, per_byte = window.shape, 8 // width
+        offset = linearize(window.index, op.buffer.shape)
+        if (in_bytes := _whole_bytes(window, offset, per_byte)) is not None:
+            spread = (*in_bytes.shape, per_byte)
+            packed = b.reshape(b.convert(b.load(views[op.buffer], in_bytes), UINT32), (*in_bytes.shape, 1))
+            shifts = b.index(lanes(spread)[-1] * width, (*[1] * len(shape), per_byte), UINT32)
+            words = b.reshape(b.apply("shr", packed, shifts), shape)
+        else:
+            element = b.index(offset, shape)
+            byte = b.apply("sar", element, per_byte.bit_length() - 1)
+            packed = b.convert(b.load(views[op.buffer], replace(window, index=(Affine.of(byte),))), UINT32)
+            shifts = b.apply("mul", b.apply("and", b.convert(element, UINT32), per_byte - 1), width)
+            words = b.apply("shr", packed, shifts)
+        value = from_word(b, words, op.buffer.dtype)
+        return value if op.other is None else b.select(b.active(window), value, op.other)
+
+    return rewrite(block, rule)
+
+
+def _whole_bytes(window: Window, offset: Affine, per_byte: int) -> Window | None:
+    """The bytes under `window`, if each of its rows is a run of whole ones that are active or inactive as one."""
+    last = len(window.shape) - 1
+    if last < 0 or window.shape[last] < per_byte or window.shape[last].bit_count() != 1:
+        return None
+    start = offset - lane(last)
+    if start.varies_along(last) or any(n % per_byte for n in (start.constant, *(n for _, n in start.terms))):
+        return None
+    if (window.mask and window.mask.shape[-1:] > (1,)) or any(guard.varies_along(last) for guard in window.guards):
+        return None
+    shape = (*window.shape[:last], window.shape[last] // per_byte)
+    first = Affine(tuple((atom, n // per_byte) for atom, n in start.terms), start.constant // per_byte)
+    return replace(window, shape=shape, index=(first + lanes(shape)[last],))

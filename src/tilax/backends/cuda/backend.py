@@ -1,0 +1,157 @@
+"""Compiling a kernel for a GPU, and running the same source without one."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from tilax.backends.compiled import Compiled
+from tilax.backends.cuda.dialect import Descriptor
+from tilax.backends.cuda.lower import lower
+from tilax.backends.cuda.module import Function, Module
+from tilax.backends.cuda.printer import IMPORTS
+from tilax.backends.cuda.tiling import Tiling, tilings
+from tilax.errors import LimitError, SetupError
+from tilax.ir import Buffer, Kernel
+from tilax.ir.numerics import Array
+from tilax.passes import optimize
+from tilax.passes.target import Target
+from tilax.runtime import cuda as runtime
+from tilax.runtime import cuda_log
+
+if TYPE_CHECKING:
+    from tilax.backends.cuda.assemble import Binary
+
+OLDEST_CAPABILITY = 80
+_OLDEST_TRITON = (3, 6)
+_SHARED_KILOBYTES = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}  # For one program. Other GPUs have 99.
+
+# Triton's compiler and its interpreter both work by changing Triton's own modules.
+_triton_lock = threading.RLock()
+
+
+@dataclass(frozen=True, slots=True)
+class Built:
+    tiling: Tiling
+    module: Module
+    binaries: tuple[Binary, ...]
+
+    @property
+    def spilled_bytes(self) -> int:
+        return max((binary.spilled_bytes for binary in self.binaries), default=0)
+
+    @property
+    def shared_bytes(self) -> int:
+        return max((binary.shared_bytes for binary in self.binaries), default=0)
+
+
+def compile_kernel(kernel: Kernel, capability: int, *, checks: bool = False) -> Compiled:
+    """Compile for GPUs of compute capability `capability`, such as 90. With `checks`, a failed Assert raises."""
+    built = build(kernel, capability, checks=checks)
+    module = built.module
+    functions = [_packaged(*pair, module) for pair in zip(module.functions, built.binaries, strict=True)]
+    sites, log_words = (cuda_log.encode(module.log.sites), module.log.buffer.size) if module.log else (b"", 0)
+    buffers = module.slots[module.workspace] + bool(module.workspace.size)
+    payload = runtime.payload(capability, buffers, functions, module.steps, sites, 8 * log_words)
+    source = "\n\n".join([IMPORTS, *(function.source for function in module.functions)])
+    return Compiled(payload, source, built.tiling.kernel, module.workspace.size)
+
+
+def simulate(kernel: Kernel, *, checks: bool = False, capability: int = 90) -> Callable[[Sequence[Array]], list[Array]]:
+    """A function from inputs to outputs, which runs the source of the preferred tiling in Triton's interpreter."""
+    _require_triton()
+    from tilax.backends.cuda import simulator
+
+    tiling, module = next(_candidates(kernel, capability, checks))
+
+    def run(inputs: Sequence[Array]) -> list[Array]:
+        with _triton_lock:
+            return simulator.run(tiling.kernel, module, inputs)
+
+    return run
+
+
+def build(kernel: Kernel, capability: int, *, checks: bool = False) -> Built:
+    """The first tiling that fits in shared memory and in registers, or else the one that spills least."""
+    if capability < OLDEST_CAPABILITY:
+        raise SetupError(
+            f"This GPU, of compute capability {capability / 10}, is too old for Tilax.",
+            fix=f"Use one of capability {OLDEST_CAPABILITY / 10} (Ampere) or later, or set JAX_PLATFORMS=cpu.",
+        )
+    _require_triton()
+    from tilax.backends.cuda.assemble import assemble
+
+    def attempt(tiling: Tiling, module: Module) -> Built:
+        # A program that stops at a failed check must have no loads in flight for later iterations.
+        stages = 1 if module.log else tiling.num_stages
+        with _triton_lock:
+            return Built(
+                tiling, module, tuple(assemble(f, capability, tiling.num_warps, stages) for f in module.functions)
+            )
+
+    available = _SHARED_KILOBYTES.get(capability, 99) * 1024
+    spilling = []
+    for tiling, module in _candidates(kernel, capability, checks):
+        built = attempt(tiling, module)
+        if built.shared_bytes <= available:
+            if not built.spilled_bytes:
+                return built
+            spilling.append(built)
+    if spilling:
+        return min(spilling, key=lambda built: built.spilled_bytes)
+    built = attempt(replace(tiling, num_stages=1), lower(tiling.kernel, capability, descriptors=False))
+    if built.shared_bytes > available:
+        raise LimitError(
+            f"Kernel {kernel.name!r} needs {built.shared_bytes} bytes of shared memory, and this GPU has {available}.",
+            kernel.loc,
+            cause="Its largest values could not be cut into smaller pieces.",
+            fix="Use smaller blocks.",
+        )
+    return built
+
+
+def _candidates(kernel: Kernel, capability: int, checks: bool) -> Iterator[tuple[Tiling, Module]]:
+    """At least one tiling, with its source."""
+    target = Target(can_stop=checks)
+    refusals, found = [], False
+    for tiling in tilings(optimize(kernel, target), target, capability):
+        try:
+            module = lower(tiling.kernel, capability)
+        except LimitError as refusal:
+            refusals.append(refusal)
+        else:
+            found = True
+            yield tiling, module
+    if not found:
+        raise refusals[-1]
+
+
+def _require_triton() -> None:
+    fix = "Run `pip install 'tilax[cuda]'`."
+    try:
+        import triton
+    except ImportError as error:
+        raise SetupError("Tilax needs Triton to compile for a GPU.", cause=str(error), fix=fix) from None
+    if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+        needed = ".".join(map(str, _OLDEST_TRITON))
+        raise SetupError(f"Tilax needs Triton {needed} or later, and found {triton.__version__}.", fix=fix)
+
+
+def _packaged(function: Function, binary: Binary, module: Module) -> runtime.Function:
+    layouts, counters = iter(binary.tensor_maps), itertools.count()
+    parameters: list[runtime.Parameter] = []
+    for parameter in function.parameters:
+        if isinstance(parameter, Buffer):
+            parameters.append(runtime.Pointer(module.slots[parameter]))
+        elif isinstance(parameter, Descriptor):
+            layout = next(layouts)
+            slot, box = module.slots[parameter.buffer], tuple(layout["block_size"])
+            parameters.append(runtime.TensorMap(slot, layout["elem_size"], layout["swizzle"], parameter.shape, box))
+        else:
+            parameters.append(runtime.Counter(next(counters)))
+    return runtime.Function(
+        function.name, binary.cubin, function.programs, binary.threads, binary.shared_bytes, tuple(parameters)
+    )

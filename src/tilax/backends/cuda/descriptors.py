@@ -1,0 +1,115 @@
+"""Loads and stores of matrices through the copy engine (TMA), which Hopper and later GPUs have.
+
+The engine moves a box of a strided array, and clips it at the array's edges. That is an access's meaning when its
+window is a rectangle and each of its guards is one of those edges.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+
+from tilax.backends.cuda.dialect import Barrier, BoxLoad, BoxStore, Descriptor, padded, rewrite
+from tilax.backends.cuda.ranges import Ranges, fits
+from tilax.ir import Affine, Block, Buffer, Builder, Op, Value, Window, dtypes, lane, linearize, ops, traverse
+
+_ALIGNMENT = 16  # Bytes, for each row of the array and of a box.
+_LONGEST_SIDE = 256
+_MOST_DESCRIPTORS = 16  # Each takes about 200 bytes of a launch's 4 KB of parameters.
+
+
+def use_descriptors(block: Block, operands: Collection[Buffer], ranges: Ranges) -> Block:
+    """Only a launch that feeds the tensor cores gains: the engine works through shared memory, as they do.
+
+    It is not ordered with ordinary accesses, so it takes only operands that the launch never writes, or only
+    writes and never twice.
+    """
+    every = list(traverse.walk(block))
+    if not any(isinstance(op, ops.Dot) for op in every):
+        return block
+    written = {op.buffer for op in every if isinstance(op, ops.Store | ops.Atomic)}
+    ordered = {op.buffer for op in every if isinstance(op, ops.Load | ops.Atomic)}
+    ordered.update(buffer for op in every if isinstance(op, Barrier) for buffer in op.buffers)
+    definitions = traverse.definitions(block)
+    made: set[Descriptor] = set()
+
+    def rule(b: Builder, op: Op) -> Value | tuple[Value, ...] | None:
+        if not isinstance(op, ops.Load | ops.Store) or op.buffer not in operands:
+            return None
+        if op.buffer in (written if isinstance(op, ops.Load) else ordered):
+            return None
+        if isinstance(op, ops.Load) and (op.volatile or not _is_zero(op.other, definitions)):
+            return None
+        if (found := _match(op, ranges, definitions)) is None or len(made | {found[0]}) > _MOST_DESCRIPTORS:
+            return None
+        descriptor, start, axes = found
+        made.add(descriptor)
+        shape = op.window.shape
+        matrix = tuple(shape[axis] for axis in axes)
+        if isinstance(op, ops.Load):
+            box = Value(matrix, op.buffer.dtype)
+            b.emit(BoxLoad(box, descriptor, start))
+            return b.broadcast(box, shape, axes)
+        value = b.broadcast(op.value, shape)
+        if (shape, axes) != (matrix, (0, 1)):
+            index = tuple(lane(axes.index(axis)) if axis in axes else Affine() for axis in range(len(shape)))
+            value = b.reindex(value, Window(matrix, index))
+        b.emit(BoxStore(descriptor, start, value))
+        return ()
+
+    return rewrite(block, rule)
+
+
+def _is_zero(value: Value | None, definitions: Mapping[Value, Op]) -> bool:
+    op = definitions.get(value) if value else None
+    return value is None or (isinstance(op, ops.Constant) and op.value == 0 and math.copysign(1, op.value) > 0)
+
+
+def _match(
+    op: ops.Load | ops.Store, ranges: Ranges, definitions: Mapping[Value, Op]
+) -> tuple[Descriptor, tuple[Affine, ...], tuple[int, ...]] | None:
+    """The view and the start of the box, and the window's axes that walk its rows and columns."""
+    buffer, window = op.buffer, op.window
+    walked = [axis for axis, index in enumerate(window.index) if not index.is_scalar]
+    if window.mask or len(walked) != 2 or walked[1] != len(buffer.shape) - 1 or sum(n > 1 for n in window.shape) != 2:
+        return None
+    if buffer.dtype == dtypes.BOOL or dtypes.bits(buffer.dtype) < 8:
+        return None
+
+    # The view keeps the axis of the rows, and merges all those before it and all those after it.
+    groups = [slice(0, walked[0]), slice(walked[0], walked[0] + 1), slice(walked[0] + 1, None)]
+    groups = groups if math.prod(buffer.shape[groups[0]]) > 1 else groups[1:]
+    shape = tuple(math.prod(buffer.shape[group]) for group in groups)
+    index = [linearize(window.index[group], buffer.shape[group]) for group in groups]
+    start = tuple(expression.without_lanes() for expression in index)
+    if any(list(expression.lanes.values()) != [1] for expression in index[-2:]):
+        return None
+    axes = tuple(next(iter(expression.lanes)) for expression in index[-2:])
+    rows, columns = padded(tuple(window.shape[axis] for axis in axes))
+    if axes[0] == axes[1] or rows < 8 or max(rows, columns) > _LONGEST_SIDE or max(shape) >= 2**31:
+        return None
+
+    edges = {n - 1 - expression for n, expression in zip(shape, index, strict=True)}
+    if isinstance(op, ops.Load):
+        edges.update(index)
+    if not edges.issuperset(window.guards) or not all(expression.is_scalar for expression in start):
+        return None
+    if window.guards and not all(fits(ranges.span(expression), dtypes.INT32) for expression in start):
+        return None
+    if any(n * buffer.dtype.itemsize % _ALIGNMENT for n in (shape[-1], columns, _divisor(start[-1], definitions))):
+        return None
+    return Descriptor(buffer, shape, (*[1] * (len(shape) - 2), rows, columns)), start, axes
+
+
+def _divisor(expression: Affine, definitions: Mapping[Value, Op], depth: int = 4) -> int:
+    """A number that divides every value of a scalar expression."""
+
+    def of(value: Value) -> int:
+        match definitions.get(value) if depth else None:
+            case ops.Constant(value=constant):
+                return int(constant)
+            case ops.Index(expression=inner):
+                return _divisor(inner, definitions, depth - 1)
+            case ops.Elementwise(function="mul", operands=factors):
+                return math.prod(_divisor(Affine.of(x), definitions, depth - 1) for x in factors)
+        return 1
+
+    return math.gcd(expression.constant, *(expression.coefficient(x) * of(x) for x in expression.values))

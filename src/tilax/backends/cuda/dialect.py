@@ -1,0 +1,138 @@
+"""The ops that only a GPU has, and the helpers that this backend's rewrites share.
+
+Each rewrite takes a block and returns one that is nearer to what Triton can say. At the end every op is one
+line of Triton, and `convert`, `div` and the shifts have the machine's meaning rather than XLA's.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from tilax.ir import Affine, Block, Buffer, Builder, DType, Op, Shape, Value, dtypes, lanes, linearize, ops, traverse
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Barrier(Op):
+    """Wait until every thread of the program has made its earlier accesses."""
+
+    buffers: tuple[Buffer, ...]  # Those that would race without it.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Stop(Op):
+    """End this program."""
+
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Descriptor:
+    """A row-major view of an operand, from which the copy engine (TMA) moves boxes of one shape."""
+
+    buffer: Buffer
+    shape: Shape
+    box: Shape
+
+    @property
+    def strides(self) -> Shape:
+        return tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class BoxLoad(Op):
+    """The box at `start`, as a matrix. What lies outside the view reads as zero."""
+
+    result: Value
+    descriptor: Descriptor
+    start: tuple[Affine, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class BoxStore(Op):
+    descriptor: Descriptor
+    start: tuple[Affine, ...]
+    value: Value
+
+
+# Emits ops in place of the given one, and returns what stands for its results. None keeps the op.
+Rule: TypeAlias = Callable[[Builder, Op], Value | Sequence[Value] | None]
+
+
+def rewrite(block: Block, rule: Rule) -> Block:
+    """Apply `rule` to each op, inner blocks first. What it emits is not visited again."""
+    builder = Builder()
+    replaced: dict[Value, Value] = {}
+
+    def current(value: Value) -> Value:
+        return replaced.get(value, value)
+
+    def visit(old: Block) -> Block:
+        def body(*_: Value) -> list[Value]:
+            for original in old.ops:
+                op = traverse.map_blocks(traverse.map_operands(original, current), visit)
+                with builder.at(op.loc):
+                    new = rule(builder, op)
+                if new is None:
+                    builder.emit(op)
+                else:
+                    replaced.update(zip(traverse.results(op), [new] if isinstance(new, Value) else new, strict=False))
+            return list(map(current, old.yields))
+
+        return builder.block(old.params, body)
+
+    return visit(block)
+
+
+def drop_unused(block: Block) -> Block:
+    """Remove the pure ops and plain loads whose results nothing reads."""
+    used: set[Value] = set()
+
+    def sweep(old: Block) -> Block:
+        used.update(old.yields)
+        kept = []
+        for op in reversed(old.ops):
+            removable = isinstance(op, ops.PURE) or (isinstance(op, ops.Load) and not op.volatile)
+            if not removable or used.intersection(traverse.results(op)):
+                used.update(traverse.operands(op))
+                kept.append(traverse.map_blocks(op, sweep))
+        return replace(old, ops=tuple(reversed(kept)))
+
+    return sweep(block)
+
+
+def padded(shape: Shape) -> Shape:
+    """The shape in which Triton holds a tile."""
+    return tuple(1 << (n - 1).bit_length() for n in shape)
+
+
+def position(shape: Shape) -> Affine:
+    """Each lane's rank in row-major order."""
+    return linearize(lanes(shape), shape)
+
+
+def fold(b: Builder, combiner: ops.Combiner, x: Value) -> Value:
+    """Combine all lanes into a scalar."""
+    return b.reshape(b.reduce(combiner, x, range(len(x.shape))), ())
+
+
+def word_type(dtype: DType) -> DType:
+    return dtypes.UINT64 if dtypes.bits(dtype) == 64 else dtypes.UINT32
+
+
+def to_word(b: Builder, x: Value) -> Value:
+    """The bits of `x` in the low end of an unsigned integer. A signed integer's sign fills the rest."""
+    if dtypes.is_float(x.dtype):
+        x = b.bitcast(x, _pattern_type(x.dtype))
+    return b.convert(x, word_type(x.dtype))
+
+
+def from_word(b: Builder, word: Value, dtype: DType) -> Value:
+    if dtypes.is_float(dtype):
+        return b.bitcast(b.convert(word, _pattern_type(dtype)), dtype)
+    return b.convert(word, dtype)
+
+
+def _pattern_type(dtype: DType) -> DType:
+    width = dtypes.bits(dtype)
+    return dtypes.integer(width if width == 4 else max(8, width), signed=False)

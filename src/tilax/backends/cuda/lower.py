@@ -1,0 +1,96 @@
+"""From a tiled kernel to Triton source: this backend's rewrites, in order."""
+
+import math
+from dataclasses import replace
+
+from tilax.backends.cuda import accesses, launches, scratch
+from tilax.backends.cuda.barriers import insert_barriers, synchronises
+from tilax.backends.cuda.descriptors import use_descriptors
+from tilax.backends.cuda.dialect import drop_unused, padded
+from tilax.backends.cuda.dots import legalize_dots
+from tilax.backends.cuda.indices import clamp_guards, narrow_indices
+from tilax.backends.cuda.module import Module
+from tilax.backends.cuda.movement import legalize_movement
+from tilax.backends.cuda.numbers import legalize_numbers
+from tilax.backends.cuda.padding import mask_padding
+from tilax.backends.cuda.printer import Frame, print_function
+from tilax.backends.cuda.ranges import Ranges, Span
+from tilax.backends.cuda.reports import log_reports
+from tilax.errors import LimitError
+from tilax.ir import Block, Buffer, Kernel, Value, dtypes, ops, traverse
+
+_MOST_LANES = 2**20  # Triton's limit on a tile.
+_MOST_PROGRAMS = 2**31 - 1
+_RESIDENT_PROGRAMS = 1024  # Enough to fill any GPU. Programs that have scratch take their iterations in turn.
+_SCRATCH_BUDGET = 2**29  # Bytes. Fewer programs run, rather than take more.
+_MOST_WORKSPACE = 2**36
+
+
+def lower(kernel: Kernel, capability: int, *, descriptors: bool = True) -> Module:
+    body, log = log_reports(kernel.body)
+    schedule = launches.schedule(body)
+    shared, shared_bytes = scratch.lay_out([*([log.buffer] if log else []), *schedule.shared])
+    slots = {buffer: slot for slot, buffer in enumerate(kernel.inputs + kernel.outputs)}
+    packed = {buffer: _bytes_of(buffer) for buffer in slots if dtypes.bits(buffer.dtype) in (1, 2, 4)}
+    slots.update({view: slots[buffer] for buffer, view in packed.items()})
+
+    bodies, frames, size = [], [], shared_bytes
+    for launch in schedule.launches:
+        known = {x: (count.start, count.stop) for x, count in zip(launch.body.params, launch.counts, strict=True)}
+        body = _legalize_tiles(launch.body, capability, packed, known)
+        fence_atomics = synchronises(launch.body)
+        own, own_bytes = scratch.lay_out(op.buffer for op in traverse.walk(body) if isinstance(op, ops.Allocate))
+        programs, program = _count_programs(body, own_bytes, known), Value((), dtypes.INT32)
+        known[program] = 0, programs - 1
+        body = launches.distribute(body, program, programs)
+        body = drop_unused(narrow_indices(legalize_numbers(body, capability, known), known))
+        ranges = Ranges(body, known)
+        body = insert_barriers(body, ranges, fence_atomics=fence_atomics)
+        if descriptors and capability >= 90 and not fence_atomics:
+            body = drop_unused(use_descriptors(body, kernel.operands, ranges))
+        places = {buffer: (offset, 0) for buffer, offset in shared.items()}
+        places.update({buffer: (shared_bytes + offset, own_bytes) for buffer, offset in own.items()})
+        bodies.append(body)
+        frames.append(Frame(capability, program, programs, places, ranges, fence_atomics))
+        size = max(size, shared_bytes + programs * own_bytes)
+
+    if size > _MOST_WORKSPACE:
+        raise LimitError(
+            f"Kernel {kernel.name!r} needs {size >> 30} GiB of scratch on a GPU; the limit is {_MOST_WORKSPACE >> 30}.",
+            kernel.loc,
+            fix="Use smaller blocks or scratch shapes.",
+        )
+    workspace = Buffer("workspace", (size,), dtypes.UINT8)
+    slots[workspace] = len(kernel.inputs) + len(kernel.outputs)
+    functions = [print_function(kernel.name, n, body, frames[n], workspace) for n, body in enumerate(bodies)]
+    return Module(tuple(functions), schedule.steps, slots, workspace, log)
+
+
+def _bytes_of(buffer: Buffer) -> Buffer:
+    return replace(buffer, shape=(-(-buffer.size * dtypes.bits(buffer.dtype) // 8),), dtype=dtypes.UINT8)
+
+
+def _legalize_tiles(body: Block, capability: int, packed: dict[Buffer, Buffer], known: dict[Value, Span]) -> Block:
+    body = clamp_guards(scratch.zero_scratch(body), known)
+    body = legalize_dots(body, capability)
+    body = accesses.legalize_atomics(accesses.order_lanes(body), capability)
+    body = accesses.unpack_loads(body, packed)
+    body = mask_padding(legalize_movement(drop_unused(body)))
+    for op in traverse.walk(body):
+        shapes = [op.window.shape] if isinstance(op, ops.Access) else [x.shape for x in traverse.results(op)]
+        if large := [shape for shape in shapes if math.prod(padded(shape)) > _MOST_LANES]:
+            raise LimitError(
+                f"A value of shape {large[0]} is too large for one GPU program.",
+                op.loc,
+                cause=f"It could not be cut into pieces, and a program holds at most {_MOST_LANES} elements of a value.",
+                fix="Use smaller blocks.",
+            )
+    return body
+
+
+def _count_programs(body: Block, scratch_bytes: int, known: dict[Value, Span]) -> int:
+    iterations = launches.programs_loop(body).upper
+    if iterations.is_constant and not scratch_bytes and 0 < iterations.constant <= _MOST_PROGRAMS:
+        return iterations.constant
+    affordable = _SCRATCH_BUDGET // max(1, scratch_bytes)
+    return max(1, min(Ranges(body, known).span(iterations)[1], _RESIDENT_PROGRAMS, affordable))

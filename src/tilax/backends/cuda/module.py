@@ -1,0 +1,30 @@
+"""A kernel as Triton source, with all that it takes to launch it."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tilax.backends.cuda.dialect import Descriptor
+from tilax.backends.cuda.launches import Step
+from tilax.backends.cuda.reports import Log
+from tilax.ir import Buffer, Value
+
+# A pointer to a buffer, a descriptor, or a counter of the host's.
+Parameter: TypeAlias = Buffer | Descriptor | Value
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    name: str
+    source: str  # Without the imports.
+    parameters: tuple[Parameter, ...]
+    signature: tuple[str, ...]  # Each parameter's type, as Triton spells it.
+    programs: int
+
+
+@dataclass(frozen=True, slots=True)
+class Module:
+    functions: tuple[Function, ...]
+    steps: tuple[Step, ...]
+    slots: dict[Buffer, int]  # Where each buffer lies among the call's inputs, outputs and workspace.
+    workspace: Buffer
+    log: Log | None

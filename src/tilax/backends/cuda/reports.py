@@ -1,0 +1,87 @@
+"""Prints and failed asserts become records in a log, which the host reads once the launch is over."""
+
+from dataclasses import dataclass
+
+from tilax.backends.cuda.dialect import Stop, fold, position, rewrite, to_word
+from tilax.errors import report
+from tilax.ir import Affine, Block, Buffer, Builder, Op, Value, Window, broadcast_shapes, dtypes, ops, traverse
+from tilax.runtime import cuda_log
+from tilax.runtime.cuda_log import Field, Site
+
+
+@dataclass(frozen=True, slots=True)
+class Log:
+    buffer: Buffer
+    sites: tuple[Site, ...]
+
+
+def log_reports(block: Block) -> tuple[Block, Log | None]:
+    reports = [op for op in traverse.walk(block) if isinstance(op, ops.Print | ops.Assert)]
+    if not reports:
+        return block, None
+    prints = any(isinstance(op, ops.Print) for op in reports)
+    buffer = Buffer("log", (cuda_log.RECORDS + prints * cuda_log.RECORD_WORDS,), dtypes.UINT64)
+    sites: list[Site] = []
+
+    def rule(b: Builder, op: Op) -> tuple[Value, ...] | None:
+        if isinstance(op, ops.Print):
+            _record_line(b, buffer, len(sites), op)
+            sites.append(Site("print", _pieces(op.text, whole=True)))
+        elif isinstance(op, ops.Assert):
+            _record_fault(b, buffer, len(sites), op)
+            cause = ("\nCause: ", *_pieces(op.cause, whole=False)) if op.cause else ()
+            sites.append(Site(op.kind, (report(op.summary, op.loc), *cause, f"\nFix: {op.fix}" if op.fix else "")))
+        else:
+            return None
+        return ()
+
+    return rewrite(block, rule), Log(buffer, tuple(sites))
+
+
+def _pieces(text: ops.Text, *, whole: bool) -> tuple[str | Field, ...]:
+    return tuple(
+        piece if isinstance(piece, str) else Field(dtypes.widened(piece.dtype).name, piece.shape if whole else ())
+        for piece in text
+    )
+
+
+def _words(b: Builder, text: ops.Text) -> list[Value]:
+    values = (b.convert(piece, dtypes.widened(piece.dtype)) for piece in text if isinstance(piece, Value))
+    return [b.convert(to_word(b, value), dtypes.UINT64) for value in values]
+
+
+def _add(b: Builder, log: Buffer, word: int, amount: int) -> Value:
+    return b.atomic("add", log, Window((), (Affine.of(word),)), b.constant(amount, log.dtype))
+
+
+def _append(b: Builder, log: Buffer, start: Affine, site: int, words: list[Value]) -> None:
+    for value in (b.constant(site, log.dtype), *words):
+        index = start + position(value.shape)
+        b.store(log, Window(value.shape, (index,), (log.size - 1 - index,)), value)
+        start += value.size
+
+
+def _record_line(b: Builder, log: Buffer, site: int, op: ops.Print) -> None:
+    words = _words(b, op.text)
+    used = _add(b, log, cuda_log.USED, 1 + sum(value.size for value in words))
+    _append(b, log, Affine.of(b.apply("min", used, log.size)) + cuda_log.RECORDS, site, words)
+
+
+def _record_fault(b: Builder, log: Buffer, site: int, op: ops.Assert) -> None:
+    shape = broadcast_shapes(*(value.shape for value in traverse.operands(op)))
+    failed = b.apply("not", op.condition)
+    if op.where is not None:
+        failed = b.apply("and", failed, op.where)
+
+    def describe() -> None:
+        ranks = b.index(position(shape), shape, dtypes.INT32)
+        first = fold(b, "min", b.select(failed, ranks, b.constant(2**31 - 1, dtypes.INT32)))
+        chosen, nothing = b.apply("eq", ranks, first), b.constant(0, log.dtype)
+        words = [fold(b, "or", b.select(chosen, word, nothing)) for word in _words(b, op.cause)]
+        _append(b, log, Affine.of(cuda_log.FAULT), site, words)
+
+    def stop() -> None:
+        b.branch(b.apply("eq", _add(b, log, cuda_log.FAULTS, 1), 0), describe)
+        b.emit(Stop("a check failed"))
+
+    b.branch(fold(b, "or", failed), stop)

@@ -1,0 +1,52 @@
+"""Scratch lives in the workspace: one array in global memory, which XLA allocates with the call's results."""
+
+from collections.abc import Iterable, Sequence
+
+from tilax.backends.cuda.dialect import rewrite
+from tilax.ir import Affine, Block, Buffer, Builder, Op, Value, Window, lanes, ops
+
+_ALIGNMENT = 128
+_ZEROED_AT_ONCE = 4096
+
+
+def lay_out(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, int], int]:
+    """The offset of each buffer, and the bytes that they take in all. An element takes a byte or more."""
+    offsets, end = {}, 0
+    for buffer in buffers:
+        offsets[buffer] = end
+        end += -(-buffer.size * buffer.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+    return offsets, end
+
+
+def zero(b: Builder, buffer: Buffer) -> None:
+    """Clear `buffer`, a small tile at a time."""
+    room, reverse = _ZEROED_AT_ONCE, []
+    for n in reversed(buffer.shape):
+        reverse.append(min(n, room))
+        room = max(1, room >> (n - 1).bit_length())
+    shape = tuple(reversed(reverse))
+    nothing = b.constant(0, buffer.dtype)
+
+    def clear(index: Sequence[Affine]) -> None:
+        axis = len(index)
+        if axis == len(shape):
+            guards = tuple(n - 1 - i for i, n, step in zip(index, buffer.shape, shape, strict=True) if n % step)
+            b.store(buffer, Window(shape, tuple(index), guards), nothing)
+        elif shape[axis] == buffer.shape[axis]:
+            clear([*index, lanes(shape)[axis]])
+        else:
+            steps = -(-buffer.shape[axis] // shape[axis])
+            b.loop(0, steps, lambda i: clear([*index, lanes(shape)[axis] + Affine.of(i) * shape[axis]]))
+
+    clear([])
+
+
+def zero_scratch(block: Block) -> Block:
+    def rule(b: Builder, op: Op) -> tuple[Value, ...] | None:
+        if not isinstance(op, ops.Allocate) or not op.zeroed:
+            return None
+        b.emit(ops.Allocate(op.buffer, zeroed=False))
+        zero(b, op.buffer)
+        return ()
+
+    return rewrite(block, rule)

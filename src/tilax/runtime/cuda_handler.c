@@ -1,0 +1,288 @@
+/* The XLA FFI handler that launches Tilax's GPU kernels. It needs no CUDA toolkit, only the driver at run time. */
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdint.h>
+
+#include "ffi_support.h"
+
+/* The payload, as cuda.py writes it. Offsets count from its start. */
+
+#define MAGIC "TILAXGPU"
+enum { VERSION = 1, MAX_COUNTERS = 4, MAX_RANK = 3 };
+enum { POINTER, COUNTER, TENSOR_MAP };
+
+typedef struct {
+  char magic[8];
+  int64_t version;
+  unsigned char digest[32];
+  int64_t size, capability, buffers, functions, steps, sites, sites_size, log_bytes;
+} header;
+
+typedef struct {
+  int64_t name, cubin, cubin_size, programs, threads, shared_bytes, parameters, parameter_count;
+} function;
+
+typedef struct {
+  int64_t kind, slot, element_bytes, swizzle, rank, shape[MAX_RANK], box[MAX_RANK];
+} parameter;
+
+typedef struct {
+  int64_t function, counters[MAX_COUNTERS];
+} step;
+
+/* The driver. Every call returns 0 for success. */
+
+enum { CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76, MAX_DYNAMIC_SHARED_BYTES = 8, L2_PROMOTION_128_BYTES = 2 };
+enum { TYPE_UINT8 = 0, TYPE_UINT16 = 1, TYPE_UINT32 = 2, TYPE_UINT64 = 4 };
+
+typedef struct {
+  _Alignas(128) uint64_t opaque[16];
+} tensor_map;
+
+#define DRIVER_FUNCTIONS(X)                                                                                       \
+  X(cuGetErrorString, int, const char **)                                                                         \
+  X(cuStreamGetCtx, void *, void **)                                                                              \
+  X(cuCtxPushCurrent_v2, void *)                                                                                  \
+  X(cuCtxPopCurrent_v2, void **)                                                                                  \
+  X(cuCtxGetDevice, int *)                                                                                        \
+  X(cuDeviceGetAttribute, int *, int, int)                                                                        \
+  X(cuModuleLoadData, void **, const void *)                                                                      \
+  X(cuModuleGetFunction, void **, void *, const char *)                                                           \
+  X(cuFuncSetAttribute, void *, int, int)                                                                         \
+  X(cuTensorMapEncodeTiled, tensor_map *, int, uint32_t, void *, const uint64_t *, const uint64_t *,              \
+    const uint32_t *, const uint32_t *, int, int, int, int)                                                       \
+  X(cuLaunchKernel, void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **, \
+    void **)                                                                                                      \
+  X(cuMemsetD8Async, void *, unsigned char, size_t, void *)                                                       \
+  X(cuMemcpyDtoHAsync_v2, void *, void *, size_t, void *)                                                         \
+  X(cuStreamSynchronize, void *)
+
+#define DECLARE(name, ...) int (*name)(__VA_ARGS__);
+static struct {
+  DRIVER_FUNCTIONS(DECLARE)
+  char problem[512]; /* Empty once the driver is open. */
+} driver;
+
+static void open_driver(void) {
+  void *library = dlopen("libcuda.so.1", RTLD_NOW);
+#define FIND(name, ...) &&(*(void **)&driver.name = dlsym(library, #name))
+  if (!(library DRIVER_FUNCTIONS(FIND))) snprintf(driver.problem, sizeof driver.problem, "%s", dlerror());
+}
+
+static XLA_FFI_Error *driver_error(const XLA_FFI_CallFrame *frame, const char *call, int status) {
+  const char *text = NULL;
+  driver.cuGetErrorString(status, &text);
+  return tx_error(frame, XLA_FFI_Error_Code_INTERNAL, "Tilax's call to %s failed with CUDA error %d: %s.", call,
+                  status, text ? text : "unknown");
+}
+
+#define TRY(name, ...)                                     \
+  do {                                                     \
+    int status = driver.name(__VA_ARGS__);                 \
+    if (status) return driver_error(frame, #name, status); \
+  } while (0)
+
+/* Kernels that have been loaded. They stay for the life of the process, as a CUDA graph may refer to them. */
+
+typedef struct loaded {
+  struct loaded *next;
+  void *context;
+  unsigned char digest[32];
+  void *functions[];
+} loaded;
+
+static loaded *buckets[256];
+static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
+
+static function function_at(const char *payload, int64_t number) {
+  function found;
+  memcpy(&found, payload + sizeof(header) + number * sizeof found, sizeof found);
+  return found;
+}
+
+static XLA_FFI_Error *check_device(const XLA_FFI_CallFrame *frame, int64_t capability) {
+  int device, major, minor;
+  TRY(cuCtxGetDevice, &device);
+  TRY(cuDeviceGetAttribute, &major, CAPABILITY_MAJOR, device);
+  TRY(cuDeviceGetAttribute, &minor, CAPABILITY_MINOR, device);
+  /* From 9.0 on, Triton uses instructions that only that one architecture has. */
+  if (major * 10 + minor == capability || (capability < 90 && major == capability / 10 && minor > capability % 10))
+    return NULL;
+  return tx_error(frame, XLA_FFI_Error_Code_FAILED_PRECONDITION,
+                  "tilax.SetupError: This kernel was compiled for compute capability %d.%d, and this GPU has %d.%d.\n"
+                  "Fix: Trace or export the program again on the kind of GPU that will run it.",
+                  (int)capability / 10, (int)capability % 10, major, minor);
+}
+
+static XLA_FFI_Error *load_function(const XLA_FFI_CallFrame *frame, const char *payload, function f, void **entry) {
+  void *module, *aligned = malloc(f.cubin_size);
+  if (!aligned) return tx_error(frame, XLA_FFI_Error_Code_RESOURCE_EXHAUSTED, "Tilax ran out of memory.");
+  int loading_status = driver.cuModuleLoadData(&module, memcpy(aligned, payload + f.cubin, f.cubin_size));
+  free(aligned);
+  if (loading_status) return driver_error(frame, "cuModuleLoadData", loading_status);
+  TRY(cuModuleGetFunction, entry, module, payload + f.name);
+  TRY(cuFuncSetAttribute, *entry, MAX_DYNAMIC_SHARED_BYTES, (int)f.shared_bytes);
+  return NULL;
+}
+
+/* The caller holds `loading`. */
+static XLA_FFI_Error *find_or_load(const XLA_FFI_CallFrame *frame, const char *payload, const header *head,
+                                   void *context, const loaded **found) {
+  loaded **bucket = &buckets[head->digest[0]];
+  for (*found = *bucket; *found; *found = (*found)->next)
+    if ((*found)->context == context && !memcmp((*found)->digest, head->digest, sizeof head->digest)) return NULL;
+  loaded *fresh = malloc(sizeof *fresh + head->functions * sizeof(void *));
+  if (!fresh) return tx_error(frame, XLA_FFI_Error_Code_RESOURCE_EXHAUSTED, "Tilax ran out of memory.");
+  XLA_FFI_Error *error = check_device(frame, head->capability);
+  for (int64_t i = 0; !error && i < head->functions; i++)
+    error = load_function(frame, payload, function_at(payload, i), &fresh->functions[i]);
+  if (error) {
+    free(fresh);
+    return error;
+  }
+  fresh->next = *bucket;
+  fresh->context = context;
+  memcpy(fresh->digest, head->digest, sizeof head->digest);
+  *found = *bucket = fresh;
+  return NULL;
+}
+
+/* Launching. */
+
+typedef struct {
+  tensor_map map;
+  void *pointer;
+  int32_t shape[MAX_RANK];
+  int64_t strides[MAX_RANK];
+} argument;
+
+static XLA_FFI_Error *encode_map(const XLA_FFI_CallFrame *frame, const parameter *p, argument *out) {
+  uint64_t sizes[MAX_RANK], byte_strides[MAX_RANK];
+  uint32_t box[MAX_RANK], unit_steps[MAX_RANK] = {1, 1, 1};
+  int64_t stride = 1;
+  /* The driver lists axes innermost first. */
+  for (int64_t axis = p->rank - 1, reversed = 0; axis >= 0; axis--, reversed++) {
+    sizes[reversed] = out->shape[axis] = p->shape[axis];
+    box[reversed] = p->box[axis];
+    out->strides[axis] = stride;
+    stride *= p->shape[axis];
+    byte_strides[reversed] = stride * p->element_bytes;
+  }
+  /* A plain copy depends only on the size of an element. */
+  int64_t bytes = p->element_bytes;
+  int type = bytes == 1 ? TYPE_UINT8 : bytes == 2 ? TYPE_UINT16 : bytes == 4 ? TYPE_UINT32 : TYPE_UINT64;
+  TRY(cuTensorMapEncodeTiled, &out->map, type, p->rank, out->pointer, sizes, byte_strides, box, unit_steps, 0,
+      p->swizzle, L2_PROMOTION_128_BYTES, 0);
+  return NULL;
+}
+
+static XLA_FFI_Error *launch(const XLA_FFI_CallFrame *frame, const char *payload, step *s, void *entry, void *stream) {
+  function f = function_at(payload, s->function);
+  argument arguments[f.parameter_count + 1];
+  void *list[f.parameter_count * (1 + 2 * MAX_RANK) + 2], **next = list, *null = NULL;
+  for (int64_t i = 0; i < f.parameter_count; i++) {
+    parameter p;
+    memcpy(&p, payload + f.parameters + i * sizeof p, sizeof p);
+    if (p.kind == COUNTER) {
+      *next++ = &s->counters[p.slot];
+      continue;
+    }
+    argument *a = &arguments[i];
+    a->pointer = tx_buffer(frame, p.slot)->data;
+    if ((uintptr_t)a->pointer % 16)
+      return tx_error(frame, XLA_FFI_Error_Code_INVALID_ARGUMENT,
+                      "tilax.SetupError: Buffer %d of kernel %s is not aligned to 16 bytes.\n"
+                      "Fix: Copy the array with jnp.array before the call.",
+                      (int)p.slot, payload + f.name);
+    if (p.kind == POINTER) {
+      *next++ = &a->pointer;
+      continue;
+    }
+    XLA_FFI_Error *error = encode_map(frame, &p, a);
+    if (error) return error;
+    *next++ = &a->map;
+    for (int64_t axis = 0; axis < p.rank; axis++) *next++ = &a->shape[axis];
+    for (int64_t axis = 0; axis < p.rank; axis++) *next++ = &a->strides[axis];
+  }
+  /* Triton ends every list with two pointers to scratch of its own, which these kernels do not use. */
+  *next++ = &null;
+  *next++ = &null;
+  TRY(cuLaunchKernel, entry, f.programs, 1, 1, f.threads, 1, 1, f.shared_bytes, stream, list, NULL);
+  return NULL;
+}
+
+/* Prints what a log holds. If it holds a fault, describes that in `message` and returns nonzero. */
+typedef int replay_function(const char *sites, const void *log, int64_t log_bytes, char *message, int64_t capacity);
+static replay_function *replay;
+
+void tx_cuda_set_replay(replay_function *callback) { replay = callback; }
+
+static XLA_FFI_Error *launch_and_report(const XLA_FFI_CallFrame *frame, const char *payload, const header *head,
+                                        step *s, void *entry, void *stream, void *copy) {
+  void *log = tx_buffer(frame, head->buffers - 1)->data;
+  TRY(cuMemsetD8Async, log, 0, 2 * sizeof(uint64_t), stream); /* The log's two counts. */
+  XLA_FFI_Error *error = launch(frame, payload, s, entry, stream);
+  if (error) return error;
+  TRY(cuMemcpyDtoHAsync_v2, copy, log, head->log_bytes, stream);
+  TRY(cuStreamSynchronize, stream);
+  char message[16384];
+  if (!replay(payload + head->sites, copy, head->log_bytes, message, sizeof message)) return NULL;
+  return tx_error(frame, XLA_FFI_Error_Code_INVALID_ARGUMENT, "%s", message);
+}
+
+static XLA_FFI_Error *run_steps(const XLA_FFI_CallFrame *frame, const char *payload, const header *head, void *context,
+                                void *stream) {
+  const loaded *kernel;
+  pthread_mutex_lock(&loading);
+  XLA_FFI_Error *error = find_or_load(frame, payload, head, context, &kernel);
+  pthread_mutex_unlock(&loading);
+  if (error) return error;
+  void *copy = NULL;
+  if (head->log_bytes && !(copy = malloc(head->log_bytes)))
+    return tx_error(frame, XLA_FFI_Error_Code_RESOURCE_EXHAUSTED, "Tilax ran out of memory.");
+  const char *steps = payload + sizeof *head + head->functions * sizeof(function);
+  for (int64_t i = 0; !error && i < head->steps; i++) {
+    step s;
+    memcpy(&s, steps + i * sizeof s, sizeof s);
+    void *entry = kernel->functions[s.function];
+    error = copy ? launch_and_report(frame, payload, head, &s, entry, stream, copy)
+                 : launch(frame, payload, &s, entry, stream);
+  }
+  free(copy);
+  return error;
+}
+
+static XLA_FFI_Error *handle(XLA_FFI_CallFrame *frame, bool synchronous) {
+  if (tx_answer_metadata(frame, synchronous ? 0 : XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE)) return NULL;
+  XLA_FFI_ByteSpan payload = tx_payload(frame);
+  header head = {0};
+  if (payload.len >= sizeof head) memcpy(&head, payload.ptr, sizeof head);
+  if (memcmp(head.magic, MAGIC, sizeof head.magic) || head.version != VERSION || head.size != (int64_t)payload.len ||
+      head.buffers != tx_buffer_count(frame) || (head.log_bytes && !synchronous))
+    return tx_error(frame, XLA_FFI_Error_Code_INVALID_ARGUMENT,
+                    "tilax.SetupError: This kernel is damaged, or was compiled by another version of Tilax.\n"
+                    "Fix: Trace or export the program again with this version.");
+
+  static pthread_once_t opened = PTHREAD_ONCE_INIT;
+  pthread_once(&opened, open_driver);
+  if (*driver.problem)
+    return tx_error(frame, XLA_FFI_Error_Code_FAILED_PRECONDITION,
+                    "tilax.SetupError: Tilax could not use NVIDIA's driver.\nCause: %s\n"
+                    "Fix: Install a driver for CUDA 12 or later, with libcuda.so.1 on the library path.",
+                    driver.problem);
+
+  XLA_FFI_Stream_Get_Args asked = {.struct_size = XLA_FFI_Stream_Get_Args_STRUCT_SIZE, .ctx = frame->ctx};
+  XLA_FFI_Error *error = frame->api->XLA_FFI_Stream_Get(&asked);
+  if (error) return error;
+  void *context;
+  TRY(cuStreamGetCtx, asked.stream, &context);
+  TRY(cuCtxPushCurrent_v2, context);
+  error = run_steps(frame, payload.ptr, &head, context, asked.stream);
+  driver.cuCtxPopCurrent_v2(&context);
+  return error;
+}
+
+XLA_FFI_Error *tx_cuda(XLA_FFI_CallFrame *frame) { return handle(frame, false); }
+
+/* For kernels that print or check. It waits for the GPU, so XLA must not capture it in a CUDA graph. */
+XLA_FFI_Error *tx_cuda_synchronous(XLA_FFI_CallFrame *frame) { return handle(frame, true); }
