@@ -33,6 +33,9 @@ from tilax.language.specs import (
     squeezed,
 )
 
+# isort: split
+from tilax import ops, tpu, triton  # These are built on the names above.
+
 __all__ = [
     "ANY",
     "HOST",
@@ -67,6 +70,7 @@ __all__ = [
     "next_power_of_2",
     "no_block_spec",
     "num_programs",
+    "ops",
     "pallas_call",
     "pallas_call_p",
     "program_id",
@@ -75,5 +79,7 @@ __all__ = [
     "store",
     "strides_from_shape",
     "swap",
+    "tpu",
+    "triton",
     "when",
 ]

@@ -23,7 +23,8 @@ class _Alias(ModuleType):
         super().__init__(name, package.__doc__)
         self.__spec__ = importlib.machinery.ModuleSpec(name, None, is_package=True)
         self.__path__ = []
-        vars(self).update({public: getattr(package, public) for public in package.__all__}, __all__=package.__all__)
+        names = [public for public in package.__all__ if public != "ops"]  # Under Pallas's name, those are JAX's.
+        vars(self).update({public: getattr(package, public) for public in names}, __all__=names)
 
 
 def install() -> bool:

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.extend.core
-from jax._src import hardware_utils, xla_bridge
+from jax._src import hardware_utils, util, xla_bridge
 from jax._src.config import _check_vma
 from jax._src.effects import custom_derivatives_allowed_effects, remat_allowed_effects
 from jax._src.state.types import ReadEffect, WriteEffect
@@ -87,6 +87,11 @@ def is_ref(x: Any) -> bool:
 # Lowering.
 
 
+def cache(size: int) -> Callable[[Callable[..., Any]], Any]:
+    """Like `functools.lru_cache`, but `jax.clear_caches()` empties it."""
+    return util.cache(size, trace_context_in_key=False)
+
+
 def emit_callback(ctx: LoweringContext, function: Callable[..., Any], operands: Sequence[Any]) -> Sequence[Any]:
     """Call `function` on the host, with NumPy arrays."""
     results, _, _ = mlir.emit_python_callback(
@@ -120,6 +125,11 @@ _TILAX_FOLDER = os.path.dirname(__file__)
 _KERNEL_FOLDERS = (os.path.join(JAX_FOLDER, "experimental", "pallas", "ops"), os.path.join(_TILAX_FOLDER, "ops"))
 
 
+def _is_user_code(code: CodeType) -> bool:
+    is_generated = code.co_filename == "<string>" and code.co_name == "__init__"  # By `dataclasses`.
+    return not is_generated and _is_user_file(code.co_filename)
+
+
 @functools.cache
 def _is_user_file(path: str) -> bool:
     if path.startswith(_KERNEL_FOLDERS):
@@ -141,7 +151,7 @@ def _locate(frame: Frame, caller: Location | None = None) -> Location:
 
 
 def _innermost(frames: Iterable[Frame]) -> Location | None:
-    return next((_locate(frame) for frame in frames if _is_user_file(frame[0].co_filename)), None)
+    return next((_locate(frame) for frame in frames if _is_user_code(frame[0])), None)
 
 
 def equation_location(eqn: Eqn, enclosing: Location | None) -> Location | None:
@@ -149,7 +159,7 @@ def equation_location(eqn: Eqn, enclosing: Location | None) -> Location | None:
     traceback = eqn.source_info.traceback
     frames = []
     for code, offset in zip(*traceback.raw_frames(), strict=True) if traceback else ():
-        if _is_user_file(code.co_filename):
+        if _is_user_code(code):
             frames.append((code, offset))
         elif code.co_name.startswith("trace_to_jaxpr"):
             break
@@ -182,6 +192,6 @@ def function_location(function: Any) -> Location | None:
     while not hasattr(function, "__code__") and hasattr(function, "func"):
         function = function.func
     code = getattr(function, "__code__", None)
-    if code is None or not _is_user_file(code.co_filename):
+    if code is None or not _is_user_code(code):
         return None
     return Location(code.co_filename, code.co_firstlineno, code.co_name)

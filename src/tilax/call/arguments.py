@@ -53,11 +53,11 @@ def parse_grid(grid: Any, params: CompilerParams | None) -> tuple[tuple[Axis, ..
 
 def match_specs(argument: str, specs: Any, values: Any, loc: Location | None) -> list[BlockSpec]:
     """One spec for each leaf of `values`."""
-    tree = jax.tree.structure(values)
+    tree: Any = jax.tree.structure(values)
     if specs is no_block_spec:
         return [BlockSpec()] * tree.num_leaves
     leaves, given = jax.tree.flatten(tuple(specs) if isinstance(specs, list) else specs)
-    if given != tree:
+    if tree != given:
         subject = "the arguments" if argument == "in_specs" else "out_shape"
         raise SpecError(
             f"{argument} does not match {subject}.",

@@ -83,7 +83,7 @@ def register_handlers(platform: str) -> None:
         jax.ffi.register_ffi_target(target, capsule, platform="CUDA" if platform == "cuda" else platform)
 
 
-@functools.lru_cache(maxsize=256)
+@_jax.cache(256)
 def _compile(prepared: Launch, capability: int | None) -> Compiled:
     if capability is None:
         from tilax.backends import cpu
@@ -184,11 +184,13 @@ def _viewed(x: Any, like: Any) -> np.ndarray:
     return np.ascontiguousarray(x).reshape(-1).view(like.dtype).reshape(like.shape)
 
 
-@functools.lru_cache(maxsize=256)
+@_jax.cache(256)
 def _interpreter(prepared: Launch, backend: str) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
     if backend == "interpreter":
         from tilax.backends.interpreter import interpret
+        from tilax.passes import refuse_bad_accesses
 
+        refuse_bad_accesses(prepared.kernel)
         return functools.partial(interpret, prepared.kernel)
     from tilax.backends.cuda import simulate
 

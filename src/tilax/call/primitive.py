@@ -3,7 +3,6 @@
 Its parameters are `program`, which transformations rewrite, and `backend`. It lowers to a launch of the program's IR.
 """
 
-import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -52,7 +51,7 @@ def _result_types(*operands: _jax.Aval, program: Program, backend: str) -> tuple
     } if is_kept else set()
 
 
-@functools.lru_cache(maxsize=1024)
+@_jax.cache(1024)
 def _jitted(prepared: Launch, backend: str) -> Callable[..., Any]:
     """Launches compare by content, so code that builds the same call again and again compiles it once."""
     return jax.jit(lambda *operands: launch(prepared, backend, operands))

@@ -41,7 +41,7 @@ class Request:
 
 
 def trace_program(request: Request, args: tuple[Any, ...]) -> tuple[Program, list[Any]]:
-    """Also returns the Refs that the kernel closes over. Each is one more aliased input and output, after the others."""
+    """Also returns the Refs that the kernel closes over. Each adds an aliased input and output, at the end."""
     spec, outputs, loc = request.spec, request.outputs, request.loc
     split = getattr(spec, "num_scalar_prefetch", 0)
     _check_outputs(outputs, loc)
@@ -91,7 +91,7 @@ class _Tracer:
 
     def __init__(self, grid: tuple[Axis, ...], prefetched: tuple[Any, ...]) -> None:
         self.grid = grid
-        self.prefetched, self.prefetch_tree = jax.tree.flatten(prefetched)
+        self.prefetched = prefetched
         self.index_maps: dict[tuple[int, int], _jax.ClosedJaxpr] = {}
 
     def trace(self, function: Callable[..., Any], avals: Sequence[_jax.Aval]) -> _jax.ClosedJaxpr:
@@ -111,7 +111,7 @@ class _Tracer:
         return replace(operand, index_map=self.index_maps[key])
 
     def _index_map(self, operand: Operand, function: Callable[..., Any]) -> _jax.ClosedJaxpr:
-        rank, count = len(self.grid), len(self.prefetch_tree.children())
+        rank, count = len(self.grid), len(self.prefetched)
         subject = f"The index_map of {operand.name}"
         if problem := _call_problem(function, [None] * (rank + count), {}):
             raise SpecError(
@@ -122,7 +122,7 @@ class _Tracer:
             )
 
         def flat(*args: Any) -> list[Any]:
-            result = function(*args[:rank], *jax.tree.unflatten(self.prefetch_tree, args[rank:]))
+            result = function(*args[:rank], *jax.tree.unflatten(jax.tree.structure(self.prefetched), args[rank:]))
             entries = list(result) if isinstance(result, tuple | list) else [result]
             if len(entries) != len(operand.shape):
                 raise SpecError(
@@ -144,7 +144,7 @@ class _Tracer:
                     )
             return entries
 
-        refs = [ref_type(x.shape, x.dtype, TpuMemorySpace.SMEM) for x in self.prefetched]
+        refs = [ref_type(x.shape, x.dtype, TpuMemorySpace.SMEM) for x in jax.tree.leaves(self.prefetched)]
         jaxpr = self.trace(flat, [*[array_type((), np.int32)] * rank, *refs])
         if jaxpr.consts:
             raise _capture_error(subject, jaxpr, 0, operand.loc, "Pass it through pltpu.PrefetchScalarGridSpec.")

@@ -63,7 +63,7 @@ def rule(names: str, *, kinds: Sequence[Kind] = ("plain",), compact: bool = Fals
 
 
 def expansion(names: str, *, kinds: Sequence[Kind] = ("plain",)) -> Callable[[F], F]:
-    """Register a rule written in JAX: `function(*arrays, **params)` is traced, and converted in the equation's place."""
+    """Register a rule written in JAX: `function(*arrays, **params)` is traced, and converted in its place."""
 
     def register(function: F) -> F:
         @rule(names, kinds=kinds, compact=True)

@@ -50,7 +50,7 @@ def plan_staging(program: Program) -> Plan:
             depth = next((k for k, axis in enumerate(program.grid) if not axis.parallel), len(program.grid))
             stages[n] = Stage(0 if n in aliased else depth, moves=False)
             return
-        depth, moves = use.lifetime(n, prefetch_changes=any(k in stages for k in range(program.num_prefetch)))
+        depth, moves = use.lifetime(n)
         stages[n] = Stage(depth, moves, writes_back, writes_back and (writes_through or moves))
 
     for n in range(len(program.inputs)):
@@ -58,7 +58,7 @@ def plan_staging(program: Program) -> Plan:
             if n in use.written:
                 stage(n)
         elif n in use.read and aliased[n] in use.written and use.is_snapshot(n):
-            depth, _ = use.lifetime(n, prefetch_changes=True)
+            depth, _ = use.lifetime(n)
             is_fresh = n >= program.num_prefetch and all(axis.size == 1 for axis in program.grid[depth:])
             if not is_fresh or use.reads_after_write(n, aliased[n]):
                 stage(n)
@@ -108,12 +108,12 @@ class _Use:
             return False
         return first.index_map is second.index_map or self._entries(first) == self._entries(second)
 
-    def lifetime(self, n: int, *, prefetch_changes: bool) -> tuple[int, bool]:
+    def lifetime(self, n: int) -> tuple[int, bool]:
         """The depth of the innermost loop whose every pass has a new block, and whether the block moves further in."""
         grid, ids = self.program.grid, self.cx.point.ids
         index_map = self._index_map(self.program.operands[n])
         free = traverse.free_values(index_map)
-        is_volatile = prefetch_changes and bool(_accessed(index_map, ops.Load))
+        is_volatile = any(self.refs[k].buffer in _accessed(index_map, ops.Load) for k in self.written)
         followed = {self._without_offset(entry) for entry in index_map.yields}
         depth, is_separate = 0, True
         for k, axis in enumerate(grid):

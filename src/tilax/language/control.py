@@ -13,7 +13,7 @@ from tilax import _jax
 from tilax.errors import SpecError
 
 
-def when(condition: ArrayLike) -> Callable[[Callable[[], None]], None]:
+def when(condition: ArrayLike) -> Callable[[Callable[[], object]], None]:
     """Run the decorated function on the spot, if the scalar `condition` is nonzero."""
     if np.ndim(condition):
         raise SpecError(
@@ -23,7 +23,7 @@ def when(condition: ArrayLike) -> Callable[[Callable[[], None]], None]:
             fix="Reduce it with jnp.any or jnp.all, or choose between elements with jnp.where.",
         )
 
-    def run(body: Callable[[], None]) -> None:
+    def run(body: Callable[[], object]) -> None:
         def branch() -> None:
             if body() is not None:
                 raise SpecError(
@@ -61,7 +61,8 @@ def loop(
             return None
 
         if is_static and step == 1:
-            return lax.fori_loop(*_of_one_type(lower, upper), advance, init_carry, unroll=unroll)
+            start, stop = _of_one_type(lower, upper)
+            return lax.fori_loop(start, stop, advance, init_carry, unroll=unroll)
         trips = _trip_count(lower, upper, step)
         return lax.fori_loop(0, trips, lambda n, carry: advance(lower + n * step, carry), init_carry, unroll=unroll)
 

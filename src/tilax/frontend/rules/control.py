@@ -50,9 +50,9 @@ def _cond(cx: Converter, eq: Equation, index: Value, *operands: Item) -> list[Ar
 
     # `lax.cond` turns its predicate into an index, and `lax.switch` has clamped its own.
     source = cx.definitions.get(index)
-    if isinstance(source, ops.Elementwise) and source.function == "convert" and len(branches) == 2:
-        if source.operands[0].dtype == dtypes.BOOL:
-            return assemble(eq.outputs, cx.branch(source.operands[0], lambda: run(1), lambda: run(0)))
+    predicate = source.operands[0] if isinstance(source, ops.Elementwise) and source.function == "convert" else index
+    if predicate.dtype == dtypes.BOOL and len(branches) == 2:
+        return assemble(eq.outputs, cx.branch(predicate, lambda: run(1), lambda: run(0)))
     return assemble(eq.outputs, choose(0, len(branches) - 1))
 
 

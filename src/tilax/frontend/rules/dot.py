@@ -4,12 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from jax import lax
 
 from tilax.frontend.converter import Converter, Equation, rule
 from tilax.frontend.values import Array
 from tilax.ir import DType, Value, dtypes, ops
+
+_HALVES = {"BF16": dtypes.BFLOAT16, "F16": dtypes.FLOAT16}
 
 
 @rule("dot_general")
@@ -61,8 +62,8 @@ def _precision(given: Any) -> tuple[ops.Precision, DType | None]:
     if isinstance(given, lax.DotAlgorithmPreset):
         if given is lax.DotAlgorithmPreset.TF32_TF32_F32:
             return "high", None
-        is_one_pass = given.name.startswith(("BF16_BF16", "F16_F16")) and "_X" not in given.name
-        return "highest", np.dtype(given.supported_lhs_types[0]) if is_one_pass else None
+        is_one_pass = "_X" not in given.name
+        return "highest", _HALVES.get(given.name.partition("_")[0]) if is_one_pass else None
     if isinstance(given, lax.DotAlgorithm):
         return "highest", None
     levels = given if isinstance(given, tuple) else (given,)

@@ -1,0 +1,140 @@
+"""What a grid point sees of its operands: edges, aliases and writes to inputs."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import tilax as pl
+from tilax import tpu
+from tilax.call import trace_kernels
+from tilax.ir import ops, traverse
+
+
+def floats(*shape):
+    return np.arange(1, 1 + np.prod(shape), dtype=np.float32).reshape(shape)
+
+
+def allocations(call, *args):
+    """For each scratch buffer, how many loops enclose it."""
+    (kernel,) = trace_kernels(call, *args)
+    loops = [op for op in traverse.walk(kernel.body) if isinstance(op, ops.For)]
+    found = [op for op in traverse.walk(kernel.body) if isinstance(op, ops.Allocate)]
+    return {op.buffer.name: sum(op in traverse.walk(loop) for loop in loops) for op in found}
+
+
+def test_edges_read_as_zero_and_squeezed_axes_are_dropped(backend):
+    def kernel(x_ref, o_ref):
+        o_ref[...] = jnp.full(4, jnp.sum(x_ref[...] + 100))
+
+    x, spec = floats(2, 6), pl.BlockSpec((None, 4), lambda i, j: (i, j))
+    call = pl.pallas_call(kernel, x, grid=(2, 2), in_specs=[spec], out_specs=spec)
+    np.testing.assert_array_equal(call(x), [[410] * 4 + [411] * 2, [434] * 4 + [423] * 2])
+    assert not allocations(call, x)
+
+
+def test_element_windows_overlap_and_reach_into_padding(backend):
+    def kernel(x_ref, o_ref):
+        o_ref[...] = x_ref[:2] + x_ref[2:]
+
+    x, window = floats(6), pl.BlockSpec((pl.Element(4, (1, 1)),), lambda i: 2 * i)
+    got = pl.pallas_call(kernel, x, grid=3, in_specs=[window], out_specs=pl.BlockSpec((2,), lambda i: i))(x)
+    np.testing.assert_array_equal(got, [2, 4, 6, 8, 10, 5])
+
+
+@pytest.mark.parametrize(
+    "grid, index_map, want, depth",
+    [((2, 3), lambda i, k: i, 2, 1), ((6,), lambda n: n // 3, 2, 0), ((2, 3), lambda i, k: 1 + 0 * i, 5, 0)],
+)
+def test_overhang_lasts_while_the_index_is_unchanged(backend, grid, index_map, want, depth):
+    def kernel(o_ref):
+        o_ref[0] = o_ref[3]
+        o_ref[3] += 1
+
+    call = pl.pallas_call(kernel, floats(6), grid=grid, out_specs=pl.BlockSpec((4,), index_map))
+    assert call()[4] == want
+    assert allocations(call)["o_ref"] == depth
+
+
+def test_write_to_an_input_lasts_while_its_index_is_unchanged(backend):
+    def kernel(x_ref, o_ref):
+        x_ref[...] *= 2
+        o_ref[...] = x_ref[...]
+
+    x = jnp.array([1.0, 10.0])
+    specs = {"in_specs": [pl.BlockSpec((1,), lambda i: i // 2 % 2)], "out_specs": pl.BlockSpec((1,), lambda i: i)}
+    np.testing.assert_array_equal(pl.pallas_call(kernel, floats(6), grid=6, **specs)(x), [2, 4, 20, 40, 2, 4])
+    np.testing.assert_array_equal(x, [1, 10])
+
+
+@pytest.mark.parametrize("space, want", [(None, [2, 3]), (pl.ANY, [4, 5])])
+def test_aliased_input_is_a_snapshot_unless_it_stays_in_place(backend, space, want):
+    def kernel(x_ref, o_ref):
+        o_ref[...] = x_ref[...] + 1
+
+    x, specs = floats(2), [pl.BlockSpec(memory_space=space)]
+    np.testing.assert_array_equal(
+        pl.pallas_call(kernel, x, grid=3, in_specs=specs, input_output_aliases={0: 0})(x), want
+    )
+
+
+def test_aliased_input_is_staged_only_if_read_after_a_write(backend):
+    def once(x_ref, o_ref):
+        o_ref[...] = 2 * x_ref[...]
+
+    def twice(x_ref, o_ref):
+        o_ref[...] = 2 * x_ref[...]
+        o_ref[...] += x_ref[...]
+
+    x, spec = floats(7), pl.BlockSpec((2,), lambda i: i)
+    for kernel, factor, staged in (once, 2, set()), (twice, 3, {"x_ref", "o_ref"}):
+        call = pl.pallas_call(kernel, x, grid=4, in_specs=[spec], out_specs=spec, input_output_aliases={0: 0})
+        np.testing.assert_array_equal(call(x), factor * x)
+        assert set(allocations(call, x)) == staged
+
+
+def test_aliased_input_that_is_written_is_its_output(backend):
+    def kernel(x_ref, o_ref):
+        x_ref[...] += 1
+        o_ref[...] += jnp.sum(o_ref[...])
+
+    x, spec = floats(3), pl.BlockSpec((2,), lambda i: i)
+    got = pl.pallas_call(kernel, x, grid=2, in_specs=[spec], out_specs=spec, input_output_aliases={0: 0})(x)
+    np.testing.assert_array_equal(got, [7, 8, 9])
+
+
+@pytest.mark.parametrize("first, want", [("arbitrary", [[1, 2], [3, 4]]), ("parallel", [[1, 2], [1, 2]])])
+def test_index_maps_see_writes_to_prefetched_refs(backend, first, want):
+    def kernel(cursor_ref, x_ref, o_ref):
+        o_ref[...] = x_ref[...]
+        cursor_ref[0] += 1
+
+    spec = tpu.PrefetchScalarGridSpec(
+        1,
+        (2, 2),
+        [pl.BlockSpec((None,), lambda i, j, cursor: cursor[0])],
+        pl.BlockSpec((None, None), lambda i, j, cursor: (i, j)),
+    )
+    params = tpu.CompilerParams(dimension_semantics=(first, "arbitrary"))
+    got = pl.pallas_call(kernel, floats(2, 2), grid_spec=spec, compiler_params=params)(np.zeros(1, np.int32), floats(4))
+    np.testing.assert_array_equal(got, want)
+
+
+def test_four_bit_operands_are_packed_unless_written(backend):
+    def kernel(x_ref, o_ref):
+        o_ref[...] = (x_ref[...].astype(np.int32) + 1).astype(jnp.int4)
+
+    x = np.arange(-7, 8).astype(jnp.int4).reshape(3, 5)
+    call = pl.pallas_call(kernel, x)
+    np.testing.assert_array_equal(np.asarray(call(x)).astype(int).ravel(), [*range(-6, 8), -8])
+    assert [buffer.dtype.name for buffer in trace_kernels(call, x)[0].operands] == ["int4", "int8"]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "interpreter"], indirect=True)
+def test_block_outside_its_array_names_the_index_map(backend):
+    def kernel(x_ref, o_ref):
+        o_ref[...] = x_ref[...]
+
+    spec = pl.BlockSpec((4,), lambda i: 4 * i)
+    with pytest.raises(Exception, match=r"(?s)index_map of x_ref.*out of bounds.*lambda i: 4 \* i.*counts blocks"):
+        jax.block_until_ready(pl.pallas_call(kernel, floats(4), grid=2, in_specs=[spec])(floats(8)))
