@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from tilax.analysis.inequalities import Inequalities, in_worst_lane
 from tilax.ir import Affine, Buffer, Op, Shape, Value, Window, ops, traverse
@@ -107,10 +107,10 @@ def are_disjoint(a: Window, b: Window, facts: Inequalities) -> bool:
     return False
 
 
-def range_guards(window: Window, shape: Shape) -> tuple[Affine, ...]:
-    """Guards that keep a window inside a source of `shape`."""
-    return tuple(guard for x, size in zip(window.index, shape, strict=True) for guard in (x, size - 1 - x))
-
-
-def with_guards(window: Window, guards: Iterable[Affine]) -> Window:
-    return replace(window, guards=(*window.guards, *guards))
+def unproven_range_guards(window: Window, shape: Shape, facts: Inequalities) -> list[Affine]:
+    """The guards that a window lacks to be provably inside a source of `shape`."""
+    with facts.scope():
+        for guard in window.guards:
+            facts.assume(guard)
+        needed = (guard for x, size in zip(window.index, shape, strict=True) for guard in (x, size - 1 - x))
+        return [guard for guard in needed if not facts.proves(guard, window.shape)]

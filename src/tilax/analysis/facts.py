@@ -218,7 +218,7 @@ class Facts(Inequalities):
                 if truth == (op.function == "eq"):
                     return [gap, -gap], []
                 for side in (gap, -gap):
-                    if self.proves(side, condition.shape):
+                    if self.proves(side) if side.is_scalar else self.range(side, condition.shape)[0] >= 0:
                         return [side - 1], []
             case ops.Reindex() if depth and op.window.is_total:
                 guards, others = self.conjuncts(op.source, truth, depth - 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -14,6 +14,7 @@ Case: TypeAlias = tuple[tuple[Affine, ...], Affine]  # What holds in this case, 
 
 _STEPS = 48  # Eliminations that one proof may try.
 _BOUNDS_KEPT = 8  # For each atom, so that long kernels take linear time.
+_TILES_AFTER = 1 << 40
 _ABSENT = object()
 
 
@@ -37,7 +38,7 @@ class Inequalities:
     """
 
     def __init__(self) -> None:
-        self._rank: dict[Value, int] = {}
+        self._rank: dict[Atom, int] = {}
         self._declared = 0
         self._ranges: dict[Value, Range] = {}
         self._bounds: dict[Atom, tuple[Affine, ...]] = {}  # Guards, filed under their latest atom.
@@ -69,7 +70,7 @@ class Inequalities:
         """Introduce an atom. Its `bounds` and `cases` speak only of earlier atoms."""
         lowest, highest = dtypes.limits(atom.dtype)
         self._declared += 1
-        self._rank[atom] = self._declared
+        self._rank[atom] = self._declared + (_TILES_AFTER if atom.shape else 0)
         self._ranges[atom] = within if within and lowest <= within[0] and within[1] <= highest else (lowest, highest)
         self._bounds[atom] = tuple(bound for bound in bounds if len(bound.terms) > 1)
         self._cases[atom] = cases
@@ -115,8 +116,8 @@ class Inequalities:
         return self._ranges.get(atom) or dtypes.limits(atom.dtype)
 
     def _latest(self, expression: Affine) -> tuple[Atom, int]:
-        rank: Callable[[Any, int], int] = self._rank.get
-        return max(expression.terms, key=lambda term: rank(term[0], -1))
+        """Tiles come after scalars, so that a goal about scalars never meets the lanes of some other shape."""
+        return max(expression.terms, key=lambda term: self._rank.get(term[0], -1))
 
     def _search(self, goal: Affine, shape: Shape) -> bool:
         low, high = self.range(goal, shape)

@@ -14,6 +14,7 @@ def accumulate_dots(kernel: Kernel) -> Kernel:
     for op in traverse.walk(kernel.body):
         uses.update(traverse.operands(op))
         uses.update(value for block in traverse.blocks(op) for value in block.yields)
+    zeros = {op.result for op in traverse.walk(kernel.body) if isinstance(op, ops.Constant) and op.value == 0}
     fused: set[Op] = set()
 
     def visit(block: Block) -> Block:
@@ -26,7 +27,7 @@ def accumulate_dots(kernel: Kernel) -> Kernel:
                 for acc, product in (op.operands, op.operands[::-1]):
                     if product in products and product.shape == op.result.shape:
                         fused.add(products[product])
-                        op = replace(products[product], result=op.result, acc=acc)
+                        op = replace(products[product], result=op.result, acc=None if acc in zeros else acc)
                         break
             rewritten.append(traverse.map_blocks(op, visit))
         return replace(block, ops=tuple(op for op in rewritten if op not in fused))

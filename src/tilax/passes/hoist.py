@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilax.analysis.effects import effects, range_guards, window_values
+from tilax.analysis.effects import effects, unproven_range_guards, window_values
 from tilax.ir import Kernel, Op, Order, Value, ops, traverse
 from tilax.passes.rewriter import Rewriter, holds_parallel_loop
 
@@ -64,7 +64,4 @@ class _Hoister(Rewriter):
         window, source = op.window, op.buffer if isinstance(op, ops.Load) else op.source
         if isinstance(op, ops.Reindex) and not window_values(window):
             return True
-        with self.facts.scope():
-            for guard in window.guards:
-                self.facts.assume(guard)
-            return all(self.facts.proves(guard, window.shape) for guard in range_guards(window, source.shape))
+        return not unproven_range_guards(window, source.shape, self.facts)

@@ -12,6 +12,7 @@ from tilax.passes.find_parallel_loops import find_parallel_loops
 from tilax.passes.hoist import hoist_loads, hoist_scalars
 from tilax.passes.peel_loops import peel_loops
 from tilax.passes.privatise import privatise
+from tilax.passes.privatise_outputs import privatise_outputs
 from tilax.passes.promote_memory import promote_memory
 from tilax.passes.refuse import drop_asserts, refuse_bad_accesses
 from tilax.passes.remove_dead_code import remove_dead_code
@@ -29,13 +30,14 @@ def optimize(kernel: Kernel, target: Target, *, without: Collection[str] = ()) -
     In the result no loop is `DECLARED`. A parallel loop within another is the only op of its body, with bounds that do
     not depend on it. A parallel nest uses no tile from outside, but may use scalars and scratch from there.
     """
-    skipped = {name: OPTIONAL.index(name) for name in without}
+    if unknown := sorted(set(without) - set(OPTIONAL)):
+        raise ValueError(f"{unknown} are not among the optional passes, {OPTIONAL}")
 
     def run(step: Callable[[Kernel], Kernel]) -> bool:
         """Run a pass, and say whether it made a new kernel."""
         nonlocal kernel
         old = kernel
-        kernel = old if getattr(step, "__name__", None) in skipped else step(old)
+        kernel = old if getattr(step, "__name__", None) in without else step(old)
         if kernel is not old:
             verify(kernel)
         return kernel is not old
@@ -56,6 +58,8 @@ def optimize(kernel: Kernel, target: Target, *, without: Collection[str] = ()) -
     # Loops that are parallel as they stand are marked first, so that nothing peels or splits them.
     parallelise(trust_declarations=False)
     if run(peel_loops):
+        tidy()
+    if run(privatise_outputs):
         tidy()
     # Declarations settle only what proofs cannot, since scratch that is private on trust must still be cleared.
     parallelise(trust_declarations=True)

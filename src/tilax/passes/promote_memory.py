@@ -39,19 +39,20 @@ class _Promoter(Rewriter):
         if not slots:
             return self.emit(op)
         self.changed = True
-        # The accesses that move out may have relied on checks, or on the loop running at all.
-        runs = [op.upper - op.lower - 1] if isinstance(op, ops.For) else []
-        outside = {
-            (buffer, window): effects.with_guards(
-                window, [*effects.range_guards(window, buffer.shape), *([] if self._is_private(buffer) else runs)]
-            )
-            for buffer, window in slots
-        }
+        outside = {slot: self._window_outside(op, *slot) for slot in slots}
         state = {slot: self.load(slot[0], window) for slot, window in outside.items()}
         self._thread_op(op, state, {})
         for slot, window in outside.items():
             self.store(slot[0], window, state[slot])
         return None
+
+    def _window_outside(self, region: Op, buffer: Buffer, window: Window) -> Window:
+        """The accesses that move out may have relied on checks, or on a loop running at all."""
+        guards = effects.unproven_range_guards(window, buffer.shape, self.facts)
+        if isinstance(region, ops.For) and not self._is_private(buffer):
+            runs = region.upper - region.lower - 1
+            guards += [] if self.facts.proves(runs) else [runs]
+        return replace(window, guards=(*window.guards, *guards))
 
     def _depth(self) -> int:
         return sum(isinstance(op, ops.For) and op.order is Order.PARALLEL for op, _ in self.around)

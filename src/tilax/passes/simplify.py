@@ -96,7 +96,9 @@ class _Simplifier(Folder):
                 facts.suppose(where)
             shape = broadcast_shapes(op.condition.shape, where.shape if where else ())
             guards, others = facts.conjuncts(op.condition)
-            if all(facts.proves(x, shape) for x in guards) and all(facts.decide(x) is truth for x, truth in others):
+            if all(facts.proves(x, shape) for x in guards) and all(
+                facts.decide(x, shape) is truth for x, truth in others
+            ):
                 return
         self.emit(replace(op, where=where))
         if where is not None and self._can_stop:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from tilax.analysis.effects import defined_in
 from tilax.analysis.inequalities import in_worst_lane, tightened
-from tilax.ir import Affine, Block, Kernel, Op, Order, Value, dtypes, ops, traverse
+from tilax.ir import Affine, Block, Kernel, Op, Order, Value, ops, traverse
 from tilax.ir.builder import like
 from tilax.passes.rewriter import Rewriter, holds_parallel_loop
 
 _CUTS = 3  # In one loop.
 _GROWTH = 800  # Ops that one run of the pass may add.
 _DEPTH = 5
+_LARGEST = 1 << 60  # Below this, working out a cut cannot overflow.
 
 
 def split_loops(kernel: Kernel) -> Kernel:
@@ -44,51 +46,59 @@ class _Splitter(Rewriter):
         return self._split(op, [self._first_to_hold(guard, op.counter) for guard in guards])
 
     def _changing_guards(self, loop: ops.For) -> list[Affine]:
-        """Guards that fail early in the loop and hold from then on. Those of branches come first."""
-        counter, varying = loop.counter, defined_in(loop) - {loop.counter}
-        found: dict[Affine, None] = {}
+        """Guards that fail early in the loop and hold from then on: those of branches, or else those of lanes."""
+        varying = defined_in(loop) - {loop.counter}
         flat = list(_outside_inner_loops(loop.body))
-        for op in sorted(flat, key=lambda op: not isinstance(op, ops.If)):
-            for guard in self._guards_in(op):
-                if guard.coefficient(counter) and guard.is_scalar and varying.isdisjoint(guard.values):
-                    guard = tightened(guard if guard.coefficient(counter) > 0 else -guard - 1)
-                    if guard not in found and not self.facts.proves(guard) and not self.facts.refutes(guard):
-                        found[guard] = None
-            if len(found) >= _CUTS:
-                break
-        return list(found)
 
-    def _guards_in(self, op: Op) -> Iterator[Affine]:
-        if isinstance(op, ops.If):
-            yield from self._comparisons(op.condition, _DEPTH)
-        elif isinstance(op, ops.Elementwise) and op.function == "select" and op.result.shape:
-            yield from self._comparisons(op.operands[0], _DEPTH)
+        def changing(guards: Iterable[Affine]) -> list[Affine]:
+            steady = (x for x in guards if x.coefficient(loop.counter) and x.is_scalar and varying.isdisjoint(x.values))
+            rising = dict.fromkeys(tightened(x if x.coefficient(loop.counter) > 0 else -x - 1) for x in steady)
+            small = (x for x in rising if max(map(abs, self.facts.range(x))) < _LARGEST)
+            undecided = (x for x in small if not self.facts.proves(x) and not self.facts.refutes(x))
+            return list(itertools.islice(undecided, _CUTS))
+
+        found = changing(x for op in flat if isinstance(op, ops.If) for x in self._branch_guards(op, varying))
+        # Masks cost too little for a second copy of a short loop, or of one whose time goes into inner loops.
+        is_short = self.facts.proves(2 - loop.upper + loop.lower)
+        if found or is_short or any(isinstance(op, ops.For | ops.While) for op in flat):
+            return found
+        return changing(x for op in flat for x in self._lane_guards(op))
+
+    def _branch_guards(self, branch: ops.If, varying: set[Value]) -> Iterator[Affine]:
+        tests = list(self._tests(branch.condition, _DEPTH))
+        gaps = [self.facts.difference(self.facts.definitions.get(test)) for test in tests]
+        # Singling out one iteration gains nothing if the branch stays in the others.
+        is_decidable = all(
+            varying.isdisjoint([test] if gap is None else gap.values) for test, gap in zip(tests, gaps, strict=True)
+        )
+        for test, gap in zip(tests, gaps, strict=True):
+            op = self.facts.definitions.get(test)
+            if gap is not None and isinstance(op, ops.Elementwise):
+                yield from (gap,) if op.function in ("lt", "le") else (gap, -gap) if is_decidable else ()
+
+    def _tests(self, condition: Value, depth: int) -> Iterator[Value]:
+        op = self.facts.definitions.get(condition)
+        if depth and isinstance(op, ops.Elementwise) and op.function in ("and", "or", "not"):
+            for operand in op.operands:
+                yield from self._tests(operand, depth - 1)
+        else:
+            yield condition
+
+    def _lane_guards(self, op: Op) -> Iterator[Affine]:
+        if isinstance(op, ops.Elementwise) and op.function == "select" and op.result.shape:
+            yield from (in_worst_lane(guard, op.result.shape) for guard in self.facts.implied(op.operands[0]))
         elif isinstance(op, ops.Access):
             yield from (in_worst_lane(guard, op.window.shape) for guard in op.window.guards)
 
-    def _comparisons(self, condition: Value, depth: int) -> Iterator[Affine]:
-        op = self.facts.definitions.get(condition)
-        if condition.shape:
-            yield from (in_worst_lane(guard, condition.shape) for guard in self.facts.implied(condition))
-        elif isinstance(op, ops.Elementwise) and (gap := self.facts.difference(op)) is not None:
-            yield from (gap,) if op.function in ("lt", "le") else (gap, -gap)
-        elif isinstance(op, ops.Elementwise) and depth:
-            for operand in op.operands:
-                if operand.dtype == dtypes.BOOL:
-                    yield from self._comparisons(operand, depth - 1)
-
-    def _first_to_hold(self, guard: Affine, counter: Value) -> Affine | None:
+    def _first_to_hold(self, guard: Affine, counter: Value) -> Affine:
         step = guard.coefficient(counter)
         needed = Affine.of(counter) * step - guard + step - 1
         # The bias makes the dividend positive, so that the division rounds down.
         bias = 0 if step == 1 else max(0, -(self.facts.range(needed)[0] // step))
-        if not self.facts.fits(needed + bias * step, (), dtypes.INDEX):
-            return None
         return needed if step == 1 else Affine.of(self.apply("div", self.index(needed + bias * step), step)) - bias
 
-    def _split(self, loop: ops.For, found: Sequence[Affine | None]) -> None:
-        cuts = [cut for cut in found if cut is not None]
-        cuts = sorted(cuts, key=lambda cut: sum(self.facts.proves(cut - other - 1) for other in found if other))
+    def _split(self, loop: ops.For, found: Sequence[Affine]) -> None:
+        cuts = sorted(found, key=lambda cut: sum(self.facts.proves(cut - other - 1) for other in found))
         lower, values = loop.lower, loop.inits
         for cut in cuts:
             upper = Affine.of(self.apply("min", self.index(cut), self.index(loop.upper)))
