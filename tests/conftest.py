@@ -6,7 +6,9 @@ import os
 import jax
 import pytest
 
-BACKENDS = {"cpu": None, "interpreter": "interpreter", "triton-interpreter": "triton-interpreter", "cuda": None}
+from tilax.call import use_backend
+
+BACKENDS = {"cpu": "", "interpreter": "interpreter", "triton-interpreter": "triton-interpreter", "cuda": ""}
 
 
 def pytest_addoption(parser):
@@ -47,11 +49,7 @@ def backend(request, monkeypatch):
     name = request.param
     if name in ("triton-interpreter", "cuda") and importlib.util.find_spec("triton") is None:
         pytest.skip("Triton is not installed: it comes with the extra `cuda`, on Linux")
-    if setting := BACKENDS[name]:
-        monkeypatch.setenv("TILAX_BACKEND", setting)
-    else:
-        monkeypatch.delenv("TILAX_BACKEND", raising=False)
-    # JAX does not know that the variable changes a lowering, so it must not reuse what another backend compiled.
-    jax.clear_caches()
-    with jax.default_device(jax.devices("gpu" if name == "cuda" else "cpu")[0]):
+    monkeypatch.setenv("TILAX_BACKEND", BACKENDS[name])  # For the threads and processes that a test starts.
+    device = jax.devices("gpu" if name == "cuda" else "cpu")[0]
+    with use_backend(BACKENDS[name] or "compiled"), jax.default_device(device):
         yield name

@@ -24,6 +24,8 @@ Command: TypeAlias = tuple[str, ...]
 
 _SOURCES = Path(__file__).parent
 _COMMON_FLAGS = ("-shared", "-fPIC", "-Werror=implicit-function-declaration")
+# Left alone, Zig uses every feature of this CPU, and spends seconds building a support library that nothing here calls.
+_ZIG_ARGUMENTS = ("cc", "-mcpu=baseline", "-rtlib=none", "-g0")
 _PROBE = "#include <math.h>\n#include <stdio.h>\nint probe(void) { return 0; }\n"
 _INSTALL = (
     "install GCC or Clang (`apt install gcc`, `dnf install gcc` or `xcode-select --install`), "
@@ -39,8 +41,7 @@ def find_compilers() -> list[Command]:
     if program := shutil.which("cc") or shutil.which("gcc") or shutil.which("clang"):
         found.append((os.path.abspath(program),))
     if (wheel := importlib.util.find_spec("ziglang")) and wheel.origin:
-        # Unlike the others, Zig would use every feature of this CPU without being asked.
-        found.append((os.path.join(os.path.dirname(wheel.origin), "zig"), "cc", "-mcpu=baseline", "-g0"))
+        found.append((os.path.join(os.path.dirname(wheel.origin), "zig"), *_ZIG_ARGUMENTS))
     if not found:
         raise SetupError("Tilax needs a C compiler, and found none.", cause="there is no `cc` on PATH.", fix=_INSTALL)
     return found
