@@ -145,3 +145,16 @@ def test_a_check_ignores_the_lanes_past_a_ragged_end():
     values[99] = 0
     with pytest.raises(KernelError, match="not positive"):
         interpret(fitted, [values])
+
+
+def test_a_long_chain_of_stages_grows_linearly():
+    def chain(stages):
+        def body(b, x, out):
+            row = b.load(x)
+            for _ in range(stages):
+                row = b.apply("xor", b.apply("sub", row, b.reduce("max", row, [0])), 5)
+            b.store(out, None, row)
+
+        return len(find(fit(unary(body, (128,)), 64), ops.Op))
+
+    assert chain(80) < 2.3 * chain(40)

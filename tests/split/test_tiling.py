@@ -82,3 +82,13 @@ def test_programs_walk_in_bands_of_rows():
     banded = order_programs(kernel, 9)
     assert trips(banded, Order.PARALLEL) == [2, 5, 3]
     assert_same_results(kernel, banded)
+
+
+def test_a_wide_deep_dot_that_is_reduced_is_cut_across_its_columns():
+    def body(b, i, x, y, out):
+        product = b.dot(b.load(x, block(x, (256, 2048), i, 0)), b.load(y), F32)
+        b.store(out, block(out, (256, 1), i, 0), b.reduce("max", product, [1]))
+
+    tiling = best(build(body, [((8192, 2048), BF16), ((2048, 1000), BF16)], [((8192, 1), F32)], (32,)))
+    assert dots(tiling.kernel) == [(64, 256, 64)]
+    assert not find(tiling.kernel, ops.Allocate)

@@ -5,6 +5,7 @@ computes the chunks that it needs (see `stages`). What cannot be computed again 
 the order of sums; stores whose lanes may meet keep their order.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tilax.analysis.axes import keeps_apart, operand_parts, reduces, space
@@ -17,6 +18,8 @@ from tilax.passes.stages import Sink, emit_stages, make_sink
 _LEAST_DOT_SIDE = 32
 _USUAL_DEPTH = 64  # What a long contracted axis is likely to be cut to.
 _SPILL_OPERANDS_OVER = 3  # Times their limit. Below that, going through memory costs more than it saves.
+_MANY_STAGES = 16
+_LONGEST_CHAIN = 16
 _MINOR_TILE = 8  # A tile this many times smaller than the one being cut does not draw its other users in.
 
 
@@ -30,24 +33,26 @@ def fit_tiles(kernel: Kernel, limits: Limits) -> Kernel:
     while True:
         kernel = remove_dead_code(spill_rigid_tiles(kernel, limits.tile))
         flow = Dataflow(kernel.body)
-        sinks = _Planner(flow, limits).sinks()
-        if not sinks:
+        plans = list(_Planner(flow, limits).plans())
+        if not plans:
             return kernel
-        if blocked := {value for sink in sinks for value in sink.recipe.blocked}:
-            kernel = spill(kernel, blocked)
+        if spills := {value for plan in plans for value in plan.spills}:
+            kernel = spill(kernel, spills)
         else:
-            kernel = replace(kernel, body=emit_stages(flow, kernel.body, {sink.place: sink for sink in sinks}))
+            sinks = {sink.place: sink for plan in plans for sink in plan.sinks}
+            kernel = replace(kernel, body=emit_stages(flow, kernel.body, sinks))
 
 
 @dataclass(frozen=True, slots=True)
 class _Plan:
     axes: dict[Op, int]  # The ops that one dimension passes through, and its axis in each.
     sinks: list[Sink]
+    spills: set[Value]  # What must go to scratch first.
     misses: int  # Uses that still need a whole tile.
 
     @property
-    def spills(self) -> int:
-        return sum(value.size for value in {value for sink in self.sinks for value in sink.recipe.blocked})
+    def cost(self) -> tuple[int, int]:
+        return sum(value.size for value in self.spills), self.misses
 
 
 class _Planner:
@@ -55,24 +60,26 @@ class _Planner:
         self.flow = flow
         self.limits = limits
 
-    def sinks(self) -> list[Sink]:
-        """Cuts that do not meet each other. Later ops choose first, since their cuts shrink what they use."""
-        chosen: dict[Op, Sink] = {}
+    def plans(self) -> Iterator[_Plan]:
+        """Cuts that do not meet each other. Later ops choose first, since their cuts change what they use."""
+        places: set[Op] = set()
         taken: set[Op] = set()
         for op in reversed(self.flow.position):
+            large = (value for value in traverse.results(op) if padded_size(value.shape) > self.limits.tile)
+            if any(user in taken for value in large for user in self.flow.users[value]):
+                taken.add(op)
             plan = None if op in taken else self.fit_tile(op) or self.fit_operands(op)
-            if plan and not any(sink.place in chosen for sink in plan.sinks):
-                chosen |= {sink.place: sink for sink in plan.sinks}
-                taken.update(plan.axes)
-                taken.update(step for sink in plan.sinks for step, _ in sink.recipe.steps)
-        return list(chosen.values())
+            if plan and places.isdisjoint(sink.place for sink in plan.sinks):
+                places.update(sink.place for sink in plan.sinks)
+                taken.update(plan.axes, (step for sink in plan.sinks for step, _ in sink.recipe.steps))
+                yield plan
 
     def fit_tile(self, op: Op) -> _Plan | None:
         shape = _tile(op)
         if padded_size(shape) <= self.limits.tile:
             return None
         plans = filter(None, (self.plan(op, axis, padded_size(shape)) for axis, n in enumerate(shape) if n > 1))
-        return min(plans, key=lambda plan: (plan.spills, plan.misses), default=None)
+        return min(plans, key=lambda plan: plan.cost, default=None)
 
     def fit_operands(self, op: Op) -> _Plan | None:
         if not isinstance(op, ops.Dot) or op.lhs.shape[-1] <= _LEAST_DOT_SIDE:
@@ -87,12 +94,30 @@ class _Planner:
 
     def plan(self, first: Op, axis: int, lanes: int) -> _Plan | None:
         axes, misses = self.spread(first, axis, lanes)
+        if checkpoints := self.checkpoints(axes):
+            return _Plan(axes, [], checkpoints, misses)
         size = self.chunk_size(axes, next_power_of_two(space(first)[axis]))
         sinks = [make_sink(self.flow, op, n, size) for op, n in axes.items() if _is_sink(op, n)]
         # When two reductions meet in one op, only one can take it in. The other waits for the next round.
         sinks = [sink for sink in {sink.place: sink for sink in sinks}.values() if not self.is_stuck(sink)]
-        useful = any(first is sink.op or (first, axis) in sink.recipe.steps or sink.recipe.blocked for sink in sinks)
-        return _Plan(axes, sinks, misses) if useful else None
+        spills = {value for sink in sinks for value in sink.recipe.blocked}
+        useful = spills or any(first is sink.op or (first, axis) in sink.recipe.steps for sink in sinks)
+        return _Plan(axes, sinks, spills, misses) if useful else None
+
+    def checkpoints(self, axes: dict[Op, int]) -> set[Value]:
+        """Tiles to store along a long chain with many stages, each of which would compute it from its start."""
+        if sum(_is_sink(op, axis) for op, axis in axes.items()) <= _MANY_STAGES:
+            return set()
+        depths: dict[Value, int] = {}
+        chosen = set()
+        for op in sorted(axes, key=self.flow.position.__getitem__):
+            depth = 1 + max((depths.get(value, 0) for value in traverse.operands(op)), default=0)
+            for result in () if _is_sink(op, axes[op]) else traverse.results(op):
+                if depth >= _LONGEST_CHAIN and not all(isinstance(user, ops.Store) for user in self.flow.users[result]):
+                    chosen.add(result)
+                else:
+                    depths[result] = depth
+        return chosen
 
     def is_stuck(self, sink: Sink) -> bool:
         """Whether it stores a tile that cannot be cut this way, so that spilling the tile would lead back here."""

@@ -18,16 +18,14 @@ Smaller: TypeAlias = Callable[[Dimension, int], int]  # The next size to try aft
 
 _MOST_ADDED_WORK = 1.35  # A halving that costs more than this repeats too much of the program.
 _LEAST_TASK = 2**15  # Work below which a task costs more to hand out than to do.
-_TASK_DOT_SIDE = 128
 _TASK_ROW = 64
 
 
 def split_programs(kernel: Kernel, choose: Callable[[Program], Cuts]) -> Kernel:
     """Add a loop to each outermost parallel nest, or make one, for each dimension that `choose` cuts."""
-    recomputable = _recomputable(kernel)
 
     def split(body: Block, count: int) -> Block:
-        program = analyse_program(_with_own_tiles(body, recomputable), count)
+        program = analyse_program(body, count)
         cuts = choose(program)
         wanted = [(d, cuts[d]) for d in program.dimensions if cuts.get(d, d.extent) < d.extent]
         return _split(program, wanted) if wanted else body
@@ -46,13 +44,16 @@ def split_programs(kernel: Kernel, choose: Callable[[Program], Cuts]) -> Kernel:
     return replace(kernel, body=split(kernel.body, 1))
 
 
-def split_for_tasks(kernel: Kernel, tasks: int) -> Kernel:
-    """Cut programs until there are `tasks` of them, or they would be too small to run well on a CPU."""
+def split_for_tasks(kernel: Kernel, tasks: int, *, dot_side: int = 128) -> Kernel:
+    """Cut programs until there are `tasks` of them, or they would be too small to run well on a CPU.
+
+    No side of a dot's result is cut below `dot_side`, since each task packs its operands anew.
+    """
 
     def smaller(dimension: Dimension, size: int) -> int:
-        unit = _TASK_ROW if dimension.is_contiguous or dimension.spans_dot else 1
+        unit = _TASK_ROW if dimension.is_contiguous else min(dot_side, _TASK_ROW) if dimension.spans_dot else 1
         half = -(-size // (2 * unit)) * unit
-        return min(size, max(half, _TASK_DOT_SIDE) if dimension.spans_dot else half)
+        return min(size, max(half, dot_side) if dimension.spans_dot else half)
 
     def choose(program: Program) -> Cuts:
         cuts: Cuts = {}
@@ -86,28 +87,6 @@ def parallel_nest(op: Op) -> list[ops.For]:
     if not (isinstance(op, ops.For) and is_parallel(op)):
         return []
     return [op, *(parallel_nest(op.body.ops[0]) if len(op.body.ops) == 1 else [])]
-
-
-def _recomputable(kernel: Kernel) -> dict[Value, Op]:
-    """The tiles that are cheap and safe to compute again later, in program order."""
-    written = {op.buffer for op in traverse.walk(kernel.body) if isinstance(op, ops.Store | ops.Atomic)}
-    return {
-        value: op
-        for value, op in traverse.definitions(kernel.body).items()
-        if value.shape
-        if isinstance(op, ops.PURE) or (isinstance(op, ops.Load) and not op.volatile and op.buffer not in written)
-    }
-
-
-def _with_own_tiles(body: Block, recomputable: dict[Value, Op]) -> Block:
-    """Bring back the tiles that were hoisted out of a program, so that they can be cut with it."""
-    hoisted: set[Value] = set()
-    pending = traverse.free_values(body)
-    while pending:
-        if (value := pending.pop()) in recomputable and value not in hoisted:
-            hoisted.add(value)
-            pending += traverse.operands(recomputable[value])
-    return traverse.clone(Block(ops=(*(op for value, op in recomputable.items() if value in hoisted), *body.ops)))
 
 
 def _split(program: Program, wanted: Sequence[tuple[Dimension, int]]) -> Block:
