@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tilax as pl
-from tilax import tpu
+from tilax import tpu, triton
 from tilax.call import trace_kernels
 from tilax.ir import ops, traverse
 
@@ -54,6 +54,16 @@ def test_overhang_lasts_while_the_index_is_unchanged(backend, grid, index_map, w
     call = pl.pallas_call(kernel, floats(6), grid=grid, out_specs=pl.BlockSpec((4,), index_map))
     assert call()[4] == want
     assert allocations(call)["o_ref"] == depth
+
+
+def test_atomic_updates_by_parallel_programs_are_not_staged(backend):
+    def kernel(_, o_ref):
+        jax.ref.addupdate(o_ref, jnp.arange(8) % 4, jnp.ones(8))
+
+    x, spec, params = floats(3), pl.BlockSpec((4,)), triton.CompilerParams()
+    call = pl.pallas_call(kernel, x, grid=5, out_specs=spec, input_output_aliases={0: 0}, compiler_params=params)
+    np.testing.assert_array_equal(call(x), x + 10)
+    assert not allocations(call, x)
 
 
 def test_write_to_an_input_lasts_while_its_index_is_unchanged(backend):

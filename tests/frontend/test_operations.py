@@ -12,9 +12,9 @@ from tilax.errors import UnsupportedError
 from tilax.ir import ops, traverse
 
 
-@pytest.fixture(autouse=True)
-def _interpreted():
-    with use_backend("interpreter"):
+@pytest.fixture(autouse=True, params=["interpreter", pytest.param("compiled", marks=pytest.mark.slow)])
+def _backend(request):
+    with use_backend(request.param), jax.default_device(jax.devices("cpu")[0]):
         yield
 
 

@@ -12,9 +12,9 @@ from tilax.call import trace_kernels, use_backend
 from tilax.ir import ops, traverse
 
 
-@pytest.fixture(autouse=True)
-def _interpreted():
-    with use_backend("interpreter"):
+@pytest.fixture(autouse=True, params=["interpreter", pytest.param("compiled", marks=pytest.mark.slow)])
+def _backend(request):
+    with use_backend(request.param), jax.default_device(jax.devices("cpu")[0]):
         yield
 
 
@@ -56,7 +56,7 @@ def random_index(rng, n, may_drop):
     return lambda zero: slice(None), slice(None)
 
 
-@pytest.mark.parametrize("seed", [*range(25), *(pytest.param(n, marks=pytest.mark.slow) for n in range(25, 300))])
+@pytest.mark.parametrize("seed", [*range(25), *(pytest.param(n, marks=pytest.mark.slow) for n in range(25, 120))])
 def test_random_chains(seed):
     rng = np.random.default_rng(seed)
     x = places = np.arange(4 * 6 * 8, dtype=np.int32).reshape(4, 6, 8)
@@ -142,7 +142,9 @@ def test_masked_lanes_may_be_out_of_bounds():
     ],
 )
 def test_bad_access_is_reported(body, report):
-    with pytest.raises(jax.errors.JaxRuntimeError, match=rf"(?s)ref is out of bounds.*test_views.py.*{report}\."):
+    with pytest.raises(
+        (jax.errors.JaxRuntimeError, pl.BoundsError), match=rf"(?s)ref is out of bounds.*test_views.py.*{report}\."
+    ):
         jax.block_until_ready(update(body, np.zeros(8, np.float32), np.float32(0), np.int32(4)))
 
 

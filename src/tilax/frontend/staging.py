@@ -66,6 +66,8 @@ def plan_staging(program: Program) -> Plan:
     input_of = {output: n for n, output in aliased.items() if n in use.read | use.written}
     for n, operand in enumerate(program.outputs, len(program.inputs)):
         partner = input_of.get(n)
+        if use.atomic & {n, partner} and any(axis.parallel for axis in program.grid):
+            continue  # Programs that run at once must meet in the array itself.
         # An input that is one memory with this output must see its writes at once, so they share a block or have none.
         names = {n} if partner is None or use.is_snapshot(partner) else {n, partner}
         is_alike = partner is None or use.same_blocks(n, partner)
@@ -90,6 +92,8 @@ class _Use:
         ]
         self.body = cx.block((), lambda: cx.inline(program.body, self.refs))
         loaded, stored = _accessed(self.body, ops.Load), _accessed(self.body, ops.Store)
+        updated = {op.buffer for op in traverse.walk(self.body) if isinstance(op, ops.Atomic)}
+        self.atomic = {n for n, ref in enumerate(self.refs) if ref.buffer in updated}
         self.written = {n for n, ref in enumerate(self.refs) if ref.buffer in stored}
         self.read = {n for n, ref in enumerate(self.refs) if ref.buffer in loaded or n < program.num_prefetch}
 
