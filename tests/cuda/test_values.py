@@ -10,10 +10,8 @@ SMALL_FLOATS = [
     np.dtype(getattr(ml_dtypes, f"float{name}"))
     for name in ("8_e4m3fn", "8_e5m2", "8_e4m3fnuz", "8_e5m2fnuz", "8_e4m3b11fnuz", "8_e4m3", "8_e3m4", "4_e2m1fn")
 ]
-TYPES = [
-    np.dtype(getattr(ml_dtypes, name, name))
-    for name in ["bool", "int4", "uint4", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "bfloat16", "float16", "float32", "float64"]
-] + SMALL_FLOATS[:2]
+INTEGERS = [dtypes.integer(width, signed=signed) for width in (4, 8, 16, 32, 64) for signed in (True, False)]
+TYPES = [dtypes.BOOL, *INTEGERS, *SMALL_FLOATS[:2], dtypes.BFLOAT16, dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64]
 
 
 def awkward(dtype):

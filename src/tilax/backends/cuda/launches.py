@@ -48,7 +48,7 @@ class _Context:
 @dataclass(slots=True)
 class _Piece:
     context: _Context
-    ops: list[Op] = field(default_factory=list)
+    serial: list[Op] = field(default_factory=list)
     exports: dict[Value, Buffer] = field(default_factory=dict)
     nest: ops.For | None = None
 
@@ -76,7 +76,7 @@ class _Planner:
 
     def plan(self, block: Block, context: _Context) -> list[Step]:
         steps: list[Step] = []
-        serial: _Piece | None = None
+        current: _Piece | None = None
 
         def begin(piece: _Piece) -> _Piece:
             steps.append((len(self.pieces), ()))
@@ -98,11 +98,11 @@ class _Planner:
                 inner = self.plan(op.body, replace(context, loops=(*context.loops, op)))
                 steps += [(launch, (n, *counters)) for n in _count(op) for launch, counters in inner]
             else:
-                serial = serial or begin(_Piece(context))
-                serial.ops.append(op)
-                self.makers.update(dict.fromkeys(traverse.results(op), serial))
+                current = current or begin(_Piece(context))
+                current.serial.append(op)
+                self.makers.update(dict.fromkeys(traverse.results(op), current))
                 continue
-            serial = None
+            current = None
         return steps
 
     def without_allocations(self, block: Block) -> list[Op]:
@@ -123,7 +123,7 @@ class _Planner:
         present = set(counters)
 
         def work(_: Value) -> None:
-            for op in piece.ops:
+            for op in piece.serial:
                 self.fetch(b, traverse.free_values(op), present)
                 b.emit(op)
                 present.update(traverse.results(op))
@@ -178,7 +178,12 @@ class _Planner:
             nest.append(inner)
             inside.add(inner.counter)
         extents = [loop.upper - loop.lower for loop in nest]
-        sizes = [b.apply("max", b.index(extent), 0) for extent in extents]
+        sizes = [
+            b.constant(max(1, extent.constant), dtypes.INDEX)
+            if extent.is_constant
+            else b.apply("max", b.index(extent), 0)
+            for extent in extents
+        ]
         total = Affine.of(math.prod(max(0, extent.constant) for extent in extents if extent.is_constant))
         for extent, size in zip(extents, sizes, strict=True):
             if not extent.is_constant:

@@ -82,7 +82,7 @@ def _legalize_tiles(body: Block, capability: int, packed: dict[Buffer, Buffer], 
             raise LimitError(
                 f"A value of shape {large[0]} is too large for one GPU program.",
                 op.loc,
-                cause=f"It could not be cut into pieces, and a program holds at most {_MOST_LANES} elements of a value.",
+                cause=f"It could not be cut up, and a program holds at most {_MOST_LANES} elements of a value.",
                 fix="Use smaller blocks.",
             )
     return body

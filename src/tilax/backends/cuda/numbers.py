@@ -182,6 +182,8 @@ def _encode(b: Builder, x: Value, dtype: DType) -> Value:
         steps = b.apply("round_even", b.apply("mul", b.bitcast(size, FLOAT32), 1 / float(info.smallest_subnormal)))
         is_tiny = b.apply("lt", b.bitcast(size, FLOAT32), float(info.smallest_normal))
         code = b.select(is_tiny, b.convert(b.select(is_tiny, steps, b.constant(0.0, FLOAT32)), INT32), code)
+    else:  # The least power of two is a subnormal `float32`.
+        code = b.select(b.apply("lt", size, 3 << 21), b.constant(0, INT32), code)
     code = b.apply("min", code, _code(math.inf, dtype))
     is_nan = b.apply("ne", x, x)
     if float(info.min) > 0:  # A type of powers of two, with no zero and no sign.

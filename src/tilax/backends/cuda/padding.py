@@ -1,10 +1,10 @@
-"""Triton holds a tile padded to powers of two. The padding may hold anything, so it is masked wherever it would show."""
+"""Triton holds a tile padded to powers of two. Padding may hold anything, so it is masked where it would show."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 
 from tilax.backends.cuda.dialect import padded, rewrite
-from tilax.ir import Affine, Block, Builder, Op, Shape, Value, Window, functions, lane, ops
+from tilax.ir import Affine, Block, Builder, Op, Shape, Value, Window, functions, lane, ops, traverse
 
 
 def mask_padding(block: Block) -> Block:
@@ -34,8 +34,8 @@ def mask_padding(block: Block) -> Block:
                 last = len(op.lhs.shape) - 1
                 b.emit(replace(op, lhs=blank(b, op.lhs, [last], 0), rhs=blank(b, op.rhs, [last - 1], 0)))
             case _:
-                if (source := _copied(op)) in clean and source is not None:
-                    clean.add(op.result)  # type: ignore[attr-defined]
+                if (copied := _copied(op)) and copied in clean:
+                    clean.update(traverse.results(op))
                 return None
         return ()
 

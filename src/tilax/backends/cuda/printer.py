@@ -330,6 +330,13 @@ class _Printer:
             self.line("pass")
         self.indent = self.indent[4:]
 
+    def keep_alive(self, values: Iterable[Value]) -> None:
+        """Triton 3.6 crashes on a `while` that carries a tile, unless everything it carries is used afterwards."""
+        for value in values:
+            bits = "" if value.dtype == dtypes.BOOL else f".to(tl.uint{8 * value.dtype.itemsize}, bitcast=True)"
+            word = f"{self.name(value)}{bits}.to(tl.int32)"
+            self.line(f'tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [{word}], tl.int32, False, 1)')
+
     def statement(self, op: Op) -> None:
         if op.loc and (place := re.sub(r"[^\w.:-]", "_", str(op.loc), flags=re.ASCII)) != self.place:
             self.place = place
@@ -347,6 +354,8 @@ class _Printer:
                 self.assign(state, (op.condition, *op.inits))
                 self.line(f"while {self.name(state[0])}:")
                 self.block(op.body, state)
+                if any(value.shape for value in state):
+                    self.keep_alive(state)
                 self.names.update(zip(op.results, map(self.name, op.carried), strict=True))
             case ops.If():
                 self.line(f"if {self.name(op.condition)}:")

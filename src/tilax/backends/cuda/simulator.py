@@ -102,10 +102,11 @@ def _descriptor(base: Any, descriptor: Descriptor) -> Any:
 
 
 def _define(function: Function) -> Callable[..., None]:
-    def leave(*_: object) -> None:
-        raise _Exit
+    def assembly(text: str, *_: object) -> None:
+        if "exit;" in text:
+            raise _Exit
 
-    supplied = {"reduce": _reduce, "associative_scan": _scan, "inline_asm_elementwise": leave}
+    supplied = {"reduce": _reduce, "associative_scan": _scan, "inline_asm_elementwise": assembly}
     names: dict[str, Any] = {
         "triton": SimpleNamespace(jit=lambda f: f),
         "tl": SimpleNamespace(**vars(tl) | supplied),
@@ -193,7 +194,7 @@ def _patch_builder(scope: Any, memory: Sequence[Array]) -> None:
             return wide_atomic(kind, pointers, value, mask, *order)
         old = np.zeros(pointers.data.shape, _numbers(value).dtype)
         for at in zip(*np.nonzero(mask.data), strict=True):
-            cell = np.frombuffer((ctypes.c_char * 2).from_address(int(pointers.data[at])), old.dtype)
+            cell = np.ctypeslib.as_array((ctypes.c_uint16 * 1).from_address(int(pointers.data[at]))).view(old.dtype)
             old[at] = cell[0]
             cell += _numbers(value)[at]
         return interpreter.TensorHandle(old.view(value.data.dtype), value.dtype.scalar)

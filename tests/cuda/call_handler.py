@@ -1,0 +1,30 @@
+"""Runs the calls pickled on standard input against the mock driver, in a process that has no other driver."""
+
+import ctypes
+import json
+import pickle
+import sys
+
+from tilax.runtime import cuda
+
+if __name__ == "__main__":
+    mock = ctypes.CDLL(sys.argv[1])
+    mock.call.restype = ctypes.c_char_p
+    mock.call.argtypes = [
+        ctypes.c_void_p,
+        ctypes.c_char_p,
+        ctypes.c_size_t,
+        ctypes.c_int,
+        ctypes.c_int,
+        ctypes.c_size_t,
+    ]
+    for job in pickle.load(sys.stdin.buffer):
+        payload, sizes, log = job["payload"], job.get("sizes", []), job.get("log", b"")
+        ctypes.c_int.in_dll(mock, "capability").value = job.get("capability", 90)
+        ctypes.c_int.in_dll(mock, "parameter_count").value = len(sizes)
+        (ctypes.c_int * 64).in_dll(mock, "parameter_bytes")[: len(sizes)] = sizes
+        ctypes.c_char_p.in_dll(mock, "log_contents").value = log
+        ctypes.c_size_t.in_dll(mock, "log_size").value = len(log)
+        handler = cuda.handler(synchronous=cuda.is_synchronous(payload))
+        error = mock.call(handler, payload, len(payload), *job["buffers"], job.get("stream", 1))
+        print(json.dumps({"call": "end", "error": error and error.decode()}), flush=True)
