@@ -164,7 +164,9 @@ class _Maker:
         else:
             buffer = rng.choice([*self.outputs, *self.scratch, *self.scratch])
             window, value = self.window(buffer), self.tile()
-            if rng.random() < 0.4:
+            if rng.random() < 0.1:
+                value = b.constant(0, INT32)
+            elif rng.random() < 0.4:
                 value = b.apply("add", b.apply("mul", b.load(buffer, window), 3), value)
             b.store(buffer, window, value)
             self.tiles.append(value)

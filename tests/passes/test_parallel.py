@@ -178,3 +178,23 @@ def test_output_used_as_scratch_is_private_and_keeps_the_last_step(declared):
 
     kernel = checked(build(body, (3, 4), ROW, (6, 4), outputs=2))
     assert orders(kernel) == ["parallel", "parallel", "sequential"] and not find(kernel, ops.Allocate)
+
+
+@pytest.mark.parametrize("declared", [(), DECLARED[:1]])
+@pytest.mark.parametrize(("reset", "order"), [("select", "parallel"), (0, "parallel"), (1, "sequential")])
+def test_accumulator_is_reset_by_a_select_or_by_the_last_step(reset, order, declared):
+    def body(b, x, out):
+        acc = b.allocate("acc", ROW, INT32)
+
+        def step(i, k):
+            old = b.load(acc)
+            if reset == "select":
+                old = b.select(b.apply("eq", k, 0), b.constant(0, INT32), old)
+            b.store(acc, None, b.apply("add", old, b.load(x, block(x, ROW, k, 0))))
+            b.store(out, block(out, ROW, i, 0), b.load(acc))
+            if reset != "select":
+                when(b, "eq", k, 3, lambda: b.store(acc, None, b.constant(reset, INT32)))
+
+        grid(b, (3, 4), step, declared if order == "parallel" else ())
+
+    assert orders(checked(build(body, (4, 4), (3, 4))))[0] == order

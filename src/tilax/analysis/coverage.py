@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from tilax.analysis.effects import accesses, defined_in, is_box, span
+from tilax.analysis.effects import accesses, defined_in, fills, is_box, span
 from tilax.analysis.facts import Facts
 from tilax.ir import Affine, Block, Buffer, Op, Window, ops, traverse
 
@@ -85,6 +86,18 @@ def _swept(box: _Box, loop: ops.For, facts: Facts) -> _Box | None:
     early, late = (loop.lower, loop.upper - 1)[:: 1 if step > 0 else -1]
     ends = first + (early - counter) * step, last + (late - counter) * step
     return (*box[:axis], ends, *box[axis + 1 :])
+
+
+def leaves_zeros(block: Block, buffer: Buffer, facts: Facts) -> bool:
+    """Whether `buffer` holds only zero bits after `block`, if it did before."""
+    users = [op for op in block.ops if buffer in accesses([op])]
+    if users and isinstance(last := users[-1], ops.Store):
+        value = facts.constant(last.value)
+        return value is not None and value == 0 and math.copysign(1, value) > 0 and fills(last.window, buffer)
+    return all(
+        not isinstance(op, ops.Access) and all(leaves_zeros(inner, buffer, facts) for inner in traverse.blocks(op))
+        for op in users
+    )
 
 
 def read_from_earlier_iteration(loop: ops.For, buffer: Buffer, facts: Facts) -> Op | None:

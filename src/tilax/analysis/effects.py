@@ -32,13 +32,16 @@ def effects(roots: Iterable[Op]) -> Effects:
     found = Effects()
     for root in roots:
         for op in traverse.walk(root):
-            if isinstance(op, ops.Load | ops.Atomic):
-                found.reads.add(op.buffer)
-            if isinstance(op, ops.Store | ops.Atomic):
-                found.writes.add(op.buffer)
-            found.prints |= isinstance(op, ops.Print)
-            found.asserts |= isinstance(op, ops.Assert)
-            found.synchronises |= synchronises(op)
+            if isinstance(op, ops.Access):
+                if not isinstance(op, ops.Store):
+                    found.reads.add(op.buffer)
+                if not isinstance(op, ops.Load):
+                    found.writes.add(op.buffer)
+                found.synchronises |= synchronises(op)
+            elif isinstance(op, ops.Assert):
+                found.asserts = True
+            elif isinstance(op, ops.Print):
+                found.prints = True
     return found
 
 

@@ -50,24 +50,25 @@ def optimize(kernel: Kernel, target: Target, *, without: Collection[str] = ()) -
         run(partial(privatise, trust_declarations=trust_declarations))
         run(partial(find_parallel_loops, trust_declarations=trust_declarations))
 
+    def remove_guards(*, trust_declarations: bool) -> None:
+        # Loops that are parallel as they stand are marked first, so that nothing peels or splits them.
+        parallelise(trust_declarations=trust_declarations)
+        for _ in range(_ROUNDS):
+            if not (run(peel_loops) or run(split_loops)):
+                break
+            tidy()
+            parallelise(trust_declarations=trust_declarations)
+
     verify(kernel)
     refuse_bad_accesses(kernel)
     if not target.can_stop:
         run(drop_asserts)
     tidy()
-    # Loops that are parallel as they stand are marked first, so that nothing peels or splits them.
-    parallelise(trust_declarations=False)
-    if run(peel_loops):
-        tidy()
+    remove_guards(trust_declarations=False)
     if run(privatise_outputs):
         tidy()
-    # Declarations settle only what proofs cannot, since scratch that is private on trust must still be cleared.
-    parallelise(trust_declarations=True)
-    for _ in range(_ROUNDS):
-        if not (run(peel_loops) or run(split_loops)):
-            break
-        tidy()
-        parallelise(trust_declarations=True)
+    # Declarations come last, since a guard can make scratch seem to carry state from one step to the next.
+    remove_guards(trust_declarations=True)
     if run(promote_memory):
         tidy()
         parallelise(trust_declarations=True)

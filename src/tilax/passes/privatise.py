@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilax.analysis.coverage import may_read_unwritten, read_from_earlier_iteration
+from tilax.analysis.coverage import leaves_zeros, may_read_unwritten, read_from_earlier_iteration
 from tilax.analysis.dependence import is_partitioned
 from tilax.analysis.effects import accesses, defined_in
 from tilax.analysis.facts import Facts
@@ -17,8 +17,9 @@ from tilax.passes.find_parallel_loops import warn_of_conflict
 def privatise(kernel: Kernel, *, trust_declarations: bool = False) -> Kernel:
     """Move each `Allocate` inward, and clear `zeroed` where the zeros are never read.
 
-    Scratch enters a loop if every iteration writes what it reads. With `trust_declarations` it also enters a declared
-    loop, unless it is shown to carry state there: that loop then becomes sequential, with a warning.
+    Scratch enters a loop if every iteration writes what it reads, or leaves the zeros that it found. With
+    `trust_declarations` it also enters a declared loop, unless it is shown to carry state there: that loop then
+    becomes sequential, with a warning.
     """
     if not any(isinstance(op, ops.Allocate) for op in traverse.walk(kernel.body)):
         return kernel
@@ -61,13 +62,18 @@ class _Privatiser:
             return replace(op, then=self.visit(op.then, first), otherwise=self.visit(op.otherwise, second))
         if not isinstance(op, ops.For | ops.While):
             return op
-        entering = [x for x in candidates if not may_read_unwritten(op.body, x.buffer, self._facts)]
+        entering = [x for x in candidates if self._starts_afresh(op.body, x)]
         if isinstance(op, ops.For) and op.order is Order.DECLARED and self._trust_declarations and not op.inits:
             trusted = self._trusted(op, [x for x in candidates if x not in entering])
             op = replace(op, order=Order.SEQUENTIAL) if trusted is None else op
             entering += trusted or ()
         moved.update(entering)
         return replace(op, body=self.visit(op.body, entering))
+
+    def _starts_afresh(self, body: Block, allocation: ops.Allocate) -> bool:
+        if not may_read_unwritten(body, allocation.buffer, self._facts):
+            return True
+        return allocation.zeroed and leaves_zeros(body, allocation.buffer, self._facts)
 
     def _trusted(self, loop: ops.For, candidates: Sequence[ops.Allocate]) -> list[ops.Allocate] | None:
         """The scratch that a declared loop's iterations must not share, or None if they do share some."""

@@ -10,7 +10,7 @@ from tilax.analysis.effects import defined_in
 from tilax.analysis.inequalities import in_worst_lane, tightened
 from tilax.ir import Affine, Block, Kernel, Op, Order, Value, ops, traverse
 from tilax.ir.builder import like
-from tilax.passes.rewriter import Rewriter, holds_parallel_loop
+from tilax.passes.rewriter import Rewriter
 
 _CUTS = 3  # In one loop.
 _GROWTH = 800  # Ops that one run of the pass may add.
@@ -38,7 +38,8 @@ class _Splitter(Rewriter):
             return self.emit(op)
         size = sum(1 for _ in traverse.walk(op))
         guards = self._changing_guards(op)[: min(_CUTS, self._room // size)]
-        if not guards or holds_parallel_loop(op):
+        unsettled = (x for x in traverse.walk(op) if isinstance(x, ops.For) and x.order is not Order.SEQUENTIAL)
+        if not guards or any(unsettled):
             return self.emit(op)
         self.changed = True
         self._room -= size * len(guards)
