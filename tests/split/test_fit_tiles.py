@@ -158,3 +158,12 @@ def test_a_long_chain_of_stages_grows_linearly():
         return len(find(fit(unary(body, (128,)), 64), ops.Op))
 
     assert chain(80) < 2.3 * chain(40)
+
+
+@pytest.mark.parametrize("tile", [64, 512])
+def test_a_batched_dot_fits(tile):
+    def body(b, x, out):
+        stack = b.load(x)
+        b.store(out, None, b.dot(stack, b.transpose(stack, (0, 2, 1)), I32))
+
+    fit(unary(body, (3, 20, 70), (3, 20, 20)), tile, 4 * tile)

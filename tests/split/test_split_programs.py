@@ -164,3 +164,12 @@ def test_tasks_take_the_queries_of_attention():
     split = split_for_tasks(kernel, 64)
     assert math.prod(trips(split, Order.PARALLEL)) == 4
     assert_same_results(kernel, split, 1e-5)
+
+
+def test_a_batch_passes_through_reshapes_and_dots():
+    def body(b, x, out):
+        stack = b.reshape(b.load(x), (6, 4, 5))
+        b.store(out, None, b.reshape(b.dot(stack, b.transpose(stack, (0, 2, 1)), I32), (6, 16)))
+
+    split = cut_all(build(body, [((6, 20), I32)], [((6, 16), I32)]), 4)
+    assert [dot.result.shape for dot in find(split, ops.Dot)] == [(4, 4, 4)]

@@ -1,9 +1,11 @@
 import math
 
+import numpy as np
 import pytest
 
 from split.kernels import BF16, F32, assert_same_results, attention, block, build, find, largest_tile, matmul, trips
 from tilax.backends.cuda.tiling import tilings
+from tilax.backends.interpreter import interpret
 from tilax.ir import Order, dtypes, ops
 from tilax.passes.order_programs import order_programs
 from tilax.passes.target import Target
@@ -92,3 +94,15 @@ def test_a_wide_deep_dot_that_is_reduced_is_cut_across_its_columns():
     tiling = best(build(body, [((8192, 2048), BF16), ((2048, 1000), BF16)], [((8192, 1), F32)], (32,)))
     assert dots(tiling.kernel) == [(64, 256, 64)]
     assert not find(tiling.kernel, ops.Allocate)
+
+
+def test_the_longest_programs_start_first(capsys):
+    def body(b, i, x, out):
+        b.loop(0, i + 1, lambda _: b.emit(ops.Print((b.index(i),))))
+
+    interpret(order_programs(build(body, [((1,), F32)], [((1,), F32)], (3,)), 4), [np.zeros(1, np.float32)])
+    assert capsys.readouterr().out.split() == ["2", "2", "2", "1", "1", "0"]
+
+
+def test_chunks_divide_a_block_that_is_no_power_of_two():
+    assert dots(best(matmul(3840, 1024, 3840, (384, 384, 64))).kernel) == [(128, 128, 64)]

@@ -51,8 +51,12 @@ class _Plan:
     misses: int  # Uses that still need a whole tile.
 
     @property
-    def cost(self) -> tuple[int, int]:
-        return sum(value.size for value in self.spills), self.misses
+    def cost(self) -> tuple[int, int, int]:
+        """To minimise in this order: the lanes spilled, the misses, and the dots' operands that each chunk rereads."""
+        dots = ((op, axis) for op, axis in self.axes.items() if isinstance(op, ops.Dot))
+        uncut = sum(value.size for dot in dots for value, n in (operand_parts(*dot) or [])[:2] if n is None)
+        chunks = max((-(-extent // size) for extent, size in (sink.cut for sink in self.sinks)), default=1)
+        return sum(value.size for value in self.spills), self.misses, chunks * uncut
 
 
 class _Planner:

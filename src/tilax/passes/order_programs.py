@@ -1,4 +1,4 @@
-"""Ordering parallel programs so that those which run at the same time share the operands of their dots.
+"""Ordering parallel programs, so that those which run together share their operands and none runs on alone.
 
 Always sound: parallel loops may run in any order.
 """
@@ -14,11 +14,34 @@ from tilax.passes.split_dimensions import parallel_nest
 
 
 def order_programs(kernel: Kernel, at_once: int) -> Kernel:
-    """Walk a grid of rows and columns in bands of rows, so that `at_once` programs in a row cover about a square."""
-    return replace(kernel, body=Block(ops=tuple(_banded(op, at_once) or op for op in kernel.body.ops)))
+    """For a machine that starts programs in order, and runs `at_once` of them at a time."""
+    nests = map(_longest_first, kernel.body.ops)
+    return replace(kernel, body=Block(ops=tuple(_banded(op, at_once) or op for op in nests)))
+
+
+def _longest_first(op: Op) -> Op:
+    """Count down where programs grow longer with a counter, as along a triangle."""
+    nest = parallel_nest(op)
+    if not nest:
+        return op
+    spans = [inner.upper - inner.lower for inner in traverse.walk(nest[-1].body) if isinstance(inner, ops.For)]
+    positions = []
+    for n, loop in enumerate(nest):
+        if sum(span.coefficient(loop.counter) for span in spans) > 0:
+            (counter,) = like([loop.counter])
+            positions.append(ops.Index(loop.counter, loop.lower + loop.upper - 1 - counter, loc=loop.loc))
+            nest[n] = replace(loop, body=replace(loop.body, params=(counter,)))
+    return _nested(nest, (*positions, *nest[-1].body.ops))
+
+
+def _nested(loops: list[ops.For], body: tuple[Op, ...]) -> Op:
+    for loop in reversed(loops):
+        body = (replace(loop, body=Block(loop.body.params, body)),)
+    return body[0]
 
 
 def _banded(op: Op, at_once: int) -> Op | None:
+    """Walk the rows and columns of a dot in bands of rows, so that the programs in flight cover about a square."""
     nest = parallel_nest(op)
     if not nest or not all(loop.lower.is_constant and loop.upper.is_constant for loop in nest):
         return None
@@ -33,10 +56,7 @@ def _banded(op: Op, at_once: int) -> Op | None:
         band, row = like([rows.counter] * 2)
         position = ops.Index(rows.counter, rows.lower + Affine.of(band) * height + row, loc=rows.loc)
         bands, within = _counting(rows, band, trip_count(rows) // height), _counting(rows, row, height)
-        body: tuple[Op, ...] = (position, *nest[-1].body.ops)
-        for loop in reversed([*nest[:n], bands, columns, within, *nest[n + 2 :]]):
-            body = (replace(loop, body=Block(loop.body.params, body)),)
-        return body[0]
+        return _nested([*nest[:n], bands, columns, within, *nest[n + 2 :]], (position, *nest[-1].body.ops))
     return None
 
 

@@ -28,6 +28,7 @@ _LOOPED_SIDE = 128  # What a dot's axis that no program can share out comes to, 
 _ROW = 128  # Consecutive elements that keep a warp's accesses wide.
 _STREAMING_TILE = 4096  # Lanes for a program with no dot: small, so that many are resident and hide each other's loads.
 _MOST_STAGES = 4
+_MOST_PADDING = 1 / 8  # Of a dimension, in its last chunk.
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +95,10 @@ def _choose_cuts(program: Program, device: _Device, lanes: int) -> Cuts:
 
 def _halve(dimension: Dimension, size: int, side: int, row: int) -> int:
     least = side if dimension.spans_dot else row if dimension.is_contiguous else 1
-    return min(size, max(next_power_of_two(size) // 2, least))
+    finer = max(next_power_of_two(size) // 2, least)
+    while finer > least and -dimension.extent % finer > dimension.extent * _MOST_PADDING:
+        finer //= 2
+    return min(size, finer)
 
 
 def _if_helps(program: Program, cuts: Cuts, held: int, smaller: Smaller, dimension: Dimension, size: int) -> int:
@@ -141,11 +145,15 @@ def _stages(kernel: Kernel, device: _Device) -> int:
     stages = []
     for loop in traverse.walk(kernel.body):
         if isinstance(loop, ops.For) and loop.order is not ops.Order.PARALLEL:
-            operands = {value for op in loop.body.ops if isinstance(op, ops.Dot) for value in (op.lhs, op.rhs)}
-            loads = {load for value in operands if (load := _load_behind(value, definitions))}
+            dots = [op for op in loop.body.ops if isinstance(op, ops.Dot)]
+            loads = {load for dot in dots for x in (dot.lhs, dot.rhs) if (load := _load_behind(x, definitions))}
             streamed = sum(_bytes(load.result) for load in loads if load in loop.body.ops)
             resident = sum(_bytes(load.result) for load in loads if load not in loop.body.ops)
-            stages += [(device.shared_bytes - resident) // streamed] if streamed else []
+            if streamed:
+                alone, paired = ((device.shared_bytes // programs - resident) // streamed for programs in (1, 2))
+                # A second program on the SM hides more than a fourth stage does.
+                registers_allow = 2 * sum(padded_size(dot.result.shape) for dot in dots) <= device.accumulator
+                stages.append(paired if registers_allow and paired >= _MOST_STAGES - 1 else alone)
     return max(1, min([_MOST_STAGES, *stages])) if stages else 2
 
 
