@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tilax.backends.cpu.c_writer import Writer, total
 from tilax.backends.cpu.dot_formats import DotFormat
-from tilax.backends.cpu.statements import Multiply, Region, Transpose
+from tilax.backends.cpu.statements import Extent, Multiply, Region, Transpose
 from tilax.ir import dtypes
 
 
@@ -31,10 +31,14 @@ def _pointer(out: Writer, region: Region, *steps: tuple[str, int]) -> str:
     return f"(char *)&{out.name(region.buffer)}[{out.affine(region.start)}]{moved}"
 
 
+def _needed(out: Writer, extent: Extent, stop: str) -> str:
+    return stop if extent.limit is None else f"min_i64({stop}, {out.affine(extent.limit)})"
+
+
 def print_multiply(out: Writer, statement: Multiply) -> None:
     format, (height, width) = statement.format, statement.tile
-    start, stop = out.rows or ("0", str(statement.rows))
-    panels, last_width = divmod(statement.columns, width)
+    start, stop = out.rows or ("0", str(statement.rows.size))
+    panels, last_width = divmod(statement.columns.size, width)
 
     def tile(rows: int, columns: int, panel: str) -> str:
         kernel = _MicroKernel(
@@ -62,18 +66,19 @@ def print_multiply(out: Writer, statement: Multiply) -> None:
             error = f"FLIP_ERROR({format.step}, lhs + r * {_bytes(statement.lhs, 0)}, {statement.words})"
             out.line(f"for (i64 r = 0; r < {rows}; r++) errors[r] = {error};")
         if panels:
-            out.line(f"for (i64 panel = 0; panel < {panels}; panel++) {tile(rows, width, 'panel')}")
+            columns = _needed(out, statement.columns, str(panels * width))
+            with out.braces(f"for (i64 panel = 0; panel * {width} < {columns}; panel++)"):
+                out.line(tile(rows, width, "panel"))
         if last_width:
             out.line(tile(rows, last_width, f"{panels}ll"))
 
     with out.braces():
-        out.line(f"i64 row = {start};")
-        if statement.rows >= height:
-            with out.braces(f"for (; row + {height} <= {stop}; row += {height})"):
-                band(height)
-        if rest := statement.rows % height:
-            with out.braces(f"if (row < {stop})"):
-                band(rest)
+        out.line(f"i64 row = {start}, stop = {_needed(out, statement.rows, stop)};")
+        rest = statement.rows.size % height
+        for rows in dict.fromkeys((height, rest, int(statement.rows.limit is not None))):
+            if 0 < rows <= statement.rows.size:
+                with out.braces(f"for (; row + {rows} <= stop; row += {rows})"):
+                    band(rows)
 
 
 def _micro_kernel(out: Writer, kernel: _MicroKernel) -> str:
@@ -105,13 +110,14 @@ def _micro_kernel(out: Writer, kernel: _MicroKernel) -> str:
 
 def print_transpose(out: Writer, statement: Transpose) -> None:
     source, target, panel = statement.source, statement.target, statement.panel
-    with out.braces(f"for (i64 panel = 0; panel * {panel} < {statement.rows}; panel++)"):
+    rows = _needed(out, statement.rows, str(statement.rows.size))
+    with out.braces(f"for (i64 panel = 0; panel * {panel} < {rows}; panel++)"):
         arguments = [
             _pointer(out, target, ("panel", 0)),
             _bytes(target, 1),
             _pointer(out, source, (f"panel * {panel}", 0)),
             _bytes(source, 0),
-            f"min_i64({panel}, {statement.rows} - panel * {panel})",
+            f"min_i64({panel}, {rows} - panel * {panel})",
             statement.columns,
             f"{statement.flip:#x}",
         ]

@@ -23,9 +23,9 @@ def cycles(root: Block | Op) -> int:
             one_by_one = root.scalar or any(isinstance(op, ops.Atomic) for op in root.ops)
             return 1 + math.prod(root.shape) * len(root.ops) // (1 if one_by_one else _LANES)
         case Multiply():
-            return root.rows * root.columns * root.words // (2 * _LANES)
+            return root.rows.size * root.columns.size * root.words // (2 * _LANES)
         case Transpose():
-            return root.rows * root.columns // 4
+            return root.rows.size * root.columns // 4
         case ops.For():
             return trip_count(root) * cycles(root.body)
         case ops.While():

@@ -66,7 +66,8 @@ class Expander(Builder):
         """`window` in the nest's lanes, with the least shape that also covers `fills`."""
         position = self.here if position is None else position
         moved = window.map_expressions(lambda expression: self._expression(expression, position))
-        return self.pointing(moved.index, moved.guards, self.optional(window.mask, position), fills)
+        guards = [guard for guard in moved.guards if not self._always_holds(guard)]
+        return self.pointing(moved.index, guards, self.optional(window.mask, position), fills)
 
     def pointing(
         self,
@@ -95,9 +96,12 @@ class Expander(Builder):
             for guard in window.guards:
                 test = self.holds(guard, self.shape)
                 active = test if active is None else self.apply("and", active, test)
-            assert active is not None
-            return self.select(active, op.source, fill)
+            return op.source if active is None else self.select(active, op.source, fill)
         return self._read(op.source, window, other)
+
+    def _always_holds(self, guard: Affine) -> bool:
+        lowest = guard.constant + sum(min(0, n * (self.shape[axis] - 1)) for axis, n in guard.lanes.items())
+        return not guard.values and lowest >= 0
 
     def _expression(self, expression: Affine, position: Position) -> Affine:
         def moved(atom: Atom) -> Affine | Value:

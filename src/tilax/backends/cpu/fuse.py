@@ -10,7 +10,7 @@ from tilax.backends.cpu.statements import Fold, Multiply, Nest, Region, Show, St
 from tilax.ir import Affine, Block, Buffer, Op, Value, lane, ops, traverse
 
 _STRIP_BYTES = 32 << 10
-_MOST_HOISTED = 64  # Keeps the search linear.
+_MOST_PASSED = 64  # Keeps the search linear.
 _LONGEST_NEST = 400
 
 
@@ -23,22 +23,22 @@ def _row_keys(region: Region) -> set[tuple[int, Affine]]:
     return {(axis, e) for axis, e in enumerate(region.index) if set(e.lanes) == {0} and e.without_lanes().is_scalar}
 
 
-def _reports(statement: Op) -> bool:
-    """Whether later statements must wait for this one, whatever they touch."""
-    return any(
-        isinstance(op, ops.Assert | ops.Atomic | Show) or (isinstance(op, ops.Load) and op.volatile)
+def _is_fence(statement: Op) -> bool:
+    """Whether nothing may move past this statement, whatever it touches. An Assert is none: a fault discards all."""
+    return bool(traverse.blocks(statement)) or any(
+        isinstance(op, ops.Atomic | Show) or (isinstance(op, ops.Load) and op.volatile)
         for op in statements.walk(statement)
     )
 
 
-class _Group:
-    """Consecutive statements over the same rows, in which a row depends on no other row."""
+class _Run:
+    """Statements, and what they touch."""
 
-    def __init__(self, first: Op) -> None:
-        self.rows = row_count(first)
+    def __init__(self, *members: Op) -> None:
         self.members: list[Op] = []
         self.touched: dict[Buffer, set[tuple[Region, bool]]] = defaultdict(set)
-        self.add(first)
+        for member in members:
+            self.add(member)
 
     def add(self, statement: Op) -> None:
         self.members.append(statement)
@@ -53,15 +53,23 @@ class _Group:
             if writes or other_writes
         ]
 
-    def accepts(self, statement: Op) -> bool:
-        if row_count(statement) != self.rows:
-            return False
-        conflicts = self.conflicts(statement)
-        shares = any(
-            (region, False) in self.touched.get(region.buffer, ()) and _row_keys(region)
-            for region, _ in accesses(statement)
-        )
-        return bool(conflicts or shares) and all(_row_keys(a) & _row_keys(b) for a, b in conflicts)
+
+def _rows(statement: Op) -> int | None:
+    if _is_fence(statement) or any(isinstance(op, ops.Assert) for op in statements.walk(statement)):
+        return None
+    return row_count(statement)
+
+
+def _take_group(todo: list[Op], rows: int) -> list[Op]:
+    """Remove the last statement and those that can run with it row by row, where a row depends on no other row."""
+    group, passed = _Run(todo.pop()), _Run()
+    while todo and len(passed.members) < _MOST_PASSED and not _is_fence(todo[-1]):
+        statement = todo.pop()
+        joins = _rows(statement) == rows and not passed.conflicts(statement)
+        aligned = joins and all(_row_keys(a) & _row_keys(b) for a, b in group.conflicts(statement))
+        (group if aligned else passed).add(statement)
+    todo += reversed(passed.members)
+    return group.members[::-1]
 
 
 class _Fuser:
@@ -71,48 +79,20 @@ class _Fuser:
     def block(self, block: Block) -> Block:
         scratch = dict.fromkeys(op.buffer for op in block.ops if isinstance(op, ops.Allocate))
         rest = [traverse.map_blocks(op, self.block) for op in block.ops if not isinstance(op, ops.Allocate)]
-        fused = self.sequence(rest, scratch)
-        return replace(block, ops=(*(ops.Allocate(buffer, zeroed=False) for buffer in scratch), *fused))
+        fused: list[Op] = []
+        while rest:
+            rows = _rows(rest[-1])
+            fused += reversed(self.strips(_take_group(rest, rows), rows, scratch)) if rows else [rest.pop()]
+        return replace(block, ops=(*(ops.Allocate(buffer, zeroed=False) for buffer in scratch), *reversed(fused)))
 
-    def sequence(self, todo: Sequence[Op], scratch: dict[Buffer, None]) -> list[Op]:
-        """Group the statements. One that a group has no use for moves ahead of it, so as not to break it up."""
-        done: list[Op] = []
-        hoisted: list[Op] = []
-        group: _Group | None = None
-
-        def close() -> None:
-            nonlocal group
-            if group:
-                done.extend(self.sequence(hoisted, scratch) + self.strips(group, scratch))
-            hoisted.clear()
-            group = None
-
-        for statement in todo:
-            movable = not traverse.blocks(statement) and not _reports(statement)
-            if group and movable and group.accepts(statement):
-                group.add(statement)
-                continue
-            may_lead = movable or isinstance(statement, ops.Assert)  # A fault discards the results anyway.
-            if group and may_lead and len(hoisted) < _MOST_HOISTED and not group.conflicts(statement):
-                hoisted.append(statement)
-                continue
-            close()
-            if movable and row_count(statement):
-                group = _Group(statement)
-            else:
-                done.append(statement)
-        close()
-        return done
-
-    def strips(self, group: _Group, scratch: dict[Buffer, None]) -> list[Op]:
+    def strips(self, group: list[Op], rows: int, scratch: dict[Buffer, None]) -> list[Op]:
         members: list[Op] = []
-        for statement in group.members:
+        for statement in group:
             merged = _merge(members[-1], statement) if members else None
             members[-1 if merged else len(members) :] = [merged or statement]
         members = [self.forward(m, scratch) if isinstance(m, Nest) else m for m in members]
-        assert group.rows is not None
         step = _strip_rows(members)
-        if len(members) == 1 or step >= group.rows:
+        if len(members) == 1 or step >= rows:
             return members
         body = Block(ops=tuple(members))
         regions = [region for region, _ in accesses(body)]
@@ -120,7 +100,7 @@ class _Fuser:
         local = tuple(buffer for buffer, count in by_row.items() if buffer in scratch and count == self.uses[buffer])
         for buffer in local:
             del scratch[buffer]
-        return [Strips(group.rows, step, local, body, loc=members[0].loc)]
+        return [Strips(rows, step, local, body, loc=members[0].loc)]
 
     def forward(self, nest: Nest, scratch: dict[Buffer, None]) -> Nest:
         """Keep in a register what the nest stores and loads again, and drop the store if nothing else reads it."""
@@ -147,7 +127,7 @@ def _merge(first: Op, second: Op) -> Nest | None:
         return None
     if (first.shape, first.guards, first.scalar) != (second.shape, second.guards, second.scalar):
         return None
-    conflicts = _Group(first).conflicts(second)
+    conflicts = _Run(first).conflicts(second)
     if all(a == b and a.is_injective(len(first.shape)) for a, b in conflicts):
         return replace(first, ops=first.ops + second.ops)
     return None
@@ -159,7 +139,7 @@ def _strip_rows(members: Sequence[Op]) -> int:
     for statement in members:
         if isinstance(statement, Multiply):
             multiple = math.lcm(multiple, statement.tile[0])
-            row_bytes[statement.out.buffer] = statement.columns * statement.format.word.itemsize
+            row_bytes[statement.out.buffer] = statement.columns.size * statement.format.word.itemsize
             row_bytes[statement.lhs.buffer] = statement.words * statement.format.word.itemsize
         elif isinstance(statement, Nest):
             for op in statement.ops:

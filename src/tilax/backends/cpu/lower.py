@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from tilax.backends.cpu.demand import Demand
 from tilax.backends.cpu.expand import Flat
 from tilax.backends.cpu.isa import Isa
 from tilax.backends.cpu.lower_dot import lower_dot
@@ -14,7 +15,7 @@ from tilax.ir import Block, Buffer, Op, Value, Window, broadcast_shapes, lineari
 
 
 def lower(body: Block, isa: Isa) -> Block:
-    return _lower_block(Scope(body, isa, Placement(body), {}), body, [])
+    return _lower_block(Scope(body, isa, Placement(body), Demand(body), {}), body, [])
 
 
 def _scalars(values: Iterable[Value]) -> tuple[Value, ...]:

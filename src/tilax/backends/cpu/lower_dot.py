@@ -1,19 +1,16 @@
-"""A dot as statements: cut to fit the cache, its operands packed, then multiplied.
-
-Packing is an ordinary nest, so whatever computes an operand (a conversion, a scale, a mask) is fused into it.
-"""
+"""A dot as statements: cut to fit the cache, its operands packed, then multiplied."""
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 
 from tilax.backends.cpu import dot_formats
 from tilax.backends.cpu.dot_formats import DotFormat
+from tilax.backends.cpu.dot_operands import Matrix, left_operand, right_operand
 from tilax.backends.cpu.expand import Expander, Position
 from tilax.backends.cpu.lower_scans import reduce_into
 from tilax.backends.cpu.scope import Scope
-from tilax.backends.cpu.statements import Multiply, Region, Transpose, bounded
-from tilax.ir import Affine, Buffer, DType, Lane, Value, dtypes, lane, ops
+from tilax.backends.cpu.statements import Extent, Multiply, Region
+from tilax.ir import Affine, Buffer, Value, lane, ops
 
 _PACKED_BYTES = 512 << 10  # The packed right operand should stay in a core's own cache.
 _DEEPEST_WORDS = 512  # The left operand's rows of a register tile should stay in L1.
@@ -21,56 +18,16 @@ _NARROWEST = 8  # With fewer columns, vectors run better along k.
 _THIN = 2  # With no more rows, packing costs more than the multiplication.
 
 
-@dataclass(frozen=True)
-class _Matrix:
-    """A rectangle of a tile's last two axes."""
-
-    value: Value
-    batch: Position
-    origin: tuple[Affine, Affine]
-    shape: tuple[int, int]
-    transposed: bool = False
-
-    @property
-    def T(self) -> "_Matrix":
-        return replace(self, origin=self.origin[::-1], shape=self.shape[::-1], transposed=not self.transposed)
-
-    def element(self, nest: Expander, row: Affine, column: Affine, dtype: DType) -> Value:
-        at = (self.origin[0] + row, self.origin[1] + column)
-        return nest.convert(nest.element(self.value, self.batch + (at[::-1] if self.transposed else at)), dtype)
-
-    def probe(self, scope: Scope, dtype: DType) -> list[ops.Op]:
-        """The ops that compute an element, with rows in lane 0 and columns in lane 1."""
-        nest = scope.expander((2, 2))
-        self.element(nest, lane(0), lane(1), dtype)
-        return nest.ops
-
-    def in_memory(self, scope: Scope, dtype: DType) -> Region | None:
-        """Where the elements are, if they can be read as they lie."""
-        match self.probe(scope, dtype):
-            case [ops.Load() as load] if load.window.is_total:
-                return Region(load.buffer, load.window.index)
-        return None
-
-    def is_column_major(self, scope: Scope) -> bool:
-        loads = [op for op in self.probe(scope, self.value.dtype) if isinstance(op, ops.Load)]
-        regions = [Region(load.buffer, load.window.index) for load in loads]
-        return any(region.stride(0) == 1 and abs(region.stride(1)) > 1 for region in regions)
-
-
 def lower_dot(scope: Scope, op: ops.Dot) -> None:
     *batch, rows, columns = op.result.shape
-    origin = (Affine(), Affine())
-    rhs = _Matrix(op.rhs, (Affine(),) * len(batch), origin, (op.rhs.shape[-2], columns))
     format = dot_formats.choose(op.lhs.dtype, op.result.dtype, scope.isa)
-    column_major = rhs.is_column_major(scope)
     if format is None or columns < _NARROWEST or rows <= _THIN:
-        _lower_as_reduction(scope, op, along_k=column_major or columns < _NARROWEST)
+        _lower_as_reduction(scope, op, along_k=columns < _NARROWEST or Matrix.first_of(op.rhs).is_column_major(scope))
         return
     out = scope.destination(op.result, [op.acc] if op.acc else [], [op.lhs, op.rhs])
     if op.acc:
         scope.assign(out, op.acc, op.result.shape)
-    _for_each(scope, batch, lambda position: _multiply(scope, op, format, out, position, column_major))
+    _for_each(scope, batch, lambda position: _multiply(scope, op, format, out, position))
     scope.define(op.result, out)
 
 
@@ -120,94 +77,25 @@ def _even_chunk(total: int, most: int, multiple: int) -> int:
     return -(-total // (count * multiple)) * multiple
 
 
-def _multiply(scope: Scope, op: ops.Dot, format: DotFormat, out: Buffer, batch: Position, column_major: bool) -> None:
-    rows, columns = op.result.shape[-2:]
-    depth = op.lhs.shape[-1]
-    tile = dot_formats.register_tile(columns, format.lanes(scope.isa), scope.isa)
+def _multiply(scope: Scope, op: ops.Dot, format: DotFormat, out: Buffer, batch: Position) -> None:
+    rows, columns = (Extent(op.result.shape[n], scope.demand.limit(op.result, n)) for n in (len(batch), len(batch) + 1))
+    depth = max(Matrix.first_of(op.lhs).transpose().nonzero_rows(scope), Matrix.first_of(op.rhs).nonzero_rows(scope))
+    tile = dot_formats.register_tile(columns.size, format.lanes(scope.isa), scope.isa)
     deep = _even_chunk(depth, _DEEPEST_WORDS * format.group, 16 * format.group)
-    wide = _even_chunk(columns, _PACKED_BYTES // (deep * format.element.itemsize), tile[1])
+    wide = _even_chunk(columns.size, _PACKED_BYTES // (deep * format.element.itemsize), tile[1])
 
-    def block(column: Affine, width: int, accumulate: bool, k: Affine, length: int) -> None:
-        rhs = _Matrix(op.rhs, batch, (k, column), (length, width))
-        packed = _right_operand(scope, rhs, format, tile[1], column_major, reused=rows > 2 * tile[0])
-        lhs = _left_operand(scope, _Matrix(op.lhs, batch, (Affine(), k), (rows, length)), format)
+    def block(column: Affine, width: Extent, accumulate: bool, k: Affine, length: int) -> None:
+        rhs = Matrix(op.rhs, batch, (k, column), Extent(length), width)
+        packed = right_operand(scope, rhs, format, tile[1], reused=rows.size > 2 * tile[0])
+        lhs = left_operand(scope, Matrix(op.lhs, batch, (Affine(), k), rows, Extent(length)), format)
         target = Region(out, (*batch, lane(0), lane(1) + column))
         scope.emit(Multiply(target, lhs, packed, rows, width, -(-length // format.group), format, tile, accumulate))
 
-    def band(column: Affine, width: int) -> None:
+    def band(column: Affine, size: int) -> None:
+        width = Extent(size, None if columns.limit is None else columns.limit - column)
         first = 0 if op.acc else min(deep, depth)
         if first:
             block(column, width, False, Affine(), first)
         _in_chunks(scope, first, depth, deep, functools.partial(block, column, width, True))
 
-    _in_chunks(scope, 0, columns, wide, band)
-
-
-def _left_operand(scope: Scope, matrix: _Matrix, format: DotFormat) -> Region:
-    """Elements are broadcast one word at a time, so any layout serves that keeps a word together."""
-    region = matrix.in_memory(scope, format.element)
-    if region and (region.stride(1) == 1 and matrix.shape[1] % format.group == 0):
-        return region
-    if region and format.group == 1 and not format.flip:
-        return region
-    return _rows_of_words(scope, matrix, format)
-
-
-def _rows_of_words(scope: Scope, matrix: _Matrix, format: DotFormat) -> Region:
-    """Store `matrix` in row-major order, each row padded with zeros to whole words."""
-    rows, length = matrix.shape
-    padding = -length % format.group
-    buffer = scope.temporary((rows, length + padding), format.element)
-    nest = scope.expander(matrix.shape)
-    nest.store(buffer, nest.target(nest.here), matrix.element(nest, nest.here[0], nest.here[1], format.element))
-    scope.emit(nest.finish())
-    if padding:
-        nest = scope.expander((rows, padding))
-        nest.store(buffer, nest.target((nest.here[0], nest.here[1] + length)), nest.constant(0, format.element))
-        scope.emit(nest.finish())
-    return Region(buffer, (lane(0), lane(1)))
-
-
-def _right_operand(
-    scope: Scope, matrix: _Matrix, format: DotFormat, panel: int, column_major: bool, reused: bool
-) -> Region:
-    depth, columns = matrix.shape
-    region = matrix.in_memory(scope, format.element)
-    if region and format.group == 1 and region.stride(1) == 1 and columns % format.lanes(scope.isa) == 0:
-        compact = region.stride(0) <= panel
-        if compact or not reused:
-            by_panel = (e.substitute(lambda a: lane(1) * panel if a == Lane(1) else a) for e in region.index)
-            return Region(region.buffer, tuple(by_panel))
-    words = -(-depth // format.group)
-    packed = scope.allocate("packed", (-(-columns // panel), words, panel), format.word, zeroed=False)
-    if column_major and format.word == dtypes.UINT32:
-        source = matrix.T.in_memory(scope, format.element)
-        if not (source and source.stride(1) == 1 and depth % format.group == 0):
-            source = _rows_of_words(scope, matrix.T, format)
-        scope.emit(Transpose(Region(packed, (lane(0), lane(1), lane(2))), source, columns, words, panel, format.flip))
-    else:
-        whole, rest = divmod(depth, format.group)
-        for start, count, group in ((0, whole, format.group), (whole, 1, rest)):
-            if count and group:
-                _pack(scope, matrix, format, packed, start, count, group)
-    return Region(packed, (lane(1), lane(0), Affine()))
-
-
-def _pack(scope: Scope, matrix: _Matrix, format: DotFormat, packed: Buffer, start: int, count: int, group: int) -> None:
-    """Fill `count` words along k, from `start` on, with `group` elements each."""
-    panels, _, width = packed.shape
-    nest = scope.expander((count, panels, width))
-    k, panel, within = nest.here
-    column = panel * width + within
-    bits = dtypes.bits(format.element)
-    parts = []
-    for n in range(group):
-        element = matrix.element(nest, (k + start) * format.group + n, column, format.element)
-        part = nest.convert(nest.bitcast(element, dtypes.integer(bits, signed=False)), format.word)
-        parts.append(nest.apply("shl", part, n * bits) if n else part)
-    word = functools.reduce(functools.partial(nest.apply, "or"), parts)
-    nest.store(
-        packed, nest.target((panel, k + start, within)), nest.apply("xor", word, format.flip) if format.flip else word
-    )
-    columns = matrix.shape[1]
-    scope.emit(bounded(nest.finish(), (columns - 1 - column,) if columns % width else ()))
+    _in_chunks(scope, 0, columns.size, wide, band)

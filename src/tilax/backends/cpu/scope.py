@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
+from tilax.backends.cpu.demand import Demand
 from tilax.backends.cpu.expand import Expander, Flat, Source
 from tilax.backends.cpu.isa import Isa
 from tilax.backends.cpu.placement import Placement
@@ -19,10 +20,13 @@ _ROW_ELEMENTS = 16  # Rows are padded to this, which is whole vectors on every i
 
 
 class Scope(Builder):
-    def __init__(self, block: Block, isa: Isa, placement: Placement, sources: dict[Value, Source]) -> None:
+    def __init__(
+        self, block: Block, isa: Isa, placement: Placement, demand: Demand, sources: dict[Value, Source]
+    ) -> None:
         super().__init__()
         self.isa = isa
         self.placement = placement
+        self.demand = demand
         self.sources = sources
         self.hints: dict[Value, Buffer] = {}  # Where a tile will be wanted, so that it is best computed there.
         self.owned: set[Buffer] = set()  # The buffers that this block may reuse once their tile is dead.
@@ -33,7 +37,7 @@ class Scope(Builder):
         self.live = dict.fromkeys(value for value in self._last_use if value in sources)
 
     def nested(self, block: Block, homes: dict[Value, Buffer]) -> Scope:
-        return Scope(block, self.isa, self.placement, self.sources | homes)
+        return Scope(block, self.isa, self.placement, self.demand, self.sources | homes)
 
     def begin(self, op: Op) -> None:
         """Move to `op`. From here, `live` holds the tiles that are needed after it."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 from tilax.backends.cpu.dot_formats import DotFormat
 from tilax.ir import Affine, Block, Buffer, Lane, Op, Shape, Value, Window, linearize, ops, traverse
@@ -32,6 +32,17 @@ class Region:
         """Whether each of `rank` lanes alone moves an axis of the buffer, so that no two points share an element."""
         moved = {next(iter(e.lanes)) for e in self.index if len(e.lanes) == 1 and e.without_lanes().is_scalar}
         return len(moved) == rank
+
+
+@dataclass(frozen=True, slots=True)
+class Extent:
+    """The size of an axis. Its lanes from `limit` on are dead, and must not be read."""
+
+    size: int
+    limit: Affine | None = None
+
+    def guards(self, position: Affine) -> tuple[Affine, ...]:
+        return () if self.limit is None else (self.limit - 1 - position,)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -70,8 +81,8 @@ class Multiply(Op):
     out: Region
     lhs: Region
     rhs: Region
-    rows: int
-    columns: int
+    rows: Extent
+    columns: Extent
     words: int
     format: DotFormat
     tile: tuple[int, int]  # The rows and columns of `out` that stay in registers.
@@ -84,7 +95,7 @@ class Transpose(Op):
 
     target: Region
     source: Region
-    rows: int
+    rows: Extent
     columns: int
     panel: int
     flip: int = 0
@@ -110,7 +121,7 @@ class Strips(Op):
 def row_count(statement: Op) -> int | None:
     """The extent of lane 0, if the statement can run a few values of it at a time."""
     if isinstance(statement, Multiply):
-        return statement.rows
+        return statement.rows.size
     if isinstance(statement, Nest) and statement.shape:
         return None if any(isinstance(op, Fold) and op.axis == 0 for op in statement.ops) else statement.shape[0]
     return None
@@ -150,10 +161,11 @@ def free_values(root: Block | Op) -> list[Value]:
     defined: set[Value] = set(root.params) if isinstance(root, Block) else set()
     for op in walk(root):
         used += traverse.operands(op)
-        if isinstance(op, Multiply):
-            used += (value for region in (op.out, op.lhs, op.rhs) for value in region.offset.values)
-        elif isinstance(op, Transpose):
-            used += op.target.offset.values + op.source.offset.values
+        for part in (getattr(op, field.name) for field in fields(op)):
+            if isinstance(part, Region):
+                used += part.offset.values
+            elif isinstance(part, Extent) and part.limit is not None:
+                used += part.limit.values
         defined.update(traverse.results(op))
         for block in blocks(op):
             used += block.yields

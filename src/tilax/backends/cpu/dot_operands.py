@@ -1,0 +1,134 @@
+"""Puts a dot's operands where the micro-kernels can read them.
+
+Packing is an ordinary nest, so whatever computes an operand (a conversion, a scale, a mask) is fused into it.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, replace
+
+from tilax.backends.cpu.demand import upper_limits
+from tilax.backends.cpu.dot_formats import DotFormat
+from tilax.backends.cpu.expand import Expander, Position
+from tilax.backends.cpu.scope import Scope
+from tilax.backends.cpu.statements import Extent, Region, Transpose, bounded
+from tilax.ir import Affine, Buffer, DType, Lane, Value, dtypes, lane, ops
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A rectangle of a tile's last two axes."""
+
+    value: Value
+    batch: Position
+    origin: tuple[Affine, Affine]
+    rows: Extent
+    columns: Extent
+    transposed: bool = False
+
+    @staticmethod
+    def first_of(value: Value) -> Matrix:
+        *batch, rows, columns = value.shape
+        return Matrix(value, (Affine(),) * len(batch), (Affine(), Affine()), Extent(rows), Extent(columns))
+
+    def transpose(self) -> Matrix:
+        flipped = not self.transposed
+        return replace(self, origin=self.origin[::-1], rows=self.columns, columns=self.rows, transposed=flipped)
+
+    def element(self, nest: Expander, row: Affine, column: Affine, dtype: DType) -> Value:
+        at = (self.origin[0] + row, self.origin[1] + column)
+        return nest.convert(nest.element(self.value, self.batch + (at[::-1] if self.transposed else at)), dtype)
+
+    def probe(self, scope: Scope, dtype: DType) -> list[ops.Op]:
+        """The ops that compute an element, with rows in lane 0 and columns in lane 1."""
+        nest = scope.expander((max(2, self.rows.size), max(2, self.columns.size)))
+        self.element(nest, lane(0), lane(1), dtype)
+        return nest.ops
+
+    def in_memory(self, scope: Scope, dtype: DType) -> Region | None:
+        """Where the elements are, if the rows that matter can be read as they lie."""
+        match self.probe(scope, dtype):
+            case [ops.Load(window=window) as load] if window.mask is None:
+                if set(window.guards) <= set(self.rows.guards(lane(0))):
+                    return Region(load.buffer, window.index)
+        return None
+
+    def is_column_major(self, scope: Scope) -> bool:
+        loads = [op for op in self.probe(scope, self.value.dtype) if isinstance(op, ops.Load)]
+        regions = [Region(load.buffer, load.window.index) for load in loads]
+        return any(region.stride(0) == 1 and abs(region.stride(1)) > 1 for region in regions)
+
+    def nonzero_rows(self, scope: Scope) -> int:
+        """How many rows come before those that are known to be padding."""
+        match self.probe(scope, self.value.dtype):
+            case [ops.Load(other=None) as load]:
+                cuts = [n.constant for axis, n in upper_limits(load.window.guards) if axis == 0 and n.is_constant]
+                return max(1, min([self.rows.size, *cuts]))
+        return self.rows.size
+
+
+def left_operand(scope: Scope, matrix: Matrix, format: DotFormat) -> Region:
+    """Elements are broadcast one word at a time, so any layout serves that keeps a word together."""
+    if format.group == 1 and (region := matrix.in_memory(scope, format.element)):
+        return region
+    return _rows_of_words(scope, matrix, format)
+
+
+def right_operand(scope: Scope, matrix: Matrix, format: DotFormat, panel: int, reused: bool) -> Region:
+    depth, columns = matrix.rows.size, matrix.columns.size
+    region = matrix.in_memory(scope, format.element)
+    readable = format.group == 1 and columns % format.lanes(scope.isa) == 0
+    if region and readable and region.stride(1) == 1 and (region.stride(0) <= panel or not reused):
+        by_panel = (e.substitute(lambda a: lane(1) * panel if a == Lane(1) else a) for e in region.index)
+        return Region(region.buffer, tuple(by_panel))
+    words = -(-depth // format.group)
+    packed = scope.allocate("packed", (-(-columns // panel), words, panel), format.word, zeroed=False)
+    if matrix.is_column_major(scope) and format.word == dtypes.UINT32:
+        source = _rows_of_words(scope, matrix.transpose(), format)
+        target = Region(packed, (lane(0), lane(1), lane(2)))
+        scope.emit(Transpose(target, source, matrix.columns, words, panel, format.flip))
+    else:
+        whole, rest = divmod(depth, format.group)
+        for start, count, group in ((0, whole, format.group), (whole, 1, rest)):
+            if count and group:
+                _pack(scope, matrix, format, packed, start, count, group)
+    return Region(packed, (lane(1), lane(0), Affine()))
+
+
+def _rows_of_words(scope: Scope, matrix: Matrix, format: DotFormat) -> Region:
+    """Find or store `matrix` in row-major order, each row padded with zeros to whole words."""
+    rows, length = matrix.rows.size, matrix.columns.size
+    padding = -length % format.group
+    region = matrix.in_memory(scope, format.element)
+    if region and region.stride(1) == 1 and not padding:
+        return region
+    buffer = scope.temporary((rows, length + padding), format.element)
+    nest = scope.expander((rows, length))
+    nest.store(buffer, nest.target(nest.here), matrix.element(nest, nest.here[0], nest.here[1], format.element))
+    scope.emit(bounded(nest.finish(), matrix.rows.guards(nest.here[0])))
+    if padding:
+        nest = scope.expander((rows, padding))
+        nest.store(buffer, nest.target((nest.here[0], nest.here[1] + length)), nest.constant(0, format.element))
+        scope.emit(nest.finish())
+    return Region(buffer, (lane(0), lane(1)))
+
+
+def _pack(scope: Scope, matrix: Matrix, format: DotFormat, packed: Buffer, start: int, count: int, group: int) -> None:
+    """Fill `count` words along k, from `start` on, with `group` elements each."""
+    panels, _, width = packed.shape
+    nest = scope.expander((count, panels, width))
+    k, panel, within = nest.here
+    column = panel * width + within
+    bits = dtypes.bits(format.element)
+    parts = []
+    for n in range(group):
+        element = matrix.element(nest, (k + start) * format.group + n, column, format.element)
+        part = nest.convert(nest.bitcast(element, dtypes.integer(bits, signed=False)), format.word)
+        parts.append(nest.apply("shl", part, n * bits) if n else part)
+    word = functools.reduce(functools.partial(nest.apply, "or"), parts)
+    if format.flip:
+        word = nest.apply("xor", word, format.flip)
+    nest.store(packed, nest.target((panel, k + start, within)), word)
+    overhang = (matrix.columns.size - 1 - column,) if matrix.columns.size % width else ()
+    scope.emit(bounded(nest.finish(), overhang + matrix.columns.guards(column)))

@@ -1,0 +1,46 @@
+/* Runs a kernel as a program of its own, so that it can be emulated or sanitized.
+   Standard input holds each buffer's size and bytes, and standard output gets the bytes back. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernel_abi.h"
+
+extern const tx_kernel_info tx_kernel;
+
+static char *arena(int64_t size) {
+  void *memory = NULL;
+  if (posix_memalign(&memory, TX_ARENA_ALIGNMENT, size)) abort();
+  return memset(memory, 0xff, size);
+}
+
+/* Backwards, so that a loop which is not really parallel gives a wrong answer. */
+static int parallel(tx_call *call, tx_task *task, const void *closure, int64_t count, int64_t cost) {
+  char *scratch = arena(tx_kernel.task_bytes);
+  int failed = 0;
+  while (count-- && !failed) failed = task(call, closure, count, scratch);
+  free(scratch);
+  return failed;
+}
+
+static int fail(tx_call *call, const char *report) { return fputs(report, stderr), 1; }
+static void print(tx_call *call, const char *text, size_t size) { fprintf(stderr, "%.*s\n", (int)size, text); }
+
+int main(void) {
+  static void *buffers[1024];
+  static int64_t sizes[1024];
+  int count = 0;
+  for (int64_t size; fread(&size, sizeof size, 1, stdin); count++) {
+    if (size < 0) { /* An alias of an earlier buffer. */
+      buffers[count] = buffers[-size - 1], sizes[count] = sizes[-size - 1];
+      continue;
+    }
+    buffers[count] = malloc(sizes[count] = size);
+    if (size && !fread(buffers[count], size, 1, stdin)) abort();
+  }
+  static char *scratch;
+  tx_call call = {buffers, parallel, fail, print};
+  if (tx_kernel.main(&call, scratch = arena(tx_kernel.main_bytes))) return 3;
+  for (int n = 0; n < count; n++) fwrite(buffers[n], sizes[n], 1, stdout);
+  return 0;
+}
