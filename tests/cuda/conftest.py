@@ -32,7 +32,34 @@ def kernel_of():
 
 
 @pytest.fixture
-def check(request):
+def no_races(monkeypatch):
+    """The interpreter runs a program as one thread. This fails wherever a GPU's many threads could race."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    read, written = set(), set()
+
+    def watch(name, observe):
+        original = getattr(builder, name)
+        monkeypatch.setattr(builder, name, lambda *args, **kwargs: (observe(*args), original(*args, **kwargs))[1])
+
+    def load(pointers, mask, *_):
+        touched = set(pointers.data[mask.data].tolist())
+        assert written.isdisjoint(touched), "a load follows a store with no barrier"
+        read.update(touched)
+
+    def store(pointers, value, mask, *_):
+        touched = set(pointers.data[mask.data].tolist())
+        assert read.isdisjoint(touched) and written.isdisjoint(touched), "a store follows an access with no barrier"
+        written.update(touched)
+
+    watch("create_masked_load", load)
+    watch("create_masked_store", store)
+    for name in ("create_barrier", "set_grid_idx"):
+        watch(name, lambda *_: (read.clear(), written.clear()))
+
+
+@pytest.fixture
+def check(request, no_races):
     """Hold the generated Triton to the interpreter. With `compiles` or `--slow`, it must become a cubin too."""
     from tilax.backends.cuda import simulator
     from tilax.backends.cuda.assemble import assemble

@@ -208,6 +208,30 @@ def test_descriptors_clip_at_the_edges(check, transposed):
     assert [spelling.startswith("tensordesc") for spelling in function.signature] == [True] * 3
 
 
+def test_a_place_stored_twice_keeps_its_order_by_avoiding_the_copy_engine(check):
+    def body(b, x):
+        out = Buffer("out", x.shape, FLOAT32)
+
+        def step(i):
+            turned = b.reindex(b.load(x), Window(x.shape, (31 - lane(0), lane(1))))  # Brings barriers of its own.
+            b.store(out, None, b.dot(turned, b.load(x), FLOAT32, b.convert(i, FLOAT32)))
+
+        b.loop(0, 2, step)
+        return [out]
+
+    (function,) = check(body, np.eye(32, dtype=np.float32)).functions
+    assert sum(spelling.startswith("tensordesc") for spelling in function.signature) == 1
+
+
+def test_loops_nested_too_deep_are_refused(kernel_of):
+    def body(b, x, depth=21):
+        b.loop(0, 2, lambda _: body(b, x, depth - 1) and None) if depth else b.store(x, None, b.load(x))
+        return [x]
+
+    with pytest.raises(LimitError, match="nest more than 20 deep"):
+        lower(kernel_of(body, [GRID]), 90)
+
+
 def test_prints_read_as_the_interpreters_do(check, capsys):
     def body(b, x):
         text = ('"%s" {x}\\', b.load(x, row(1, 3)), " ", b.constant(-2, dtypes.INT8), b.constant(True, dtypes.BOOL))

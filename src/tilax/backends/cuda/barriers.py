@@ -29,6 +29,12 @@ def insert_barriers(block: Block, ranges: Ranges, *, fence_atomics: bool) -> Blo
     return _Inserter(ranges, fence_atomics).block(block, frozenset())[0]
 
 
+def needs_order(block: Block, buffer: Buffer, ranges: Ranges) -> bool:
+    """Whether any two accesses to `buffer` would need a barrier between them."""
+    ordered = _Inserter(ranges, fence_atomics=False, only=buffer).block(block, frozenset())[0]
+    return any(isinstance(op, Barrier) for op in traverse.walk(ordered))
+
+
 @dataclass(frozen=True, slots=True)
 class _Extent:
     """The indices from `start + low` to `start + high`, where `start` is made of scalars."""
@@ -50,9 +56,14 @@ _Pending = frozenset[_Touch]  # The accesses since the last barrier.
 
 
 class _Inserter:
-    def __init__(self, ranges: Ranges, fence_atomics: bool) -> None:
+    def __init__(self, ranges: Ranges, fence_atomics: bool, only: Buffer | None = None) -> None:
         self.ranges = ranges
         self.fence_atomics = fence_atomics
+        self.only = only
+
+    def touches(self, root: Op) -> list[_Touch]:
+        accesses = (op for op in traverse.walk(root) if isinstance(op, ops.Access))
+        return [self.touch(op) for op in accesses if self.only in (None, op.buffer)]
 
     def touch(self, op: ops.Access) -> _Touch:
         if isinstance(op, ops.Atomic):
@@ -98,14 +109,13 @@ class _Inserter:
         for op in block.ops:
             if isinstance(op, ops.Access | ops.For | ops.While):
                 # A loop waits once for what came before it, rather than in every iteration.
-                inner = [self.touch(access) for access in traverse.walk(op) if isinstance(access, ops.Access)]
-                if (buffers := self.clashes(pending, inner)) or len(pending) > _MOST_PENDING:
-                    new.append(Barrier(buffers or tuple({touch.buffer: None for touch in pending})))
+                if (buffers := self.clashes(pending, self.touches(op))) or len(pending) > _MOST_PENDING:
+                    new.append(Barrier(buffers))
                     pending = frozenset()
             if isinstance(op, Barrier):
                 pending = frozenset()
             elif isinstance(op, ops.Access):
-                pending |= {self.touch(op)}
+                pending = pending.union(self.touches(op))
             elif isinstance(op, ops.If):
                 (then, first), (otherwise, second) = self.block(op.then, pending), self.block(op.otherwise, pending)
                 op, pending = replace(op, then=then, otherwise=otherwise), first | second

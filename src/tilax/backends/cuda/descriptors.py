@@ -7,7 +7,8 @@ window is a rectangle and each of its guards is one of those edges.
 import math
 from collections.abc import Collection, Mapping
 
-from tilax.backends.cuda.dialect import Barrier, BoxLoad, BoxStore, Descriptor, padded, rewrite
+from tilax.backends.cuda.barriers import needs_order
+from tilax.backends.cuda.dialect import BoxLoad, BoxStore, Descriptor, padded, rewrite
 from tilax.backends.cuda.ranges import Ranges, fits
 from tilax.ir import Affine, Block, Buffer, Builder, Op, Value, Window, dtypes, lane, linearize, ops, traverse
 
@@ -27,7 +28,7 @@ def use_descriptors(block: Block, operands: Collection[Buffer], ranges: Ranges) 
         return block
     written = {op.buffer for op in every if isinstance(op, ops.Store | ops.Atomic)}
     ordered = {op.buffer for op in every if isinstance(op, ops.Load | ops.Atomic)}
-    ordered.update(buffer for op in every if isinstance(op, Barrier) for buffer in op.buffers)
+    ordered |= {buffer for buffer in written - ordered if buffer in operands and needs_order(block, buffer, ranges)}
     definitions = traverse.definitions(block)
     made: set[Descriptor] = set()
 

@@ -20,6 +20,7 @@ from tilax.errors import LimitError
 from tilax.ir import Block, Buffer, Kernel, Value, dtypes, ops, traverse
 
 _MOST_LANES = 2**20  # Triton's limit on a tile.
+_DEEPEST_LOOP = 20  # Python's limit, which Triton source must keep.
 _MOST_PROGRAMS = 2**31 - 1
 _RESIDENT_PROGRAMS = 1024  # Enough to fill any GPU. Programs that have scratch take their iterations in turn.
 _SCRATCH_BUDGET = 2**29  # Bytes. Fewer programs run, rather than take more.
@@ -40,14 +41,15 @@ def lower(kernel: Kernel, capability: int, *, descriptors: bool = True) -> Modul
         body = _legalize_tiles(launch.body, capability, packed, known)
         fence_atomics = synchronises(launch.body)
         own, own_bytes = scratch.lay_out(op.buffer for op in traverse.walk(body) if isinstance(op, ops.Allocate))
+        _check_depth(body)
         programs, program = _count_programs(body, own_bytes, known), Value((), dtypes.INT32)
         known[program] = 0, programs - 1
         body = launches.distribute(body, program, programs)
         body = drop_unused(narrow_indices(legalize_numbers(body, capability, known), known))
         ranges = Ranges(body, known)
-        body = insert_barriers(body, ranges, fence_atomics=fence_atomics)
         if descriptors and capability >= 90 and not fence_atomics:
             body = drop_unused(use_descriptors(body, kernel.operands, ranges))
+        body = insert_barriers(body, ranges, fence_atomics=fence_atomics)
         places = {buffer: (offset, 0) for buffer, offset in shared.items()}
         places.update({buffer: (shared_bytes + offset, own_bytes) for buffer, offset in own.items()})
         bodies.append(body)
@@ -86,6 +88,16 @@ def _legalize_tiles(body: Block, capability: int, packed: dict[Buffer, Buffer], 
                 fix="Use smaller blocks.",
             )
     return body
+
+
+def _check_depth(block: Block, depth: int = 0) -> None:
+    for op in block.ops:
+        inner_depth = depth + isinstance(op, ops.For | ops.While)
+        if inner_depth > _DEEPEST_LOOP:
+            summary = f"Loops nest more than {_DEEPEST_LOOP} deep, which is the limit on a GPU."
+            raise LimitError(summary, op.loc, fix="Merge some loops or sequential grid axes.")
+        for inner in traverse.blocks(op):
+            _check_depth(inner, inner_depth)
 
 
 def _count_programs(body: Block, scratch_bytes: int, known: dict[Value, Span]) -> int:

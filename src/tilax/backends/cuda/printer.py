@@ -245,7 +245,8 @@ class _Printer:
                 value = _reshaped(self.name(op.value), op.descriptor.box[-2:], op.descriptor.box)
                 return f"{self.descriptor(op.descriptor)}.store({self.start(op)}, {value})"
             case Barrier():
-                return "tl.debug_barrier()"
+                guarded = ", ".join(_identifier(buffer.name) for buffer in op.buffers)
+                return "tl.debug_barrier()" + (f"  # {guarded}" if guarded else "")
             case Stop():
                 return f'tl.inline_asm_elementwise("mov.u32 $0, 0; exit;", "=r", [], tl.int32, False, 1)  # {op.reason}'
         raise InternalError(f"Triton has no form of {type(op).__name__}")
