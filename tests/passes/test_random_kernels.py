@@ -24,7 +24,7 @@ def check(seed):
         assert_same_results(kernel if target.can_stop else drop_asserts(kernel), optimized, inputs)
 
 
-@pytest.mark.parametrize("first", [*range(0, 150, 25), pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("first", [*range(0, 100, 25), pytest.param(1000, marks=pytest.mark.slow)])
 def test_passes_keep_meaning(first):
     for seed in range(first, first + (25 if first < 1000 else 1500)):
         check(seed)

@@ -11,7 +11,8 @@ from tilax.ir import Affine, Block, Lane, Op, Shape, Value, numerics, ops
 from tilax.ir.numerics import Array
 
 _POINTS = 1 << 16
-_ELEMENTS = 1 << 21
+_ELEMENTS = 1 << 21  # In one array.
+_BUDGET = 1 << 25  # In all arrays together. Past it, nothing more is known.
 _DEPTH = 64
 
 
@@ -27,6 +28,8 @@ class Points:
         self._origin = np.zeros(1, np.int64) if origin is None else origin
         self._counters: dict[Value, Array] = {}
         self._known: dict[Value, Array | None] = {}
+        self._root: Points = parent._root if parent else self
+        self._spent = 0
         self.count = len(self._origin)
         self.certain: bool = parent.certain if parent else True
         self.complete: bool = parent.complete if parent else True
@@ -55,6 +58,7 @@ class Points:
         if len(origin) > _POINTS:
             origin, counter = (np.concatenate([x[: _POINTS // 2], x[-_POINTS // 2 :]]) for x in (origin, counter))
         inner = Points(self._definitions, self, origin)
+        self._root._spent += len(origin)
         inner._counters[loop.counter] = counter
         inner.complete &= bool(complete)
         return inner
@@ -64,6 +68,12 @@ class Points:
         if self is ancestor or self._parent is None:
             return np.arange(self.count)
         return self._parent.origins(ancestor)[self._origin]
+
+    def _affords(self, size: int) -> bool:
+        if self.count * size > _ELEMENTS:
+            return False
+        self._root._spent += self.count * size
+        return self._root._spent <= _BUDGET
 
     def _counter(self, value: Value) -> Array | None:
         if value in self._counters or self._parent is None:
@@ -76,7 +86,7 @@ class Points:
             op = self._definitions.get(value)
             if op is None:
                 self._known[value] = self._counter(value)
-            elif depth and self.count * value.size <= _ELEMENTS:
+            elif depth and self._affords(value.size):
                 self._known[value] = self._result(op, depth - 1)
         return self._known.get(value)
 
@@ -86,7 +96,7 @@ class Points:
         return found if found is None or value.shape else found.reshape(-1, *(1 for _ in shape))
 
     def expression(self, expression: Affine, shape: Shape = (), depth: int = _DEPTH) -> Array | None:
-        if self.count * math.prod(shape) > _ELEMENTS:
+        if not self._affords(math.prod(shape)):
             return None
         if any(abs(n) >> 63 for n in (expression.constant, *(n for _, n in expression.terms))):
             return None

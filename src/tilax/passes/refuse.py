@@ -6,26 +6,34 @@ from dataclasses import replace
 
 import numpy as np
 
-from tilax.analysis.effects import effects
+from tilax.analysis.facts import Facts
 from tilax.analysis.points import Points
 from tilax.errors import BoundsError
-from tilax.ir import Block, Kernel, Value, broadcast_shapes, numerics, ops, traverse
+from tilax.ir import Block, Kernel, Op, Value, broadcast_shapes, numerics, ops, traverse
 
 
 def refuse_bad_accesses(kernel: Kernel) -> None:
     """Raise `BoundsError` if a bounds check fails whatever the operands hold. The cost is bounded on any grid."""
-    definitions = traverse.definitions(kernel.body)
+    facts = Facts(trust_asserts=False)
+    facts.learn_all(kernel.body)
+
+    def may_fail(op: Op) -> bool:
+        return isinstance(op, ops.Assert) and op.kind == "bounds" and not facts.decide(op.condition)
+
+    doubtful = set(filter(may_fail, traverse.walk(kernel.body)))
 
     def visit(block: Block, points: Points, grid: tuple[Value, ...]) -> None:
         for op in block.ops:
-            if isinstance(op, ops.Assert) and op.kind == "bounds":
+            if isinstance(op, ops.Assert) and op in doubtful:
                 _check(op, points, grid)
             for inner in traverse.blocks(op):
-                if effects(inner.ops).asserts and (reached := points.enter(op, inner)).certain and reached.count:
+                if doubtful.isdisjoint(traverse.walk(inner)):
+                    continue
+                if (reached := points.enter(op, inner)).certain and reached.count:
                     walks_grid = isinstance(op, ops.For) and op.grid_axis is not None
                     visit(inner, reached, (*grid, inner.params[0]) if walks_grid else grid)
 
-    visit(kernel.body, Points(definitions), ())
+    visit(kernel.body, Points(facts.definitions), ())
 
 
 def _check(op: ops.Assert, points: Points, grid: tuple[Value, ...]) -> None:
