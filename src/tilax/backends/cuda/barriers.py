@@ -107,11 +107,11 @@ class _Inserter:
     def block(self, block: Block, pending: _Pending) -> tuple[Block, _Pending]:
         new: list[Op] = []
         for op in block.ops:
-            if isinstance(op, ops.Access | ops.For | ops.While):
-                # A loop waits once for what came before it, rather than in every iteration.
-                if (buffers := self.clashes(pending, self.touches(op))) or len(pending) > _MOST_PENDING:
-                    new.append(Barrier(buffers))
-                    pending = frozenset()
+            # A loop waits once for what came before it, rather than in every iteration.
+            buffers = () if isinstance(op, ops.If) else self.clashes(pending, self.touches(op))
+            if buffers or len(pending) > _MOST_PENDING:
+                new.append(Barrier(buffers))
+                pending = frozenset()
             if isinstance(op, Barrier):
                 pending = frozenset()
             elif isinstance(op, ops.Access):
