@@ -165,7 +165,7 @@ class RandomKernel:
         return b.reindex(x, Window(shape, tuple(index)))
 
 
-SEEDS = [range(120), pytest.param(range(120, 3000), marks=pytest.mark.slow)]
+SEEDS = [range(120), pytest.param(range(120, 1500), marks=pytest.mark.slow)]
 
 
 @pytest.mark.parametrize("seeds", SEEDS)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from tilax.analysis.axes import along, operand_parts, reduces, source_axis, space
+from tilax.analysis.axes import Part, along, operand_parts, reduces, source_axis, space
 from tilax.ir import Affine, Buffer, Builder, Lane, Op, Shape, Value, Window, functions, lane, ops, traverse
 
 Parts: TypeAlias = Callable[[Value, int | None], Value]  # Finds the chunk of a value along an axis.
@@ -47,8 +47,11 @@ class Chunk:
 
 def emit_chunk(
     builder: Builder, op: Op, axis: int, chunk: Chunk, parts: Parts, cut_scratch: Buffer | None = None
-) -> Value | None:
-    """Emit `op` for a chunk along an axis that it does not reduce. An access may go to a cut copy of its scratch."""
+) -> dict[Part, Value]:
+    """Emit `op` for a chunk along an axis that it does not reduce. An access may go to a cut copy of its scratch.
+
+    Returns the chunk of its result, if it has one.
+    """
     needed = operand_parts(op, axis)
     assert needed is not None and not reduces(op, axis)
     new = traverse.map_operands(op, lambda value: parts(*along(value, axis))) if _stretches(op) else op
@@ -76,9 +79,9 @@ def emit_chunk(
         case ops.Assert() if chunk.is_ragged:
             inside = builder.holds(chunk.guard(axis), chunk.shape(space(op), axis))
             new = replace(new, where=builder.apply("and", new.where, inside) if new.where else inside)
-    results = tuple(chunk.like(value, axis) for value in traverse.results(op))
-    builder.emit(traverse.with_results(new, results))
-    return results[0] if results else None
+    results: dict[Part, Value] = {(value, axis): chunk.like(value, axis) for value in traverse.results(op)}
+    builder.emit(traverse.with_results(new, tuple(results.values())))
+    return results
 
 
 def _stretches(op: Op) -> bool:

@@ -146,8 +146,7 @@ class _Spiller:
 
         def step(counter: Value) -> None:
             chunk = Chunk(result.shape[axis], size, Affine.of(counter) * size)
-            old = emit_chunk(self.builder, op, axis, chunk, lambda value, n: self.part(value, n, chunk))
-            assert old is not None
+            (old,) = emit_chunk(self.builder, op, axis, chunk, lambda value, n: self.part(value, n, chunk)).values()
             self.builder.store(buffer, chunk.window(Window.whole(buffer.shape), axis), old)
 
         self.builder.loop(0, count, step)

@@ -165,8 +165,7 @@ class _Cutter:
         if axis is not None:
             tied = scratch_axis(op, axis) if isinstance(op, ops.Access) else None
             scratch = self.scratch.get((op.buffer, tied)) if isinstance(op, ops.Access) and tied is not None else None
-            if result := emit_chunk(self.builder, op, axis, self.chunk, self.part, scratch):
-                self.parts[traverse.results(op)[0], axis] = result
+            self.parts |= emit_chunk(self.builder, op, axis, self.chunk, self.part, scratch)
         elif isinstance(op, ops.Print) or (isinstance(op, ops.Store | ops.Atomic) and op.buffer not in self.versions):
             self.builder.emit(ops.If((), self.builder.holds(-self.chunk.start), Block(ops=(op,)), loc=op.loc))
         else:

@@ -169,8 +169,8 @@ class _Loop:
             if rescaling and (rescaling.peak.result, None) not in self.parts:
                 self.parts[rescaling.peak.result, None] = self.finite(after[rescaling.peak], counter)
             for op, axis in sink.recipe.steps:
-                if (part := (traverse.results(op)[0], axis)) not in self.parts:
-                    self.parts[part] = emit_chunk(b, op, axis, chunk, self.part) or part[0]
+                if (traverse.results(op)[0], axis) not in self.parts:
+                    self.parts |= emit_chunk(b, op, axis, chunk, self.part)
             with b.at(sink.op.loc):
                 if total is None:
                     emit_chunk(b, sink.op, sink.axis, chunk, self.part)
