@@ -56,10 +56,11 @@ def tilings(kernel: Kernel, target: Target, capability: int) -> Iterator[Tiling]
     """Ways to run an optimised kernel, best first. Each later one needs fewer registers or less shared memory."""
     device, seen = _device(capability), set()
     has_dot = any(isinstance(op, ops.Dot) for op in traverse.walk(kernel.body))
+    operand_bytes = next_power_of_two(device.shared_bytes // 6) // 2  # Three stages of two operands fit.
     for shrink in (1, 2, 4, 16):
         limits = Limits(
             tile=(device.accumulator if has_dot else 4 * _STREAMING_TILE) // shrink,
-            operand_bytes=max(next_power_of_two(device.shared_bytes) // 8 // shrink, 4 * _KIB),
+            operand_bytes=max(operand_bytes // shrink, 4 * _KIB),
         )
         cut = simplify(split_programs(kernel, partial(_choose_cuts, device=device, lanes=limits.tile)), target)
         cut = merge_loops(simplify(fit_tiles(cut, limits), target))
