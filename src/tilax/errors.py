@@ -5,6 +5,9 @@ from __future__ import annotations
 import linecache
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 
@@ -90,5 +93,22 @@ class TilaxWarning(UserWarning):
     """The kernel runs, but not as its author may expect."""
 
 
+_recorded: ContextVar[list[str] | None] = ContextVar("recorded_warnings", default=None)
+
+
 def warn(summary: str, loc: Location | None = None, *, cause: str = "", fix: str = "") -> None:
-    warnings.warn(report(summary, loc, cause, fix), TilaxWarning, stacklevel=2)
+    text = report(summary, loc, cause, fix)
+    if loc is not None and (reports := _recorded.get()) is not None:
+        reports.append(text)
+    warnings.warn(text, TilaxWarning, stacklevel=2)
+
+
+@contextmanager
+def recorded_warnings() -> Iterator[list[str]]:
+    """Also collect the warnings about the user's code that this thread gives."""
+    reports: list[str] = []
+    token = _recorded.set(reports)
+    try:
+        yield reports
+    finally:
+        _recorded.reset(token)

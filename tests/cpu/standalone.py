@@ -56,7 +56,7 @@ class Machine:
 
 def _packed(array):
     width = dtypes.bits(array.dtype)
-    if width >= 8:
+    if width > 4:
         return array.tobytes()
     codes = numerics.bit_pattern(array).reshape(-1, 1)
     return np.packbits(np.unpackbits(codes, axis=1, count=width, bitorder="little"), bitorder="little").tobytes()

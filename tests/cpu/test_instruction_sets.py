@@ -2,7 +2,7 @@
 
 import itertools
 
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 import pytest
 from cpu.standalone import build, every_machine
@@ -12,8 +12,8 @@ from tilax.ir import Affine, Window, dtypes, functions, lane, ops
 
 pytestmark = every_machine
 
-SMALL_FLOATS = [
-    np.dtype(getattr(jnp, name)) for name in dir(jnp) if name.startswith(("float8", "float4", "float16", "bf"))
+SMALL_FLOATS = [np.dtype(getattr(ml_dtypes, n)) for n in dir(ml_dtypes) if n.startswith(("float", "bfloat"))] + [
+    dtypes.FLOAT16
 ]
 INTEGERS = [dtypes.integer(width, signed=signed) for width in (4, 8, 16, 32, 64) for signed in (True, False)]
 EXACT = [name for name, signature in functions.ARITHMETIC.items() if "integer" in signature.kinds]
@@ -58,7 +58,7 @@ def test_arithmetic_on_vectors_and_scalars(machine, kind):
 
 
 def test_conversions_wrap_and_saturate(machine):
-    inputs = [awkward(np.dtype(dtype)) for dtype in ("float32", "float64", "int32", "uint64", "int8", jnp.int4)]
+    inputs = [awkward(np.dtype(dtype)) for dtype in ("float32", "float64", "int32", "uint64", "int8", ml_dtypes.int4)]
     inputs.append(np.arange(17) % 3 == 0)
     targets = [*INTEGERS, dtypes.BOOL, dtypes.FLOAT32, dtypes.FLOAT64, dtypes.BFLOAT16]
 
@@ -90,7 +90,7 @@ def test_every_small_float_decodes_and_rounds_to_nearest_even(machine):
 
 
 def test_strided_masked_and_gathered_access_at_every_width(machine):
-    inputs = [small((9, 41), dtype) for dtype in (jnp.int4, "int8", "float16", "float32", "int64")]
+    inputs = [small((9, 41), dtype) for dtype in (ml_dtypes.int4, "int8", "float16", "float32", "int64")]
     inputs.append(np.random.default_rng(1).integers(0, 41, (1, 37), np.int32))
 
     def body(b, *buffers):
@@ -132,7 +132,7 @@ def test_reductions_and_scans_along_each_axis(machine):
 
 @pytest.mark.parametrize(
     "types",
-    [("float32", "float64"), (jnp.bfloat16, "float16"), ("int8", "uint8"), (jnp.int4, "int16", "int32")],
+    [("float32", "float64"), (ml_dtypes.bfloat16, "float16"), ("int8", "uint8"), (ml_dtypes.int4, "int16", "int32")],
     ids=["float", "half", "byte", "integer"],
 )
 def test_dots_of_odd_sizes_and_either_layout(machine, types):

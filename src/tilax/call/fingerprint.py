@@ -17,6 +17,7 @@ def fingerprint(kernel: Kernel) -> bytes:
             if item not in numbers:
                 numbers[item] = len(numbers)
                 words.append(repr((item.shape, item.dtype.name) if isinstance(item, Value) else item))
+                words.append(item.excerpt() if isinstance(item, Location) else "")  # Reports quote the source.
             words.append(f"%{numbers[item]}")
         elif isinstance(item, tuple):
             words.append(f"({len(item)}")

@@ -5,8 +5,10 @@ Backends are imported when they are first needed, so that importing Tilax stays 
 
 import ctypes
 import functools
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from importlib import metadata
 from typing import Any
 
 import jax
@@ -18,8 +20,10 @@ from jax.interpreters import mlir
 from tilax import _jax
 from tilax.backends.compiled import Compiled
 from tilax.call.selection import COMPILED
+from tilax.call.stored import Executable, stored
 from tilax.errors import UnsupportedError
 from tilax.ir import Buffer, DType, Kernel, dtypes, to_text
+from tilax.runtime import toolchain
 
 _DEFAULT_CAPABILITY = 90
 
@@ -45,11 +49,11 @@ class Launch:
 
 def launch(prepared: Launch, backend: str, operands: Sequence[jax.Array]) -> list[jax.Array]:
     kernel = prepared.kernel
-    stored = [lax.convert_element_type(x, buffer.dtype) for x, buffer in zip(operands, kernel.inputs, strict=True)]
+    held = [lax.convert_element_type(x, buffer.dtype) for x, buffer in zip(operands, kernel.inputs, strict=True)]
     if backend == COMPILED:
-        results = _custom_call_p.bind(*stored, prepared=prepared)
+        results = _custom_call_p.bind(*held, prepared=prepared)
     else:
-        words = _callback_p.bind(*map(_to_words, stored), prepared=prepared, backend=backend)
+        words = _callback_p.bind(*map(_to_words, held), prepared=prepared, backend=backend)
         results = [_from_words(x, buffer) for x, buffer in zip(words, kernel.outputs, strict=True)]
     return [lax.convert_element_type(x, dtype) for x, dtype in zip(results, prepared.result_types, strict=True)]
 
@@ -84,6 +88,17 @@ def register_handlers(platform: str) -> None:
 
 
 @_jax.cache(256)
+def _executable(prepared: Launch, capability: int | None) -> Executable:
+    if prepared.debug:
+        compiled = _compile(prepared, capability)
+        return Executable(compiled.payload, compiled.workspace_bytes)
+    if capability is None:
+        machine = [toolchain.describe(), str(os.cpu_count()), os.environ.get("TILAX_CPU_ISA", "")]
+    else:
+        machine = [str(capability), *(package.version for package in metadata.distributions(name="triton"))]
+    return stored([prepared.fingerprint, *machine], lambda: _compile(prepared, capability))
+
+
 def _compile(prepared: Launch, capability: int | None) -> Compiled:
     if capability is None:
         from tilax.backends import cpu
@@ -109,7 +124,7 @@ def _gpu_capability() -> int | None:
 
 
 def _lower_cpu(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch) -> Sequence[Any]:
-    compiled = _compile(prepared, None)
+    compiled = _executable(prepared, None)
     register_handlers("cpu")
     return _custom_call(ctx, operands, "tilax_cpu", prepared.kernel, compiled, prepared.has_side_effects)
 
@@ -118,7 +133,7 @@ def _lower_cuda(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch) -> 
     from tilax.runtime.cuda import is_synchronous
 
     present = _gpu_capability()
-    compiled = _compile(prepared, present or _DEFAULT_CAPABILITY)
+    compiled = _executable(prepared, present or _DEFAULT_CAPABILITY)
     if present:
         register_handlers("cuda")
     # A kernel that prints or checks must wait for the GPU, so XLA may not capture it in a graph.
@@ -132,7 +147,7 @@ def _custom_call(
     operands: Sequence[Any],
     target: str,
     kernel: Kernel,
-    compiled: Compiled,
+    compiled: Executable,
     has_effect: bool,
 ) -> Sequence[Any]:
     if compiled.workspace_bytes:

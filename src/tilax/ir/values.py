@@ -32,7 +32,7 @@ class Value:
 class Buffer:
     """Row-major memory that overlaps no other buffer: an operand of the kernel, or scratch.
 
-    An operand with fewer than 8 bits an element is packed as XLA packs it, low bits first, and is never written.
+    An operand with fewer than 8 bits an element is never written. Up to 4 bits, XLA packs it, low bits first.
     """
 
     name: str  # The user's text, so it must be escaped wherever it is printed as code.

@@ -59,12 +59,16 @@ def _chosen_compiler(setting: str) -> Command:
     )
 
 
+def describe() -> str:
+    """Changes with the machine and its compilers."""
+    return repr((host.system(), sorted(host.cpu_features()), list(map(_identity, find_compilers()))))
+
+
 def build_library(source: str, flags: Sequence[str] = ()) -> bytes:
     """Compile C, which may include this folder's headers, to a shared library. A cache hit starts no process."""
     compilers = find_compilers()
     headers = [path.read_bytes() for path in sorted(_SOURCES.glob("*.h"))]
-    machine = (host.system(), sorted(host.cpu_features()), list(map(_identity, compilers)))
-    key: list[str | bytes] = ["library", source, repr((*_COMMON_FLAGS, *flags)), repr(machine), *headers]
+    key: list[str | bytes] = ["library", source, repr((*_COMMON_FLAGS, *flags)), describe(), *headers]
     return cached(key, lambda: _build(compilers, source, flags))
 
 

@@ -11,6 +11,7 @@ from tilax.backends.cpu.fuse import fuse
 from tilax.backends.cpu.isa import Isa, native
 from tilax.backends.cpu.lower import lower
 from tilax.ir import Kernel
+from tilax.passes.join_dot_steps import join_dot_steps
 from tilax.passes.simplify import simplify
 from tilax.passes.split_dimensions import split_for_tasks
 from tilax.passes.target import Target
@@ -31,7 +32,7 @@ def optimize(kernel: Kernel, threads: int, without: Collection[str] = ()) -> Ker
     """Run the passes, and make enough tasks for `threads`. How many there are never changes a result."""
     whole = passes.optimize(kernel, _TARGET, without=without)
     cut = split_for_tasks(whole, threads * _TASKS_PER_THREAD)
-    return whole if cut is whole else simplify(cut, _TARGET)
+    return join_dot_steps(whole if cut is whole else simplify(cut, _TARGET))
 
 
 def compile_kernel(kernel: Kernel) -> Compiled:

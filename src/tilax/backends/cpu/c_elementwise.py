@@ -87,10 +87,11 @@ def _has_own_code(dtype: DType) -> bool:
 def _float_format(dtype: DType) -> str:
     """The `float_format` of convert.h, read off the type's own values."""
     width = dtypes.bits(dtype)
-    sign = 2 ** (width - 1)
-    values = numerics.convert(np.arange(sign + 1, dtype=np.uint8).view(dtype), dtypes.FLOAT32)
+    values = numerics.convert(np.arange(2**width, dtype=np.uint8).view(dtype), dtypes.FLOAT32)
+    sign = 2 ** (width - 1) if (values < 0).any() else 0
+    values = values[: sign + 1] if sign else values
     one, two = (int(np.flatnonzero(values == x)[0]) for x in (1, 2))
     mantissa = (two - one).bit_length() - 1
-    largest = int(np.flatnonzero(np.isfinite(values[:sign]))[-1])
+    largest = int(np.flatnonzero(np.isfinite(values[: sign or None]))[-1])
     infinity, nan = (int(codes[-1]) if (codes := np.flatnonzero(t(values))).size else -1 for t in (np.isinf, np.isnan))
-    return f"(float_format){{{width}, {mantissa}, {one >> mantissa}, {largest}, {infinity}, {nan}}}"
+    return f"(float_format){{{width}, {mantissa}, {one >> mantissa}, {sign}, {largest}, {infinity}, {nan}}}"

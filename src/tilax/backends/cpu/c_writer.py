@@ -69,7 +69,7 @@ def total(terms: Iterable[tuple[str, int]], constant: int = 0, width: int = 64) 
 class Writer:
     def __init__(self, kernel: Kernel, isa: Isa) -> None:
         self.isa = isa
-        self.packed = {buffer for buffer in kernel.inputs if dtypes.bits(buffer.dtype) < 8}
+        self.packed = {buffer for buffer in kernel.inputs if dtypes.bits(buffer.dtype) <= 4}
         self.functions: list[str] = []
         self.shared: set[Buffer] = set()  # The buffers that other threads may touch meanwhile.
         self.rows: tuple[str, str] | None = None  # The range of lane 0 within strips.

@@ -34,7 +34,7 @@ def lower_dot(scope: Scope, op: ops.Dot) -> None:
 def _lower_as_reduction(scope: Scope, op: ops.Dot, along_k: bool) -> None:
     *batch, rows, columns = op.result.shape
     depth, dtype = op.lhs.shape[-1], op.result.dtype
-    if columns > 1:
+    if columns > 1 and not (along_k and scope.placement.is_cheap(op.lhs)):
         scope.materialize(op.lhs)
     if rows > 1 and not scope.placement.is_cheap(op.rhs):
         scope.materialize(op.rhs)

@@ -23,28 +23,26 @@ INLINE vu32 encode_bfloat16(vf32 x) {
   return select_vu32(x != x, bits | 0x400000, bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-/* A small float: a sign, then exponent and mantissa bits. The codes have no sign, and are -1 where there is none.
+/* A small float: exponent and mantissa bits, under the bit `sign` unless that is 0. A code is -1 where there is none.
    A format whose `nan` is the sign bit has no negative zero. One with no NaN saturates. */
 typedef struct {
   int width, mantissa, bias;
-  i32 largest, infinity, nan;
+  i32 sign, largest, infinity, nan;
 } float_format;
 
 INLINE f32 power_of_two(int exponent) { return BITS_AS(f32, (u32)(exponent + 127) << 23); }
 
 INLINE vf32 decode_float(vu32 code, float_format f) {
-  i32 sign = 1 << (f.width - 1);
-  vi32 size = (vi32)code & (sign - 1);
+  vi32 size = (vi32)code & ~f.sign;
   vf32 normal = (vf32)((size << (23 - f.mantissa)) + ((127 - f.bias) << 23));
   vf32 x = select_vf32(size < 1 << f.mantissa, CONVERT(size, vf32) * power_of_two(1 - f.bias - f.mantissa), normal);
   x = select_vf32((size > f.largest) | ((vi32)code == f.nan), splat_f32(__builtin_nanf("")), x);
   x = select_vf32(size == f.infinity, splat_f32(__builtin_inff()), x);
-  return (vf32)((vu32)x | (code & (u32)sign) << (32 - f.width));
+  return (vf32)((vu32)x | (code & (u32)f.sign) << (32 - f.width));
 }
 
 INLINE vu32 encode_float(vf32 x, float_format f) {
   int dropped = 23 - f.mantissa;
-  i32 sign = 1 << (f.width - 1);
   vi32 bits = (vi32)abs_vf32(x);
   vi32 normal = (bits - ((127 - f.bias) << 23) + ((1 << (dropped - 1)) - 1) + (bits >> dropped & 1)) >> dropped;
   /* Adding this number leaves the subnormal's code, rounded to even, in the low bits. */
@@ -52,8 +50,9 @@ INLINE vu32 encode_float(vf32 x, float_format f) {
   vi32 size = select_vi32(abs_vf32(x) < power_of_two(1 - f.bias), (vi32)(abs_vf32(x) + shifter) - (vi32)shifter, normal);
   size = select_vi32(size > f.largest, splat_i32(f.infinity >= 0 ? f.infinity : f.nan >= 0 ? f.nan : f.largest), size);
   vmask negative = (vi32)x < 0;
-  if (f.nan == sign) negative &= size != 0;
-  return (vu32)(select_vi32(x != x, splat_i32(f.nan >= 0 ? f.nan : sign), size) | (negative & sign));
+  if (f.nan == f.sign) negative &= size != 0;
+  vmask invalid = f.sign ? x != x : ~(x >= 0);
+  return (vu32)(select_vi32(invalid, splat_i32(f.nan >= 0 ? f.nan : f.sign), size) | (negative & f.sign));
 }
 
 #if defined(__F16C__) && LANES >= 8
@@ -68,7 +67,7 @@ INLINE vu32 encode_float16(vf32 x) {
   return CONVERT(code, vu32);
 }
 #else
-#define FLOAT16 ((float_format){16, 10, 15, 0x7bff, 0x7c00, 0x7e00})
+#define FLOAT16 ((float_format){16, 10, 15, 0x8000, 0x7bff, 0x7c00, 0x7e00})
 INLINE vf32 decode_float16(vu32 code) { return decode_float(code, FLOAT16); }
 INLINE vu32 encode_float16(vf32 x) { return encode_float(x, FLOAT16); }
 #endif
