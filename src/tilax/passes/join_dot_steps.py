@@ -86,10 +86,10 @@ class _Lengthener:
                 )
             case ops.Reindex(window=window) if window.is_total and not any(e.values for e in window.index):
                 moved = [n for n, e in enumerate(window.index) if axis in e.lanes]
-                if not moved or [window.index[n] for n in moved] == [Affine.of(Lane(axis or 0))]:
-                    if all(op.source.shape[n] == self._depth for n in moved):
-                        source = self.value(op.source, moved[0] if moved else None)
-                        return replace(op, source=source, window=replace(window, shape=self._shape(window.shape, axis)))
+                whole_axis = (Affine.of(Lane(axis or 0)), self._depth)
+                if [(window.index[n], op.source.shape[n]) for n in moved] in ([], [whole_axis]):
+                    source = self.value(op.source, moved[0] if moved else None)
+                    return replace(op, source=source, window=replace(window, shape=self._shape(window.shape, axis)))
         raise _NotOneAxis
 
     def _expression(self, expression: Affine, axis: int | None) -> Affine:
