@@ -6,6 +6,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import pytest
+import triton
 
 import tilax as pl
 from tilax import tpu as pltpu
@@ -106,7 +107,9 @@ def test_hopper_code_has_wgmma_and_tma(form, n):
     result = built(form, n, 90)
     assert_clean_loop(result)
     ptx = result.binaries[0].ptx
-    assert "wgmma.mma_async.sync.aligned.m64n256k16" in ptx and "cp.async.bulk.tensor" in ptx
+    assert "wgmma.mma_async" in ptx and "cp.async.bulk.tensor" in ptx
+    # With Triton 3.6 the activation spills at the widest tile, so that form takes the next one.
+    assert "m64n256k16" in ptx or (form == "bias and activation" and triton.__version__.startswith("3.6."))
     assert sum(spelling.startswith("tensordesc") for spelling in result.module.functions[0].signature) == 3
 
 

@@ -168,11 +168,13 @@ def test_a_loop_that_stores_twice_to_one_place_waits(check):
     assert barriers(check(body, GRID)) == 1
 
 
-@pytest.mark.parametrize("wild", [2**62, -(2**62), 2**32])
+@pytest.mark.parametrize("wild", [2**62, -(2**62), 2**32, -1, 1])
 def test_a_wild_index_never_wraps_into_range(check, wild):
     def body(b, x, at):
         index = Affine.of(b.load(at)) * 4
-        return [b.load(x, Window((10,), (index, lane(0)), (index, 5 - index)))]
+        columns = index + lane(0)
+        along = Window((10,), (Affine(), columns), (columns, 9 - columns))
+        return [b.load(x, Window((10,), (index, lane(0)), (index, 5 - index))), b.load(x, along)]
 
     check(body, GRID, np.array(wild, np.int64))
 
@@ -206,6 +208,21 @@ def test_descriptors_clip_at_the_edges(check, transposed):
     x, y = (rng.integers(-4, 5, shape).astype(ml_dtypes.bfloat16) for shape in [(2, 40, 24), (24, 24)])
     (function,) = check(body, x, y, compiles=True).functions
     assert [spelling.startswith("tensordesc") for spelling in function.signature] == [True] * 3
+
+
+@pytest.mark.parametrize("block", [1, -1, 2, 2**28, -(2**31)])
+def test_descriptors_skip_a_block_whose_index_is_out_of_range(check, block):
+    def body(b, x, out, at):
+        at = Affine.of(b.load(at))
+        rows = at * 32 + lane(0)
+        clipped = b.load(x, Window((32, 32), (rows, lane(1)), (rows, 63 - rows)))
+        checked = Window((32, 32), (rows, lane(1)), (at, 1 - at))
+        b.store(out, checked, b.dot(clipped, clipped, FLOAT32))
+        return [out, b.load(x, checked), clipped]
+
+    x = np.random.default_rng(0).integers(-4, 5, (2, 64, 32)).astype(np.float32)
+    (function,) = check(body, *x, np.array(block, np.int32), compiles=block == 1).functions
+    assert function.source.count("tl.load") == 1 and "tl.store" not in function.source
 
 
 def test_a_place_stored_twice_keeps_its_order_by_avoiding_the_copy_engine(check):

@@ -1,7 +1,7 @@
 """Loads and stores of matrices through the copy engine (TMA), which Hopper and later GPUs have.
 
 The engine moves a box of a strided array, and clips it at the array's edges. That is an access's meaning when its
-window is a rectangle and each of its guards is one of those edges.
+window is a rectangle and each of its guards is one of those edges, or is the same in every lane.
 """
 
 import math
@@ -43,6 +43,7 @@ def use_descriptors(block: Block, operands: Collection[Buffer], ranges: Ranges) 
             return None
         descriptor, start, axes = found
         made.add(descriptor)
+        start = _coordinates(b, op.window, descriptor, start, ranges)
         shape = op.window.shape
         matrix = tuple(shape[axis] for axis in axes)
         if isinstance(op, ops.Load):
@@ -59,6 +60,22 @@ def use_descriptors(block: Block, operands: Collection[Buffer], ranges: Ranges) 
     return rewrite(block, rule)
 
 
+def _coordinates(
+    b: Builder, window: Window, descriptor: Descriptor, start: tuple[Affine, ...], ranges: Ranges
+) -> tuple[Affine, ...]:
+    """`start` in 32 bits. A box that is far outside, or inactive as a whole, is put just past the edge."""
+    uniform = Window((), (), tuple(guard for guard in window.guards if guard.is_scalar), window.mask)
+    active = None if uniform.is_total else b.active(uniform)
+    coordinates = []
+    for position, size, side in zip(start, descriptor.shape, descriptor.box, strict=True):
+        if window.guards and not fits(ranges.span(position), dtypes.INT32):
+            position = Affine.of(b.apply("min", b.apply("max", b.index(position), -side), size))
+        if active is not None:
+            position = Affine.of(b.select(active, b.index(position, (), dtypes.INT32), b.constant(size, dtypes.INT32)))
+        coordinates.append(position)
+    return tuple(coordinates)
+
+
 def _is_zero(value: Value | None, definitions: Mapping[Value, Op]) -> bool:
     op = definitions.get(value) if value else None
     return value is None or (isinstance(op, ops.Constant) and op.value == 0 and math.copysign(1, op.value) > 0)
@@ -70,9 +87,9 @@ def _match(
     """The view and the start of the box, and the window's axes that walk its rows and columns."""
     buffer, window = op.buffer, op.window
     walked = [axis for axis, index in enumerate(window.index) if not index.is_scalar]
-    if window.mask or len(walked) != 2 or walked[1] != len(buffer.shape) - 1 or sum(n > 1 for n in window.shape) != 2:
+    if len(walked) != 2 or walked[1] != len(buffer.shape) - 1 or sum(n > 1 for n in window.shape) != 2:
         return None
-    if buffer.dtype == dtypes.BOOL or dtypes.bits(buffer.dtype) < 8:
+    if buffer.dtype == dtypes.BOOL or dtypes.bits(buffer.dtype) < 8 or (window.mask and window.mask.shape):
         return None
 
     # The view keeps the axis of the rows, and merges all those before it and all those after it.
@@ -91,9 +108,9 @@ def _match(
     edges = {n - 1 - expression for n, expression in zip(shape, index, strict=True)}
     if isinstance(op, ops.Load):
         edges.update(index)
-    if not edges.issuperset(window.guards) or not all(expression.is_scalar for expression in start):
+    if not all(guard.is_scalar or guard in edges for guard in window.guards):
         return None
-    if window.guards and not all(fits(ranges.span(expression), dtypes.INT32) for expression in start):
+    if not all(position.is_scalar and fits(ranges.span(position), dtypes.INT64) for position in start):
         return None
     if any(n * buffer.dtype.itemsize % _ALIGNMENT for n in (shape[-1], columns, _divisor(start[-1], definitions))):
         return None

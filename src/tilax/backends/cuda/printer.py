@@ -18,6 +18,7 @@ from tilax.ir.functions import Scalar
 
 IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 
+_FAR = 2**30
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 _OPERATORS |= {"sar": ">>", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "div": "//", "rem": "%"}
 _CALLS = {"select": "tl.where", "abs": "tl.abs", "floor": "tl.floor", "ceil": "tl.ceil"}
@@ -181,9 +182,13 @@ class _Printer:
         relation, right = ">=", left - guard
         if left.terms and left.terms[0][1] < 0:
             left, relation, right = -left, "<", 1 - right
-        spans = (self.frame.ranges.span(side, padded(shape)) for side in (left, right))
-        dtype = INT32 if all(fits(span, INT32) for span in spans) else INT64
-        return f"({self.integer(left, dtype, shape)} {relation} {self.sum(right, dtype)})"
+        near, far = (self.frame.ranges.span(side, padded(shape)) for side in (left, right))
+        dtype = INT32 if fits(near, INT32) and fits(far, INT32) else INT64
+        bound = self.sum(right, dtype)
+        if dtype == INT64 and tiles.terms and right.terms and max(map(abs, near)) < _FAR:
+            # Clamping the one scalar saves widening every lane.
+            dtype, bound = INT32, f"tl.minimum(tl.maximum({bound}, {-_FAR}), {_FAR}).to(tl.int32)"
+        return f"({self.integer(left, dtype, shape)} {relation} {bound})"
 
     def mask(self, window: Window) -> str:
         tests = [self.guard(guard, window.shape) for guard in window.guards]

@@ -171,7 +171,8 @@ def _cast(source: Any, kind: Any, rounding: object = None) -> Any:
 
 def _dot(lhs: Any, rhs: Any, acc: Any, *_: object) -> Any:
     x, y = (_numbers(operand).astype(acc.data.dtype) for operand in (lhs, rhs))
-    return interpreter.TensorHandle(x @ y + acc.data, acc.dtype.scalar)
+    # Not `@`: on a busy machine, waking BLAS's threads takes far longer than so small a product.
+    return interpreter.TensorHandle(np.einsum("...mk,...kn->...mn", x, y) + acc.data, acc.dtype.scalar)
 
 
 def _patch_builder(scope: Any, memory: Sequence[Array]) -> None:
