@@ -1,9 +1,10 @@
 """Tilax: Pallas kernels, compiled for CPUs and NVIDIA GPUs."""
 
 from tilax._install import install
+from tilax.call.export import lower_as_mlir, pallas_export_experimental
 from tilax.call.pallas_call import pallas_call
 from tilax.call.primitive import call_p as pallas_call_p
-from tilax.errors import BoundsError, KernelError, TilaxError, TilaxWarning
+from tilax.errors import BoundsError, KernelError, TilaxError, TilaxWarning, UnsupportedError
 from tilax.language.access import Slice, ds, dslice, load, store, swap
 from tilax.language.arithmetic import (
     align_to,
@@ -16,25 +17,48 @@ from tilax.language.arithmetic import (
     reciprocal,
     strides_from_shape,
 )
+from tilax.language.atomics import (
+    atomic_add,
+    atomic_and,
+    atomic_cas,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_xchg,
+    atomic_xor,
+)
 from tilax.language.control import loop, when
+from tilax.language.cost import estimate_cost
+from tilax.language.debug import (
+    debug_check,
+    debug_checks_enabled,
+    debug_print,
+    enable_debug_checks,
+    enable_poison_buffers,
+)
 from tilax.language.grid import num_programs, program_id
 from tilax.language.memory import ANY, HOST, MemoryRef, MemorySpace
 from tilax.language.params import CompilerParams, CostEstimate
+from tilax.language.refusals import core_map, kernel
 from tilax.language.specs import (
     BlockDim,
     Blocked,
     BlockSpec,
+    BoundedSlice,
     Buffered,
     Element,
     GridSpec,
+    Indirect,
     RevisitMode,
     Squeezed,
     no_block_spec,
     squeezed,
 )
+from tilax.language.state import empty, empty_like, run_state
+from tilax.language.tpu_hints import delay
 
 # isort: split
-from tilax import ops, tpu, triton  # These are built on the names above.
+from tilax import fuser, mosaic_gpu, ops, tpu, tpu_sc, triton  # These are built on the names above.
 
 __all__ = [
     "ANY",
@@ -42,12 +66,14 @@ __all__ = [
     "BlockDim",
     "BlockSpec",
     "Blocked",
+    "BoundedSlice",
     "BoundsError",
     "Buffered",
     "CompilerParams",
     "CostEstimate",
     "Element",
     "GridSpec",
+    "Indirect",
     "KernelError",
     "MemoryRef",
     "MemorySpace",
@@ -56,16 +82,39 @@ __all__ = [
     "Squeezed",
     "TilaxError",
     "TilaxWarning",
+    "UnsupportedError",
     "align_to",
+    "atomic_add",
+    "atomic_and",
+    "atomic_cas",
+    "atomic_max",
+    "atomic_min",
+    "atomic_or",
+    "atomic_xchg",
+    "atomic_xor",
     "broadcast_to",
     "cdiv",
+    "core_map",
+    "debug_check",
+    "debug_checks_enabled",
+    "debug_print",
+    "delay",
     "dot",
     "ds",
     "dslice",
+    "empty",
+    "empty_like",
+    "enable_debug_checks",
+    "enable_poison_buffers",
+    "estimate_cost",
+    "fuser",
     "install",
+    "kernel",
     "load",
     "loop",
+    "lower_as_mlir",
     "max_contiguous",
+    "mosaic_gpu",
     "multiple_of",
     "next_power_of_2",
     "no_block_spec",
@@ -73,13 +122,16 @@ __all__ = [
     "ops",
     "pallas_call",
     "pallas_call_p",
+    "pallas_export_experimental",
     "program_id",
     "reciprocal",
+    "run_state",
     "squeezed",
     "store",
     "strides_from_shape",
     "swap",
     "tpu",
+    "tpu_sc",
     "triton",
     "when",
 ]

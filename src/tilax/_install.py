@@ -1,18 +1,49 @@
 """Making `import jax.experimental.pallas` give Tilax."""
 
 import importlib
+import importlib.abc
 import importlib.machinery
 import importlib.util
 import os
 import sys
+from collections.abc import Sequence
 from types import ModuleType
 
 from tilax import _jax
 from tilax.errors import SetupError, warn
 
 _ROOTS = ("jax.experimental.pallas", "jax.pallas")
-_DIALECTS = ("tpu", "triton")
+_DIALECTS = ("tpu", "triton", "fuser", "mosaic_gpu", "tpu_sc")
 _PLATFORMS = ("cpu", "cuda")
+_TUNED_SIZES = f"{_ROOTS[0]}.ops.tpu.ragged_paged_attention.tuned_block_sizes"
+
+
+class _Placed(importlib.abc.Loader):
+    """Completes an import during which `install` ran."""
+
+    def create_module(self, spec: importlib.machinery.ModuleSpec) -> ModuleType:
+        return sys.modules[spec.name]
+
+    def exec_module(self, module: ModuleType) -> None:
+        pass
+
+
+class _TunedSizesLoader(importlib.machinery.SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        vars(module)["get_tpu_version"] = lambda: 6
+
+
+class _TunedSizesFinder:
+    """JAX's ragged paged attention picks block sizes by the TPU's version, and raises on any other device."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        spec = importlib.machinery.PathFinder.find_spec(name, path) if name == _TUNED_SIZES else None
+        if spec and spec.origin:
+            spec.loader = _TunedSizesLoader(name, spec.origin)
+        return spec
 
 
 class _Alias(ModuleType):
@@ -21,7 +52,7 @@ class _Alias(ModuleType):
     def __init__(self, name: str) -> None:
         package = sys.modules["tilax"]
         super().__init__(name, package.__doc__)
-        self.__spec__ = importlib.machinery.ModuleSpec(name, None, is_package=True)
+        self.__spec__ = importlib.machinery.ModuleSpec(name, _Placed(), is_package=True)
         self.__path__ = []
         names = [public for public in package.__all__ if public != "ops"]  # Under Pallas's name, those are JAX's.
         vars(self).update({public: getattr(package, public) for public in names}, __all__=names)
@@ -53,7 +84,9 @@ def install() -> bool:
         _place(root, _Alias(root))
         for dialect in _DIALECTS:
             _place(f"{root}.{dialect}", importlib.import_module(f"tilax.{dialect}"))
+        sys.modules[f"{root}.tpu.core"] = sys.modules["tilax.tpu"].core
     _keep_shipped_kernels()
+    sys.meta_path.insert(0, _TunedSizesFinder())
     return True
 
 

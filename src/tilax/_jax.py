@@ -15,6 +15,7 @@ import jax.extend.core
 from jax._src import hardware_utils, util, xla_bridge
 from jax._src.config import _check_vma
 from jax._src.effects import custom_derivatives_allowed_effects, remat_allowed_effects
+from jax._src.random import prng
 from jax._src.state.types import ReadEffect, WriteEffect
 from jax.experimental.hijax import TransformedRef, control_flow_allowed_effects
 from jax.interpreters import mlir
@@ -35,7 +36,7 @@ JAX_FOLDER = os.path.dirname(jax.__file__)
 
 
 def trace(
-    function: Callable[..., Any], avals: Sequence[Aval], axes: Sequence[tuple[Hashable, int]] = ()
+    function: Callable[..., Any], avals: Sequence[Aval], axes: Sequence[tuple[Hashable, Any]] = ()
 ) -> ClosedJaxpr:
     """Trace `function` afresh, for one device, whatever surrounds the call."""
     with _check_vma(False), jax.disable_jit(False):
@@ -64,6 +65,26 @@ def allow_effect(effect: type) -> None:
         allowed.add_type(effect)
 
 
+def axis_names(closed: ClosedJaxpr) -> set[Hashable]:
+    """The named axes that a jaxpr uses."""
+    return {effect.name for effect in closed.effects if type(effect).__name__ == "NamedAxisEffect"}
+
+
+def reaches_host(closed: ClosedJaxpr) -> bool:
+    """Whether a jaxpr prints, or has another callback that must run."""
+    names = ("DebugEffect", "OrderedDebugEffect", "IOEffect", "OrderedIOEffect")
+    return any(type(effect).__name__ in names for effect in closed.effects)
+
+
+def option(name: str) -> bool:
+    """One of JAX's flags, which is off in a version that lacks it."""
+    return bool(getattr(jax.config, name, False))
+
+
+def wrap_keys(data: jax.Array, dtype: Any) -> jax.Array:
+    return jax.random.wrap_key_data(data, impl=dtype._impl)
+
+
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
     """How many of a scan's operands are constant, and how many are carried."""
     if "num_consts" in params:
@@ -80,8 +101,23 @@ def split_view(view: Any) -> tuple[Any, tuple[Any, ...]]:
     return ref, (*transforms, *view.transforms)
 
 
+def key_impl(dtype: Any) -> Any:
+    """The generator behind a key dtype: its `key_shape`, and its functions of one key's data."""
+    return dtype._impl
+
+
 def is_ref(x: Any) -> bool:
     return isinstance(x, TransformedRef | jax.Ref)
+
+
+def name_key_kind(spec: Any) -> None:
+    """Let `jax.random.key(seed, impl=name)` find a kind of key that `define_prng_impl` made.
+
+    Private parts of JAX's Pallas register the same name when a library imports them, which JAX would refuse.
+    """
+    impl, register = spec._impl, prng.register_prng
+    prng.prngs.setdefault(impl.name, impl)
+    vars(prng)["register_prng"] = lambda other: None if other.name == impl.name else register(other)
 
 
 # Lowering.
@@ -90,6 +126,16 @@ def is_ref(x: Any) -> bool:
 def cache(size: int) -> Callable[[Callable[..., Any]], Any]:
     """Like `functools.lru_cache`, but `jax.clear_caches()` empties it."""
     return util.cache(size, trace_context_in_key=False)
+
+
+def after_lowering(function: Callable[[], None]) -> None:
+    """Call `function` whenever JAX has lowered a program, before XLA compiles it."""
+
+    def listen(event: str, duration_secs: float, **_: Any) -> None:
+        if event == "/jax/core/compile/jaxpr_to_mlir_module_duration":
+            function()
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
 
 
 def emit_callback(ctx: LoweringContext, function: Callable[..., Any], operands: Sequence[Any]) -> Sequence[Any]:

@@ -1,5 +1,6 @@
 """Checking the grid, the specs and the aliases of a call."""
 
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,12 +9,13 @@ import jax
 import jax.numpy as jnp
 
 from tilax import _jax
-from tilax.errors import LimitError, Location, SpecError
+from tilax.errors import LimitError, Location, SpecError, UnsupportedError
 from tilax.language.params import CompilerParams, parallel_axes
 from tilax.language.program import Axis, Operand
 from tilax.language.specs import BlockDim, Blocked, BlockSpec, Element, Squeezed, no_block_spec, squeezed
 
 _MAX_AXIS_SIZE = 2**31 - 1
+_MAX_GRID_SIZE = 2**40
 
 
 def _as_int(x: Any) -> int | None:
@@ -23,13 +25,14 @@ def _as_int(x: Any) -> int | None:
         return None
 
 
-def parse_grid(grid: Any, params: CompilerParams | None) -> tuple[tuple[Axis, ...], list[jax.Array]]:
+def parse_grid(grid: Any, params: CompilerParams | None) -> tuple[tuple[Axis, ...], list[Any]]:
     """The grid's axes, and the sizes of those that are dynamic."""
     entries = () if grid is None else grid if isinstance(grid, Sequence) else (grid,)
     axes, dynamic = [], []
     for entry, parallel in zip(entries, parallel_axes(params, len(entries)), strict=True):
         name, given = entry if isinstance(entry, tuple) and len(entry) == 2 else (None, entry)
-        if isinstance(given, jax.Array) and not given.shape and jnp.issubdtype(given.dtype, jnp.integer):
+        is_scalar = isinstance(given, jax.Array) and not given.shape and jnp.issubdtype(given.dtype, jnp.integer)
+        if is_scalar or jax.export.is_symbolic_dim(given):
             axes.append(Axis(None, parallel, name))
             dynamic.append(given)
         elif (size := _as_int(given)) is None:
@@ -48,7 +51,24 @@ def parse_grid(grid: Any, params: CompilerParams | None) -> tuple[tuple[Axis, ..
             )
         else:
             axes.append(Axis(max(size, 0), parallel, name))
+    check_grid_size([axis.size for axis in axes if axis.size is not None])
     return tuple(axes), dynamic
+
+
+def check_grid_size(sizes: Sequence[int]) -> None:
+    if math.prod(sizes) > _MAX_GRID_SIZE:
+        cause = f"It has {math.prod(sizes)} points, and the limit is 2**40."
+        raise LimitError("The grid is too large.", _jax.caller_location(), cause=cause, fix="Use larger blocks.")
+
+
+def check_static(name: str, shape: Sequence[Any], loc: Location | None) -> None:
+    if any(map(jax.export.is_symbolic_dim, shape)):
+        raise UnsupportedError(
+            f"{name} has the symbolic shape {tuple(shape)}.",
+            loc,
+            cause="Tilax compiles a kernel for arrays of known sizes. Only the grid's sizes may be symbolic.",
+            fix="Export the function once for each size, or pad the array to a fixed size.",
+        )
 
 
 def match_specs(argument: str, specs: Any, values: Any, loc: Location | None) -> list[BlockSpec]:

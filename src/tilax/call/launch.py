@@ -7,11 +7,13 @@ import ctypes
 import functools
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import Effect, Primitive
@@ -19,9 +21,9 @@ from jax.interpreters import mlir
 
 from tilax import _jax
 from tilax.backends.compiled import Compiled
-from tilax.call.selection import COMPILED
+from tilax.call.selection import COMPILED, INTERPRETER
 from tilax.call.stored import Executable, stored
-from tilax.errors import UnsupportedError
+from tilax.errors import SetupError, UnsupportedError
 from tilax.ir import Buffer, DType, Kernel, dtypes, to_text
 from tilax.runtime import toolchain
 
@@ -44,18 +46,33 @@ class Launch:
     fingerprint: bytes
     result_types: tuple[DType, ...]  # As the user sees them. The kernel's own may be wider.
     has_side_effects: bool
+    checks: bool  # Whether a GPU reports faults, at the price of waiting for the kernel.
     debug: bool
+    # Why only the interpreter can run it, if that is so.
+    refusal: UnsupportedError | None = field(compare=False, repr=False)
 
 
 def launch(prepared: Launch, backend: str, operands: Sequence[jax.Array]) -> list[jax.Array]:
     kernel = prepared.kernel
-    held = [lax.convert_element_type(x, buffer.dtype) for x, buffer in zip(operands, kernel.inputs, strict=True)]
+    held = [_to_storage(x, buffer) for x, buffer in zip(operands, kernel.inputs, strict=True)]
     if backend == COMPILED:
         results = _custom_call_p.bind(*held, prepared=prepared)
     else:
         words = _callback_p.bind(*map(_to_words, held), prepared=prepared, backend=backend)
         results = [_from_words(x, buffer) for x, buffer in zip(words, kernel.outputs, strict=True)]
-    return [lax.convert_element_type(x, dtype) for x, dtype in zip(results, prepared.result_types, strict=True)]
+    return [_from_storage(x, dtype) for x, dtype in zip(results, prepared.result_types, strict=True)]
+
+
+def _to_storage(x: jax.Array, buffer: Buffer) -> jax.Array:
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return jax.random.key_data(x)
+    return jnp.stack([x.real, x.imag], -1) if jnp.iscomplexobj(x) else lax.convert_element_type(x, buffer.dtype)
+
+
+def _from_storage(x: jax.Array, dtype: DType) -> jax.Array:
+    if jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        return _jax.wrap_keys(x, dtype)
+    return lax.complex(x[..., 0], x[..., 1]) if dtype.kind == "c" else lax.convert_element_type(x, dtype)
 
 
 def _effects(prepared: Launch) -> set[Effect]:
@@ -87,6 +104,27 @@ def register_handlers(platform: str) -> None:
         jax.ffi.register_ffi_target(target, capsule, platform="CUDA" if platform == "cuda" else platform)
 
 
+@functools.cache
+def _offer_handlers() -> None:
+    """A program loaded by `jax.export` needs the handlers, though Tilax has lowered none of its kernels."""
+    with suppress(SetupError):  # A program with no kernel must run without a compiler. Lowering one reports this.
+        register_handlers("cpu")
+        if _gpu_capability():
+            register_handlers("cuda")
+
+
+_jax.after_lowering(_offer_handlers)
+
+
+@functools.cache
+def _configure_cpu() -> None:
+    """The environment's settings count as they are at the first kernel, which may come after the handler."""
+    from tilax.runtime import cpu
+
+    register_handlers("cpu")
+    cpu.configure()
+
+
 @_jax.cache(256)
 def _executable(prepared: Launch, capability: int | None) -> Executable:
     if prepared.debug:
@@ -95,7 +133,8 @@ def _executable(prepared: Launch, capability: int | None) -> Executable:
     if capability is None:
         machine = [toolchain.describe(), str(os.cpu_count()), os.environ.get("TILAX_CPU_ISA", "")]
     else:
-        machine = [str(capability), *(package.version for package in metadata.distributions(name="triton"))]
+        versions = [package.version for package in metadata.distributions(name="triton")]
+        machine = [str(capability), f"checks={prepared.checks}", *versions]
     return stored([prepared.fingerprint, *machine], lambda: _compile(prepared, capability))
 
 
@@ -107,7 +146,7 @@ def _compile(prepared: Launch, capability: int | None) -> Compiled:
     else:
         from tilax.backends import cuda
 
-        compiled = cuda.compile_kernel(prepared.kernel, capability)
+        compiled = cuda.compile_kernel(prepared.kernel, capability, checks=prepared.checks)
     if prepared.debug:
         name = prepared.kernel.name
         print(f"The optimised IR of {name}:\n{to_text(compiled.optimized)}\n\nThe code of {name}:\n{compiled.source}")
@@ -125,7 +164,7 @@ def _gpu_capability() -> int | None:
 
 def _lower_cpu(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch) -> Sequence[Any]:
     compiled = _executable(prepared, None)
-    register_handlers("cpu")
+    _configure_cpu()
     return _custom_call(ctx, operands, "tilax_cpu", prepared.kernel, compiled, prepared.has_side_effects)
 
 
@@ -201,7 +240,7 @@ def _viewed(x: Any, like: Any) -> np.ndarray:
 
 @_jax.cache(256)
 def _interpreter(prepared: Launch, backend: str) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
-    if backend == "interpreter":
+    if backend == INTERPRETER:
         from tilax.backends.interpreter import interpret
         from tilax.passes import refuse_bad_accesses
 
@@ -209,7 +248,7 @@ def _interpreter(prepared: Launch, backend: str) -> Callable[[Sequence[np.ndarra
         return functools.partial(interpret, prepared.kernel)
     from tilax.backends.cuda import simulate
 
-    return simulate(prepared.kernel)
+    return simulate(prepared.kernel, checks=prepared.checks)
 
 
 def _lower_callback(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch, backend: str) -> Sequence[Any]:

@@ -1,20 +1,24 @@
 """`pallas_call`."""
 
 import functools
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import jaxpr_as_fun
 
 from tilax import _jax
 from tilax.call.arguments import parse_grid
 from tilax.call.primitive import call_p
-from tilax.call.selection import current_backend
+from tilax.call.selection import INTERPRETER, current_backend
 from tilax.call.tracing import Request, trace_program
 from tilax.errors import SpecError
+from tilax.language.debug import enable_debug_checks, enable_poison_buffers
+from tilax.language.interpret import wants_interpreter
 from tilax.language.params import CompilerParams, CostEstimate
 from tilax.language.specs import GridSpec, no_block_spec
 
@@ -49,12 +53,13 @@ def pallas_call(
         scratch_shapes: Buffers such as `pltpu.VMEM(shape, dtype)`, which keep their contents from point to point.
         input_output_aliases: Maps an input to the output that starts with its values, by flattened position.
         debug: Print the kernel's intermediate forms as it compiles.
-        interpret: Accepted for portable code. The kernel is compiled all the same.
+        interpret: `True` compiles the kernel all the same, unless it uses what only the interpreter can run.
+            `pltpu.InterpretParams()` selects the interpreter.
         name: The kernel's name in messages and profiles.
         compiler_params: A dialect's `CompilerParams`, which may declare grid axes parallel.
         cost_estimate: A hint.
-        backend: A hint.
-        metadata: A hint.
+        backend: Picks from a dict of `compiler_params`, and is otherwise a hint.
+        metadata: Kept as JSON on the call in the lowered program.
     """
     loc = _jax.caller_location()
     if grid_spec is None:
@@ -65,13 +70,18 @@ def pallas_call(
     params = _parse_params(compiler_params, backend)
     axes, dynamic_sizes = parse_grid(grid_spec.grid, params)
     aliases = dict(input_output_aliases or {})
-    request = Request(kernel, out_shape, grid_spec, axes, aliases, params, name, bool(debug), loc)
+    request = Request(kernel, out_shape, grid_spec, axes, aliases, params, name, bool(debug), bool(interpret), loc)
+    labels = {"kernel_metadata": json.dumps(dict(metadata), default=str)} if metadata else {}
 
-    def bind(backend: str, sizes: list[jax.Array], args: tuple[Any, ...]) -> list[jax.Array]:
-        program, captured = trace_program(request, args)
-        operands = [*(jnp.asarray(size, np.int32) for size in sizes), *jax.tree.leaves(args)]
-        with jax.named_scope(program.name):
-            results = call_p.bind(*operands, *(ref[...] for ref in captured), program=program, backend=backend)
+    def bind(settings: tuple[str, bool, bool], sizes: list[jax.Array], args: tuple[Any, ...]) -> list[jax.Array]:
+        backend, checks, poison = settings
+        with enable_debug_checks(checks), enable_poison_buffers(poison):
+            program, captured = trace_program(request, args)
+        scalars = [jnp.asarray(x, np.int32) for x in (*sizes, *map(jax.lax.axis_index, program.outer_axes))]
+        operands = [*scalars, *jax.tree.leaves(args), *(ref[...] for ref in captured)]
+        varying = _varying_axes(operands, [*jax.tree.leaves(request.outputs), *map(jax.typeof, captured)])
+        with jax.named_scope(program.name), set_xla_metadata(**labels):
+            results = call_p.bind(*operands, program=program, backend=backend, varying=varying)
         count = len(results) - len(captured)
         for ref, value in zip(captured, results[count:], strict=True):
             ref[...] = value
@@ -84,11 +94,21 @@ def pallas_call(
     def call(*args: Any) -> Any:
         leaves = jax.tree.leaves(args)
         _check_arrays(leaves)
-        results = jaxpr_as_fun(trace(current_backend(), dynamic_sizes, args))(*dynamic_sizes, *leaves)
+        chosen = INTERPRETER if wants_interpreter(interpret) else current_backend()
+        settings = chosen, enable_debug_checks.value, enable_poison_buffers.value
+        sizes = list(map(jnp.asarray, dynamic_sizes))
+        results = jaxpr_as_fun(trace(settings, sizes, args))(*sizes, *leaves)
         return jax.tree.unflatten(jax.tree.structure(request.outputs), results)
 
     del call.__wrapped__  # It takes arrays, not the kernel's Refs.
     return call
+
+
+def _varying_axes(operands: list[jax.Array], outputs: list[Any]) -> tuple[frozenset[Hashable], ...]:
+    """The axes of a `shard_map` along which each output varies: as its type says, or else as any operand does."""
+    union = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in operands))
+    stated = [None if isinstance(x, jax.Array) else getattr(x, "manual_axis_type", None) for x in outputs]
+    return tuple(union if given is None else frozenset(given.varying) for given in stated)
 
 
 def _given(grid: Any, in_specs: Any, out_specs: Any, scratch_shapes: Any) -> str:
@@ -103,6 +123,10 @@ def _given(grid: Any, in_specs: Any, out_specs: Any, scratch_shapes: Any) -> str
 
 
 def _parse_params(params: Any, backend: str | None) -> CompilerParams | None:
+    if backend not in (None, "mosaic_tpu", "triton", "mosaic_gpu"):
+        cause = 'Pallas knows "mosaic_tpu", "triton" and "mosaic_gpu".'
+        fix = "Leave it out: Tilax compiles every kernel for the device that it runs on."
+        raise SpecError(f"backend={backend!r} is unknown.", _jax.caller_location(), cause=cause, fix=fix)
     if isinstance(params, Mapping) and all(isinstance(value, CompilerParams) for value in params.values()):
         params = params.get(backend, next(iter(params.values()), None))
     if params is None or isinstance(params, CompilerParams):

@@ -1,21 +1,28 @@
 """The primitive that stands for a call in a jaxpr.
 
-Its parameters are `program`, which transformations rewrite, and `backend`. It lowers to a launch of the program's IR.
+Its parameters are `program`, which transformations rewrite; `backend`; and `varying`, the axes of a `shard_map` along
+which each result varies. It lowers to a launch of the program's IR.
 """
 
+import functools
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NoReturn
 
 import jax
 from jax.extend.core import Primitive, jaxprs_in_params
-from jax.interpreters import mlir
+from jax.interpreters import ad, batching, mlir
 
 from tilax import _jax
+from tilax.call.batching import batch_program
 from tilax.call.fingerprint import fingerprint
 from tilax.call.launch import KernelEffect, Launch, launch
+from tilax.call.selection import INTERPRETER
+from tilax.errors import Location, UnsupportedError, warn
 from tilax.frontend import build_kernel
+from tilax.frontend.host import refusal
 from tilax.ir import Kernel, to_text
+from tilax.language.debug import CheckEffect
 from tilax.language.memory import array_type
 from tilax.language.params import SideEffectType, side_effects
 from tilax.language.program import Program
@@ -37,18 +44,50 @@ def _prepare(program: Program) -> Launch:
             kernel,
             fingerprint(kernel),
             result_types=tuple(output.dtype for output in program.outputs),
-            has_side_effects=side_effects(program.compiler_params) is not SideEffectType.PURE,
+            has_side_effects=_is_kept(program) or side_effects(program.compiler_params) is not SideEffectType.PURE,
+            checks=program.checks,
             debug=program.debug,
+            refusal=refusal(kernel),
         )
     return _launches[program]
 
 
+def _backend_for(program: Program, requested: str) -> str:
+    """The interpreter takes over what no backend has, but only under `interpret=True`."""
+    error = _prepare(program).refusal
+    if error is None or requested == INTERPRETER:
+        return requested
+    if not program.may_interpret:
+        raise error
+    _warn_of_interpreter(program.name, str(error).partition("\n")[0], error.loc)
+    return INTERPRETER
+
+
+@functools.cache
+def _warn_of_interpreter(name: str, reason: str, loc: Location | None) -> None:
+    summary = f"{name} runs in the interpreter, which is far slower than compiled code."
+    warn(summary, loc, cause=reason, fix="Move that operation out of the kernel.")
+
+
+def _is_kept(program: Program) -> bool:
+    """Whether the call must run even if nothing uses its results."""
+    checks = any(isinstance(effect, CheckEffect) for effect in program.body.effects)
+    is_declared = side_effects(program.compiler_params) is SideEffectType.SIDE_EFFECTING
+    return is_declared or checks or _jax.reaches_host(program.body)
+
+
 @call_p.def_effectful_abstract_eval
-def _result_types(*operands: _jax.Aval, program: Program, backend: str) -> tuple[list[_jax.Aval], set[KernelEffect]]:
-    is_kept = side_effects(program.compiler_params) is SideEffectType.SIDE_EFFECTING
-    return [array_type(output.shape, output.dtype) for output in program.outputs], {
-        KernelEffect()
-    } if is_kept else set()
+def _result_types(
+    *operands: _jax.Aval, program: Program, backend: str, varying: tuple[frozenset[Hashable], ...]
+) -> tuple[list[_jax.Aval], set[KernelEffect]]:
+    results = []
+    for position, (output, axes) in enumerate(zip(program.outputs, varying, strict=True), len(operands)):
+        aval = array_type(program.batched_shape(position, output.shape), output.dtype)
+        if axes:
+            whole = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
+            aval = aval.update(sharding=whole, manual_axis_type=jax.sharding.ManualAxisType(varying=axes))
+        results.append(aval)
+    return results, {KernelEffect()} if _is_kept(program) else set()
 
 
 @_jax.cache(1024)
@@ -58,16 +97,36 @@ def _jitted(prepared: Launch, backend: str) -> Callable[..., Any]:
 
 
 @call_p.def_impl
-def _run(*operands: Any, program: Program, backend: str) -> Any:
+def _run(*operands: Any, program: Program, backend: str, varying: Any) -> Any:
     with jax.disable_jit(False):
-        return _jitted(_prepare(program), backend)(*operands)
+        return _jitted(_prepare(program), _backend_for(program, backend))(*operands)
 
 
-def _lower(*operands: jax.Array, program: Program, backend: str) -> list[jax.Array]:
-    return launch(_prepare(program), backend, operands)
+def _lower(*operands: jax.Array, program: Program, backend: str, varying: Any) -> list[jax.Array]:
+    return launch(_prepare(program), _backend_for(program, backend), operands)
+
+
+def _batch(
+    axis: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], *, program: Program, **params: Any
+) -> tuple[list[jax.Array], list[int | None]]:
+    if all(position is None for position in axes):
+        return call_p.bind(*operands, program=program, **params), [None] * len(program.outputs)
+    program, operands = batch_program(program, axis.size, operands, axes)
+    return call_p.bind(*operands, program=program, **params), [0] * len(program.outputs)
+
+
+def _refuse_derivative(*_: Any, program: Program, **__: Any) -> NoReturn:
+    raise UnsupportedError(
+        f"{program.name} cannot be differentiated.",
+        program.loc,
+        cause="Tilax does not derive one kernel from another.",
+        fix="Give the call its derivative with jax.custom_vjp or jax.custom_jvp.",
+    )
 
 
 mlir.register_lowering(call_p, mlir.lower_fun(_lower, multiple_results=True))
+batching.fancy_primitive_batchers[call_p] = _batch
+ad.primitive_jvps[call_p] = _refuse_derivative
 
 
 def trace_kernels(f: Callable[..., Any], *args: Any) -> list[Kernel]:

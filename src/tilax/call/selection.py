@@ -9,7 +9,8 @@ import jax
 from tilax.errors import SetupError
 
 COMPILED = "compiled"
-_BACKENDS = (COMPILED, "interpreter", "triton-interpreter")
+INTERPRETER = "interpreter"
+_BACKENDS = (COMPILED, INTERPRETER, "triton-interpreter")
 _override = jax.make_user_context(default_value=None)
 
 

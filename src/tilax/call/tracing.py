@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from tilax import _jax
-from tilax.call.arguments import match_specs, parse_aliases, parse_dims
+from tilax.call.arguments import check_static, match_specs, parse_aliases, parse_dims
 from tilax.errors import BoundsError, Location, SpecError, TilaxError
-from tilax.language.grid import current_grid
+from tilax.language.debug import enable_debug_checks, enable_poison_buffers
+from tilax.language.grid import DynamicSize, current_grid
 from tilax.language.memory import ANY, MemoryRef, TpuMemorySpace, array_type, ref_type, scratch_type
 from tilax.language.params import CompilerParams
 from tilax.language.program import Axis, Operand, Program
@@ -33,6 +34,7 @@ class Request:
     compiler_params: CompilerParams | None
     name: str | None
     debug: bool
+    may_interpret: bool
     loc: Location | None
 
     @property
@@ -82,6 +84,10 @@ def trace_program(request: Request, args: tuple[Any, ...]) -> tuple[Program, lis
         compiler_params=request.compiler_params,
         debug=request.debug,
         loc=loc,
+        outer_axes=tuple(sorted(tracer.outer_axes, key=str)),
+        checks=enable_debug_checks.value,
+        poison=enable_poison_buffers.value,
+        may_interpret=request.may_interpret,
     )
     return (_pass_captured_refs(program, tracer) if body.consts else program), list(body.consts)
 
@@ -93,13 +99,21 @@ class _Tracer:
         self.grid = grid
         self.prefetched = prefetched
         self.index_maps: dict[tuple[int, int], _jax.ClosedJaxpr] = {}
+        self.outer_axes: set[Hashable] = set()
 
     def trace(self, function: Callable[..., Any], avals: Sequence[_jax.Aval]) -> _jax.ClosedJaxpr:
-        named = [(axis.name, axis.size or 1) for axis in self.grid if axis.name is not None]
+        named = {
+            axis.name: DynamicSize(k) if axis.size is None else axis.size
+            for k, axis in enumerate(self.grid)
+            if axis.name is not None
+        }
         with current_grid(tuple(axis.size for axis in self.grid)), _explained():
-            return _jax.trace(function, avals, named)
+            jaxpr = _jax.trace(function, avals, list(named.items()))
+        self.outer_axes |= _jax.axis_names(jaxpr) - named.keys()
+        return jaxpr
 
     def operand(self, name: str, array: Any, spec: BlockSpec) -> Operand:
+        check_static(name, array.shape, _jax.caller_location())
         aval = array_type(array.shape, array.dtype)
         space = spec.memory_space or (array.memory_space if isinstance(array, MemoryRef) else None)
         operand = Operand(name, aval.shape, aval.dtype, parse_dims(name, spec, aval.shape), None, space, spec._loc)

@@ -14,7 +14,7 @@ def block_index(cx: Converter, operand: Operand, prefetched: Sequence[View]) -> 
     if operand.index_map is None:
         index = [Affine()] * len(operand.dims)
     else:
-        index = list(map(cx.affine, cx.inline(operand.index_map, [*cx.point.ids, *prefetched])))
+        index = list(map(cx.affine, cx.inline(operand.index_map, [*cx.point.ids[: len(cx.point.sizes)], *prefetched])))
     if 0 in operand.shape:
         return index
     for axis, (dim, size, position) in enumerate(zip(operand.dims, operand.shape, index, strict=True)):

@@ -9,9 +9,8 @@ A block is normally a window on its operand. It is staged in scratch, and filled
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
-
-import numpy as np
 
 from tilax.frontend.blocks import overhangs
 from tilax.frontend.converter import Converter, GridPoint
@@ -38,8 +37,8 @@ class Plan:
     shares: dict[int, int]  # Aliased inputs that use the staged block of their output.
 
 
-def plan_staging(program: Program) -> Plan:
-    use = _Use(program)
+def plan_staging(program: Program, outer_axes: tuple[Hashable, ...]) -> Plan:
+    use = _Use(program, outer_axes)
     stages: dict[int, Stage] = {}
     shares: dict[int, int] = {}
     aliased = {i: len(program.inputs) + o for i, o in program.aliases}
@@ -80,14 +79,15 @@ def plan_staging(program: Program) -> Plan:
 class _Use:
     """How a program uses its operands, found by converting it with a buffer of its own for each Ref."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, outer_axes: tuple[Hashable, ...]) -> None:
         self.program = program
         self.cx = cx = Converter(program.loc)
-        ids, sizes = (tuple(Value((), dtypes.INT32) for _ in program.grid) for _ in range(2))
-        cx.point = GridPoint(ids, sizes, tuple(axis.name for axis in program.grid))
+        axes = (*(axis.name for axis in program.grid), *outer_axes)
+        ids, sizes = (tuple(Value((), dtypes.INT32) for _ in each) for each in (axes, program.grid))
+        cx.point = GridPoint(ids, sizes, axes)
         names = [*(operand.name for operand in program.operands), *program.scratch_names]
         self.refs = [
-            Memory.allocate(cx, name, aval.shape, np.dtype(aval.dtype))
+            Memory.allocate(cx, name, aval.shape, aval.dtype)
             for name, aval in zip(names, program.body.in_avals, strict=True)
         ]
         self.body = cx.block((), lambda: cx.inline(program.body, self.refs))
@@ -131,7 +131,7 @@ class _Use:
     def _index_map(self, operand: Operand) -> Block:
         if operand.index_map is None:
             return self.cx.block((), lambda: [self.cx.constant(0, dtypes.INT32) for _ in operand.dims])
-        arguments = [*self.cx.point.ids, *self.refs[: self.program.num_prefetch]]
+        arguments = [*self.cx.point.ids[: len(self.program.grid)], *self.refs[: self.program.num_prefetch]]
         return self.cx.block((), lambda: self.cx.inline(operand.index_map, arguments))
 
     def _entries(self, operand: Operand) -> list[object]:

@@ -1,6 +1,8 @@
 """A program's place in the grid."""
 
 import operator
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -29,6 +31,18 @@ def num_programs(axis: int) -> int | jax.Array:
     axis = _checked_axis("num_programs", axis)
     size = current_grid.value[axis]
     return num_programs_p.bind(axis=axis) if size is None else size
+
+
+@dataclass(frozen=True)
+class DynamicSize:
+    """What JAX is told is the size of a named dynamic axis. `lax.axis_size` multiplies it by one."""
+
+    axis: int
+
+    def __mul__(self, factor: Any) -> Any:
+        return num_programs(self.axis) * factor
+
+    __rmul__ = __mul__
 
 
 def _checked_axis(function: str, axis: int) -> int:

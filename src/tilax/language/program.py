@@ -37,9 +37,19 @@ class Operand:
         return tuple(dim.block_size for dim in self.dims if not isinstance(dim, Squeezed))
 
 
+@dataclass(frozen=True)
+class Batch:
+    """An axis that `vmap` adds around the grid. The kernel and the index maps do not see it."""
+
+    size: int
+    axes: tuple[int | None, ...]  # Where each operand of the call has it, if at all, and then each result.
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Program:
-    """The call's operands are the dynamic grid sizes, then `inputs`. Its results are `outputs`.
+    """The call's operands are the dynamic grid sizes, the indices along `outer_axes`, and `inputs`.
+
+    Its results are `outputs`. All these have the axes of `batches` as well as their own.
 
     `body` takes a Ref for each of `inputs`, `outputs` and `scratch_names`, and returns nothing.
     """
@@ -55,6 +65,23 @@ class Program:
     compiler_params: CompilerParams | None = None
     debug: bool = False
     loc: Location | None = None
+    outer_axes: tuple[Hashable, ...] = ()  # Those of an enclosing `shard_map` or `vmap` that the kernel asks about.
+    batches: tuple[Batch, ...] = ()  # The outermost first.
+    checks: bool = False  # Whether `enable_debug_checks` was on.
+    poison: bool = False  # Whether `enable_poison_buffers` was on.
+    may_interpret: bool = False  # Whether the interpreter may run what no backend can.
+
+    @property
+    def num_scalars(self) -> int:
+        """How many operands of the call come before `inputs`."""
+        return sum(axis.size is None for axis in self.grid) + len(self.outer_axes)
+
+    def batched_shape(self, position: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The whole shape of one of the call's operands or, counting on, results."""
+        for batch in reversed(self.batches):
+            if (axis := batch.axes[position]) is not None:
+                shape = (*shape[:axis], batch.size, *shape[axis:])
+        return shape
 
     @property
     def operands(self) -> tuple[Operand, ...]:

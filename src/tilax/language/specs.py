@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
 from tilax import _jax
-from tilax.errors import Location
+from tilax.errors import Location, SpecError
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,21 @@ class Element:
     padding: tuple[int, int] = (0, 0)
 
 
-BlockDim: TypeAlias = Blocked | Squeezed | Element
+@dataclass(frozen=True)
+class BoundedSlice:
+    """For pipelines: the index map returns `ds(start, size)` in elements, with `size <= block_size`."""
+
+    block_size: int
+
+
+@dataclass(frozen=True)
+class Indirect:
+    """For pipelines: the index map returns `block_size` indices, to gather an input or scatter an output."""
+
+    block_size: int
+
+
+BlockDim: TypeAlias = Blocked | Squeezed | Element | BoundedSlice | Indirect
 squeezed = Squeezed()
 
 
@@ -49,6 +63,12 @@ class Buffered:
     use_lookahead: bool = False
     revisit: RevisitMode | None = None
     prefetched_count: int = 0
+
+    def __post_init__(self) -> None:
+        inputs = self.buffer_count[0] if isinstance(self.buffer_count, tuple) else self.buffer_count
+        if self.use_lookahead and inputs < 2:
+            cause, fix = f"buffer_count is {self.buffer_count}.", "Give two or more, or turn lookahead off."
+            raise SpecError("Lookahead needs two input buffers.", _jax.caller_location(), cause=cause, fix=fix)
 
 
 @dataclass(unsafe_hash=True)

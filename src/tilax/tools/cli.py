@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 from tilax.errors import TilaxError
-from tilax.tools import bench
+from tilax.tools import bench, run
 
-_SUBCOMMANDS = {"bench": bench}
+_SUBCOMMANDS = {"run": run, "bench": bench}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,28 @@
+"""`vmap` of a call: the whole grid runs once for each element of the batch."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+
+from tilax.call.arguments import check_grid_size, check_static
+from tilax.language.program import Batch, Program
+
+
+def batch_program(
+    program: Program, size: int, operands: Sequence[jax.Array], axes: Sequence[int | None]
+) -> tuple[Program, list[jax.Array]]:
+    """The batched program and its operands. Its results have the batch as their first axis.
+
+    Inputs stay where they are, unless they are aliased and so must have the layout of their output.
+    """
+    check_static(f"The batch of {program.name}", (size,), program.loc)
+    check_grid_size([size, *(axis.size for axis in (*program.batches, *program.grid) if axis.size is not None)])
+    operands, axes = list(operands), list(axes)
+    for position in (program.num_scalars + i for i, _ in program.aliases):
+        x, axis = operands[position], axes[position]
+        operands[position] = jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
+        axes[position] = 0
+    batch = Batch(size, (*axes, *[0] * len(program.outputs)))
+    return replace(program, batches=(batch, *program.batches)), operands

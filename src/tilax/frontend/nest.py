@@ -1,0 +1,132 @@
+"""The loops of a grid."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilax.frontend.blocks import block_index, block_view
+from tilax.frontend.converter import Converter, GridPoint
+from tilax.frontend.staging import plan_staging
+from tilax.frontend.views import Memory, View
+from tilax.ir import Affine, Buffer, Order, Value, Window, dtypes
+from tilax.language.debug import is_poisonable, poison_value
+from tilax.language.program import Program
+
+
+class Nest:
+    """Emits the grid's loops, with each staged block at its depth and the body innermost.
+
+    Loop `k` takes `sizes[k]` steps from `starts[k]`, or from zero. The named axes of `cx.point` stay in view.
+    """
+
+    def __init__(
+        self,
+        cx: Converter,
+        program: Program,
+        arrays: Sequence[View],
+        sizes: Sequence[Value],
+        starts: Sequence[Value] = (),
+    ) -> None:
+        self.cx, self.program, self.arrays = cx, program, arrays
+        self.starts = list(map(cx.affine, starts)) or [Affine()] * len(sizes)
+        outer = {name: x for name, x in zip(cx.point.names, cx.point.ids, strict=True) if name is not None}
+        self.plan = plan_staging(program, tuple(outer))
+        self.staged: dict[int, Memory] = {}
+        self.last_index: dict[int, Buffer] = {}
+        self.scratch: list[View] = []
+        cx.point = GridPoint(
+            (*[cx.constant(0, dtypes.INT32)] * len(sizes), *outer.values()),
+            tuple(sizes),
+            (*(axis.name for axis in program.grid), *outer),
+        )
+
+    def emit(self) -> None:
+        cx, program = self.cx, self.program
+        if any(axis.size == 0 for axis in program.grid):
+            return
+        for name, aval in zip(program.scratch_names, program.scratch, strict=True):
+            self.scratch.append(Memory.allocate(cx, name, aval.shape, aval.dtype))
+            if program.poison and is_poisonable(aval):
+                poison = cx.constant(poison_value(aval.dtype), aval.dtype)
+                self.scratch[-1].write(cx, self.scratch[-1].whole(), poison)
+        dynamic = [size for size in cx.point.sizes if cx.known(size) is None]
+        if dynamic and self.plan.stages:
+            # Staged blocks are filled outside the inner loops, but an empty grid selects no block.
+            runs = functools.reduce(functools.partial(cx.apply, "and"), [cx.apply("lt", 0, n) for n in dynamic])
+            cx.branch(runs, lambda: self._level(0))
+        else:
+            self._level(0)
+
+    def _level(self, depth: int) -> None:
+        cx, grid = self.cx, self.program.grid
+        homes = {}
+        for n, stage in self.plan.stages.items():
+            operand = self.program.operands[n]
+            if stage.depth != depth:
+                continue
+            self.staged[n] = Memory.allocate(cx, operand.name, operand.block_shape, operand.dtype, zeroed=False)
+            if stage.moves:
+                self.last_index[n] = cx.allocate(f"{operand.name} index", (len(operand.dims) + 1,), dtypes.INDEX)
+            else:
+                homes[n] = self._block(n, self._index(n))
+                self._copy(homes[n], self.staged[n])
+
+        def iteration(counter: Value) -> None:
+            ids = cx.point.ids
+            cx.point = replace(cx.point, ids=(*ids[:depth], cx.index(counter, (), dtypes.INT32), *ids[depth + 1 :]))
+            self._level(depth + 1)
+
+        if depth == len(grid):
+            self._step()
+        else:
+            order = Order.DECLARED if grid[depth].parallel else Order.SEQUENTIAL
+            start = self.starts[depth]
+            cx.loop(start, start + cx.affine(cx.point.sizes[depth]), iteration, order=order, grid_axis=depth)
+        for n, home in homes.items():
+            if self.plan.stages[n].writes_back and not self.plan.stages[n].writes_through:
+                self._copy(self.staged[n], home)
+
+    def _step(self) -> None:
+        """One grid point."""
+        refs: list[View] = []
+        homes = {}
+        for n in range(len(self.arrays)):
+            stage = self.plan.stages.get(n)
+            if n in self.plan.shares:
+                refs.append(replace(self.staged[self.plan.shares[n]], name=self.arrays[n].name))
+            elif stage is None:
+                refs.append(self._block(n, self._index(n)))
+            else:
+                refs.append(self.staged[n])
+                if stage.moves or stage.writes_through:
+                    index = self._index(n)
+                    if stage.moves:
+                        self._fill_if_moved(n, index)
+                    if stage.writes_through:
+                        homes[n] = self._block(n, index)
+        self.cx.inline(self.program.body, refs + self.scratch)
+        for n, home in homes.items():
+            self._copy(self.staged[n], home)
+
+    def _fill_if_moved(self, n: int, index: list[Affine]) -> None:
+        cx, last = self.cx, self.last_index[n]
+        # The first entry starts as zero and is one from then on, so the first step always differs.
+        entries = {Window((), (Affine.of(k),)): cx.index(entry) for k, entry in enumerate([Affine.of(1), *index])}
+        differences = [cx.apply("ne", cx.load(last, place), entry) for place, entry in entries.items()]
+
+        def fill() -> None:
+            self._copy(self._block(n, index), self.staged[n])
+            for place, entry in entries.items():
+                cx.store(last, place, entry)
+
+        cx.branch(functools.reduce(functools.partial(cx.apply, "or"), differences), fill)
+
+    def _index(self, n: int) -> list[Affine]:
+        prefetched = [self.staged.get(k, self.arrays[k]) for k in range(self.program.num_prefetch)]
+        return block_index(self.cx, self.program.operands[n], prefetched)
+
+    def _block(self, n: int, index: list[Affine]) -> View:
+        return block_view(self.program.operands[n], self.arrays[n], index)
+
+    def _copy(self, source: View, destination: View) -> None:
+        destination.write(self.cx, destination.whole(), source.read(self.cx, source.whole()))

@@ -1,0 +1,90 @@
+"""Printing and checking from inside a kernel."""
+
+import math
+import string
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Effect, Primitive
+from jax.typing import ArrayLike
+
+from tilax import _jax
+from tilax.errors import ArgumentTypeError, SpecError
+
+
+class Flag:
+    """A switch that is read when a kernel is traced: `with flag(True): ...`, and `flag.value`.
+
+    Outside such a block it follows JAX's option of the same name. JAX's caches see the block.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._override = jax.make_user_context(default_value=None)
+
+    def __call__(self, value: bool = True) -> AbstractContextManager[Any]:
+        return self._override(bool(value))
+
+    @property
+    def value(self) -> bool:
+        return _jax.option(self.name) if self._override.value is None else self._override.value
+
+
+enable_debug_checks = Flag("jax_pallas_enable_debug_checks")
+enable_poison_buffers = Flag("jax_pallas_poison_buffers")
+
+
+def debug_checks_enabled() -> bool:
+    return enable_debug_checks.value
+
+
+def is_poisonable(ref_type: _jax.Aval) -> bool:
+    """Whether a Ref holds real numbers, and is not a semaphore."""
+    is_real = isinstance(ref_type.dtype, np.dtype) and ref_type.dtype.kind != "c"
+    return is_real and 0 not in ref_type.shape and "semaphore" not in repr(ref_type.memory_space).lower()
+
+
+def poison_value(dtype: Any) -> bool | int | float:
+    """What scratch holds under `enable_poison_buffers`."""
+    if jnp.issubdtype(dtype, jnp.integer):
+        return int(jnp.iinfo(dtype).min)
+    return math.nan if jnp.issubdtype(dtype, jnp.inexact) else False
+
+
+@dataclass(frozen=True)
+class CheckEffect(Effect):
+    """Keeps a `debug_check`, which has no results."""
+
+
+_jax.allow_effect(CheckEffect)
+
+check_p = Primitive("tilax_check")
+check_p.multiple_results = True
+check_p.def_effectful_abstract_eval(lambda condition, *, message: ([], {CheckEffect()}))
+
+
+def debug_check(condition: ArrayLike, message: str) -> None:
+    """Under `enable_debug_checks`, stop the kernel with `message` unless all of `condition` holds."""
+    if enable_debug_checks.value:
+        check_p.bind(jnp.asarray(condition).astype(np.bool_), message=str(message))
+
+
+def debug_print(fmt: str, *args: ArrayLike) -> None:
+    """Print a line each time this runs. The values fill the `{}` marks, or follow the text if it has none."""
+    if not isinstance(fmt, str):
+        cause = f"It is a {type(fmt).__name__}."
+        fix = 'Write debug_print("x = {}", x).'
+        raise ArgumentTypeError("debug_print takes a string first.", _jax.caller_location(), cause=cause, fix=fix)
+    marks = [field for _, field, _, _ in string.Formatter().parse(fmt) if field is not None]
+    if marks and len(args) != (len(marks) if "" in marks else len(set(marks))):
+        raise SpecError(
+            "The format of debug_print does not match its values.",
+            _jax.caller_location(),
+            cause=f"It has {len(marks)} marks for {len(args)} values.",
+            fix="Write one {} for each value, or none at all.",
+        )
+    jax.debug.print(fmt if marks else fmt + " {}" * len(args), *args, skip_format_check=True)
