@@ -11,6 +11,7 @@ from tilax.backends.cpu.fuse import fuse
 from tilax.backends.cpu.isa import Isa, native
 from tilax.backends.cpu.lower import lower
 from tilax.ir import Kernel
+from tilax.ir.verifier import refuse_assembly
 from tilax.passes.join_dot_steps import join_dot_steps
 from tilax.passes.simplify import simplify
 from tilax.passes.split_dimensions import split_for_tasks
@@ -30,6 +31,7 @@ def generate(kernel: Kernel, isa: Isa) -> str:
 
 def optimize(kernel: Kernel, threads: int, without: Collection[str] = ()) -> Kernel:
     """Run the passes, and make enough tasks for `threads`. How many there are never changes a result."""
+    refuse_assembly(kernel)
     whole = passes.optimize(kernel, _TARGET, without=without)
     cut = split_for_tasks(whole, threads * _TASKS_PER_THREAD)
     return join_dot_steps(whole if cut is whole else simplify(cut, _TARGET))

@@ -28,7 +28,7 @@ def _bytes(region: Region, axis: int) -> int:
 
 def _pointer(out: Writer, region: Region, *steps: tuple[str, int]) -> str:
     moved = "".join(f" + {name} * {_bytes(region, axis)}" for name, axis in steps)
-    return f"(char *)&{out.name(region.buffer)}[{out.affine(region.start)}]{moved}"
+    return f"(char *)&{out.name(region.buffer)}[{out.offset(region.start)}]{moved}"
 
 
 def _needed(out: Writer, extent: Extent, stop: str) -> str:

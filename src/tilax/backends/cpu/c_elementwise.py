@@ -17,6 +17,12 @@ def splat(x: str, dtype: DType) -> str:
     return f"splat_{register_type(dtype)}({x})"
 
 
+def is_long(function: str, dtype: DType) -> bool:
+    """Whether the function's code is long enough that a call costs little beside it."""
+    signature = functions.ARITHMETIC.get(function)
+    return bool(signature and signature.kinds == ("float",) and dtype == dtypes.FLOAT32)
+
+
 def apply(function: str, operands: Sequence[str], source: DType, result: DType, vector: bool) -> str:
     """`source` is the type of the last operand. Each operand must be safe to put beside an operator."""
     if function == "convert":

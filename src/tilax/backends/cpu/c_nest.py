@@ -83,7 +83,9 @@ class _NestPrinter:
             g for g in dict.fromkeys(g for w in windows for g in w.guards) if not any(map(point.is_vector, g.values))
         ]
         masks = [m for m in dict.fromkeys(w.mask for w in windows) if m is not None and not point.is_vector(m)]
-        if not guards and not masks and start == "0" and stop.isdigit():
+        static = not guards and not masks and start == "0" and stop.isdigit()
+        masked_only = out.compact and out.isa.has_cheap_masks
+        if static and not (masked_only and int(stop) % lanes):
             whole, rest = divmod(int(stop), lanes)
             if whole:
                 with out.braces(f"for (i64 {i} = 0; {i} < {whole * lanes}; {i} += LANES)"):
@@ -97,7 +99,7 @@ class _NestPrinter:
         for mask in masks:
             high = f"({out.name(mask)} ? {high} : 0)"
         with out.braces(f"for (i64 {i} = {start}, stop = {stop}; {i} < stop; {i} += LANES)"):
-            if self.nest.shape[axis] >= lanes:
+            if self.nest.shape[axis] >= lanes and not masked_only:
                 entry = "" if low == "0" else f"if ({i} >= {low}) "
                 with out.braces(f"{entry}for (i64 last = {high} - LANES; {i} <= last; {i} += LANES)"):
                     self._vector(axis, None, [*guards, *masks])

@@ -1,9 +1,10 @@
 """Prints the ops of one point of a nest, or of one vector of points. Scalar ops outside nests print the same way."""
 
+import functools
 from collections.abc import Callable, Collection
 
 from tilax.backends.cpu import c_reports
-from tilax.backends.cpu.c_elementwise import apply, convert, splat
+from tilax.backends.cpu.c_elementwise import apply, convert, is_long, splat
 from tilax.backends.cpu.c_writer import Writer, memory_type, register_type, total
 from tilax.errors import InternalError
 from tilax.ir import Affine, Atom, Buffer, DType, Lane, Op, Value, Window, dtypes, linearize, ops
@@ -102,7 +103,15 @@ class Point:
             if sides[0] is not None and sides[1] is not None and self._is_small(op.operands):
                 return self._holds(sides[1] - sides[0] - (op.function == "lt"))
         operands = [self.operand(value) for value in op.operands]
-        return apply(op.function, operands, last.dtype, op.result.dtype, self.axis is not None)
+        vector = self.axis is not None
+        if self.out.compact and is_long(op.function, last.dtype):
+            kind, names = register_type(last.dtype, vector), "xy"[: len(operands)]
+            body = functools.partial(
+                self.out.line, f"return {apply(op.function, names, last.dtype, last.dtype, vector)};"
+            )
+            routine, _ = self.out.routine(kind, lambda: [f"{kind} {name}" for name in names], body)
+            return f"{routine}({', '.join(operands)})"
+        return apply(op.function, operands, last.dtype, op.result.dtype, vector)
 
     def _is_small(self, values: Collection[Value]) -> bool:
         """Whether these are indices or constants, far from where 64 bits overflow."""
@@ -122,7 +131,7 @@ class Point:
         offset = linearize(window.index, buffer.shape)
         first, varying = self._split(offset)
         if self.axis is None or (varying == [(Lane(self.axis), 1)] and not far):
-            return "", self.out.affine(first), None
+            return "", self.out.offset(first), None
         far = far or buffer.size >= 2**31
         return "far_" * far, self.out.affine(first), self._index(offset, dtypes.INT64 if far else dtypes.INT32)
 

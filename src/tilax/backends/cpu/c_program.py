@@ -15,6 +15,7 @@ from tilax.errors import LimitError
 from tilax.ir import Block, Buffer, Kernel, Op, Order, Value, ops
 
 MOST_SCRATCH_BYTES = 4 << 30
+_LONG_KERNEL = 400  # In statements and the ops within them.
 
 
 @cache
@@ -38,6 +39,7 @@ class _Program:
     def __init__(self, kernel: Kernel, isa: Isa) -> None:
         self.kernel = kernel
         self.out = Writer(kernel, isa)
+        self.out.compact = sum(1 for _ in statements.walk(kernel.body)) > _LONG_KERNEL
         self.scalars = Point(self.out)
         self.main = arena.lay_out(kernel.body, _is_parallel)
         self.layout = self.main
@@ -82,9 +84,33 @@ class _Program:
 
     def block(self, block: Block) -> None:
         for op in block.ops:
-            if not isinstance(op, ops.Constant):
+            if not isinstance(op, ops.Constant | ops.Allocate):
                 self.out.locate(op.loc)
+            if self.out.compact and isinstance(op, Nest | Multiply | Transpose):
+                self.outline(op)
+            else:
+                self.statement(op)
+
+    def outline(self, op: Op) -> None:
+        """A C compiler's time grows faster than a function's length, and an unrolled loop repeats its statements."""
+        out, captured = self.out, self.captured(op)
+        fixed = {"call": "tx_call *call"} | {name: f"i64 {name}" for name in out.rows or ()}
+
+        def body() -> None:
+            out.locate(op.loc)
             self.statement(op)
+            out.line("return 0;")
+
+        name, numbers = out.routine("int", lambda: [*fixed.values(), *map(self.declaration, captured)], body)
+        call = f"{name}({', '.join([*fixed, *map(out.name, captured), *numbers])})"
+        may_fail = any(isinstance(inner, ops.Assert) for inner in statements.walk(op))
+        out.line(f"if ({call}) return 1;" if may_fail else f"{call};")
+
+    def captured(self, op: Op) -> list[Value | Buffer]:
+        """The buffers that `op` touches, and the variables that it needs from outside."""
+        items: list[Value | Buffer] = [region.buffer for region, _ in statements.accesses(op)]
+        items += (value for value in statements.free_values(op) if not self.out.is_constant(value))
+        return list(dict.fromkeys(items))
 
     def statement(self, op: Op) -> None:
         out = self.out
@@ -148,9 +174,7 @@ class _Program:
         trips = [f"max_i64(0, {out.affine(loop.upper - loop.lower)})" for loop in loops]
         layout = arena.lay_out(body, lambda _: False)
         self.task_bytes = max(self.task_bytes, layout.size)
-        buffers = dict.fromkeys(r.buffer for r, _ in statements.accesses(body) if r.buffer not in layout.offsets)
-        captured: list[Value | Buffer] = list(buffers)
-        captured += (value for value in statements.free_values(outermost) if not out.is_constant(value))
+        captured = [item for item in self.captured(outermost) if item not in layout.offsets]
         task = f"task_{out.name(outermost.counter)}"
         members = "".join(f"{self.declaration(item)}; " for item in captured) or "char unused; "
         out.functions.append(f"struct {task} {{ {members}}};")
@@ -160,7 +184,7 @@ class _Program:
             for loop, count in zip(reversed(loops), reversed(trips), strict=True):
                 first = "" if loop.lower == loop.lower * 0 else f"{out.affine(loop.lower)} + "
                 out.line(f"{self.declaration(loop.counter)} = {first}iteration % {count}; iteration /= {count};")
-            self.layout, out.shared = layout, set(buffers)
+            self.layout, out.shared = layout, {item for item in captured if isinstance(item, Buffer)}
             self.block(body)
             self.layout, out.shared = self.main, set()
             out.line("return 0;")

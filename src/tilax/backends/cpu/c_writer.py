@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from tilax.backends.cpu.isa import Isa
@@ -74,6 +74,10 @@ class Writer:
         self.shared: set[Buffer] = set()  # The buffers that other threads may touch meanwhile.
         self.rows: tuple[str, str] | None = None  # The range of lane 0 within strips.
         self.micro_kernels: dict[object, str] = {}
+        self.compact = False  # Whether the kernel is so long that less code is worth some speed.
+        self._routines: dict[str, str] = {}
+        self._lifted: dict[tuple[str, str], str] | None = None
+        self._constants: dict[Value | Buffer, str] = {}
         self._lines: list[str] = []
         self._indent = 0
         self._names: dict[Value | Buffer, str] = {}
@@ -84,12 +88,15 @@ class Writer:
 
     def constant(self, op: ops.Constant) -> None:
         text = literal(op.value, op.result.dtype)
-        self._names[op.result] = f"({text})" if text.startswith("-") else text
+        self._constants[op.result] = f"({text})" if text.startswith("-") else text
 
     def is_constant(self, value: Value) -> bool:
-        return not self.name(value).startswith("v")
+        return value in self._constants
 
     def name(self, item: Value | Buffer) -> str:
+        if item in self._constants:
+            number = self._constants[item]
+            return self.lift("f32", number) if item.dtype == dtypes.FLOAT32 else number
         if item not in self._names:
             stem = "v" if isinstance(item, Value) else re.sub(r"^(?![A-Za-z])|[^A-Za-z0-9]", "_", item.name[:32]) + "_b"
             self._names[item] = f"{stem}{len(self._names)}"
@@ -129,3 +136,33 @@ class Writer:
             yield
         self.functions.append("\n".join(self._lines))
         self._lines, self._indent, self._loc = outer
+
+    def routine(
+        self, result: str, parameters: Callable[[], list[str]], body: Callable[[], None]
+    ) -> tuple[str, list[str]]:
+        """Write a function that has names of its own, unless there is an equal one already.
+
+        Returns its name, and the arguments that follow those for `parameters`.
+        """
+        outer, self._names, self._lifted = (self._names, self._lifted), {}, {}
+        declared = parameters()
+        with self.function(""):
+            body()
+        lifted, (self._names, self._lifted) = self._lifted, outer
+        declared += (f"{kind} {name}" for (kind, _), name in lifted.items())
+        text = f"({', '.join(declared)}) {self.functions.pop()}"
+        code = re.sub(r"(?m)^#line .*\n", "", text)
+        if code not in self._routines:
+            self._routines[code] = f"routine_{len(self._routines)}"
+            self.functions.append(f"OUTLINE {result} {self._routines[code]}{text}")
+        return self._routines[code], [number for _, number in lifted]
+
+    def lift(self, kind: str, number: str) -> str:
+        """Within a routine, make a parameter of a number that may be all that tells it from others."""
+        return number if self._lifted is None else self._lifted.setdefault((kind, number), f"k{len(self._lifted)}")
+
+    def offset(self, expression: Affine) -> str:
+        """An expression that locates an element of a buffer."""
+        if self._lifted is None or not expression.constant:
+            return self.affine(expression)
+        return f"{self.affine(expression - expression.constant)} + {self.lift('i64', str(expression.constant))}"

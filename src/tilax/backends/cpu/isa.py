@@ -24,6 +24,10 @@ class Isa:
         extras = "".join(f"+{name}" for feature, name in _ARM_NAMES.items() if feature in self.features)
         return [f"-march=armv8.2-a{extras}"] if extras else []
 
+    @property
+    def has_cheap_masks(self) -> bool:
+        return "avx512bw" in self.features
+
     def extended(self, available: frozenset[str]) -> "Isa":
         return replace(self, features=self.features + tuple(name for name in self.extensions if name in available))
 
