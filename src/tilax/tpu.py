@@ -1,16 +1,65 @@
 """The TPU dialect, `jax.experimental.pallas.tpu`. It runs on every backend."""
 
+import sys
+
 from tilax.errors import LoweringException
 from tilax.language.access import load_view as load
 from tilax.language.access import store_view as store
 from tilax.language.arithmetic import reciprocal
+from tilax.language.interpret import (
+    InterpretParams,
+    force_tpu_interpret_mode,
+    reset_tpu_interpret_mode_state,
+    set_tpu_interpret_mode,
+)
 from tilax.language.memory import ANY, HOST
 from tilax.language.memory import TpuMemorySpace as MemorySpace
 from tilax.language.params import CoreType, GridDimensionSemantics, SideEffectType
 from tilax.language.params import TpuCompilerParams as CompilerParams
 from tilax.language.specs import PrefetchScalarGridSpec
+from tilax.language.tpu_arrays import conv, einshape, repeat, roll
+from tilax.language.tpu_bits import (
+    bitcast,
+    join_bits,
+    pack_elementwise,
+    pack_fp6,
+    split_bits,
+    stochastic_round,
+    unpack_elementwise,
+    unpack_fp6,
+)
+from tilax.language.tpu_hints import (
+    ACC,
+    TensorCoreMesh,
+    annotate,
+    core_barrier,
+    create_tensorcore_mesh,
+    delay,
+    matmul_acc_lhs,
+    matmul_lhs_fifo,
+    matmul_pop,
+    matmul_pop_fifo,
+    matmul_push_rhs,
+    request_p_state,
+    run_on_first_core,
+    touch,
+    trace_value,
+)
+from tilax.language.tpu_info import ChipVersion, TpuInfo, get_tpu_info, get_tpu_info_for_chip, is_tpu_device
+from tilax.language.tpu_random import (
+    prng_random_bits,
+    prng_seed,
+    sample_block,
+    stateful_bernoulli,
+    stateful_bits,
+    stateful_normal,
+    stateful_uniform,
+    to_pallas_key,
+)
 
+# Older spellings.
 KernelType = CoreType
+core = sys.modules[__name__]
 
 VMEM = MemorySpace.VMEM
 SMEM = MemorySpace.SMEM
@@ -25,6 +74,7 @@ CORE_PARALLEL = GridDimensionSemantics.CORE_PARALLEL
 SUBCORE_PARALLEL = GridDimensionSemantics.SUBCORE_PARALLEL
 
 __all__ = [
+    "ACC",
     "ANY",
     "ARBITRARY",
     "CMEM",
@@ -37,15 +87,59 @@ __all__ = [
     "SUBCORE_PARALLEL",
     "VMEM",
     "VMEM_SHARED",
+    "ChipVersion",
     "CompilerParams",
     "CoreType",
     "GridDimensionSemantics",
+    "InterpretParams",
     "KernelType",
     "LoweringException",
     "MemorySpace",
     "PrefetchScalarGridSpec",
     "SideEffectType",
+    "TensorCoreMesh",
+    "TpuInfo",
+    "annotate",
+    "bitcast",
+    "conv",
+    "core",
+    "core_barrier",
+    "create_tensorcore_mesh",
+    "delay",
+    "einshape",
+    "force_tpu_interpret_mode",
+    "get_tpu_info",
+    "get_tpu_info_for_chip",
+    "is_tpu_device",
+    "join_bits",
     "load",
+    "matmul_acc_lhs",
+    "matmul_lhs_fifo",
+    "matmul_pop",
+    "matmul_pop_fifo",
+    "matmul_push_rhs",
+    "pack_elementwise",
+    "pack_fp6",
+    "prng_random_bits",
+    "prng_seed",
     "reciprocal",
+    "repeat",
+    "request_p_state",
+    "reset_tpu_interpret_mode_state",
+    "roll",
+    "run_on_first_core",
+    "sample_block",
+    "set_tpu_interpret_mode",
+    "split_bits",
+    "stateful_bernoulli",
+    "stateful_bits",
+    "stateful_normal",
+    "stateful_uniform",
+    "stochastic_round",
     "store",
+    "to_pallas_key",
+    "touch",
+    "trace_value",
+    "unpack_elementwise",
+    "unpack_fp6",
 ]

@@ -3,6 +3,50 @@
 from tilax.language.access import load_view as load
 from tilax.language.access import store_view as store
 from tilax.language.arithmetic import dot, max_contiguous
+from tilax.language.atomics import (
+    atomic_add,
+    atomic_and,
+    atomic_cas,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_xchg,
+    atomic_xor,
+)
+from tilax.language.gpu import (
+    CUSTOM_CALL_TARGET_NAME,
+    GpuInfo,
+    GpuVersion,
+    approx_tanh,
+    debug_barrier,
+    elementwise_inline_asm,
+    get_gpu_info,
+    get_gpu_info_from_version,
+    is_gpu_device,
+)
 from tilax.language.params import TritonCompilerParams as CompilerParams
 
-__all__ = ["CompilerParams", "dot", "load", "max_contiguous", "store"]
+__all__ = [
+    "CUSTOM_CALL_TARGET_NAME",
+    "CompilerParams",
+    "GpuInfo",
+    "GpuVersion",
+    "approx_tanh",
+    "atomic_add",
+    "atomic_and",
+    "atomic_cas",
+    "atomic_max",
+    "atomic_min",
+    "atomic_or",
+    "atomic_xchg",
+    "atomic_xor",
+    "debug_barrier",
+    "dot",
+    "elementwise_inline_asm",
+    "get_gpu_info",
+    "get_gpu_info_from_version",
+    "is_gpu_device",
+    "load",
+    "max_contiguous",
+    "store",
+]

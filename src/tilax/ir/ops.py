@@ -7,11 +7,13 @@ Carried values and the results of an `If` are the exception: their types match e
 from __future__ import annotations
 
 import enum
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from tilax.errors import Location
 from tilax.ir.affine import Affine, Window
+from tilax.ir.dtypes import DType
 from tilax.ir.functions import Combiner, Scalar
 from tilax.ir.values import Buffer, Value
 
@@ -123,6 +125,22 @@ class Dot(Op):
     rhs: Value
     acc: Value | None = None
     precision: Precision = "default"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Assembly(Op):
+    """Output `output` of the user's PTX, which maps any `pack` lanes of the operands to those lanes of each output.
+
+    The operands have the result's shape. Only a GPU runs it: other backends call `refuse_assembly`.
+    """
+
+    result: Value
+    operands: tuple[Value, ...]
+    code: str
+    constraints: str
+    pack: int
+    output_types: tuple[DType, ...]
+    output: int
 
 
 # Memory.
@@ -255,6 +273,17 @@ class Assert(Op):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class HostCall(Op):
+    """Call Python with NumPy arrays. Only the interpreter runs it, so a kernel that has one is never optimised."""
+
+    results: tuple[Value, ...]
+    name: str
+    operands: tuple[Value, ...]
+    function: Callable[..., Sequence[Any]]
+    has_effects: bool = False
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Kernel:
     """A whole call: the grid is a nest of loops in `body`. An aliased output is the same buffer as its input."""
 
@@ -269,5 +298,5 @@ class Kernel:
         return tuple(dict.fromkeys(self.inputs + self.outputs))
 
 
-PURE = (Constant, Index, Elementwise, Reindex, Reshape, Concatenate, Reduce, Cumulative, Dot)
+PURE = (Constant, Index, Elementwise, Reindex, Reshape, Concatenate, Reduce, Cumulative, Dot, Assembly)
 Access: TypeAlias = Load | Store | Atomic

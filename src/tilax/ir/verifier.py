@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from tilax.errors import InternalError
+from tilax.errors import InternalError, UnsupportedError
 from tilax.ir import dtypes, functions, ops, traverse
 from tilax.ir.affine import Affine, Window
 from tilax.ir.ops import Block, Kernel, Op
@@ -30,6 +30,18 @@ def verify(kernel: Kernel) -> None:
     except _Broken as broken:
         where = f"\n{to_text(verifier.op).splitlines()[0]}" if verifier.op else ""
         raise InternalError(f"invalid IR in kernel {kernel.name!r}: {broken}{where}") from None
+
+
+def refuse_assembly(kernel: Kernel) -> None:
+    """For the backends that cannot run PTX."""
+    for op in traverse.walk(kernel.body):
+        if isinstance(op, ops.Assembly):
+            raise UnsupportedError(
+                "elementwise_inline_asm is not supported on this backend.",
+                op.loc,
+                cause="It holds PTX, which only an NVIDIA GPU runs.",
+                fix="Write it with jnp, or choose between the two forms with plgpu.is_gpu_device().",
+            )
 
 
 class _Verifier:
@@ -159,6 +171,9 @@ def _check_types(op: Op) -> None:
             _require(_same_types([op.result], [op.source]) and op.axis < len(op.source.shape), "a scan keeps its type")
         case ops.Dot():
             _check_dot(op)
+        case ops.Assembly():
+            _require(all(x.shape == op.result.shape for x in op.operands), "operands have the result's shape")
+            _require(op.result.dtype == op.output_types[op.output], "the result has its output's type")
         case ops.Load():
             _check_window(op.window, op.buffer, op.result, op.other)
         case ops.Store():

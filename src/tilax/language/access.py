@@ -41,17 +41,17 @@ def load(
     volatile: bool = False,
 ) -> jax.Array:
     """Read `ref[idx]`. Lanes where `mask` is false touch no memory, and yield `other`, or zero without it."""
-    view = _view("load", x_ref_or_view, idx)
+    view = select_view("load", x_ref_or_view, idx)
     if other is not None:
-        other = _stretched("other", jnp.asarray(other).astype(view.dtype), view)
-    return _bind(load_p, view, mask, other, volatile=volatile)
+        other = stretched("other", jnp.asarray(other).astype(view.dtype), view)
+    return bind_access(load_p, view, mask, other, volatile=volatile)
 
 
 def swap(
     x_ref_or_view: Any, idx: Any, val: ArrayLike, *, mask: ArrayLike | None = None, eviction_policy: str | None = None
 ) -> jax.Array:
     """Write `ref[idx]` where `mask` is true, and return what those lanes held."""
-    view = _view("store", x_ref_or_view, idx)
+    view = select_view("store", x_ref_or_view, idx)
     given = jax.typeof(val)
     adapts = given.weak_type and _kind(given.dtype) == _kind(view.dtype)
     if given.shape != tuple(view.shape) or not (adapts or given.dtype == view.dtype):
@@ -61,7 +61,7 @@ def swap(
             cause=f"The value is {given.dtype}{list(given.shape)}, and the Ref takes {view.dtype}{list(view.shape)}.",
             fix="A store neither broadcasts nor converts. Use jnp.broadcast_to and .astype.",
         )
-    return _bind(swap_p, view, mask, jnp.asarray(val, view.dtype))
+    return bind_access(swap_p, view, mask, jnp.asarray(val, view.dtype))
 
 
 def store(
@@ -93,7 +93,7 @@ def _kind(dtype: Any) -> list[bool]:
     return [jnp.issubdtype(dtype, kind) for kind in (jnp.integer, jnp.floating, jnp.complexfloating)]
 
 
-def _view(function: str, ref: Any, idx: Any) -> Any:
+def select_view(function: str, ref: Any, idx: Any) -> Any:
     if not _jax.is_ref(ref):
         raise ArgumentTypeError(
             f"{function} takes a Ref.",
@@ -104,7 +104,7 @@ def _view(function: str, ref: Any, idx: Any) -> Any:
     return ref if idx is None else ref.at[idx]
 
 
-def _stretched(name: str, x: jax.Array, view: Any) -> jax.Array:
+def stretched(name: str, x: jax.Array, view: Any) -> jax.Array:
     shape = tuple(view.shape)
     if x.ndim > len(shape) or any(n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False)):
         raise SpecError(
@@ -116,9 +116,9 @@ def _stretched(name: str, x: jax.Array, view: Any) -> jax.Array:
     return jnp.broadcast_to(x, shape)
 
 
-def _bind(primitive: Primitive, view: Any, mask: ArrayLike | None, value: jax.Array | None, **params: Any) -> jax.Array:
+def bind_access(primitive: Primitive, view: Any, mask: ArrayLike | None, value: Any, **params: Any) -> jax.Array:
     ref, transforms = _jax.split_view(view)
     if mask is not None:
-        mask = _stretched("mask", jnp.asarray(mask).astype(np.bool_), view)
+        mask = stretched("mask", jnp.asarray(mask).astype(np.bool_), view)
     leaves, tree = jax.tree.flatten((transforms, mask, value))
     return primitive.bind(ref, *leaves, tree=tree, result=jax.core.ShapedArray(view.shape, view.dtype), **params)
