@@ -37,9 +37,11 @@ from tilax.language.debug import (
     enable_poison_buffers,
 )
 from tilax.language.grid import num_programs, program_id
-from tilax.language.memory import ANY, HOST, MemoryRef, MemorySpace
+from tilax.language.memory import ANY, HOST, MemoryRef, MemorySpace, semaphore
 from tilax.language.params import CompilerParams, CostEstimate
 from tilax.language.refusals import core_map, kernel
+from tilax.language.scoped import empty_ref_like, get_global, run_scoped, with_scoped
+from tilax.language.semaphores import DeviceIdType, semaphore_read, semaphore_signal, semaphore_wait
 from tilax.language.specs import (
     BlockDim,
     Blocked,
@@ -56,6 +58,7 @@ from tilax.language.specs import (
 )
 from tilax.language.state import empty, empty_like, run_state
 from tilax.language.tpu_hints import delay
+from tilax.language.views import pad_ref, select_ref
 
 # isort: split
 from tilax import fuser, mosaic_gpu, ops, tpu, tpu_sc, triton  # These are built on the names above.
@@ -71,6 +74,7 @@ __all__ = [
     "Buffered",
     "CompilerParams",
     "CostEstimate",
+    "DeviceIdType",
     "Element",
     "GridSpec",
     "Indirect",
@@ -104,10 +108,12 @@ __all__ = [
     "dslice",
     "empty",
     "empty_like",
+    "empty_ref_like",
     "enable_debug_checks",
     "enable_poison_buffers",
     "estimate_cost",
     "fuser",
+    "get_global",
     "install",
     "kernel",
     "load",
@@ -120,12 +126,19 @@ __all__ = [
     "no_block_spec",
     "num_programs",
     "ops",
+    "pad_ref",
     "pallas_call",
     "pallas_call_p",
     "pallas_export_experimental",
     "program_id",
     "reciprocal",
+    "run_scoped",
     "run_state",
+    "select_ref",
+    "semaphore",
+    "semaphore_read",
+    "semaphore_signal",
+    "semaphore_wait",
     "squeezed",
     "store",
     "strides_from_shape",
@@ -134,4 +147,5 @@ __all__ = [
     "tpu_sc",
     "triton",
     "when",
+    "with_scoped",
 ]

@@ -12,8 +12,9 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.extend.core
-from jax._src import hardware_utils, util, xla_bridge
+from jax._src import hardware_utils, pretty_printer, util, xla_bridge
 from jax._src.config import _check_vma
+from jax._src.core import aval_method
 from jax._src.effects import custom_derivatives_allowed_effects, remat_allowed_effects
 from jax._src.random import prng
 from jax._src.state.types import ReadEffect, WriteEffect
@@ -104,6 +105,18 @@ def split_view(view: Any) -> tuple[Any, tuple[Any, ...]]:
 def key_impl(dtype: Any) -> Any:
     """The generator behind a key dtype: its `key_shape`, and its functions of one key's data."""
     return dtype._impl
+
+
+def supply_ref_method(name: str, method: Callable[..., Any]) -> None:
+    """Give Refs and their views a method of later versions of JAX, if this one lacks it."""
+    if not hasattr(TransformedRef, name):
+        setattr(TransformedRef, name, method)
+        setattr(jax.ref.AbstractRef, name, aval_method(method))
+
+
+def pretty_text(text: str) -> Any:
+    """A piece of a printed jaxpr."""
+    return pretty_printer.text(text)
 
 
 def is_ref(x: Any) -> bool:

@@ -2,20 +2,39 @@
 
 import sys
 
+from tilax.call.pipeline import (
+    PipelineStep,
+    Tiling,
+    emit_pipeline,
+    emit_pipeline_with_allocations,
+    emit_pipeline_with_async_prefetch,
+    get_pipeline_schedule,
+    make_pipeline_allocations,
+)
 from tilax.errors import LoweringException
 from tilax.language.access import load_view as load
 from tilax.language.access import store_view as store
 from tilax.language.arithmetic import reciprocal
+from tilax.language.buffered import BufferedRef, BufferedRefBase, BufferType
+from tilax.language.copies import async_copy, async_remote_copy, make_async_copy, make_async_remote_copy, sync_copy
 from tilax.language.interpret import (
     InterpretParams,
     force_tpu_interpret_mode,
     reset_tpu_interpret_mode_state,
     set_tpu_interpret_mode,
 )
-from tilax.language.memory import ANY, HOST
+from tilax.language.memory import ANY, HOST, CoreMemorySpace, SemaphoreType, dma_semaphore, semaphore
 from tilax.language.memory import TpuMemorySpace as MemorySpace
 from tilax.language.params import CoreType, GridDimensionSemantics, SideEffectType
 from tilax.language.params import TpuCompilerParams as CompilerParams
+from tilax.language.scoped import has_memory_space, with_memory_space_constraint
+from tilax.language.semaphores import (
+    DeviceIdType,
+    get_barrier_semaphore,
+    semaphore_read,
+    semaphore_signal,
+    semaphore_wait,
+)
 from tilax.language.specs import PrefetchScalarGridSpec
 from tilax.language.tpu_arrays import conv, einshape, repeat, roll
 from tilax.language.tpu_bits import (
@@ -87,32 +106,52 @@ __all__ = [
     "SUBCORE_PARALLEL",
     "VMEM",
     "VMEM_SHARED",
+    "BufferType",
+    "BufferedRef",
+    "BufferedRefBase",
     "ChipVersion",
     "CompilerParams",
+    "CoreMemorySpace",
     "CoreType",
+    "DeviceIdType",
     "GridDimensionSemantics",
     "InterpretParams",
     "KernelType",
     "LoweringException",
     "MemorySpace",
+    "PipelineStep",
     "PrefetchScalarGridSpec",
+    "SemaphoreType",
     "SideEffectType",
     "TensorCoreMesh",
+    "Tiling",
     "TpuInfo",
     "annotate",
+    "async_copy",
+    "async_remote_copy",
     "bitcast",
     "conv",
     "core",
     "core_barrier",
     "create_tensorcore_mesh",
     "delay",
+    "dma_semaphore",
     "einshape",
+    "emit_pipeline",
+    "emit_pipeline_with_allocations",
+    "emit_pipeline_with_async_prefetch",
     "force_tpu_interpret_mode",
+    "get_barrier_semaphore",
+    "get_pipeline_schedule",
     "get_tpu_info",
     "get_tpu_info_for_chip",
+    "has_memory_space",
     "is_tpu_device",
     "join_bits",
     "load",
+    "make_async_copy",
+    "make_async_remote_copy",
+    "make_pipeline_allocations",
     "matmul_acc_lhs",
     "matmul_lhs_fifo",
     "matmul_pop",
@@ -129,6 +168,10 @@ __all__ = [
     "roll",
     "run_on_first_core",
     "sample_block",
+    "semaphore",
+    "semaphore_read",
+    "semaphore_signal",
+    "semaphore_wait",
     "set_tpu_interpret_mode",
     "split_bits",
     "stateful_bernoulli",
@@ -137,9 +180,11 @@ __all__ = [
     "stateful_uniform",
     "stochastic_round",
     "store",
+    "sync_copy",
     "to_pallas_key",
     "touch",
     "trace_value",
     "unpack_elementwise",
     "unpack_fp6",
+    "with_memory_space_constraint",
 ]

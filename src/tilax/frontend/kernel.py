@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from tilax.frontend.converter import Converter, GridPoint
 from tilax.frontend.nest import Nest
-from tilax.frontend.views import Clipped, Memory, View, writable_type
+from tilax.frontend.scratch import scope_semaphores, with_globals
+from tilax.frontend.views import Clipped, Memory, View, storage_type, writable_type
 from tilax.ir import Affine, Block, Buffer, Kernel, Order, Value, dtypes, verify
 from tilax.language.program import Batch, Program
 
@@ -15,7 +16,8 @@ def build_kernel(program: Program) -> Kernel:
     if all(batch.size for batch in program.batches):
         _emit_batches(cx, program, program.batches, arrays)
     buffers, count = tuple(array.buffer for array in arrays), program.num_scalars + len(program.inputs)
-    kernel = Kernel(program.name, buffers[:count], buffers[count:], Block(ops=tuple(cx.ops)), program.loc)
+    body = with_globals(Block(ops=tuple(cx.ops)), program, arrays[count:])
+    kernel = Kernel(program.name, buffers[:count], buffers[count:], body, program.loc)
     verify(kernel)
     return kernel
 
@@ -28,7 +30,7 @@ def _arrays(program: Program) -> list[Memory]:
     first_output, arrays = len(scalars) + len(program.inputs), []
     for position, (name, own_shape, dtype) in enumerate(types):
         shape = program.batched_shape(position, own_shape)
-        held_shape, held = shape, dtype
+        held_shape, held = storage_type(shape, dtype)
         is_widened = position >= first_output or (held != dtypes.BOOL and dtypes.bits(held) == 1)  # XLA packs no bits.
         buffer = Buffer(name, held_shape, writable_type(held) if is_widened else held)
         arrays.append(Memory(name, shape, dtype, buffer))
@@ -62,4 +64,5 @@ def _emit_grid(cx: Converter, program: Program, arrays: Sequence[View]) -> None:
     scalars = iter([x.read(cx, x.whole()) for x in arrays[: program.num_scalars]])
     sizes = [next(scalars) if axis.size is None else cx.constant(axis.size, dtypes.INT32) for axis in program.grid]
     cx.point = GridPoint(tuple(scalars), (), program.outer_axes)
-    Nest(cx, program, arrays[program.num_scalars :], sizes).emit()
+    nest = Nest(cx, program, arrays[program.num_scalars :], sizes)
+    cx.ops += scope_semaphores(cx.block((), nest.emit), program, nest.scratch).ops

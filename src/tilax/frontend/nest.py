@@ -27,7 +27,7 @@ class Nest:
         sizes: Sequence[Value],
         starts: Sequence[Value] = (),
     ) -> None:
-        self.cx, self.program, self.arrays = cx, program, arrays
+        self.cx, self.program, self.arrays, self.sizes = cx, program, arrays, sizes
         self.starts = list(map(cx.affine, starts)) or [Affine()] * len(sizes)
         outer = {name: x for name, x in zip(cx.point.names, cx.point.ids, strict=True) if name is not None}
         self.plan = plan_staging(program, tuple(outer))
@@ -49,7 +49,7 @@ class Nest:
             if program.poison and is_poisonable(aval):
                 poison = cx.constant(poison_value(aval.dtype), aval.dtype)
                 self.scratch[-1].write(cx, self.scratch[-1].whole(), poison)
-        dynamic = [size for size in cx.point.sizes if cx.known(size) is None]
+        dynamic = [size for size in self.sizes if cx.known(size) is None]
         if dynamic and self.plan.stages:
             # Staged blocks are filled outside the inner loops, but an empty grid selects no block.
             runs = functools.reduce(functools.partial(cx.apply, "and"), [cx.apply("lt", 0, n) for n in dynamic])
@@ -81,7 +81,7 @@ class Nest:
         else:
             order = Order.DECLARED if grid[depth].parallel else Order.SEQUENTIAL
             start = self.starts[depth]
-            cx.loop(start, start + cx.affine(cx.point.sizes[depth]), iteration, order=order, grid_axis=depth)
+            cx.loop(start, start + cx.affine(self.sizes[depth]), iteration, order=order, grid_axis=depth)
         for n, home in homes.items():
             if self.plan.stages[n].writes_back and not self.plan.stages[n].writes_through:
                 self._copy(self.staged[n], home)

@@ -6,17 +6,20 @@ as a window on its parent. Windows stay affine, unless the user gathers or a res
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import ml_dtypes
 import numpy as np
 
 from tilax.errors import SpecError
-from tilax.frontend.converter import Converter
-from tilax.ir import Affine, Buffer, DType, Lane, Shape, Value, Window, dtypes, linearize, ops
+from tilax.frontend.converter import Converter, Item
+from tilax.frontend.values import Bundle, kind_of, part_types, parts
+from tilax.ir import Affine, Buffer, DType, Lane, Shape, Value, Window, dtypes, lane, linearize, ops
 from tilax.ir.builder import extent
 from tilax.ir.values import broadcast_shapes
 from tilax.language.access import Slice
@@ -31,6 +34,15 @@ def writable_type(dtype: DType) -> DType:
     return dtypes.integer(8, signed=dtypes.is_signed(dtype))
 
 
+def storage_type(shape: Shape, dtype: Any) -> tuple[Shape, DType]:
+    """The buffer under a Ref. Further axes hold the two parts of a complex number, or the data of a key."""
+    element = jax.core.ShapedArray((), dtype)
+    if kind_of(element) == "plain":
+        return shape, np.dtype(dtype)
+    inner, part = part_types(element)[0]
+    return (*shape, *(inner or (2,))), part
+
+
 @dataclass(frozen=True)
 class View:
     """`window.mask` is the user's mask throughout. Bounds that the steps add are guards."""
@@ -43,12 +55,16 @@ class View:
         """Where in memory `window` lies. This emits its bounds checks."""
         raise NotImplementedError
 
-    def read(self, cx: Converter, window: Window, volatile: bool = False) -> Value:
-        """Inactive lanes are zero."""
+    def read(self, cx: Converter, window: Window, volatile: bool = False) -> Item:
+        """Inactive lanes are zero. The result is a `Bundle` if the elements are complex numbers or keys."""
         raise NotImplementedError
 
-    def write(self, cx: Converter, window: Window, value: Value) -> None:
+    def write(self, cx: Converter, window: Window, value: Item) -> None:
         raise NotImplementedError
+
+    def sizes(self, cx: Converter) -> tuple[Affine, ...]:
+        """The length of each axis. Where that is only known at run time, `shape` holds an upper bound."""
+        return tuple(map(Affine.of, self.shape))
 
     def whole(self, mask: Value | None = None) -> Window:
         return replace(Window.whole(self.shape), mask=mask)
@@ -66,7 +82,8 @@ class Memory(View):
 
     @staticmethod
     def allocate(cx: Converter, name: str, shape: Shape, dtype: DType, *, zeroed: bool = True) -> Memory:
-        buffer = Buffer(name, shape, writable_type(dtype))
+        stored_shape, stored_type = storage_type(shape, dtype)
+        buffer = Buffer(name, stored_shape, writable_type(stored_type))
         if buffer.size:
             cx.emit(ops.Allocate(buffer, zeroed))
         return Memory(name, shape, dtype, buffer)
@@ -74,14 +91,37 @@ class Memory(View):
     def locate(self, cx: Converter, window: Window) -> tuple[Buffer, Window]:
         return self.buffer, window
 
-    def read(self, cx: Converter, window: Window, volatile: bool = False) -> Value:
-        if not self.buffer.size:
-            return cx.full(window.shape, 0, self.dtype)
-        return cx.convert(cx.load(self.buffer, window, volatile=volatile), self.dtype)
+    def read(self, cx: Converter, window: Window, volatile: bool = False) -> Item:
+        words = [
+            cx.load(self.buffer, word, volatile=volatile)
+            if self.buffer.size
+            else cx.full(window.shape, 0, self.buffer.dtype)
+            for word in self._words(window)
+        ]
+        if not self._inner_shape:
+            return cx.convert(words[0], self.dtype)
+        if isinstance(self.dtype, np.dtype):
+            return Bundle(tuple(words))
+        data = cx.concatenate([cx.reshape(word, (*window.shape, 1)) for word in words], len(window.shape))
+        return Bundle((cx.reshape(data, (*window.shape, *self._inner_shape)),))
 
-    def write(self, cx: Converter, window: Window, value: Value) -> None:
-        if self.buffer.size:
-            cx.store(self.buffer, window, cx.convert(value, self.buffer.dtype))
+    def write(self, cx: Converter, window: Window, value: Item) -> None:
+        if not self.buffer.size:
+            return
+        words = parts(value)
+        if not isinstance(self.dtype, np.dtype):
+            data, lanes = cx.broadcast(words[0], (*window.shape, *self._inner_shape)), Window.whole(window.shape)
+            words = tuple(cx.reindex(data, word) for word in self._words(lanes))
+        for place, word in zip(self._words(window), words, strict=True):
+            cx.store(self.buffer, place, cx.convert(word, self.buffer.dtype))
+
+    @property
+    def _inner_shape(self) -> Shape:
+        return self.buffer.shape[len(self.shape) :]
+
+    def _words(self, window: Window) -> list[Window]:
+        """A window on the buffer for each of the numbers that make up an element."""
+        return [replace(window, index=(*window.index, *map(Affine.of, k))) for k in np.ndindex(self._inner_shape)]
 
 
 @dataclass(frozen=True)
@@ -96,10 +136,10 @@ class Step(View):
     def locate(self, cx: Converter, window: Window) -> tuple[Buffer, Window]:
         return self.parent.locate(cx, self.on_parent(cx, window))
 
-    def read(self, cx: Converter, window: Window, volatile: bool = False) -> Value:
+    def read(self, cx: Converter, window: Window, volatile: bool = False) -> Item:
         return self.parent.read(cx, self.on_parent(cx, window), volatile)
 
-    def write(self, cx: Converter, window: Window, value: Value) -> None:
+    def write(self, cx: Converter, window: Window, value: Item) -> None:
         self.parent.write(cx, self.on_parent(cx, window), value)
 
     def chain(self) -> Iterator[View]:
@@ -117,17 +157,20 @@ class Clipped(Step):
     def on_parent(self, cx: Converter, window: Window) -> Window:
         offsets = iter(zip(window.index, self.shape, strict=True))
         index, guards = [], list(window.guards)
-        for start, kept, size in zip(self.starts, self.kept, self.parent.shape, strict=True):
+        for start, kept, size in zip(self.starts, self.kept, self.parent.sizes(cx), strict=True):
             offset, length = next(offsets) if kept else (Affine(), 1)
             index.append(start + offset)
-            if not (start.is_constant and 0 <= start.constant <= size - length):
+            if not (start.is_constant and size.is_constant and 0 <= start.constant <= size.constant - length):
                 guards += _bounds(index[-1], size, window.shape)
         return replace(window, index=tuple(index), guards=tuple(guards))
 
 
 @dataclass(frozen=True)
 class Indexed(Step):
-    """`parent[indices]`, as in NumPy. Each is a `Slice` or a compact integer array."""
+    """`parent[indices]`, as in NumPy. Each is a `Slice` or a compact integer array.
+
+    If the size of a slice is a `Value`, whoever makes the window keeps its active lanes within `sizes`.
+    """
 
     indices: tuple[Any, ...]
     array_shape: Shape  # What the integer arrays broadcast to.
@@ -143,34 +186,45 @@ class Indexed(Step):
         """Whether two lanes can be one element."""
         return math.prod(self.array_shape) > 1 or any(isinstance(i, Slice) and i.stride == 0 for i in self.indices)
 
+    def arrange(self, lengths: Sequence[Any]) -> tuple[Any, ...]:
+        """The view's shape, given the length of each slice."""
+        return (*lengths[: self.array_axis], *self.array_shape, *lengths[self.array_axis :])
+
+    def sizes(self, cx: Converter) -> tuple[Affine, ...]:
+        return tuple(map(cx.affine, self.arrange([i.size for i in self.indices if isinstance(i, Slice)])))
+
     def on_parent(self, cx: Converter, window: Window) -> Window:
         first, last = self.array_axis, self.array_axis + len(self.array_shape)
         offsets = iter(window.index[:first] + window.index[last:])
         positions, guards = [], list(window.guards)
+        active = _ActiveLanes(cx, window)
         for axis, (index, size) in enumerate(zip(self.indices, self.parent.shape, strict=True)):
             if isinstance(index, Slice):
                 given = position = cx.affine(index.start) + next(offsets) * index.stride
-                is_safe = isinstance(index.start, int) and 0 <= index.start < size - (index.size - 1) * index.stride
+                is_static = isinstance(index.start, int) and isinstance(index.size, int)
+                is_safe = is_static and 0 <= index.start < size - (index.size - 1) * index.stride
             else:
                 if isinstance(index, Value) and index.shape:
                     index = _look_up(cx, index, replace(window, index=window.index[first:last], mask=None))
                 given, position, is_safe = cx.affine(index), _from_end(cx, index, size), False
             positions.append(position)
             if not is_safe:
-                guards += self._check(cx, axis, given, position, window)
+                guards += self._check(cx, axis, given, position, window, active)
         return replace(window, index=tuple(positions), guards=tuple(guards))
 
-    def _check(self, cx: Converter, axis: int, given: Affine, position: Affine, window: Window) -> list[Affine]:
+    def _check(
+        self, cx: Converter, axis: int, given: Affine, position: Affine, window: Window, active: _ActiveLanes
+    ) -> list[Affine]:
         """Assert that `position` is on `axis` of the parent, and return guards that say the same."""
         size = self.parent.shape[axis]
         guards = _bounds(position, size, window.shape)
         if not guards:
             return []
         shown: ops.Text
-        if window.mask is None and position.lanes and position.without_lanes().is_scalar:
-            guards = [_least(guard, window.shape) for guard in guards]
-            first, last = _least(given, window.shape), -_least(-given, window.shape)
-            shown = ("it takes indices ", cx.index(first), " to ", cx.index(last))
+        is_box = active.is_box and position.without_lanes().is_scalar
+        if is_box and position.lanes:
+            guards = list(map(active.least, guards))
+            shown = ("it takes indices ", cx.index(active.least(given)), " to ", cx.index(-active.least(-given)))
         else:
             shown = ("the index is ", cx.index(given, extent(given, window.shape)))
         is_view = isinstance(self.parent, Step) and not isinstance(self.parent, Clipped)
@@ -178,13 +232,44 @@ class Indexed(Step):
         cx.emit(
             ops.Assert(
                 cx.active(Window(window.shape, (), tuple(guards))),
-                window.mask,
+                None if window.is_total else active.any if is_box else cx.active(window),
                 f"An access to {target} is out of bounds.",
                 (f"Axis {axis} of its shape {self.parent.shape} has size {size}, and ", *shown, "."),
                 "Keep the index in range, or mask off the lanes that leave it.",
             )
         )
         return guards
+
+
+class _ActiveLanes:
+    """The active lanes of a window. If they form a box, a check of its corners stands for a check of each lane."""
+
+    def __init__(self, cx: Converter, window: Window) -> None:
+        self.cx, self.window = cx, window
+        self.is_box = window.mask is None and all(
+            guard.without_lanes().is_scalar and list(guard.lanes.values()) in ([], [1], [-1]) for guard in window.guards
+        )
+
+    @functools.cached_property
+    def _ends(self) -> list[tuple[Affine, Affine]]:
+        """The first and last active lane along each axis."""
+        ends = [(Affine(), Affine.of(n - 1)) for n in self.window.shape]
+        for guard in self.window.guards:
+            for axis, sign in guard.lanes.items():
+                (first, last), rest = ends[axis], guard - lane(axis) * sign
+                if sign > 0:
+                    ends[axis] = Affine.of(self.cx.apply("max", self.cx.index(first), self.cx.index(-rest))), last
+                else:
+                    ends[axis] = first, Affine.of(self.cx.apply("min", self.cx.index(last), self.cx.index(rest)))
+        return ends
+
+    @functools.cached_property
+    def any(self) -> Value:
+        lengths = [last - first for first, last in self._ends if not (last - first).is_constant]
+        return self.cx.active(Window((), (), (*lengths, *(guard for guard in self.window.guards if guard.is_scalar))))
+
+    def least(self, expression: Affine) -> Affine:
+        return sum((self._ends[axis][n < 0] * n for axis, n in expression.lanes.items()), expression.without_lanes())
 
 
 @dataclass(frozen=True)
@@ -287,12 +372,32 @@ def transformed(cx: Converter, view: View, transforms: Sequence[Any]) -> View:
                 view = Transposed(name, tuple(shape[axis] for axis in permutation), dtype, view, permutation)
             case "BitcastTransform":
                 view = _bitcast(cx, view, np.dtype(transform.dtype))
+            case "Pad":
+                view = _padded(cx, view, transform.shape)
+            case "Relabel" | "MemorySpaceCastTransform":
+                pass
             case other:
                 raise cx.unsupported(f"A view made by {other}", "Use .at, .reshape, .transpose or .bitcast.")
     return view
 
 
+def _padded(cx: Converter, view: View, shape: Shape) -> View:
+    for axis, (size, length) in enumerate(zip(view.sizes(cx), shape, strict=True)):
+        if not size.is_constant:
+            cx.emit(
+                ops.Assert(
+                    cx.active(Window((), (), (size, length - size))),
+                    None,
+                    f"A slice of {view.name} does not fit its block.",
+                    ("It has size ", cx.index(size), f" along axis {axis}, where the block has size {length}."),
+                    "Keep the size between 0 and the bound.",
+                )
+            )
+    return Clipped(view.name, shape, view.dtype, view, (Affine(),) * len(shape), (True,) * len(shape))
+
+
 def _indexed(cx: Converter, view: View, indices: tuple[Any, ...], array_shape: Shape) -> View:
+    indices = tuple(i.read(cx, i.whole()) if isinstance(i, View) else i for i in indices)
     for index in indices:
         start = index.start if isinstance(index, Slice) else index
         if isinstance(start, Value) and not dtypes.is_integer(start.dtype):
@@ -302,20 +407,20 @@ def _indexed(cx: Converter, view: View, indices: tuple[Any, ...], array_shape: S
                 cause=f"It has dtype {start.dtype}.",
                 fix="Convert it with .astype(jnp.int32). To choose lanes by a condition, pass a mask to load or store.",
             )
-        if isinstance(index, Slice) and isinstance(index.size, Value):
-            raise cx.unsupported("A slice whose size is traced", "Give a static size, and mask off the extra lanes.")
     indices = tuple(
-        Slice(i.start if isinstance(i.start, Value) else int(i.start), int(i.size), int(i.stride))
+        Slice(*(x if isinstance(x, Value) else int(x) for x in (i.start, i.size, i.stride)))
         if isinstance(i, Slice)
         else i
         for i in indices
     )
-    sizes = [index.size for index in indices if isinstance(index, Slice)]
+    slices = [(i.size, size) for i, size in zip(indices, view.shape, strict=True) if isinstance(i, Slice)]
     step = Indexed(view.name, (), view.dtype, view, indices, array_shape)
-    return replace(step, shape=(*sizes[: step.array_axis], *array_shape, *sizes[step.array_axis :]))
+    return replace(step, shape=step.arrange([bound if isinstance(n, Value) else n for n, bound in slices]))
 
 
 def _bitcast(cx: Converter, view: View, dtype: DType) -> View:
+    if any(kind_of(jax.core.ShapedArray((), x)) != "plain" for x in (view.dtype, dtype)):
+        raise cx.unsupported(f"A view of {view.dtype} as {dtype}", "Pass the parts as real arrays.")
     shape, old, new = view.shape, dtypes.bits(view.dtype), dtypes.bits(dtype)
     if dtypes.BOOL in (view.dtype, dtype) or (old != new and (len(shape) < 2 or shape[-2] * old % new)):
         raise SpecError(
@@ -338,7 +443,7 @@ def _least(expression: Affine, shape: Shape) -> Affine:
     return expression.without_lanes() + sum(min(0, n * (shape[axis] - 1)) for axis, n in expression.lanes.items())
 
 
-def _bounds(position: Affine, size: int, shape: Shape) -> list[Affine]:
+def _bounds(position: Affine, size: Affine | int, shape: Shape) -> list[Affine]:
     """Guards that keep `position` below `size`, without those that plainly hold."""
     return [guard for guard in (position, size - 1 - position) if guard.values or _least(guard, shape).constant < 0]
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 from jax.typing import DTypeLike
 
 from tilax import _jax
@@ -29,9 +30,50 @@ class MemoryRef:
         return self.inner_aval.dtype
 
 
-class _Space(enum.Enum):
+class semaphore:
+    """The scalar type of a regular semaphore."""
+
+
+class dma_semaphore:
+    """The scalar type of a semaphore that counts the bytes of copies."""
+
+
+class SemaphoreType(enum.Enum):
+    """One counter. A semaphore is an int32 Ref that has its kind as its memory space."""
+
+    REGULAR = "regular"
+    DMA = "dma"
+    BARRIER = "barrier"
+
+    def __call__(self, shape: Sequence[int] | int = ()) -> MemoryRef:
+        """Describe an array of counters."""
+        return MemoryRef(array_type(shape if isinstance(shape, Sequence) else (shape,), self.dtype), self)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return ()
+
+    @property
+    def dtype(self) -> Any:
+        return np.dtype(np.int32)
+
+
+@dataclass(frozen=True)
+class CoreMemorySpace:
+    """A space of the cores of one mesh, written `space @ mesh`."""
+
+    memory_space: Hashable
+    mesh: Hashable
+
     def __call__(self, shape: Sequence[int], dtype: DTypeLike) -> MemoryRef:
+        return MemoryRef(array_type(shape, dtype), self.memory_space)
+
+
+class _Space(enum.Enum):
+    def __call__(self, shape: Sequence[int], dtype: Any) -> MemoryRef:
         """Describe a buffer in this space."""
+        if dtype is semaphore or dtype is dma_semaphore:
+            return (SemaphoreType.REGULAR if dtype is semaphore else SemaphoreType.DMA)(shape)
         return self.from_type(array_type(shape, dtype))
 
     def from_type(self, aval: _jax.Aval) -> MemoryRef:
@@ -39,6 +81,9 @@ class _Space(enum.Enum):
 
     def like(self, x: Any) -> MemoryRef:
         return self(x.shape, x.dtype)
+
+    def __matmul__(self, mesh: Hashable) -> CoreMemorySpace:
+        return CoreMemorySpace(self, mesh)
 
     def __str__(self) -> str:
         return str(self.value)
@@ -74,6 +119,10 @@ def stays_in_place(space: Hashable) -> bool:
     return space in (ANY, HOST, TpuMemorySpace.HBM, jax.memory.Space.Host)
 
 
+def holds_semaphores(space: Hashable) -> bool:
+    return isinstance(space, SemaphoreType) or space is TpuMemorySpace.SEMAPHORE
+
+
 def array_type(shape: Sequence[int], dtype: Any) -> _jax.Aval:
     """An array's type, with no sharding, weak type or memory space."""
     try:
@@ -103,6 +152,8 @@ def ref_type(shape: Sequence[int], dtype: Any, space: Hashable) -> _jax.Aval:
 
 def scratch_type(description: Any) -> _jax.Aval:
     """The type of the Ref that one leaf of `scratch_shapes` asks for."""
+    if isinstance(description, SemaphoreType):
+        description = description()
     if not isinstance(description, MemoryRef):
         raise SpecError(
             f"{description!r} does not describe scratch memory.",

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 
-from tilax.frontend.converter import Converter, Equation, Item, rule
-from tilax.frontend.values import Array, Bundle, Kind
+from tilax.frontend.converter import EVERY_KIND, Converter, Equation, Item, rule
+from tilax.frontend.scratch import AllocateGlobal, check_drained
+from tilax.frontend.values import Array, Bundle, parts
 from tilax.frontend.views import Indexed, Memory, View, transformed
-from tilax.ir import Value, dtypes, ops
-
-_KINDS: tuple[Kind, ...] = ("plain", "empty")
+from tilax.ir import Affine, Value, Window, dtypes, ops
+from tilax.language.memory import holds_semaphores
+from tilax.language.scoped import Global
 
 
 def _unflatten(eq: Equation, leaves: Sequence[Item]) -> Any:
@@ -23,30 +25,32 @@ def _read(cx: Converter, view: View, mask: Value | None = None, volatile: bool =
 
 
 def _exchange(cx: Converter, eq: Equation, view: View, value: Array, mask: Value | None = None) -> Array | None:
-    if isinstance(value, Bundle):
-        return value
+    if 0 in view.shape:
+        return Bundle()
     old = _read(cx, view, mask) if eq.is_used else None
     # JAX lets a Python number of the right kind through in its default type.
-    view.write(cx, view.whole(mask), cx.convert(value, view.dtype))
+    view.write(cx, view.whole(mask), cx.convert(value, view.dtype) if isinstance(value, Value) else value)
     return old
 
 
-@rule("get", kinds=_KINDS, compact=True)
+@rule("get", kinds=EVERY_KIND, compact=True)
 def _get(cx: Converter, eq: Equation, ref: View, *leaves: Item) -> Array:
     return _read(cx, transformed(cx, ref, _unflatten(eq, leaves)))
 
 
-@rule("swap", kinds=_KINDS, compact=True)
+@rule("swap", kinds=EVERY_KIND, compact=True)
 def _swap(cx: Converter, eq: Equation, ref: View, value: Array, *leaves: Item) -> Array | None:
     return _exchange(cx, eq, transformed(cx, ref, _unflatten(eq, leaves)), value)
 
 
-@rule("tilax_load", kinds=_KINDS, compact=True)
+@rule("tilax_load", kinds=EVERY_KIND, compact=True)
 def _masked_load(cx: Converter, eq: Equation, ref: View, *leaves: Item) -> Array:
     transforms, mask, other = _unflatten(eq, leaves)
     value = _read(cx, transformed(cx, ref, transforms), mask, eq.params["volatile"])
-    if isinstance(value, Bundle) or mask is None or other is None or _is_zero(cx, other):
+    if mask is None or other is None or all(_is_zero(cx, part) for part in parts(other)):
         return value
+    if isinstance(value, Bundle):
+        return Bundle(tuple(cx.select(mask, x, y) for x, y in zip(value.parts, other.parts, strict=True)))
     return cx.select(mask, value, other)
 
 
@@ -57,44 +61,52 @@ def _is_zero(cx: Converter, value: Value) -> bool:
     return isinstance(op, ops.Constant) and op.value == 0 and math.copysign(1, op.value) > 0
 
 
-@rule("tilax_swap", kinds=_KINDS, compact=True)
+@rule("tilax_swap", kinds=EVERY_KIND, compact=True)
 def _masked_swap(cx: Converter, eq: Equation, ref: View, *leaves: Item) -> Array | None:
     transforms, mask, value = _unflatten(eq, leaves)
     return _exchange(cx, eq, transformed(cx, ref, transforms), value, mask)
 
 
-@rule("addupdate", kinds=_KINDS, compact=True)
+@rule("addupdate", kinds=EVERY_KIND, compact=True)
 def _addupdate(cx: Converter, eq: Equation, ref: View, value: Array, *leaves: Item) -> tuple[()]:
     view = transformed(cx, ref, _unflatten(eq, leaves))
-    if isinstance(value, Bundle):
-        return ()
-    value = cx.convert(value, view.dtype)
-    if any(isinstance(step, Indexed) and step.may_repeat for step in view.chain()):
-        buffer, window = view.locate(cx, view.whole())
-        cx.emit(
-            ops.Atomic(
-                None, "or" if view.dtype == dtypes.BOOL else "add", buffer, window, cx.convert(value, buffer.dtype)
-            )
-        )
-    else:
-        total = cx.apply("or" if view.dtype == dtypes.BOOL else "add", view.read(cx, view.whole()), value)
-        view.write(cx, view.whole(), total)
+    if 0 not in view.shape:
+        add_into(cx, view, view.whole(), cx.convert(value, view.dtype) if isinstance(value, Value) else value)
     return ()
 
 
-@rule("new_ref empty_ref", kinds=_KINDS, compact=True)
+def add_into(cx: Converter, view: View, window: Window, value: Array) -> None:
+    """Repeated indices all count."""
+    kind: ops.AtomicKind = "or" if view.dtype == dtypes.BOOL else "add"
+    if any(isinstance(step, Indexed) and step.may_repeat for step in view.chain()):
+        buffer, window = view.locate(cx, window)
+        for n, part in enumerate(parts(value)):
+            place = window if isinstance(value, Value) else replace(window, index=(*window.index, Affine.of(n)))
+            cx.emit(ops.Atomic(None, kind, buffer, place, cx.convert(part, buffer.dtype)))
+    else:
+        totals = [cx.apply(kind, x, y) for x, y in zip(parts(view.read(cx, window)), parts(value), strict=True)]
+        view.write(cx, window, totals[0] if isinstance(value, Value) else Bundle(tuple(totals)))
+
+
+@rule("new_ref empty_ref", kinds=EVERY_KIND, compact=True)
 def _new_ref(cx: Converter, eq: Equation, value: Array | None = None) -> View:
-    ref = Memory.allocate(cx, "a local Ref", eq.output.shape, eq.output.dtype, zeroed=value is None)
-    if isinstance(value, Value):
+    space = eq.output.memory_space
+    name = "a local semaphore" if holds_semaphores(space) else "a local Ref"
+    ref = Memory.allocate(cx, name, eq.output.shape, eq.output.dtype, zeroed=value is None)
+    if isinstance(space, Global) and ref.buffer.size:
+        cx.ops[-1] = AllocateGlobal(ref.buffer, loc=cx.loc)
+    if value is not None and ref.buffer.size:
         ref.write(cx, ref.whole(), value)
     return ref
 
 
-@rule("freeze", kinds=_KINDS)
+@rule("freeze", kinds=EVERY_KIND)
 def _freeze(cx: Converter, eq: Equation, ref: View) -> Array:
     return _read(cx, ref)
 
 
-@rule("free_ref", kinds=_KINDS)
-def _free_ref(cx: Converter, eq: Equation, ref: View) -> tuple[()]:
+@rule("free_ref", kinds=EVERY_KIND)
+def _free_ref(cx: Converter, eq: Equation, ref: Memory) -> tuple[()]:
+    if holds_semaphores(eq.inputs[0].memory_space):
+        check_drained(cx, ref, cx.ops)
     return ()

@@ -1,0 +1,81 @@
+"""Tracing a grid of steps within a kernel into a `Program` whose operands are Refs."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+
+from tilax import _jax
+from tilax.call.arguments import parse_dims
+from tilax.errors import Location
+from tilax.language.buffered import checked_block_index
+from tilax.language.grid import current_grid
+from tilax.language.memory import TpuMemorySpace, array_type, ref_type
+from tilax.language.program import Axis, Operand, Program
+from tilax.language.semaphores import bind_views
+from tilax.language.specs import BlockSpec
+
+# Its views are the operands of `program`. Its values are the sizes of the grid, the start and the length of this
+# core's share of each axis, and what the body and each index map close over. Those jaxprs take that first.
+nested_p = Primitive("tilax_nested")
+nested_p.multiple_results = True
+
+
+@nested_p.def_effectful_abstract_eval
+def _effects(*avals: _jax.Aval, program: Program, tree: Any) -> tuple[list[Any], set[Any]]:
+    refs = [n for n, aval in enumerate(avals) if isinstance(aval, jax.ref.AbstractRef)]
+    others = {effect for effect in program.body.effects if not hasattr(effect, "input")}
+    return [], {*map(_jax.ReadEffect, refs), *map(_jax.WriteEffect, refs), *others}
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    ref: Any
+    spec: BlockSpec
+    is_output: bool
+
+
+def run_nested(
+    step: Callable[..., None],
+    axes: tuple[Axis, ...],
+    sizes: Sequence[Any],
+    starts: Sequence[Any],
+    lengths: Sequence[Any],
+    windows: Sequence[Window],
+    loc: Location | None,
+) -> None:
+    """Call `step` on the blocks of `windows`, at each point from `starts` to `starts + lengths` of the grid."""
+    ordered = sorted(windows, key=lambda window: window.is_output)
+    operands, captured = [], []
+    for window in ordered:
+        name, shape, spec = f"operand {windows.index(window)} of the pipeline", tuple(window.ref.shape), window.spec
+        dims = parse_dims(name, spec, shape)
+        indices = functools.partial(checked_block_index, spec, len(shape))
+        index_map, closure = _converted(lambda *point, f=indices: f(point), [array_type((), np.int32)] * len(axes))
+        operands.append(Operand(name, shape, window.ref.dtype, dims, index_map, None, spec._loc))
+        captured.append(closure)
+
+    def body(*blocks: Any) -> None:
+        step(*(blocks[ordered.index(window)] for window in windows))
+
+    with current_grid(tuple(axis.size for axis in axes)):
+        jaxpr, closure = _converted(body, [ref_type(x.block_shape, x.dtype, TpuMemorySpace.VMEM) for x in operands])
+    count = sum(not window.is_output for window in windows)
+    grid = tuple(replace(axis, size=n if isinstance(n, int) else None) for axis, n in zip(axes, lengths, strict=True))
+    program = Program("pipeline", jaxpr, grid, tuple(operands[:count]), tuple(operands[count:]), loc=loc)
+    bounds = [[jnp.asarray(n, np.int32) for n in numbers] for numbers in (sizes, starts, lengths)]
+    bind_views(nested_p, [window.ref for window in ordered], (*bounds, closure, captured), program=program)
+
+
+def _converted(function: Callable[..., Any], avals: Sequence[_jax.Aval]) -> tuple[_jax.ClosedJaxpr, list[Any]]:
+    """A jaxpr that takes what `function` closes over before its own arguments, and those values."""
+    closed = _jax.trace(function, avals)
+    if not (count := len(closed.consts)):
+        return closed, []
+    types = [*map(jax.typeof, closed.consts), *avals]
+    return _jax.trace(lambda *args: _jax.run_jaxpr(closed, args[:count], args[count:]), types), list(closed.consts)

@@ -1,0 +1,338 @@
+"""`emit_pipeline`: a `pallas_call` within a kernel, over Refs.
+
+It is traced into a `Program` of its own, which the frontend turns into loops and windows as it does the outer one.
+Nothing is double-buffered. Blocks that a `Program` cannot describe are prepared by code around the body.
+"""
+
+import enum
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from tilax import _jax
+from tilax.call.arguments import parse_grid
+from tilax.call.nested import Window, run_nested
+from tilax.errors import SpecError, UnsupportedError
+from tilax.language.buffered import (
+    BufferedRef,
+    BufferedRefBase,
+    BufferType,
+    block_index,
+    block_of,
+    block_shape,
+    makes_own_copies,
+)
+from tilax.language.control import when
+from tilax.language.grid import num_programs, program_id
+from tilax.language.memory import TpuMemorySpace, stays_in_place
+from tilax.language.params import GridDimensionSemantics
+from tilax.language.scoped import empty_ref_like
+from tilax.language.specs import BlockSpec, BoundedSlice, Indirect, no_block_spec
+from tilax.language.views import require_ref, with_chosen
+
+
+class Tiling(enum.Enum):
+    """How a TPU would lay out the buffers. It is a hint."""
+
+    COMPACT = "compact"
+    SPARSE_CORE = "sparse_core"
+
+
+class PipelineStep(tuple[Any, ...]):
+    """The grid indices of a step. `local_index` counts from the first step of this core."""
+
+    local_index: tuple[Any, ...]
+
+    def __new__(cls, index: Sequence[Any], local_index: Sequence[Any]) -> "PipelineStep":
+        step = super().__new__(cls, index)
+        step.local_index = tuple(local_index)
+        return step
+
+    @property
+    def index(self) -> tuple[Any, ...]:  # type: ignore[override]
+        return tuple(self)
+
+
+@dataclass(frozen=True, eq=False)
+class _Operand:
+    ref: Any
+    spec: BlockSpec | None  # None hands the Ref to the body as it is.
+    kind: BufferType
+    buffer: BufferedRef | None
+
+    @property
+    def is_window(self) -> bool:
+        """Whether `pallas_call` could select this block."""
+        if self.spec is None or makes_own_copies(self.buffer):
+            return False
+        return not any(isinstance(dim, BoundedSlice | Indirect) for dim in self.spec.block_shape or ())
+
+
+@dataclass(frozen=True)
+class _Share:
+    """The part of the grid that one core walks."""
+
+    starts: tuple[Any, ...]
+    sizes: tuple[Any, ...]
+
+    def is_edge(self, spec: BlockSpec, point: Sequence[Any], direction: int) -> Any:
+        """Whether the step before (-1) or after (1) `point` has another block, or does not exist."""
+        neighbour, wraps = [], jnp.bool_(True)
+        for index, start, size in reversed(list(zip(point, self.starts, self.sizes, strict=True))):
+            near, far = (start, start + size - 1)[::direction]
+            neighbour.append(jnp.where(wraps, jnp.where(index == far, near, index + direction), index))
+            wraps &= index == far
+        here, there = (jax.tree.leaves(block_index(spec, at, 0)) for at in (point, neighbour[::-1]))
+        return functools.reduce(jnp.logical_or, (jnp.any(a != b) for a, b in zip(here, there, strict=True)), wraps)
+
+
+def emit_pipeline(
+    body: Callable[..., None],
+    *,
+    grid: Any,
+    in_specs: Any = (),
+    out_specs: Any = (),
+    should_accumulate_out: Any = False,
+    core_axis: int | Sequence[int] | None = None,
+    core_axis_name: Any = None,
+    dimension_semantics: Sequence[Any] | None = None,
+    tiling: Tiling | None = None,
+    trace_scopes: bool = True,
+    no_pipelining: bool = False,
+    output_wait_read_only: bool = False,
+    _explicit_indices: bool = False,
+) -> Callable[..., None]:
+    """Return `run(*refs)`, which walks `grid` in row-major order and calls `body` on the blocks of `refs`.
+
+    `core_axis` or `core_axis_name` names the cores that share one `PARALLEL` axis. The last four options are hints,
+    except that `_explicit_indices` passes a `PipelineStep` first.
+    """
+    loc = _jax.caller_location()
+    axes, dynamic = parse_grid(grid, None)
+    traced = iter(dynamic)
+    sizes = tuple(next(traced) if axis.size is None else axis.size for axis in axes)
+    if any(axis.size == 0 for axis in axes):
+        cause = f"It is {grid}."
+        raise SpecError("The grid of a pipeline is empty.", loc, cause=cause, fix="Make each static size positive.")
+    if core_axis is not None and core_axis_name is not None:
+        cause = "Each of them names the cores that share the grid."
+        raise SpecError("A pipeline has both core_axis and core_axis_name.", loc, cause=cause, fix="Give only one.")
+
+    def run(
+        *refs: Any,
+        scratches: Any = None,
+        allocations: Any = None,
+        body_prologue: Callable[[], None] | None = None,
+        init_accumulators: Any = False,
+        first_cycle: Any = True,
+        last_cycle: Any = True,
+        schedule: Any = None,
+        prefetch: None = None,
+        postyeet: None = None,
+    ) -> None:
+        if prefetch is not None or postyeet is not None:
+            raise UnsupportedError(
+                "The prefetch and postyeet callbacks of a pipeline are not supported.",
+                _jax.caller_location(),
+                cause="They drive a scheduler, and a pipeline has none here.",
+                fix="Leave out prefetch, and run the work of postyeet after the pipeline.",
+            )
+        share = _share(sizes, core_axis, core_axis_name, dimension_semantics)
+        nested = _match(refs, _as_tuple(in_specs), _as_tuple(out_specs), allocations, should_accumulate_out)
+        operands, tree = jax.tree.flatten(nested)
+        totals = {
+            x: empty_ref_like(TpuMemorySpace.VMEM(block_shape(x.spec, x.ref.shape), x.ref.dtype))
+            for x in operands
+            if x.kind is BufferType.ACCUMULATOR
+        }
+        windows = [x for x in operands if x.is_window]
+
+        def step(*blocks: Any) -> None:
+            point = tuple(map(program_id, range(len(sizes))))
+            homes = dict(zip(windows, blocks, strict=True))
+            homes.update((x, _enter(x, share, point)) for x in operands if x not in homes)
+            for x, total in totals.items():
+                when(share.is_edge(x.spec, point, -1))(
+                    functools.partial(total.set, jnp.zeros(total.shape, total.dtype))
+                )
+            if body_prologue is not None:
+                body_prologue()
+            local = (index - start for index, start in zip(point, share.starts, strict=True))
+            first = [PipelineStep(point, tuple(local))] if _explicit_indices else []
+            given = jax.tree.unflatten(tree, [totals.get(x, homes[x]) for x in operands])
+            if (result := body(*first, *given, *_as_tuple(scratches))) is not None:
+                raise SpecError(
+                    "The body of a pipeline must return None.",
+                    _jax.function_location(body) or loc,
+                    cause=f"This one returns a value of type {type(result).__name__}.",
+                    fix="Write results to the output blocks.",
+                )
+            for x, total in totals.items():
+                when(share.is_edge(x.spec, point, 1))(functools.partial(_add, homes[x], total, init_accumulators))
+            for x in operands:
+                if makes_own_copies(x.buffer) and x.buffer.is_output:
+                    _run_hooks(x, x.buffer.copy_out, x.buffer.wait_out, point, share.is_edge(x.spec, point, 1))
+
+        def launch(*chosen: Any) -> None:
+            given = [
+                Window(ref, x.spec, x.kind is not BufferType.INPUT or stays_in_place(x.spec.memory_space))
+                for x, ref in zip(windows, chosen, strict=True)
+            ]
+            run_nested(step, axes, sizes, share.starts, share.sizes, given, loc)
+
+        with_chosen(launch, *(x.ref for x in windows))
+
+    return run
+
+
+def _enter(operand: _Operand, share: _Share, point: Sequence[Any]) -> Any:
+    """The Ref that the body gets for a block that is not a plain window."""
+    if operand.spec is None:
+        return operand.ref
+    if (buffer := operand.buffer) is not None and makes_own_copies(buffer):
+        if buffer.is_input:
+            _run_hooks(operand, buffer.copy_in, buffer.wait_in, point, share.is_edge(operand.spec, point, -1))
+        return buffer.current_ref
+    block = block_of(operand.ref, operand.spec, point)
+    return jax.new_ref(block[...]) if operand.kind is BufferType.INPUT else block
+
+
+def _run_hooks(operand: _Operand, start: Any, wait: Any, point: Sequence[Any], condition: Any) -> None:
+    @when(condition)
+    def _() -> None:
+        start(operand.ref, point)
+        wait(operand.ref, point)
+
+
+def _add(home: Any, total: Any, overwrites: Any) -> None:
+    home[...] = total[...] if overwrites is True else jnp.where(overwrites, total[...], home[...] + total[...])
+
+
+def _as_tuple(items: Any) -> tuple[Any, ...]:
+    return () if items is None else tuple(items) if isinstance(items, tuple | list) else (items,)
+
+
+def _kinds(in_specs: Sequence[Any], out_specs: Sequence[Any], accumulates: Any) -> list[BufferType]:
+    flags = accumulates if isinstance(accumulates, Sequence) else [accumulates] * len(out_specs)
+    return [BufferType.INPUT] * len(in_specs) + [BufferType.ACCUMULATOR if x else BufferType.OUTPUT for x in flags]
+
+
+def _match(
+    refs: Sequence[Any], in_specs: Sequence[Any], out_specs: Sequence[Any], allocations: Any, accumulates: Any
+) -> list[Any]:
+    """`refs` with an `_Operand` in place of each Ref, or of each pytree that one custom buffer serves."""
+    buffers = _as_tuple(allocations) or (None,) * len(refs)
+    specs, kinds = [*in_specs, *out_specs], _kinds(in_specs, out_specs, accumulates)
+    if not specs and allocations is not None:
+        specs, kinds = [None] * len(buffers), [BufferType.INPUT] * len(buffers)
+    if not len(refs) == len(specs) == len(kinds) == len(buffers):
+        raise SpecError(
+            "The Refs of a pipeline do not match its specs.",
+            _jax.caller_location(),
+            cause=f"It has {len(refs)} Refs, {len(specs)} specs and {len(_as_tuple(allocations))} allocations.",
+            fix="Pass a Ref for each of in_specs, then for each of out_specs. Scratch goes in `scratches`.",
+        )
+
+    def match(kind: BufferType, spec: Any, buffer: Any, ref: Any) -> Any:
+        if isinstance(buffer, BufferedRef):
+            spec, kind = spec or buffer.spec, kind if kind is BufferType.ACCUMULATOR else buffer.buffer_type
+            if makes_own_copies(buffer):
+                return _Operand(ref, spec, kind, buffer)
+            buffer = None
+        elif isinstance(buffer, BufferedRefBase):
+            fix = "Subclass BufferedRef, and override its copy and wait methods."
+            raise UnsupportedError("A subclass of BufferedRefBase is not supported.", _jax.caller_location(), fix=fix)
+        is_leaf = spec is None or spec is no_block_spec or isinstance(spec, BlockSpec)
+        if buffer is None and is_leaf:
+            return jax.tree.map(lambda leaf: _operand(leaf, spec, kind), ref)
+        # The specs or the buffers are a pytree. Go one level down, with lists and tuples alike.
+        (children, node), (specs, _), (buffers, _) = map(_children, (ref, spec, buffer))
+        specs, buffers = [spec] * len(children) if is_leaf else specs, buffers or [None] * len(children)
+        if (node.num_nodes == 1 and children) or not len(children) == len(specs) == len(buffers):
+            raise SpecError(
+                "The Refs of a pipeline do not have the structure of its specs.",
+                _jax.caller_location(),
+                cause=f"{jax.tree.structure(ref)} is matched with {jax.tree.structure(spec)}.",
+                fix="Nest the specs as the Refs are nested.",
+            )
+        return node.unflatten(map(functools.partial(match, kind), specs, buffers, children))
+
+    return list(map(match, kinds, specs, buffers, refs))
+
+
+def _children(tree: Any) -> tuple[list[Any], Any]:
+    return jax.tree.flatten(tree, is_leaf=lambda node: tree is not node)
+
+
+def _operand(ref: Any, spec: Any, kind: BufferType) -> _Operand:
+    require_ref("A pipeline", ref)
+    return _Operand(ref, BlockSpec() if spec is no_block_spec else spec, kind, None)
+
+
+def _share(sizes: tuple[Any, ...], core_axis: Any, core_axis_name: Any, semantics: Sequence[Any] | None) -> _Share:
+    core: Any = 0
+    count: Any = 1
+    for axis in _as_tuple(core_axis):
+        core, count = core * num_programs(axis) + program_id(axis), count * num_programs(axis)
+    for name in _as_tuple(core_axis_name):
+        core, count = core * lax.axis_size(name) + lax.axis_index(name), count * lax.axis_size(name)
+    if semantics is not None and len(semantics) != len(sizes):
+        cause = f"It has {len(semantics)} entries, and the grid {len(sizes)} axes."
+        fix = "Give one for each axis."
+        raise SpecError("dimension_semantics does not match the grid.", _jax.caller_location(), cause=cause, fix=fix)
+    whole = _Share((0,) * len(sizes), sizes)
+    if isinstance(count, int) and count == 1:
+        return whole
+    parallel = [k for k, x in enumerate(semantics or ()) if x in ("parallel", GridDimensionSemantics.PARALLEL)]
+    if not parallel:
+        raise UnsupportedError(
+            "Several cores cannot share a pipeline that has no parallel axis.",
+            _jax.caller_location(),
+            cause="Each core walks a part of one axis, in no order with the others.",
+            fix="Mark an axis pltpu.PARALLEL in dimension_semantics.",
+        )
+    static = [k for k in parallel if isinstance(sizes[k], int) and isinstance(count, int)]
+    even = [k for k in static if sizes[k] % count == 0]
+    k = even[0] if even else max(static, key=lambda k: sizes[k]) if static else parallel[0]
+    each, extra = sizes[k] // count, sizes[k] % count
+    start, size = (core * each, each) if even else (core * each + jnp.minimum(core, extra), each + (core < extra))
+    return replace(
+        whole, starts=(*whole.starts[:k], start, *whole.starts[k + 1 :]), sizes=(*sizes[:k], size, *sizes[k + 1 :])
+    )
+
+
+def make_pipeline_allocations(
+    *refs: Any, in_specs: Any = (), out_specs: Any = (), should_accumulate_out: Any = False, **hints: Any
+) -> tuple[Any, ...]:
+    """A `BufferedRef` for each of `refs`, to pass through `run_scoped` as `allocations`."""
+
+    def describe(x: _Operand) -> BufferedRef | None:
+        return None if x.spec is None else BufferedRef.create(x.spec, x.ref, x.kind)
+
+    nested = _match(refs, _as_tuple(in_specs), _as_tuple(out_specs), None, should_accumulate_out)
+    return tuple(jax.tree.map(describe, nested))
+
+
+def emit_pipeline_with_allocations(
+    body: Callable[..., None], *, grid: Any, in_specs: Any = (), out_specs: Any = (), **options: Any
+) -> tuple[Callable[..., None], Callable[..., tuple[Any, ...]]]:
+    """`emit_pipeline`, and a function from its Refs to its `allocations`."""
+    run = emit_pipeline(body, grid=grid, in_specs=in_specs, out_specs=out_specs, **options)
+    return run, functools.partial(make_pipeline_allocations, in_specs=in_specs, out_specs=out_specs)
+
+
+def emit_pipeline_with_async_prefetch(
+    body: Callable[..., None], *, mesh: Any = None, **options: Any
+) -> tuple[Callable[..., None], Callable[..., tuple[()]]]:
+    """`emit_pipeline`, and a function from its inputs to its `allocations`. There is nothing to fetch early."""
+    return emit_pipeline(body, **options), lambda *inputs: ()
+
+
+def get_pipeline_schedule(schedule: Any) -> Any:
+    """A hint, for the `schedule` argument of a pipeline."""
+    return schedule

@@ -1,0 +1,108 @@
+"""Copies and semaphores on one core. A copy happens at once, so a wait that would block could never end."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from tilax.frontend.converter import EVERY_KIND, Converter, Equation, Item, rule
+from tilax.frontend.rules.refs import add_into
+from tilax.frontend.views import View, storage_type, transformed
+from tilax.ir import Affine, Value, Window, dtypes, lanes, ops
+
+_PIECE_SIZE = 4096  # Elements. A copy whose size is traced moves pieces of about this many, as far as it needs.
+
+
+def views_and_values(cx: Converter, eq: Equation, leaves: Sequence[Item]) -> tuple[list[View], Any]:
+    """What was given to `language.semaphores.bind_views`."""
+    refs, transforms, values = jax.tree.unflatten(eq.params["tree"], leaves)
+    return [transformed(cx, ref, steps) for ref, steps in zip(refs, transforms, strict=True)], values
+
+
+@rule("tilax_copy", kinds=EVERY_KIND, compact=True)
+def _copy(cx: Converter, eq: Equation, *leaves: Item) -> tuple[()]:
+    (source, destination), _ = views_and_values(cx, eq, leaves)
+    sizes = _common_sizes(cx, source, destination)
+    if any(size.is_constant and size.constant <= 0 for size in sizes):
+        return ()
+    piece = [size.constant if size.is_constant else 1 for size in sizes]
+    traced = [axis for axis, size in enumerate(sizes) if not size.is_constant]
+    for axis in reversed(traced):
+        piece[axis] = max(1, min(source.shape[axis], destination.shape[axis], _PIECE_SIZE // math.prod(piece)))
+    shape = tuple(piece)
+
+    def move(counters: dict[int, Value]) -> None:
+        if len(counters) < len(traced):
+            axis = traced[len(counters)]
+            trips = cx.apply("div", cx.index(sizes[axis] + shape[axis] - 1), shape[axis])
+            cx.loop(0, trips, lambda counter: move({**counters, axis: counter}))
+            return
+        index = tuple(x + Affine.of(counters.get(axis, 0)) * shape[axis] for axis, x in enumerate(lanes(shape)))
+        window = Window(shape, index, tuple(sizes[axis] - 1 - index[axis] for axis in traced if shape[axis] > 1))
+        if eq.params["add"]:
+            add_into(cx, destination, window, source.read(cx, window))
+        else:
+            destination.write(cx, window, source.read(cx, window))
+
+    move({})
+    return ()
+
+
+def _common_sizes(cx: Converter, source: View, destination: View) -> list[Affine]:
+    """The size of a copy along each axis, asserted to be the same on both sides and not negative."""
+    sizes = []
+    for axis, (read, written) in enumerate(zip(source.sizes(cx), destination.sizes(cx), strict=True)):
+        guards = tuple(g for g in (read, read - written, written - read) if g.values or g.constant < 0)
+        if guards:
+            cx.emit(
+                ops.Assert(
+                    cx.active(Window((), (), guards)),
+                    None,
+                    f"The copy from {source.name} to {destination.name} has a bad size.",
+                    (f"Along axis {axis} it reads ", cx.index(read), " elements and writes ", cx.index(written), "."),
+                    "Give both sides the same size, and keep it from going negative.",
+                )
+            )
+        sizes.append(read if read == written else Affine.of(cx.apply("min", cx.index(read), cx.index(written))))
+    return sizes
+
+
+def _bytes(cx: Converter, view: View) -> Value:
+    """The size of a view, wrapped to an int32 as counts are."""
+    inner_shape, dtype = storage_type((), view.dtype)
+    sizes = view.sizes(cx)
+    bits = math.prod(size.constant for size in sizes if size.is_constant) * math.prod(inner_shape) * dtypes.bits(dtype)
+    total = cx.index(bits if bits % 8 else bits // 8)
+    for size in sizes:
+        if not size.is_constant:
+            total = cx.apply("mul", total, cx.index(size))
+    return cx.convert(cx.apply("div", total, 8) if bits % 8 else total, dtypes.INT32)
+
+
+@rule("tilax_semaphore_signal tilax_copy_signal", kinds=EVERY_KIND, compact=True)
+def _signal(cx: Converter, eq: Equation, *leaves: Item) -> tuple[()]:
+    (semaphore, *counted), amount = views_and_values(cx, eq, leaves)
+    buffer, place = semaphore.locate(cx, semaphore.whole())
+    cx.store(buffer, place, cx.apply("add", cx.load(buffer, place), _bytes(cx, *counted) if counted else amount))
+    return ()
+
+
+@rule("tilax_semaphore_wait tilax_copy_wait", kinds=EVERY_KIND, compact=True)
+def _wait(cx: Converter, eq: Equation, *leaves: Item) -> tuple[()]:
+    (semaphore, *counted), amounts = views_and_values(cx, eq, leaves)
+    needed, taken = (_bytes(cx, *counted),) * 2 if counted else amounts
+    buffer, place = semaphore.locate(cx, semaphore.whole())
+    count = cx.load(buffer, place)
+    cx.emit(
+        ops.Assert(
+            cx.apply("le", 0, cx.apply("sub", count, needed)),
+            None,
+            f"A wait on {semaphore.name} would never end.",
+            ("It needs ", needed, f"{' bytes' if counted else ''}, and the semaphore holds ", count, "."),
+            "Start a copy of this size on this semaphore first." if counted else "Signal the semaphore first.",
+            "check",
+        )
+    )
+    cx.store(buffer, place, cx.apply("sub", count, taken))
+    return ()

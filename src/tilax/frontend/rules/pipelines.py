@@ -1,0 +1,41 @@
+"""A grid within a kernel."""
+
+from dataclasses import replace
+
+from tilax.frontend.converter import EVERY_KIND, Closure, Converter, Equation, Item, rule
+from tilax.frontend.nest import Nest
+from tilax.frontend.rules.copies import views_and_values
+from tilax.frontend.views import Memory, View
+from tilax.ir import Buffer
+
+
+@rule("tilax_nested", kinds=EVERY_KIND, compact=True)
+def _nested(cx: Converter, eq: Equation, *leaves: Item) -> tuple[()]:
+    views, (sizes, starts, lengths, captured, captured_by_maps) = views_and_values(cx, eq, leaves)
+    program, count = eq.params["program"], len(eq.params["program"].inputs)
+    operands = tuple(
+        replace(operand, name=view.name, index_map=Closure(operand.index_map, items))
+        for operand, view, items in zip(program.operands, views, captured_by_maps, strict=True)
+    )
+    # An input in the memory of an output is staged as an aliased input of a call is.
+    outputs = {_buffer(view): n for n, view in enumerate(views[count:])}
+    aliases = tuple((n, outputs[_buffer(view)]) for n, view in enumerate(views[:count]) if _buffer(view) in outputs)
+    program = replace(
+        program,
+        body=Closure(program.body, captured),
+        inputs=operands[:count],
+        outputs=operands[count:],
+        aliases=aliases,
+    )
+    outer = cx.point
+    nest = Nest(cx, program, views, lengths, starts)
+    cx.point = replace(cx.point, sizes=tuple(sizes))
+    nest.emit()
+    cx.point = outer
+    return ()
+
+
+def _buffer(view: View) -> Buffer:
+    memory = list(view.chain())[-1]
+    assert isinstance(memory, Memory)
+    return memory.buffer

@@ -1,0 +1,108 @@
+"""Refs that a kernel allocates for itself."""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from tilax import _jax
+from tilax.errors import SpecError, UnsupportedError
+from tilax.language.debug import enable_poison_buffers, is_poisonable, poison_value
+from tilax.language.memory import (
+    ANY,
+    HOST,
+    MemoryRef,
+    TpuMemorySpace,
+    array_type,
+    scratch_type,
+)
+from tilax.language.views import memory_space_of, require_ref
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Global:
+    """The memory space of a Ref that all programs share."""
+
+    space: Hashable
+
+
+def run_scoped(f: Callable[..., T], *types: Any, collective_axes: Any = (), **kw_types: Any) -> T:
+    """Call `f` with a fresh Ref for each leaf of the types. The Refs end with the call."""
+    if collective_axes != ():
+        raise UnsupportedError(
+            "run_scoped(collective_axes=...) is not supported.",
+            _jax.caller_location(),
+            cause="Programs cannot share an allocation that a kernel makes.",
+            fix="Pass the shared buffer as an operand in pl.ANY.",
+        )
+    leaves, tree = jax.tree.flatten((types, kw_types))
+    refs = list(map(_allocate, leaves))
+    args, kwargs = jax.tree.unflatten(tree, refs)
+    result = f(*args, **kwargs)
+    for ref in refs:
+        jax.free_ref(ref)
+    return result
+
+
+def with_scoped(*types: Any, collective_axes: Any = (), **kw_types: Any) -> Callable[..., Any]:
+    """`run_scoped` as a decorator. Each call allocates anew, and passes the Refs after the caller's arguments."""
+
+    def decorate(f: Callable[..., T]) -> Callable[..., T]:
+        @functools.wraps(f)
+        def scoped(*args: Any, **kwargs: Any) -> T:
+            bound = functools.partial(f, *args, **kwargs)
+            return run_scoped(bound, *types, collective_axes=collective_axes, **kw_types)
+
+        return scoped
+
+    return decorate
+
+
+def get_global(what: Any) -> Any:
+    """A Ref that all programs of the kernel share, and that starts as zeros. Each call gives another."""
+    aval = scratch_type(what)
+    return jax.empty_ref(aval.inner_aval, memory_space=Global(aval.memory_space))
+
+
+def empty_ref_like(x: Any) -> Any:
+    """A new Ref for a `MemoryRef`, in its space, or for a `ShapeDtypeStruct`, in `ANY`."""
+    return _allocate(MemoryRef(array_type(x.shape, x.dtype), ANY) if isinstance(x, jax.ShapeDtypeStruct) else x)
+
+
+def _allocate(description: Any) -> Any:
+    aval = description if isinstance(description, jax.ref.AbstractRef) else scratch_type(description)
+    ref = jax.empty_ref(aval.inner_aval, memory_space=aval.memory_space)
+    if enable_poison_buffers.value and is_poisonable(aval):
+        ref[...] = jnp.full(aval.shape, poison_value(aval.dtype), aval.dtype)
+    return ref
+
+
+def with_memory_space_constraint(x: T, memory_space: Hashable) -> T:
+    """A hint that returns `x`."""
+    spaces = TpuMemorySpace.HBM, TpuMemorySpace.VMEM, TpuMemorySpace.SMEM, HOST, ANY, jax.memory.Space.Host
+    if memory_space not in spaces:
+        raise UnsupportedError(
+            f"An array cannot be constrained to {memory_space}.",
+            _jax.caller_location(),
+            cause="Operands do not live in that space.",
+            fix="Use HBM, VMEM, SMEM, HOST or ANY.",
+        )
+    return x
+
+
+def has_memory_space(ref: Any, memory_space: Hashable) -> jax.Array:
+    """Whether a Ref in `ANY` lies in `memory_space`. All of them lie in `HBM`."""
+    require_ref("has_memory_space", ref)
+    if memory_space_of(ref) is not ANY or memory_space is ANY:
+        raise SpecError(
+            "has_memory_space asks which definite space holds a Ref in ANY.",
+            _jax.caller_location(),
+            cause=f"The Ref is in {memory_space_of(ref)}, and the space asked for is {memory_space}.",
+            fix="Give the operand BlockSpec(memory_space=pl.ANY), and ask for a space such as pltpu.HBM.",
+        )
+    return jnp.bool_(memory_space is TpuMemorySpace.HBM)
