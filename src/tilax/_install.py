@@ -11,6 +11,7 @@ from types import ModuleType
 
 from tilax import _jax
 from tilax.errors import SetupError, warn
+from tilax.language.tpu_random import KEY_IMPL
 
 _ROOTS = ("jax.experimental.pallas", "jax.pallas")
 _DIALECTS = ("tpu", "triton", "fuser", "mosaic_gpu", "tpu_sc")
@@ -84,7 +85,8 @@ def install() -> bool:
         _place(root, _Alias(root))
         for dialect in _DIALECTS:
             _place(f"{root}.{dialect}", importlib.import_module(f"tilax.{dialect}"))
-        sys.modules[f"{root}.tpu.core"] = sys.modules["tilax.tpu"].core
+        _place(f"{root}.tpu.core", sys.modules["tilax.tpu"])
+    _jax.name_key_kind(KEY_IMPL)
     _keep_shipped_kernels()
     sys.meta_path.insert(0, _TunedSizesFinder())
     return True

@@ -82,10 +82,6 @@ def option(name: str) -> bool:
     return bool(getattr(jax.config, name, False))
 
 
-def wrap_keys(data: jax.Array, dtype: Any) -> jax.Array:
-    return jax.random.wrap_key_data(data, impl=dtype._impl)
-
-
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
     """How many of a scan's operands are constant, and how many are carried."""
     if "num_consts" in params:

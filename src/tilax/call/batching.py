@@ -22,7 +22,7 @@ def batch_program(
     operands, axes = list(operands), list(axes)
     for position in (program.num_scalars + i for i, _ in program.aliases):
         x, axis = operands[position], axes[position]
-        operands[position] = jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
+        operands[position] = jnp.broadcast_to(x, (size, *jnp.shape(x))) if axis is None else jnp.moveaxis(x, axis, 0)
         axes[position] = 0
     batch = Batch(size, (*axes, *[0] * len(program.outputs)))
     return replace(program, batches=(batch, *program.batches)), operands

@@ -71,7 +71,7 @@ def _to_storage(x: jax.Array, buffer: Buffer) -> jax.Array:
 
 def _from_storage(x: jax.Array, dtype: DType) -> jax.Array:
     if jnp.issubdtype(dtype, jax.dtypes.prng_key):
-        return _jax.wrap_keys(x, dtype)
+        return jax.random.wrap_key_data(x, impl=_jax.key_impl(dtype))
     return lax.complex(x[..., 0], x[..., 1]) if dtype.kind == "c" else lax.convert_element_type(x, dtype)
 
 

@@ -2,14 +2,14 @@
 
 import operator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
 from jax.extend.core import Primitive
 
 from tilax import _jax
-from tilax.errors import SpecError
+from tilax.errors import SpecError, UnsupportedError
 
 # The sizes of the grid being traced, with None for a dynamic one. JAX makes this part of its cache keys, so a
 # function that two kernels share is traced again for each grid.
@@ -35,12 +35,17 @@ def num_programs(axis: int) -> int | jax.Array:
 
 @dataclass(frozen=True)
 class DynamicSize:
-    """What JAX is told is the size of a named dynamic axis. `lax.axis_size` multiplies it by one."""
+    """What JAX is told is the size of a named dynamic axis. It refuses when `lax.axis_size` multiplies it."""
 
     axis: int
 
-    def __mul__(self, factor: Any) -> Any:
-        return num_programs(self.axis) * factor
+    def __mul__(self, factor: Any) -> NoReturn:
+        raise UnsupportedError(
+            "A dynamic axis of the grid has no size that JAX can use.",
+            _jax.caller_location(),
+            cause="lax.axis_size returns a Python int.",
+            fix=f"Use num_programs({self.axis}).",
+        )
 
     __rmul__ = __mul__
 

@@ -1,0 +1,135 @@
+"""What needs a process of its own: several devices, JAX's persistent cache, exports, and the drop-in commands."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import jax
+import numpy as np
+import pytest
+from jax import export
+
+import tilax as pl
+
+
+def python(*arguments, cwd=None, status=0, **variables):
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"} | variables
+    command = [sys.executable, *map(textwrap.dedent, map(str, arguments))]
+    done = subprocess.run(command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=300)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_shard_map():
+    script = """
+        import jax, jax.numpy as jnp, numpy as np, tilax as pl
+        from jax import P, lax
+
+        def kernel(x_ref, bias_ref, out_ref):
+            out_ref[...] = x_ref[...] + bias_ref[...] + lax.axis_index("x") * 100 + lax.axis_index("y") * 10
+
+        def call(x, bias, **stated):
+            return pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype, **stated))(x, bias)
+
+        def stating(x, bias):
+            return call(x, bias, manual_axis_type=jax.typeof(x).manual_axis_type)
+
+        x, bias = np.arange(16).reshape(4, 4), np.full((2, 2), 1000)
+        expected = x + 1000 + np.arange(4)[:, None] // 2 * 100 + np.arange(4) // 2 * 10
+        for kind in jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit:
+            mesh = jax.make_mesh((2, 2), ("x", "y"), (kind, kind))
+            placed = jax.device_put(x, jax.NamedSharding(mesh, P("x", "y")))
+            for f, check in (call, True), (call, False), (stating, True):
+                mapped = jax.shard_map(
+                    lambda x, b: f(x, b) + 0 * x, mesh=mesh, in_specs=(P("x", "y"), P()), out_specs=P("x", "y"),
+                    check_vma=check,
+                )
+                np.testing.assert_array_equal(jax.jit(mapped)(placed, bias), expected)
+                np.testing.assert_array_equal(mapped(placed, bias), expected)
+            np.testing.assert_array_equal(jax.vmap(mapped, (0, None))(placed[None], bias)[0], expected)
+            negate = pl.pallas_call(lambda x_ref, out_ref: out_ref.set(-x_ref[...]), x)
+            np.testing.assert_array_equal(jax.jit(negate)(placed), -x)
+
+        try:
+            jax.shard_map(call, mesh=mesh, in_specs=P(), out_specs=P())(bias, bias)
+        except ValueError:
+            print("the result varies")
+    """
+    assert python("-c", script, JAX_NUM_CPU_DEVICES="4") == "the result varies\n"
+
+
+def count_up(steps):
+    def kernel(out_ref):
+        pl.debug_print("step", pl.program_id(0))
+        out_ref[...] = jax.numpy.full(2, pl.num_programs(0))
+
+    return pl.pallas_call(kernel, jax.ShapeDtypeStruct((2,), np.int32), grid=steps)()
+
+
+def exported(f, shape):
+    allowed = [export.DisabledSafetyCheck.custom_call("tilax_cpu")]
+    argument = jax.ShapeDtypeStruct(export.symbolic_shape(shape), np.int32)
+    return export.export(jax.jit(f), platforms=["cpu"], disabled_checks=allowed)(argument)
+
+
+def test_an_export_with_a_symbolic_grid_runs_in_a_new_process(tmp_path):
+    (tmp_path / "saved").write_bytes(exported(lambda x: count_up(x.shape[0]), "n").serialize())
+    script = """
+        import pathlib, jax, numpy as np, tilax
+        loaded = jax.export.deserialize(bytearray(pathlib.Path("saved").read_bytes()))
+        print(loaded.call(np.int32([7, 7])).tolist())
+    """
+    output = python("-c", script, cwd=tmp_path, TILAX_CACHE_DIR=str(tmp_path / "cache"))
+    assert output == "step 0\nstep 1\n[2, 2]\n"
+
+
+def test_symbolic_arrays_are_refused():
+    with pytest.raises(pl.UnsupportedError, match="x_ref has the symbolic shape"):
+        exported(lambda x: pl.pallas_call(lambda x_ref, out_ref: None, x)(x), "n")
+
+
+def test_the_persistent_cache_hits(tmp_path):
+    script = """
+        import jax, numpy as np, tilax as pl
+        events = []
+        jax.monitoring.register_event_listener(lambda event, **_: events.append(event.rpartition("/")[2]))
+        x = np.int32([1, 2])
+        result = jax.jit(pl.pallas_call(lambda x_ref, out_ref: out_ref.set(-x_ref[...]), x))(x)
+        print(result.tolist(), "cache_hits" in events)
+    """
+    settings = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    assert python("-c", script, **settings) == "[-1, -2] False\n"
+    assert python("-c", script, **settings, TILAX_CACHE_DIR=str(tmp_path / "other")) == "[-1, -2] True\n"
+
+
+PROGRAM = """
+import os, sys
+os.environ["JAX_ENABLE_X64"] = "1"
+import numpy as np
+from jax.experimental.pallas import tpu
+from jax.experimental import pallas as pl
+
+def test_negation():
+    x = np.float64([1, 2])
+    result = pl.pallas_call(lambda x_ref, out_ref: out_ref.set(-x_ref[...]), x)(x)
+    assert result.tolist() == [-1, -2] and result.dtype == x.dtype and tpu.__name__ == "tilax.tpu"
+
+if __name__ == "__main__":
+    test_negation()
+    print(sys.argv[1:])
+    sys.exit(3)
+"""
+
+
+@pytest.mark.parametrize("program", [["program.py"], pytest.param(["-m", "program"], marks=pytest.mark.slow)])
+def test_tilax_run(tmp_path, program):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    assert python("-m", "tilax", "run", *program, "-m", "--help", cwd=tmp_path, status=3) == "['-m', '--help']\n"
+
+
+def test_pytest_flag(tmp_path):
+    (tmp_path / "test_program.py").write_text(PROGRAM)
+    (tmp_path / "conftest.py").write_text(PROGRAM)
+    options = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    assert "1 passed" in python("-m", "pytest", "-p", "tilax_hook", "--tilax", cwd=tmp_path, **options)
