@@ -74,7 +74,7 @@ def checked(kernel, target=CPU, inputs=None, **options):
     """Optimise, and check the result's form and meaning."""
     rng = np.random.default_rng(0)
     inputs = inputs or [rng.integers(0, 4, buffer.shape).astype(buffer.dtype) for buffer in kernel.inputs]
-    optimized = optimize(kernel, target, **options)
+    optimized = optimize(kernel, target, verify_each=True, **options)
     assert_final_form(optimized)
     assert_same_results(kernel, optimized, inputs)
     return optimized

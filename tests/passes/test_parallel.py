@@ -58,6 +58,19 @@ def test_proven_conflict_runs_in_order_and_warns_once(position):
     assert len(caught) == 1
 
 
+def test_steps_that_take_a_lock_run_in_order_with_no_warning():
+    def body(b, lock, total):
+        def step(i):
+            zero, one, whole = b.constant(0, INT32), b.constant(1, INT32), Window.whole(())
+            is_mine = b.apply("eq", b.atomic("cas", lock, whole, one, zero), zero)
+            b.store(total, None, b.apply("add", b.load(total), b.convert(is_mine, INT32)))
+            b.atomic("xchg", lock, whole, zero)
+
+        grid(b, (3,), step, DECLARED)
+
+    assert orders(checked(build(body, (), (4,), outputs=2))) == ["sequential"]
+
+
 def test_overlapping_windows_conflict():
     def body(b, out):
         grid(

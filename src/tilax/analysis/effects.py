@@ -103,6 +103,12 @@ def fills(window: Window, buffer: Buffer) -> bool:
 def are_disjoint(a: Window, b: Window, facts: Inequalities) -> bool:
     """Whether two windows on one buffer share no element, when their atoms have the same values."""
     for x, y in zip(a.index, b.index, strict=True):
+        if x.terms == y.terms and not is_gather(a):
+            reach = sum(abs(n) * (max(a.shape[axis], b.shape[axis]) - 1) for axis, n in x.lanes.items())
+            if abs(x.constant - y.constant) > reach:
+                return True
+            if a.shape == b.shape:
+                continue
         if x != y:
             (x_low, x_high), (y_low, y_high) = span(x, a.shape, facts), span(y, b.shape, facts)
             if facts.proves(y_low - x_high - 1) or facts.proves(x_low - y_high - 1):

@@ -20,6 +20,7 @@ _USUAL_DEPTH = 64  # What a long contracted axis is likely to be cut to.
 _SPILL_OPERANDS_OVER = 3  # Times their limit. Below that, going through memory costs more than it saves.
 _MANY_STAGES = 16
 _LONGEST_CHAIN = 16
+_PATIENCE = 6  # Rounds of planning that end in a spill, before the kernel is taken for a long chain.
 _MINOR_TILE = 8  # A tile this many times smaller than the one being cut does not draw its other users in.
 
 
@@ -30,6 +31,7 @@ class Limits:
 
 
 def fit_tiles(kernel: Kernel, limits: Limits) -> Kernel:
+    rounds_of_spills = 0
     while True:
         kernel = remove_dead_code(spill_rigid_tiles(kernel, limits.tile))
         flow = Dataflow(kernel.body)
@@ -37,10 +39,30 @@ def fit_tiles(kernel: Kernel, limits: Limits) -> Kernel:
         if not plans:
             return kernel
         if spills := {value for plan in plans for value in plan.spills}:
+            rounds_of_spills += 1
+            if rounds_of_spills == _PATIENCE:
+                spills |= _between_sections(flow, limits.tile)
             kernel = spill(kernel, spills)
         else:
             sinks = {sink.place: sink for plan in plans for sink in plan.sinks}
             kernel = replace(kernel, body=emit_stages(flow, kernel.body, sinks))
+
+
+def _between_sections(flow: Dataflow, tile: int) -> set[Value]:
+    """Tiles to spill so that a long chain falls into short sections, which are then planned side by side.
+
+    A round of planning sees back only as far as the first tile that it spills, so a chain would take a round a link.
+    """
+    depths: dict[Value, int] = {}
+    crossing = set()
+    for op in flow.position:
+        sources = [value for value in traverse.operands(op) if value in depths]
+        is_link = isinstance(op, ops.Dot | ops.Cumulative | ops.Reduce)
+        if is_link or sources:
+            depth = is_link + max((depths[value] for value in sources), default=0)
+            depths.update(dict.fromkeys(traverse.results(op), depth))
+            crossing.update(value for value in sources if depths[value] // _PATIENCE < depth // _PATIENCE)
+    return {value for value in crossing if padded_size(value.shape) > tile}
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,7 @@ from tilax.passes.peel_loops import peel_loops
 from tilax.passes.privatise import privatise
 from tilax.passes.privatise_outputs import privatise_outputs
 from tilax.passes.promote_memory import promote_memory
-from tilax.passes.refuse import drop_asserts, refuse_bad_accesses
+from tilax.passes.refuse import drop_asserts, refuse_bad_accesses, refuse_long_kernel
 from tilax.passes.remove_dead_code import remove_dead_code
 from tilax.passes.simplify import simplify
 from tilax.passes.split_loops import split_loops
@@ -24,8 +24,10 @@ OPTIONAL = ("hoist_scalars", "peel_loops", "split_loops", "promote_memory", "hoi
 _ROUNDS = 3  # Each can free one more level of a loop nest from its guards.
 
 
-def optimize(kernel: Kernel, target: Target, *, without: Collection[str] = ()) -> Kernel:
+def optimize(kernel: Kernel, target: Target, *, without: Collection[str] = (), verify_each: bool = False) -> Kernel:
     """Prepare a kernel for a backend. `without` names `OPTIONAL` passes to leave out.
+
+    The kernel is verified on its way in and out. `verify_each` also does so after every pass, to find the one at fault.
 
     In the result no loop is `DECLARED`. A parallel loop within another is the only op of its body, with bounds that do
     not depend on it. A parallel nest uses no tile from outside, but may use scalars and scratch from there.
@@ -38,7 +40,7 @@ def optimize(kernel: Kernel, target: Target, *, without: Collection[str] = ()) -
         nonlocal kernel
         old = kernel
         kernel = old if getattr(step, "__name__", None) in without else step(old)
-        if kernel is not old:
+        if verify_each and kernel is not old:
             verify(kernel)
         return kernel is not old
 
@@ -59,6 +61,7 @@ def optimize(kernel: Kernel, target: Target, *, without: Collection[str] = ()) -
             tidy()
             parallelise(trust_declarations=trust_declarations)
 
+    refuse_long_kernel(kernel)
     verify(kernel)
     refuse_bad_accesses(kernel)
     if not target.can_stop:
@@ -76,4 +79,5 @@ def optimize(kernel: Kernel, target: Target, *, without: Collection[str] = ()) -
     run(accumulate_dots)
     if run(confine_tiles):
         run(remove_dead_code)
+    verify(kernel)
     return kernel

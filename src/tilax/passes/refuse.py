@@ -1,15 +1,31 @@
-"""Refusing, before launch, a kernel that is certain to index out of range."""
+"""Refusing, before launch, a kernel that is too long or is certain to index out of range."""
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 
 from tilax.analysis.facts import Facts
 from tilax.analysis.points import Points
-from tilax.errors import BoundsError
+from tilax.errors import BoundsError, LimitError
 from tilax.ir import Block, Kernel, Op, Value, broadcast_shapes, numerics, ops, traverse
+
+MOST_OPS = 100_000
+
+
+def refuse_long_kernel(kernel: Kernel) -> None:
+    """Raise `LimitError`, at the line that made the most ops, if compiling would take many minutes."""
+    by_line = Counter(op.loc for op in traverse.walk(kernel.body))
+    if by_line.total() > MOST_OPS:
+        [(loc, count)] = by_line.most_common(1)
+        raise LimitError(
+            f"Kernel {kernel.name!r} has {by_line.total():,} operations, and the limit is {MOST_OPS:,}.",
+            loc or kernel.loc,
+            cause=f"This line makes {count:,} of them. A Python loop repeats its body once for each step.",
+            fix="Write long loops with pl.loop or lax.fori_loop, and do not unroll them.",
+        )
 
 
 def refuse_bad_accesses(kernel: Kernel) -> None:

@@ -38,7 +38,7 @@ class _Simplifier(Folder):
         self._can_stop = target.can_stop
         self._read_only = set(kernel.inputs) - set(kernel.outputs)
         self._renamed: dict[Value, Value] = {}
-        self._memory: dict[Buffer, _Contents] = {}  # The inner tables are replaced, never changed.
+        self._memory: dict[Buffer, _Contents] = {}  # Set within the scopes of `facts`.
         self._checked: dict[Affine, tuple[Value, Shape]] = {}  # Guards, and the lanes where an Assert tested them.
 
     def _new(self, value: Value) -> Value:
@@ -67,7 +67,7 @@ class _Simplifier(Folder):
                 self.emit(replace(op, window=self._access_window(op.window), value=self.compact(op.value)))
             case ops.Allocate():
                 self.emit(op)
-                self._memory[op.buffer] = {None: self.constant(0, op.buffer.dtype)}
+                self._remember(op.buffer, {None: self.constant(0, op.buffer.dtype)})
             case ops.For():
                 self._for(op)
             case ops.While():
@@ -131,10 +131,11 @@ class _Simplifier(Folder):
 
     def _forget(self, done: Effects) -> None:
         for buffer in set(self._memory) - self._read_only if done.synchronises else done.writes:
-            self._memory.pop(buffer, None)
+            if self._memory.get(buffer):
+                self._remember(buffer, {})
 
     def _remember(self, buffer: Buffer, contents: _Contents) -> None:
-        self._memory[buffer] = dict(list(contents.items())[-_WINDOWS_KEPT:])
+        self.facts.set_in_scope(self._memory, buffer, dict(list(contents.items())[-_WINDOWS_KEPT:]))
 
     def _load(self, op: ops.Load) -> Value:
         window = self._access_window(op.window)
@@ -185,10 +186,9 @@ class _Simplifier(Folder):
     # Control.
 
     def _nested(self, op: Op, block: Block) -> Block:
-        memory = dict(self._memory)
         with self.facts.inside(op, block):
             block = self.visit_block(block)
-        self._memory, self.loc = memory, op.loc
+        self.loc = op.loc
         return block
 
     def _if(self, op: ops.If) -> None:
