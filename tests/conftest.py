@@ -13,6 +13,8 @@ BACKENDS = {"cpu": "", "interpreter": "interpreter", "triton-interpreter": "trit
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+    parser.addoption("--kernels", type=int, help="how many random kernels each test in tests/fuzz draws")
+    parser.addoption("--kernel-seed", type=int, default=0, help="the seed of those kernels")
 
 
 def pytest_configure(config):
