@@ -115,6 +115,12 @@ def pretty_text(text: str) -> Any:
     return pretty_printer.text(text)
 
 
+def sampler(distribution: str) -> Callable[..., jax.Array]:
+    """The JAX code that the primitive `random_<distribution>` lowers to. Tracing it gives the same samples."""
+    home = sys.modules[jax.random.gamma.__module__]
+    return getattr(home, f"_{distribution}_impl_local", None) or getattr(home, f"_{distribution}_impl")
+
+
 def is_ref(x: Any) -> bool:
     return isinstance(x, TransformedRef | jax.Ref)
 

@@ -9,13 +9,14 @@ from typing import Any, TypeAlias, TypeVar, get_args
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Literal, Primitive
 
 from tilax import _jax
 from tilax._jax import Aval
 from tilax.errors import LimitError, Location, UnsupportedError
+from tilax.frontend.host import HostFunction
 from tilax.frontend.values import Array, Bundle, Kind, assemble, kind_of, part_types, parts
-from tilax.ir import Affine, Builder, Op, Value, dtypes, ops, traverse
+from tilax.ir import Affine, Buffer, Builder, Op, Value, dtypes, ops, traverse
 
 EVERY_KIND: tuple[Kind, ...] = get_args(Kind)
 _MAX_CONSTANT_SIZE = 4096
@@ -28,11 +29,16 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Equation:
     """What a rule knows of its equation, beyond the operands."""
 
-    name: str
+    primitive: Primitive
     params: dict[str, Any]
     inputs: tuple[Aval, ...]
     outputs: tuple[Aval, ...]
     is_used: bool  # Whether anything reads a result.
+    is_pure: bool
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name
 
     @property
     def output(self) -> Aval:
@@ -84,6 +90,18 @@ class GridPoint:
     names: tuple[Hashable, ...] = ()
 
 
+@dataclass(frozen=True, eq=False)
+class Closure:
+    """A jaxpr with its first operands given. `Converter.inline` takes it in place of a jaxpr."""
+
+    jaxpr: _jax.ClosedJaxpr
+    items: Sequence[Item]
+
+    @property
+    def in_avals(self) -> Sequence[Aval]:
+        return self.jaxpr.in_avals[len(self.items) :]
+
+
 class Converter(Builder):
     """A builder that can also emit whole jaxprs."""
 
@@ -91,6 +109,8 @@ class Converter(Builder):
         super().__init__(loc)
         self.point = GridPoint()
         self.definitions: dict[Value, Op] = {}
+        self.outermost = self.ops  # What is appended here comes before any loop that is being emitted.
+        self.lasting: dict[str, Buffer] = {}  # Scratch that rules allocated there, by name.
         self._caller: Location | None = None
 
     def emit(self, op: Op) -> None:
@@ -99,6 +119,8 @@ class Converter(Builder):
 
     def inline(self, jaxpr: Any, operands: Sequence[Item]) -> list[Item]:
         """Emit a jaxpr's equations, leaving out those that are pure and unused. The results may be compact."""
+        if isinstance(jaxpr, Closure):
+            return self.inline(jaxpr.jaxpr, [*jaxpr.items, *operands])
         jaxpr, constants = _jax.open_jaxpr(jaxpr)
         items: dict[Any, Item] = dict(zip(jaxpr.invars, operands, strict=True))
         items.update((var, self.literal(x, var.aval)) for var, x in zip(jaxpr.constvars, constants, strict=True))
@@ -111,8 +133,8 @@ class Converter(Builder):
             self._caller = _jax.equation_location(eqn, caller)
             with self.at(self._caller):
                 inputs, outputs = (tuple(atom.aval for atom in atoms) for atoms in (eqn.invars, eqn.outvars))
-                eq = Equation(eqn.primitive.name, eqn.params, inputs, outputs, is_used)
-                results = self._convert(eq, list(map(read, eqn.invars)), is_pure=not eqn.effects)
+                eq = Equation(eqn.primitive, eqn.params, inputs, outputs, is_used, not eqn.effects)
+                results = self.dispatch(eq, list(map(read, eqn.invars)))
             items.update(zip(eqn.outvars, results, strict=False))
         self._caller = caller
         return list(map(read, jaxpr.outvars))
@@ -122,19 +144,33 @@ class Converter(Builder):
     ) -> list[Item]:
         """Emit what the JAX code `function(*operands, **params)` computes."""
         types = tuple((aval.shape, aval.dtype) for aval in avals)
-        return self.inline(_traced(function, types, tuple(params.items())), operands)
+        partitionable = jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
+        return self.inline(_traced(function, types, tuple(params.items()), partitionable), operands)
 
-    def _convert(self, eq: Equation, operands: list[Item], *, is_pure: bool) -> Sequence[Item]:
-        if is_pure and all(0 in aval.shape and not isinstance(aval, jax.ref.AbstractRef) for aval in eq.outputs):
+    def dispatch(self, eq: Equation, operands: Sequence[Item]) -> Sequence[Item]:
+        """Emit one equation, by its rule."""
+        if eq.is_pure and all(0 in aval.shape and not isinstance(aval, jax.ref.AbstractRef) for aval in eq.outputs):
             return [Bundle()] * len(eq.outputs)
         kind = next((kind for kind in map(kind_of, eq.outputs + eq.inputs) if kind != "plain"), EVERY_KIND[0])
         found = RULES.get((eq.name, kind))
         if found is None:
-            raise self.unsupported(f"`{eq.name}`" + ("" if kind == "plain" else f" on {kind} arrays"))
+            return self.leave_to_host(eq, operands, "" if kind == "plain" else f"on {kind} arrays")
         if not found.compact:
             operands = [self.stretch(x, aval) for x, aval in zip(operands, eq.inputs, strict=True)]
         results = found.convert(self, eq, *operands)
         return results if isinstance(results, list | tuple) else [results]
+
+    def leave_to_host(self, eq: Equation, operands: Sequence[Item], case: str = "") -> list[Array]:
+        """Emit an equation for the interpreter alone. `case` says which uses of the primitive have no rule."""
+        what = f"`{eq.name}` {case}".rstrip()
+        needs_mesh = not {"axis_name", "axis_index_groups", "mesh"}.isdisjoint(eq.params) or "psum" in eq.name
+        on_arrays = all(isinstance(aval, jax.core.ShapedArray) for aval in eq.inputs + eq.outputs)
+        if needs_mesh or not on_arrays or eq.name.startswith("tilax_"):
+            raise self.unsupported(what)
+        results = tuple(Value(*part) for aval in eq.outputs for part in part_types(aval))
+        function = HostFunction(eq.primitive, eq.params, eq.inputs, eq.outputs)
+        self.emit(ops.HostCall(results, what, tuple(self.flatten(operands, eq.inputs)), function, not eq.is_pure))
+        return assemble(eq.outputs, results)
 
     def unsupported(self, what: str, fix: str = "") -> UnsupportedError:
         return UnsupportedError(
@@ -203,7 +239,14 @@ def _live_equations(jaxpr: Any) -> list[tuple[_jax.Eqn, bool]]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _traced(function: Callable[..., Any], types: tuple[Any, ...], params: tuple[Any, ...]) -> _jax.ClosedJaxpr:
+def _traced(
+    function: Callable[..., Any], types: tuple[Any, ...], params: tuple[Any, ...], partitionable: bool
+) -> _jax.ClosedJaxpr:
     # The user's settings must not change what a rule means. With 64-bit types on, a rule names each dtype it wants.
-    with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+    with (
+        jax.enable_x64(True),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.threefry_partitionable(partitionable),
+    ):
         return _jax.trace(functools.partial(function, **dict(params)), [jax.core.ShapedArray(*t) for t in types])

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from tilax.ir.affine import Affine, Window
-from tilax.ir.ops import Allocate, Block, For, If, Op, While
+from tilax.ir.ops import Allocate, Block, For, HostCall, If, Op, While
 from tilax.ir.values import Buffer, Value
 
 AnyOp = TypeVar("AnyOp", bound=Op)
@@ -17,7 +17,7 @@ def _operand_fields(op: Op) -> tuple[str, ...]:
 
 
 def results(op: Op) -> tuple[Value, ...]:
-    if isinstance(op, For | While | If):
+    if isinstance(op, For | While | If | HostCall):
         return op.results
     result = getattr(op, "result", None)
     return () if result is None else (result,)
@@ -64,7 +64,7 @@ def _mapped(item: Any, change: Callable[[Value], Value]) -> Any:
 
 def with_results(op: AnyOp, new: tuple[Value, ...]) -> AnyOp:
     changes: dict[str, Any] = (
-        {"results": new} if isinstance(op, For | While | If) else {"result": new[0]} if new else {}
+        {"results": new} if isinstance(op, For | While | If | HostCall) else {"result": new[0]} if new else {}
     )
     return replace(op, **changes)
 

@@ -87,6 +87,8 @@ class _Machine:
                 self.atomic(op)
             case ops.Assert():
                 self.check(op)
+            case ops.HostCall():
+                self.values.update(zip(op.results, op.function(*self.all(op.operands)), strict=True))
             case ops.Print():
                 pieces = (piece if isinstance(piece, str) else _format(self.values[piece]) for piece in op.text)
                 print("".join(pieces) + "\n", end="", flush=True)

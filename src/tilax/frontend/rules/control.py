@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jax.extend.core import Literal
+import jax
+from jax import lax
+from jax.extend.core import Literal, jaxpr_as_fun
 
 from tilax import _jax
 from tilax.frontend.converter import EVERY_KIND, Converter, Equation, Item, rule
@@ -30,9 +32,20 @@ def _axis_index(cx: Converter, eq: Equation) -> Value:
     return cx.point.ids[cx.point.names.index(name)]
 
 
-@rule("jit remat2 closed_call custom_jvp_call custom_vjp_call", kinds=EVERY_KIND, compact=True)
+@rule("jit remat2 call closed_call eval_jaxpr composite", kinds=EVERY_KIND, compact=True)
+@rule("custom_jvp_call custom_vjp_call custom_vmap_call custom_partitioning", kinds=EVERY_KIND, compact=True)
 def _call(cx: Converter, eq: Equation, *operands: Item) -> list[Item]:
-    return cx.inline(eq.params["jaxpr" if "jaxpr" in eq.params else "call_jaxpr"], operands)
+    return cx.inline(next(eq.params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in eq.params), operands)
+
+
+@rule("platform_index")
+def _platform_index(cx: Converter, eq: Equation) -> Value:
+    """One kernel serves every device, so it takes the default branch, or else the CPU's."""
+    platforms = eq.params["platforms"]
+    usable = [n for n, names in enumerate(platforms) if names is None or "cpu" in names]
+    if not usable:
+        raise cx.unsupported("`platform_dependent` without a default", "Give it a `default` branch.")
+    return cx.constant(usable[-1], eq.output.dtype)
 
 
 @rule("cond", kinds=EVERY_KIND, compact=True)
@@ -48,6 +61,8 @@ def _cond(cx: Converter, eq: Equation, index: Value, *operands: Item) -> list[Ar
         middle = (first + last) // 2
         return cx.branch(cx.apply("le", index, middle), lambda: choose(first, middle), lambda: choose(middle + 1, last))
 
+    if (known := cx.known(index)) is not None:
+        return assemble(eq.outputs, run(known if 0 <= known < len(branches) else -1))
     # `lax.cond` turns its predicate into an index, and `lax.switch` has clamped its own.
     source = cx.definitions.get(index)
     predicate = source.operands[0] if isinstance(source, ops.Elementwise) and source.function == "convert" else index
@@ -62,7 +77,7 @@ def _while(cx: Converter, eq: Equation, *operands: Item) -> list[Array]:
     split, end = eq.params["cond_nconsts"], eq.params["cond_nconsts"] + eq.params["body_nconsts"]
     test_constants, body_constants, inits = operands[:split], operands[split:end], list(operands[end:])
     if test.out_avals[0].shape:
-        raise cx.unsupported("A while_loop whose condition is batched by vmap", "Loop while jnp.any of it holds.")
+        return cx.expand(_while_any, eq.inputs, operands, test=test, body=body, split=split, end=end)
 
     def advance(carried: Sequence[Array]) -> list[Array]:
         return cx.inline(body, [*body_constants, *carried])
@@ -91,6 +106,22 @@ def _while(cx: Converter, eq: Equation, *operands: Item) -> list[Array]:
 
     (runs,) = cx.inline(test, [*test_constants, *inits])
     return assemble(eq.outputs, cx.loop_while(runs, step, cx.flatten(inits, eq.outputs)))
+
+
+def _while_any(*operands: jax.Array, test: Any, body: Any, split: int, end: int) -> list[jax.Array]:
+    """A loop under `vmap`: each batch element keeps its values once its own test fails."""
+
+    def runs(carried: list[jax.Array]) -> jax.Array:
+        return jaxpr_as_fun(test)(*operands[:split], *carried)[0]
+
+    def step(carried: list[jax.Array]) -> list[jax.Array]:
+        mask, results = runs(carried), jaxpr_as_fun(body)(*operands[split:end], *carried)
+        return [
+            lax.select(lax.broadcast_in_dim(mask, old.shape, range(mask.ndim)), new, old)
+            for new, old in zip(results, carried, strict=True)
+        ]
+
+    return lax.while_loop(lambda carried: runs(carried).any(), step, list(operands[end:]))
 
 
 def _counted(closed_test: _jax.ClosedJaxpr, closed_body: _jax.ClosedJaxpr) -> tuple[int, Any] | None:

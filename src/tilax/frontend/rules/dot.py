@@ -4,9 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax import lax
 
-from tilax.frontend.converter import Converter, Equation, rule
+from tilax.frontend.converter import Converter, Equation, Item, rule
 from tilax.frontend.values import Array
 from tilax.ir import DType, Value, dtypes, ops
 
@@ -30,6 +32,48 @@ def _dot_general(cx: Converter, eq: Equation, lhs: Value, rhs: Value) -> Value:
 @rule("dot_general", kinds=["empty"])
 def _sum_of_nothing(cx: Converter, eq: Equation, lhs: Array, rhs: Array) -> Value:
     return cx.constant(0, eq.output.dtype)
+
+
+@rule("ragged_dot_general")
+def _ragged_dot(cx: Converter, eq: Equation, *operands: Value) -> list[Item]:
+    if eq.inputs[2].ndim > 1 or eq.params["group_offset"] is not None:
+        return cx.leave_to_host(eq, operands, "with batched group sizes or an offset")
+    return cx.expand(_dot_by_groups, eq.inputs, operands, dtype=eq.output.dtype, **eq.params)
+
+
+def _dot_by_groups(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, *, dtype: DType, **params: Any) -> jax.Array:
+    """One whole dot for each group, masked to the group's span of the ragged axis."""
+    numbers = params["ragged_dot_dimension_numbers"]
+    (ragged,), (summed, batch) = numbers.lhs_ragged_dimensions, numbers.dot_dimension_numbers
+    ends = jnp.cumsum(sizes, dtype=sizes.dtype)
+
+    def within(group: jax.Array, x: jax.Array, axis: int) -> jax.Array:
+        position = lax.broadcasted_iota(sizes.dtype, x.shape, axis)
+        return (ends[group] - sizes[group] <= position) & (position < ends[group])
+
+    def dot(x: jax.Array, y: jax.Array) -> jax.Array:
+        return lax.dot_general(x, y, (summed, batch), params["precision"], dtype)
+
+    if ragged in batch[0]:
+        return dot(lhs, rhs)
+    if ragged in summed[0]:
+        partner = summed[1][summed[0].index(ragged)]
+        return lax.map(
+            lambda g: dot(jnp.where(within(g, lhs, ragged), lhs, 0), jnp.where(within(g, rhs, partner), rhs, 0)),
+            lax.iota(dtypes.INT32, len(sizes)),
+        )
+    (grouped,) = numbers.rhs_group_dimensions
+    lhs_free = [axis for axis in range(lhs.ndim) if axis not in (*batch[0], *summed[0])]
+    rhs_free = [axis for axis in range(rhs.ndim) if axis not in (*batch[1], *summed[1])]
+
+    def product(group: Any) -> jax.Array:
+        matrix = lax.dynamic_slice_in_dim(rhs, group, 1, grouped)
+        return dot(lhs, matrix).squeeze(len(batch[0]) + len(lhs_free) + rhs_free.index(grouped))
+
+    def step(group: jax.Array, result: jax.Array) -> jax.Array:
+        return jnp.where(within(group, result, len(batch[0]) + lhs_free.index(ragged)), product(group), result)
+
+    return lax.fori_loop(0, len(sizes), step, jnp.zeros_like(product(0)))
 
 
 def _as_matrices(cx: Converter, x: Value, batch: Sequence[int], rows: Sequence[int], columns: Sequence[int]) -> Value:

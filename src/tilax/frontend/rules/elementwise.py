@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from tilax.frontend.converter import EVERY_KIND, Converter, Equation, Item, expansion, rule
+from tilax.frontend.values import assemble, part_types
 from tilax.ir import Value, dtypes
 
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
@@ -91,6 +92,21 @@ def _round_half_away(x: jax.Array) -> jax.Array:
     return jnp.where(abs(x - even) == 0.5, x + 0.5 * jnp.sign(x), even)
 
 
+@expansion("fmuladd")
+def _multiply_add(a: jax.Array, b: jax.Array, c: jax.Array, **_: Any) -> jax.Array:
+    wide = dtypes.widened(a.dtype)
+    return (a.astype(wide) * b.astype(wide) + c.astype(wide)).astype(a.dtype)
+
+
+@expansion("polynomial")
+def _polynomial(x: jax.Array, *coefficients: jax.Array, **_: Any) -> jax.Array:
+    wide = dtypes.widened(x.dtype)
+    total = coefficients[-1].astype(wide) + jnp.zeros(x.shape, wide)
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x.astype(wide) + coefficient.astype(wide)
+    return total.astype(x.dtype)
+
+
 @expansion("clamp")
 def _clamp(lowest: jax.Array, x: jax.Array, highest: jax.Array, **_: Any) -> jax.Array:
     return lax.min(lax.max(x, lowest), highest)
@@ -158,6 +174,17 @@ def _bitcast_to_other_width(x: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
 
 
 @rule("copy stop_gradient name optimization_barrier", kinds=EVERY_KIND, compact=True)
-@rule("pvary reshard sharding_constraint", kinds=EVERY_KIND, compact=True)
+@rule("pvary reshard sharding_constraint layout_constraint relayout", kinds=EVERY_KIND, compact=True)
+@rule("device_put random_clone stage dce_sink", kinds=EVERY_KIND, compact=True)
 def _identity(cx: Converter, eq: Equation, *operands: Item) -> tuple[Item, ...]:
     return operands
+
+
+@rule("tie", kinds=EVERY_KIND, compact=True)
+def _tie(cx: Converter, eq: Equation, first: Item, second: Item) -> Item:
+    return second
+
+
+@rule("empty empty2 zeros_like", kinds=EVERY_KIND, compact=True)
+def _zeros(cx: Converter, eq: Equation, *_: Item) -> Item:
+    return assemble(eq.outputs, (cx.full(shape, 0, dtype) for shape, dtype in part_types(eq.output)))

@@ -1,11 +1,14 @@
 """Reductions and cumulative operations."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from tilax import _jax
 from tilax.frontend.converter import Converter, Equation, expansion, rule
 from tilax.frontend.values import Bundle
 from tilax.ir import DType, Value, dtypes, functions
@@ -53,3 +56,43 @@ def _first_position(x: jax.Array, extreme: jax.Array, axis: int, dtype: Any) -> 
     """If there is a NaN, it is the extreme."""
     positions = lax.broadcasted_iota(dtype, x.shape, axis)
     return jnp.min(jnp.where((x == extreme) | jnp.isnan(x), positions, x.shape[axis] - 1), axis)
+
+
+@expansion("cumlogsumexp")
+def _cumulative_logsumexp(x: jax.Array, *, axis: int, reverse: bool, **_: Any) -> jax.Array:
+    total = x.astype(dtypes.widened(x.dtype))
+    for distance in (2**n for n in range((x.shape[axis] - 1).bit_length())):
+        shift = (-distance, distance, 0) if reverse else (distance, -distance, 0)
+        config = [shift if k == axis else (0, 0, 0) for k in range(x.ndim)]
+        total = jnp.logaddexp(total, lax.pad(total, jnp.array(-jnp.inf, total.dtype), config))
+    return total.astype(x.dtype)
+
+
+def map_elements(*arrays: jax.Array, jaxpr: Any) -> list[jax.Array]:
+    """Apply a jaxpr of scalars to each element of arrays of one shape."""
+
+    def function(*scalars: jax.Array) -> list[jax.Array]:
+        return jax.core.eval_jaxpr(*_jax.open_jaxpr(jaxpr), *scalars)
+
+    for _ in arrays[0].shape:
+        function = jax.vmap(function)
+    return function(*arrays)
+
+
+@expansion("reduce", kinds=["plain", "empty", "complex"])
+def reduce_with(*operands: jax.Array, jaxpr: Any, dimensions: Sequence[int], **_: Any) -> list[jax.Array]:
+    """The operands are the arrays, then their initial values. Neighbours combine in rounds, keeping their order."""
+    arrays, inits = operands[: len(operands) // 2], operands[len(operands) // 2 :]
+    shape = arrays[0].shape
+    kept = [axis for axis in range(len(shape)) if axis not in dimensions]
+    n, result_shape = math.prod(shape[axis] for axis in dimensions), [shape[axis] for axis in kept]
+    starts = [jnp.broadcast_to(init, result_shape) for init in inits]
+    if n == 0:
+        return starts
+    rows = [x.transpose(*kept, *sorted(dimensions)).reshape(*result_shape, n) for x in arrays]
+    while n > 1:
+        sides = [lax.slice_in_dim(x, first, n - n % 2, 2, x.ndim - 1) for first in (0, 1) for x in rows]
+        pairs = zip(map_elements(*sides, jaxpr=jaxpr), rows, strict=True)
+        rows = [jnp.concatenate([paired, x[..., n - n % 2 :]], -1) for paired, x in pairs]
+        n -= n // 2
+    return map_elements(*starts, *(x[..., 0] for x in rows), jaxpr=jaxpr)

@@ -67,7 +67,7 @@ def _reverse(cx: Converter, eq: Equation, x: Value) -> Value:
     return _select(cx, x, shape, [shape[k] - 1 - i if k in axes else i for k, i in enumerate(lanes(shape))])
 
 
-def _clamped(cx: Converter, start: Value, last: int) -> Affine:
+def clamped(cx: Converter, start: Value, last: int) -> Affine:
     """XLA moves a dynamic window back into its array."""
     if (known := 0 if last == 0 else cx.known(start)) is not None:
         return Affine.of(min(max(known, 0), last))
@@ -79,7 +79,7 @@ def _clamped(cx: Converter, start: Value, last: int) -> Affine:
 def _dynamic_slice(cx: Converter, eq: Equation, x: Value, *starts: Value) -> Value:
     shape = eq.output.shape
     steps = zip(lanes(shape), starts, eq.inputs[0].shape, shape, strict=True)
-    return _select(cx, x, shape, [position + _clamped(cx, start, size - n) for position, start, size, n in steps])
+    return _select(cx, x, shape, [position + clamped(cx, start, size - n) for position, start, size, n in steps])
 
 
 def _overlay(cx: Converter, x: Value, starts: Sequence[Affine], shape: Shape, background: Value) -> Value:
@@ -98,7 +98,7 @@ def _overlay(cx: Converter, x: Value, starts: Sequence[Affine], shape: Shape, ba
 def _dynamic_update_slice(cx: Converter, eq: Equation, x: Value, update: Array, *starts: Value) -> Value:
     if isinstance(update, Bundle):
         return x
-    places = [_clamped(cx, start, size - n) for start, size, n in zip(starts, x.shape, update.shape, strict=True)]
+    places = [clamped(cx, start, size - n) for start, size, n in zip(starts, x.shape, update.shape, strict=True)]
     return _overlay(cx, update, places, x.shape, x)
 
 
@@ -129,7 +129,7 @@ def _split(x: jax.Array, *, sizes: Sequence[int], axis: int, **_: Any) -> list[j
     return [lax.slice_in_dim(x, start, end, axis=axis) for start, end in itertools.pairwise(ends)]
 
 
-@expansion("stack")
+@expansion("stack", kinds=["plain", "empty"])
 def _stack(*arrays: jax.Array, axis: int, **_: Any) -> jax.Array:
     return lax.concatenate([jnp.expand_dims(x, axis) for x in arrays], axis)
 

@@ -1,0 +1,89 @@
+"""Sorting networks, and the largest elements."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from tilax.frontend.converter import Converter, Equation, Item, expansion, rule
+from tilax.frontend.rules.bits import total_order
+from tilax.ir import Value, dtypes
+
+_MAX_PICKED = 8  # Up to here, picking maxima one by one beats a sort.
+
+
+def _ranking(keys: Sequence[jax.Array], axis: int) -> jax.Array:
+    """The positions that put integer keys in lexicographic order, ties in their own.
+
+    It is a bitonic network whose comparators all point one way, so it needs no padding to a power of two.
+    """
+    shape = keys[0].shape
+    n, place = shape[axis], lax.iota(np.int32, shape[axis])
+
+    def exchange(columns: list[jax.Array], flipped_bits: jax.Array) -> list[jax.Array]:
+        partner = jnp.where(place ^ flipped_bits < n, place ^ flipped_bits, place)
+        others = [jnp.take(x, partner, axis, mode="clip") for x in columns]
+        is_less = others[-1] < columns[-1]
+        for theirs, own in zip(others[-2::-1], columns[-2::-1], strict=True):
+            is_less = (theirs < own) | ((theirs == own) & is_less)
+        swaps = is_less == lax.broadcast_in_dim(place < partner, shape, [axis])
+        return [lax.select(swaps, theirs, own) for theirs, own in zip(others, columns, strict=True)]
+
+    def merge(level: jax.Array, columns: list[jax.Array]) -> list[jax.Array]:
+        def step(k: jax.Array, columns: list[jax.Array]) -> list[jax.Array]:
+            return exchange(columns, jnp.where(k == 0, (2 << level) - 1, 1 << (level - k)).astype(np.int32))
+
+        return lax.fori_loop(np.int32(0), level + 1, step, columns)
+
+    columns = [*keys, lax.broadcasted_iota(np.int32, shape, axis)]
+    return lax.fori_loop(np.int32(0), np.int32((n - 1).bit_length()), merge, columns)[-1]
+
+
+def _sort_keys(x: jax.Array) -> list[jax.Array]:
+    """Zeros are equal, and every NaN comes last."""
+    if x.dtype.kind == "c":
+        return _sort_keys(x.real) + _sort_keys(x.imag)
+    if dtypes.is_float(x.dtype):
+        x = x.astype(dtypes.widened(x.dtype))
+        x = jnp.where(jnp.isnan(x), jnp.nan, jnp.where(x == 0, 0, x))
+    return [total_order(x)]
+
+
+@expansion("sort", kinds=["plain", "complex", "key"])
+def _sort(*arrays: jax.Array, dimension: int, num_keys: int, **_: Any) -> list[jax.Array]:
+    order = _ranking([key for x in arrays[:num_keys] for key in _sort_keys(x)], dimension)
+    return [jnp.take_along_axis(x, order.astype(np.uint32), dimension, mode="clip") for x in arrays]
+
+
+def _first(x: jax.Array, key: jax.Array, count: int, axis: int) -> tuple[jax.Array, jax.Array]:
+    """The `count` elements with the least keys, and their positions."""
+    axis %= x.ndim
+    if count > _MAX_PICKED:
+        order = lax.slice_in_dim(_ranking([key], axis), 0, count, axis=axis)
+    else:
+        place, is_free, picked = lax.broadcasted_iota(np.int32, x.shape, axis), jnp.ones(x.shape, bool), []
+        for _ in range(count):
+            least = jnp.where(is_free, key, dtypes.limits(key.dtype)[1]).min(axis, keepdims=True)
+            picked.append(jnp.where(is_free & (key == least), place, x.shape[axis]).min(axis, keepdims=True))
+            is_free &= place != picked[-1]
+        order = lax.concatenate(picked, axis)
+    return jnp.take_along_axis(x, order.astype(np.uint32), axis, mode="clip"), order
+
+
+@expansion("top_k")
+def _top_k(x: jax.Array, *, k: int, axis: int, **_: Any) -> tuple[jax.Array, jax.Array]:
+    return _first(x, ~total_order(x), k, axis)
+
+
+@rule("approx_top_k")
+def _approximate_top_k(cx: Converter, eq: Equation, x: Value) -> list[Item]:
+    """The answer is exact."""
+    axis, pick = eq.params["reduction_dimension"], _top_k if eq.params["is_max_k"] else _bottom_k
+    return cx.expand(pick, eq.inputs, [x], k=eq.output.shape[axis], axis=axis)
+
+
+def _bottom_k(x: jax.Array, *, k: int, axis: int) -> tuple[jax.Array, jax.Array]:
+    return _first(x, total_order(x), k, axis)
