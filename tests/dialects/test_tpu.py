@@ -1,5 +1,7 @@
 """The TPU dialect's array operations, random numbers, queries and refusals."""
 
+import importlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -120,7 +122,8 @@ def test_the_generator_lasts_across_the_grid_and_equal_seeds_give_equal_streams(
     assert len(np.unique(each)) == each[:3].size
     assert_all_equal([each[0], each[3]], [once[0], once[0]])
     # The stream is the same everywhere: draw n is that of the seeds, and then n, folded into a key of zeros.
-    key = jax.random.wrap_key_data(np.zeros((1, 2), np.uint32), impl=pltpu.to_pallas_key(jax.random.key(0)).dtype._impl)
+    kind = jax.random.key_impl(pltpu.to_pallas_key(jax.random.key(0)))
+    key = jax.random.wrap_key_data(np.zeros((1, 2), np.uint32), impl=kind)
     for word in (3, 0, 5):
         key = jax.random.fold_in(key, word)
     np.testing.assert_array_equal(once[2, 1].view(np.uint32), jax.random.bits(key, (5, 9), np.uint32))
@@ -220,3 +223,10 @@ def test_interpret_mode_selects_the_interpreter(backend):
     finally:
         pltpu.set_tpu_interpret_mode(None)
     assert is_compiled()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("dialect", ["tpu", "triton"])
+def test_every_name_of_the_installed_pallas_exists(dialect):
+    theirs = importlib.import_module(f"jax.experimental.pallas.{dialect}")
+    assert {name for name in dir(theirs) if name[0] != "_"} - set(getattr(pl, dialect).__all__) == set()

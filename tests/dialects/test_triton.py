@@ -136,3 +136,13 @@ def test_gpu_queries():
         device = jax.sharding.AbstractDevice("NVIDIA A100-SXM4-80GB", None, "cuda")
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
             assert plgpu.get_gpu_info() == infos["A100"]
+
+
+def test_atomics_in_an_edge_block_and_under_vmap_stay_in_their_array(backend):
+    def kernel(x_ref, _, total_ref, old_ref):
+        old_ref[...] = plgpu.atomic_add(total_ref, ..., x_ref[...])
+
+    x, spec = np.arange(14, dtype=np.float32).reshape(2, 7), pl.BlockSpec((4,), lambda i, _: i)
+    specs = {"in_specs": [spec] * 2, "out_specs": [spec] * 2}
+    call = pl.pallas_call(kernel, (x[0], x[0]), grid=(2, 3), input_output_aliases={1: 0}, **specs)
+    np.testing.assert_array_equal(jax.vmap(call)(x, x), [4 * x, 3 * x])
