@@ -38,9 +38,11 @@ int main(void) {
     buffers[count] = malloc(sizes[count] = size);
     if (size && !fread(buffers[count], size, 1, stdin)) abort();
   }
-  static char *scratch;
+  char *scratch = arena(tx_kernel.main_bytes);
   tx_call call = {buffers, parallel, fail, print};
-  if (tx_kernel.main(&call, scratch = arena(tx_kernel.main_bytes))) return 3;
+  int failed = tx_kernel.main(&call, scratch);
+  free(scratch);
+  if (failed) return 3;
   for (int n = 0; n < count; n++) fwrite(buffers[n], sizes[n], 1, stdout);
   return 0;
 }

@@ -6,7 +6,7 @@ from cpu.standalone import Machine, build
 
 from tilax.backends import cpu
 from tilax.backends.cpu import arena, statements
-from tilax.backends.cpu.fuse import fuse
+from tilax.backends.cpu.fuse import fuse_rows
 from tilax.backends.cpu.lower import lower
 from tilax.backends.interpreter import interpret
 from tilax.errors import LimitError
@@ -26,7 +26,7 @@ def numbers(*shape, seed=0):
 
 
 def lowered(kernel):
-    return fuse(lower(kernel.body, cpu.native()))
+    return fuse_rows(lower(kernel.body, cpu.native()))
 
 
 def scratch_bytes(kernel):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from tilax import passes
 from tilax.backends.compiled import Compiled
 from tilax.backends.cpu.c_program import prelude, print_program
-from tilax.backends.cpu.fuse import fuse
+from tilax.backends.cpu.fuse import fuse_rows
 from tilax.backends.cpu.isa import Isa, native
 from tilax.backends.cpu.lower import lower
 from tilax.ir import Kernel
@@ -26,7 +26,7 @@ _TASKS_PER_THREAD = 4  # More than one, so that threads which start late or run 
 
 def generate(kernel: Kernel, isa: Isa) -> str:
     """The C for `kernel` as it stands, which follows `prelude(isa)`."""
-    return print_program(replace(kernel, body=fuse(lower(kernel.body, isa))), isa)
+    return print_program(replace(kernel, body=fuse_rows(lower(kernel.body, isa))), isa)
 
 
 def optimize(kernel: Kernel, threads: int, without: Collection[str] = ()) -> Kernel:

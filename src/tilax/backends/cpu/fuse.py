@@ -14,7 +14,7 @@ _MOST_PASSED = 64  # Keeps the search linear.
 _LONGEST_NEST = 400
 
 
-def fuse(body: Block) -> Block:
+def fuse_rows(body: Block) -> Block:
     return _Fuser(body).block(body)
 
 
