@@ -6,7 +6,6 @@ import functools
 import jax
 import jax.numpy as jnp
 import pytest
-import triton
 
 import tilax as pl
 from tilax import tpu as pltpu
@@ -108,8 +107,7 @@ def test_hopper_code_has_wgmma_and_tma(form, n):
     assert_clean_loop(result)
     ptx = result.binaries[0].ptx
     assert "wgmma.mma_async" in ptx and "cp.async.bulk.tensor" in ptx
-    # With Triton 3.6 the activation spills at the widest tile, so that form takes the next one.
-    assert "m64n256k16" in ptx or (form == "bias and activation" and triton.__version__.startswith("3.6."))
+    assert "m64n256k16" in ptx and result.tiling.num_stages == 4
     assert sum(spelling.startswith("tensordesc") for spelling in result.module.functions[0].signature) == 3
 
 

@@ -9,7 +9,7 @@ import pytest
 from tilax.backends import cuda
 from tilax.backends.cuda.lower import lower
 from tilax.backends.interpreter import interpret
-from tilax.errors import BoundsError, LimitError, Location
+from tilax.errors import BoundsError, KernelError, LimitError, Location
 from tilax.ir import Affine, Buffer, Order, Window, dtypes, lane, ops
 from tilax.ir.dtypes import FLOAT32, INT32
 
@@ -258,6 +258,28 @@ def test_prints_read_as_the_interpreters_do(check, capsys):
     check(body, GRID, compiles=True)
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) == 4 and lines[:2] == lines[2:]
+
+
+def test_a_program_that_fails_while_it_holds_a_lock_does_not_hang_the_others(kernel_of):
+    def body(b, lock, x):
+        word, (free, held) = Window((), (Affine(),)), (b.constant(n, INT32) for n in (0, 1))
+
+        def program(i):
+            b.loop_while(
+                b.constant(True, dtypes.BOOL), lambda: [b.apply("ne", b.atomic("cas", lock, word, held, free), 0)]
+            )
+            b.emit(ops.Assert(b.apply("ne", i, 1), None, "Unlucky.", kind="check"))
+            b.store(x, row(i), b.constant(0, FLOAT32))
+            b.atomic("xchg", lock, word, free)
+
+        each(b, 4, program)
+        return [lock, x]
+
+    inputs = [np.zeros(1, np.int32), GRID]
+    kernel = kernel_of(body, inputs)
+    assert cuda.compile_kernel(kernel, 80, checks=True).source.count("exit;") == 2
+    with pytest.raises(KernelError, match="Unlucky"):
+        cuda.simulate(kernel, checks=True)(inputs)
 
 
 def test_a_failed_check_reports_its_first_lane(kernel_of):

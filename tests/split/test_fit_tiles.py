@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from split.kernels import F32, I32, assert_same_results, attention, build, find, largest_tile, matmul, trips
+from tilax.analysis.recompute import Dataflow
 from tilax.backends.interpreter import interpret
 from tilax.errors import KernelError
 from tilax.ir import Affine, Order, Window, lane, ops
@@ -158,6 +159,31 @@ def test_a_long_chain_of_stages_grows_linearly():
         return len(find(fit(unary(body, (128,)), 64), ops.Op))
 
     assert chain(80) < 2.3 * chain(40)
+
+
+@pytest.mark.parametrize(
+    "link",
+    [
+        lambda b, x, n: b.cumulative("add", x, n % 2),
+        lambda b, x, n: b.dot(x, x, I32),
+        lambda b, x, n: b.apply("add", x, b.cumulative("add", x, n % 2)),
+    ],
+    ids=["scans", "dots", "residual scans"],
+)
+def test_a_longer_chain_takes_no_more_rounds_of_planning(link, monkeypatch):
+    def rounds(length):
+        def body(b, x, out):
+            tile = b.load(x)
+            for n in range(length):
+                tile = link(b, tile, n)
+            b.store(out, None, tile)
+
+        flows = []
+        monkeypatch.setattr("tilax.passes.fit_tiles.Dataflow", lambda block: flows.append(block) or Dataflow(block))
+        fit(unary(body, (16, 16)), 64)
+        return len(flows)
+
+    assert rounds(60) == rounds(30)
 
 
 @pytest.mark.parametrize("tile", [64, 512])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from split.kernels import BF16, F32, assert_same_results, attention, block, build, find, largest_tile, matmul, trips
+from tilax.backends.cuda.epilogues import halve_epilogues
 from tilax.backends.cuda.tiling import tilings
 from tilax.backends.interpreter import interpret
 from tilax.ir import Order, dtypes, ops
@@ -44,6 +45,14 @@ def test_every_choice_computes_the_same():
     kernel = matmul(300, 500, 520, dtype=F32, transposed=True, epilogue=True)
     for tiling in tilings(kernel, GPU, 90):
         assert_same_results(kernel, tiling.kernel)
+
+
+@pytest.mark.parametrize("n", [256, 200])
+def test_an_epilogue_in_halves_computes_the_same(n):
+    kernel = matmul(30, 16, n, (32, 256, 16), F32, epilogue=True)
+    halved = halve_epilogues(kernel, 32 * 256)
+    assert [store.window.shape for store in find(halved, ops.Store)] == [(32, 128)] * 2
+    assert_same_results(kernel, halved)
 
 
 def test_a_small_grid_is_cut_to_fill_the_device():

@@ -17,6 +17,7 @@ from tilax.backends.cuda.tiling import Tiling, tilings
 from tilax.errors import LimitError, SetupError
 from tilax.ir import Buffer, Kernel
 from tilax.ir.numerics import Array
+from tilax.ir.verifier import refuse_assembly
 from tilax.passes import optimize
 from tilax.passes.target import Target
 from tilax.runtime import cuda as runtime
@@ -62,6 +63,7 @@ def compile_kernel(kernel: Kernel, capability: int, *, checks: bool = False) -> 
 
 def simulate(kernel: Kernel, *, checks: bool = False, capability: int = 90) -> Callable[[Sequence[Array]], list[Array]]:
     """A function from inputs to outputs, which runs the source of the preferred tiling in Triton's interpreter."""
+    refuse_assembly(kernel)
     _require_triton()
     from tilax.backends.cuda import simulator
 

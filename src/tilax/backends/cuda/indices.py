@@ -3,15 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from tilax.analysis.inequalities import Range
 from tilax.backends.cuda.dialect import rewrite
-from tilax.backends.cuda.ranges import Ranges, Span, fits
+from tilax.backends.cuda.ranges import Ranges, fits
 from tilax.ir import Affine, Atom, Block, Builder, Lane, Op, Shape, Value, dtypes, ops, traverse
 from tilax.ir.dtypes import INT32, INT64
 
 _NARROWABLE = frozenset({"add", "sub", "mul", "div", "rem", "min", "max", "and", "eq", "ne", "lt", "le"})
 
 
-def narrow_indices(block: Block, known: Mapping[Value, Span]) -> Block:
+def narrow_indices(block: Block, known: Mapping[Value, Range]) -> Block:
     """Count and compute in 32 bits wherever the operands and the result are proven to fit."""
     ranges = Ranges(block, known)
     short: dict[Value, Value] = {}
@@ -66,7 +67,7 @@ def narrow_indices(block: Block, known: Mapping[Value, Span]) -> Block:
     return visit(block)
 
 
-def clamp_guards(block: Block, known: Mapping[Value, Span]) -> Block:
+def clamp_guards(block: Block, known: Mapping[Value, Range]) -> Block:
     """Keep guards from overflowing 64 bits, so that a wild index cannot wrap into range.
 
     An atom is clamped only far beyond the size of any memory, where the guard's sign is already settled.

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from tilax.analysis.inequalities import Range
 from tilax.backends.cuda import accesses, launches, scratch
 from tilax.backends.cuda.barriers import insert_barriers, synchronises
 from tilax.backends.cuda.descriptors import use_descriptors
@@ -14,7 +15,7 @@ from tilax.backends.cuda.movement import legalize_movement
 from tilax.backends.cuda.numbers import legalize_numbers
 from tilax.backends.cuda.padding import mask_padding
 from tilax.backends.cuda.printer import Frame, print_function
-from tilax.backends.cuda.ranges import Ranges, Span
+from tilax.backends.cuda.ranges import Ranges
 from tilax.backends.cuda.reports import log_reports
 from tilax.errors import LimitError
 from tilax.ir import Block, Buffer, Kernel, Value, dtypes, ops, traverse
@@ -72,7 +73,7 @@ def _bytes_of(buffer: Buffer) -> Buffer:
     return replace(buffer, shape=(-(-buffer.size * dtypes.bits(buffer.dtype) // 8),), dtype=dtypes.UINT8)
 
 
-def _legalize_tiles(body: Block, capability: int, packed: dict[Buffer, Buffer], known: dict[Value, Span]) -> Block:
+def _legalize_tiles(body: Block, capability: int, packed: dict[Buffer, Buffer], known: dict[Value, Range]) -> Block:
     body = clamp_guards(scratch.zero_scratch(body), known)
     body = legalize_dots(body, capability)
     body = accesses.legalize_atomics(accesses.order_lanes(body), capability)
@@ -100,7 +101,7 @@ def _check_depth(block: Block, depth: int = 0) -> None:
             _check_depth(inner, inner_depth)
 
 
-def _count_programs(body: Block, scratch_bytes: int, known: dict[Value, Span]) -> int:
+def _count_programs(body: Block, scratch_bytes: int, known: dict[Value, Range]) -> int:
     iterations = launches.programs_loop(body).upper
     if iterations.is_constant and not scratch_bytes and 0 < iterations.constant <= _MOST_PROGRAMS:
         return iterations.constant

@@ -10,8 +10,9 @@ from collections.abc import Mapping
 import ml_dtypes
 import numpy as np
 
+from tilax.analysis.inequalities import Range
 from tilax.backends.cuda.dialect import rewrite
-from tilax.backends.cuda.ranges import Ranges, Span, fits
+from tilax.backends.cuda.ranges import Ranges, fits
 from tilax.ir import Block, Builder, DType, Op, Value, dtypes, numerics, ops, traverse
 from tilax.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, UINT8
 
@@ -36,7 +37,7 @@ def _is_small_float(dtype: DType) -> bool:
     return dtypes.is_float(dtype) and dtype.itemsize == 1
 
 
-def legalize_numbers(block: Block, capability: int, known: Mapping[Value, Span]) -> Block:
+def legalize_numbers(block: Block, capability: int, known: Mapping[Value, Range]) -> Block:
     ranges = Ranges(block, known)
     spans = {op.result: ranges.of(op.operands[-1]) for op in _on_integers(block)}
 
@@ -88,7 +89,7 @@ def _divide(b: Builder, function: str, x: Value, y: Value) -> Value:
     return b.select(by_zero, x if function == "rem" else ones, result)
 
 
-def _shift(b: Builder, function: str, x: Value, count: Value, counts: Span) -> Value:
+def _shift(b: Builder, function: str, x: Value, count: Value, counts: Range) -> Value:
     width = dtypes.bits(x.dtype)
     unsigned = dtypes.integer(width, signed=False)
     work = x.dtype if function == "shl" else dtypes.integer(width, signed=function == "sar")
@@ -100,7 +101,7 @@ def _shift(b: Builder, function: str, x: Value, count: Value, counts: Span) -> V
     return b.select(b.apply("lt", b.bitcast(count, unsigned), width), shifted, b.constant(0, x.dtype))
 
 
-def _convert(b: Builder, x: Value, dtype: DType, capability: int, span: Span | None) -> Value:
+def _convert(b: Builder, x: Value, dtype: DType, capability: int, span: Range | None) -> Value:
     if _is_small_float(x.dtype):
         x = b.convert(x, FLOAT32) if is_native(x.dtype, capability) else _decode(b, x)
     if dtypes.is_float(x.dtype):

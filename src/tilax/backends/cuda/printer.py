@@ -233,6 +233,11 @@ class _Printer:
                 return self.combine(op)
             case ops.Dot():
                 return self.dot(op)
+            case ops.Assembly():
+                types = "".join(f"{self.type(dtype)}," for dtype in op.output_types)
+                arguments = [ascii(op.code), ascii(op.constraints), f"[{self.listed(op.operands)}]", f"({types})"]
+                text = f"tl.inline_asm_elementwise({', '.join(arguments)}, True, {op.pack})[{op.output}]"
+                return text if op.operands else _stretched(text, (), op.result.shape)
             case ops.Load():
                 arguments = [self.address(op)]
                 if not op.window.is_total:

@@ -1,7 +1,8 @@
 """Prints and failed asserts become records in a log, which the host reads once the launch is over."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tilax.backends.cuda.barriers import synchronises
 from tilax.backends.cuda.dialect import Stop, fold, position, rewrite, to_word
 from tilax.errors import report
 from tilax.ir import Affine, Block, Buffer, Builder, Op, Value, Window, broadcast_shapes, dtypes, ops, traverse
@@ -21,6 +22,8 @@ def log_reports(block: Block) -> tuple[Block, Log | None]:
         return block, None
     prints = any(isinstance(op, ops.Print) for op in reports)
     buffer = Buffer("log", (cuda_log.RECORDS + prints * cuda_log.RECORD_WORDS,), dtypes.UINT64)
+    if any(isinstance(op, ops.Assert) for op in reports):
+        block = _abandon_waits(block, buffer)
     sites: list[Site] = []
 
     def rule(b: Builder, op: Op) -> tuple[Value, ...] | None:
@@ -36,6 +39,26 @@ def log_reports(block: Block) -> tuple[Block, Log | None]:
         return ()
 
     return rewrite(block, rule), Log(buffer, tuple(sites))
+
+
+def _abandon_waits(block: Block, log: Buffer) -> Block:
+    """A program that has failed will never release its lock or set its flag, so those that wait must stop too."""
+
+    def rule(b: Builder, op: Op) -> tuple[Value, ...] | None:
+        if not isinstance(op, ops.While) or not synchronises(op.body):
+            return None
+
+        def body(*_: Value) -> tuple[Value, ...]:
+            # An atomic, unlike a load, gives every thread of the program the same answer.
+            has_failed = b.apply("ne", _add(b, log, cuda_log.FAULTS, 0), 0)
+            b.branch(has_failed, lambda: b.emit(Stop("another program failed")))
+            b.ops += op.body.ops
+            return op.body.yields
+
+        b.emit(replace(op, body=b.block(op.body.params, body)))
+        return ()
+
+    return rewrite(block, rule)
 
 
 def _pieces(text: ops.Text, *, whole: bool) -> tuple[str | Field, ...]:

@@ -11,6 +11,7 @@ from functools import partial
 
 from tilax.analysis.axes import space
 from tilax.analysis.dimensions import Cuts, Dimension, Program
+from tilax.backends.cuda.epilogues import halve_epilogues
 from tilax.ir import Kernel, Op, Value, dtypes, ops, to_text, traverse
 from tilax.passes.fit_tiles import Limits, fit_tiles
 from tilax.passes.merge_loops import merge_loops
@@ -67,10 +68,18 @@ def tilings(kernel: Kernel, target: Target, capability: int) -> Iterator[Tiling]
         cut = simplify(order_programs(cut, device.sms), target)
         # After a failure, more warps share the registers out, and fewer stages leave shared memory.
         warps = _warps(cut, has_dot) if shrink == 1 else 8
-        stages = max(1, _stages(cut, device) - shrink // 2)
-        if (key := (to_text(cut), warps, stages)) not in seen:
-            seen.add(key)
-            yield Tiling(cut, warps, stages)
+        stages = max(1, _stages(cut, device) - shrink // 4)
+        for form in _forms(cut, limits.tile if has_dot and shrink == 1 else None, target):
+            if (key := (to_text(form), warps, stages)) not in seen:
+                seen.add(key)
+                yield Tiling(form, warps, stages)
+
+
+def _forms(kernel: Kernel, accumulator: int | None, target: Target) -> Iterator[Kernel]:
+    """An accumulator that fills the registers is worth keeping, even if it must be finished in halves."""
+    yield kernel
+    if accumulator:
+        yield simplify(halve_epilogues(kernel, accumulator), target)
 
 
 def _choose_cuts(program: Program, device: _Device, lanes: int) -> Cuts:
