@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.extend.core
 from jax._src import hardware_utils, pretty_printer, util, xla_bridge
-from jax._src.config import _check_vma
+from jax._src.config import _check_vma, mutable_array_checks
 from jax._src.core import aval_method
 from jax._src.effects import custom_derivatives_allowed_effects, remat_allowed_effects
 from jax._src.random import prng
@@ -40,7 +40,8 @@ def trace(
     function: Callable[..., Any], avals: Sequence[Aval], axes: Sequence[tuple[Hashable, Any]] = ()
 ) -> ClosedJaxpr:
     """Trace `function` afresh, for one device, whatever surrounds the call."""
-    with _check_vma(False), jax.disable_jit(False):
+    # Without the last, JAX would not let a loop carry a Ref, or a jitted function take one twice.
+    with _check_vma(False), jax.disable_jit(False), mutable_array_checks(False):
         # A new lambda, because JAX caches traces by function.
         return jax.make_jaxpr(lambda *args: function(*args), axis_env=axes or None)(*avals)
 

@@ -120,3 +120,34 @@ def test_an_operand_with_more_than_2_to_the_31_elements(backend):
     expected = [(rows - 2) % 127, (rows - 1) % 127]
     np.testing.assert_array_equal(np.asarray(large)[-2:, -1], expected)
     np.testing.assert_array_equal(pl.pallas_call(corners, jax.ShapeDtypeStruct((2,), np.int8))(large), expected)
+
+
+def test_a_loop_may_carry_a_ref_and_a_jitted_function_take_one_twice(backend):
+    @jax.jit
+    def add_next(target, source, i):
+        target[i + 1] += source[i]
+
+    def kernel(x_ref, out_ref):
+        def step(i, ref):
+            add_next(ref, ref, i)
+            return ref
+
+        out_ref[...] = x_ref[...]
+        jax.lax.fori_loop(0, 2, step, out_ref)
+
+    np.testing.assert_array_equal(pl.pallas_call(kernel, X)(X), np.cumsum(X))
+
+
+def test_libraries_can_count_axes_call_index_maps_and_pass_none():
+    spec = pl.BlockSpec((1,), lambda i, j: (i + j,))
+
+    def kernel(absent, x_ref, out_ref):
+        ids = []
+        with pytest.raises(ValueError, match="axis that the grid lacks"):
+            while True:
+                ids.append(pl.program_id(len(ids)))
+        assert absent is None
+        out_ref[...] = x_ref[...] + spec.index_map(*ids)[0]
+
+    call = pl.pallas_call(kernel, X, grid=(3, 1), in_specs=[None, spec], out_specs=spec)
+    np.testing.assert_array_equal(call(None, X), [1, 3, 5])

@@ -52,6 +52,17 @@ def test_a_check_fires_only_when_enabled(backend):
     np.testing.assert_array_equal(call(-X), -X)
 
 
+def test_checks_follow_jax_s_own_option():
+    call = pl.pallas_call(lambda out_ref: pl.debug_check(False, "never true"), X)
+    call().block_until_ready()
+    jax.config.update("jax_pallas_enable_debug_checks", True)
+    try:
+        with pytest.raises(Exception, match="never true"):
+            call().block_until_ready()
+    finally:
+        jax.config.update("jax_pallas_enable_debug_checks", False)
+
+
 @pytest.mark.parametrize("backend", ["triton-interpreter"], indirect=True)
 def test_a_gpu_reports_bounds_only_under_debug_checks(backend):
     def kernel(x_ref, out_ref):

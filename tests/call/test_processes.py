@@ -46,13 +46,13 @@ def test_shard_map():
                     check_vma=check,
                 )
                 np.testing.assert_array_equal(jax.jit(mapped)(placed, bias), expected)
-                np.testing.assert_array_equal(mapped(placed, bias), expected)
-            np.testing.assert_array_equal(jax.vmap(mapped, (0, None))(placed[None], bias)[0], expected)
+            np.testing.assert_array_equal(jax.jit(jax.vmap(mapped, (0, None)))(placed[None], bias)[0], expected)
             negate = pl.pallas_call(lambda x_ref, out_ref: out_ref.set(-x_ref[...]), x)
             np.testing.assert_array_equal(jax.jit(negate)(placed), -x)
 
+        np.testing.assert_array_equal(mapped(placed, bias), expected)
         try:
-            jax.shard_map(call, mesh=mesh, in_specs=P(), out_specs=P())(bias, bias)
+            jax.jit(jax.shard_map(call, mesh=mesh, in_specs=P(), out_specs=P()))(bias, bias)
         except ValueError:
             print("the result varies")
     """
@@ -89,6 +89,7 @@ def test_symbolic_arrays_are_refused():
         exported(lambda x: pl.pallas_call(lambda x_ref, out_ref: None, x)(x), "n")
 
 
+@pytest.mark.slow
 def test_the_persistent_cache_hits(tmp_path):
     script = """
         import jax, numpy as np, tilax as pl

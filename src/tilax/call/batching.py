@@ -18,7 +18,7 @@ def batch_program(
     Inputs stay where they are, unless they are aliased and so must have the layout of their output.
     """
     check_static(f"The batch of {program.name}", (size,), program.loc)
-    check_grid_size([size, *(axis.size for axis in (*program.batches, *program.grid) if axis.size is not None)])
+    check_grid_size([size, *(batch.size for batch in program.batches), *(axis.size or 1 for axis in program.grid)])
     operands, axes = list(operands), list(axes)
     for position in (program.num_scalars + i for i, _ in program.aliases):
         x, axis = operands[position], axes[position]

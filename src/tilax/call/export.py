@@ -1,6 +1,7 @@
 """Lowering a function ahead of time."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -21,6 +22,6 @@ def lower_as_mlir(
     **kwargs: Any,
 ) -> str:
     """The StableHLO of `f` on these arguments, for `platforms` ("cpu" or "cuda"), `device`, or the default device."""
-    with pallas_export_experimental(dynamic_shapes), jax.default_device(device or jax.config.jax_default_device):
+    with pallas_export_experimental(dynamic_shapes), jax.default_device(device) if device else nullcontext():
         traced = jax.jit(f, static_argnames=static_argnames).trace(*args, **kwargs)
         return traced.lower(lowering_platforms=tuple(platforms) if platforms else None).as_text()

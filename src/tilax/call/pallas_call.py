@@ -16,11 +16,11 @@ from tilax.call.arguments import parse_grid
 from tilax.call.primitive import call_p
 from tilax.call.selection import INTERPRETER, current_backend
 from tilax.call.tracing import Request, trace_program
-from tilax.errors import SpecError
+from tilax.errors import SpecError, UnsupportedError
 from tilax.language.debug import enable_debug_checks, enable_poison_buffers
 from tilax.language.interpret import wants_interpreter
 from tilax.language.params import CompilerParams, CostEstimate
-from tilax.language.specs import GridSpec, no_block_spec
+from tilax.language.specs import BlockSpec, GridSpec, no_block_spec
 
 
 def pallas_call(
@@ -67,6 +67,9 @@ def pallas_call(
     elif given := _given(grid, in_specs, out_specs, scratch_shapes):
         cause = "grid_spec replaces grid, in_specs, out_specs and scratch_shapes."
         raise SpecError(f"pallas_call got both grid_spec and {given}.", loc, cause=cause, fix=f"Move {given} into it.")
+    if isinstance(grid_spec.in_specs, BlockSpec):
+        cause = "It is one BlockSpec."
+        raise SpecError("in_specs must be a list or a tuple.", loc, cause=cause, fix="Write in_specs=[spec].")
     params = _parse_params(compiler_params, backend)
     axes, dynamic_sizes = parse_grid(grid_spec.grid, params)
     aliases = dict(input_output_aliases or {})
@@ -147,4 +150,11 @@ def _check_arrays(leaves: list[Any]) -> None:
                 _jax.caller_location(),
                 cause="pallas_call takes arrays.",
                 fix="Pass ref[...], or let the kernel close over the Ref to update it in place.",
+            )
+        if not isinstance(jax.typeof(leaf), jax.core.ShapedArray):
+            raise UnsupportedError(
+                f"Argument {position} of the call is not an array.",
+                _jax.caller_location(),
+                cause=f"It is a {type(leaf).__name__}.",
+                fix="Pass the arrays that it holds, or register its class as a pytree.",
             )

@@ -13,7 +13,7 @@ import numpy as np
 
 from tilax import _jax
 from tilax.call.arguments import check_static, match_specs, parse_aliases, parse_dims
-from tilax.errors import BoundsError, Location, SpecError, TilaxError
+from tilax.errors import ArgumentTypeError, BoundsError, Location, SpecError, TilaxError
 from tilax.language.debug import enable_debug_checks, enable_poison_buffers
 from tilax.language.grid import DynamicSize, current_grid
 from tilax.language.memory import ANY, MemoryRef, TpuMemorySpace, array_type, ref_type, scratch_type
@@ -89,7 +89,8 @@ def trace_program(request: Request, args: tuple[Any, ...]) -> tuple[Program, lis
         poison=enable_poison_buffers.value,
         may_interpret=request.may_interpret,
     )
-    return (_pass_captured_refs(program, tracer) if body.consts else program), list(body.consts)
+    captured = list(filter(_jax.is_ref, body.consts))
+    return (_pass_captured_refs(program, captured, tracer) if captured else program), captured
 
 
 class _Tracer:
@@ -128,7 +129,7 @@ class _Tracer:
         rank, count = len(self.grid), len(self.prefetched)
         subject = f"The index_map of {operand.name}"
         if problem := _call_problem(function, [None] * (rank + count), {}):
-            raise SpecError(
+            raise ArgumentTypeError(
                 f"{subject} has the wrong parameters: {problem}.",
                 operand.loc,
                 cause=f"It is called with {rank} grid indices" + (f" and {count} prefetched Refs." if count else "."),
@@ -160,8 +161,10 @@ class _Tracer:
 
         refs = [ref_type(x.shape, x.dtype, TpuMemorySpace.SMEM) for x in jax.tree.leaves(self.prefetched)]
         jaxpr = self.trace(flat, [*[array_type((), np.int32)] * rank, *refs])
-        if jaxpr.consts:
-            raise _capture_error(subject, jaxpr, 0, operand.loc, "Pass it through pltpu.PrefetchScalarGridSpec.")
+        for position, constant in enumerate(jaxpr.consts):
+            if not _is_empty(constant):
+                fix = "Pass it through pltpu.PrefetchScalarGridSpec."
+                raise _capture_error(subject, jaxpr, position, operand.loc, fix)
         return jaxpr
 
     def body(self, kernel: Callable[..., Any], tree: Any, refs: Sequence[_jax.Aval]) -> _jax.ClosedJaxpr:
@@ -179,21 +182,26 @@ class _Tracer:
 
         jaxpr = self.trace(flat, refs)
         for position, constant in enumerate(jaxpr.consts):
-            if not _jax.is_ref(constant):
+            if not (_jax.is_ref(constant) or _is_empty(constant)):
                 fix = "Pass it as an argument of the call, or build it in the kernel from Python numbers."
                 raise _capture_error("The kernel", jaxpr, position, loc, fix)
         return jaxpr
 
 
-def _pass_captured_refs(program: Program, tracer: _Tracer) -> Program:
-    avals = [jax.typeof(ref) for ref in program.body.consts]
+def _is_empty(constant: Any) -> bool:
+    """JAX makes such constants itself, as in `x.at[:].set(y)`. They hold nothing to pass in."""
+    return not isinstance(constant, jax.core.Tracer) and not _jax.is_ref(constant) and np.size(constant) == 0
+
+
+def _pass_captured_refs(program: Program, captured: list[Any], tracer: _Tracer) -> Program:
+    avals = [jax.typeof(ref) for ref in captured]
     added = tuple(Operand("a captured Ref", x.shape, x.dtype, tuple(map(Blocked, x.shape)), None, ANY) for x in avals)
     inputs, operands, count = len(program.inputs), len(program.operands), len(added)
 
     def body(*refs: Any) -> None:
         own = [*refs[:inputs], *refs[inputs + count : operands + count], *refs[operands + 2 * count :]]
-        captured = refs[operands + count : operands + 2 * count]
-        _jax.run_jaxpr(program.body, captured, own)
+        passed = iter(refs[operands + count : operands + 2 * count])
+        _jax.run_jaxpr(program.body, [next(passed) if _jax.is_ref(x) else x for x in program.body.consts], own)
 
     old = list(program.body.in_avals)
     new = [[ref_type(x.shape, x.dtype, ANY) for x in avals] for _ in range(2)]
@@ -255,7 +263,7 @@ def _call_problem(function: Callable[..., Any], args: Sequence[Any], kwargs: Map
 def _ref_names(request: Request, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
     """What the kernel calls each leaf of its arguments."""
     if problem := _call_problem(request.kernel, args, kwargs):
-        raise SpecError(
+        raise ArgumentTypeError(
             f"The kernel has the wrong parameters: {problem}.",
             request.loc,
             cause=f"It is called with {len(args) + len(kwargs)} Refs: the inputs, the outputs, then the scratch.",

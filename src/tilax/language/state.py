@@ -23,7 +23,7 @@ def empty_like(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: empty(leaf.shape, leaf.dtype), tree)
 
 
-def run_state(f: Callable[[Any], None]) -> Callable[[T], T]:
+def run_state(f: Callable[[Any], object]) -> Callable[[T], T]:
     """Make a function that copies a pytree of arrays into Refs, calls `f(refs)`, and returns their final values."""
 
     def run(values: T) -> T:
