@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Primitive
 
 from tilax import _jax
 from tilax.errors import SpecError, UnsupportedError
@@ -17,11 +18,17 @@ from tilax.language.memory import (
     MemoryRef,
     TpuMemorySpace,
     array_type,
+    holds_semaphores,
     scratch_type,
 )
 from tilax.language.views import memory_space_of, require_ref
 
 T = TypeVar("T")
+
+# Marks where a semaphore must be 0. `free_ref` has no effect, so it may be dropped.
+end_scope_p = Primitive("tilax_end_scope")
+end_scope_p.multiple_results = True
+end_scope_p.def_effectful_abstract_eval(lambda _: ([], {_jax.ReadEffect(0), _jax.WriteEffect(0)}))
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,8 @@ def run_scoped(f: Callable[..., T], *types: Any, collective_axes: Any = (), **kw
     args, kwargs = jax.tree.unflatten(tree, refs)
     result = f(*args, **kwargs)
     for ref in refs:
+        if holds_semaphores(memory_space_of(ref)):
+            end_scope_p.bind(ref)
         jax.free_ref(ref)
     return result
 

@@ -106,7 +106,11 @@ def _freeze(cx: Converter, eq: Equation, ref: View) -> Array:
 
 
 @rule("free_ref", kinds=EVERY_KIND)
-def _free_ref(cx: Converter, eq: Equation, ref: Memory) -> tuple[()]:
-    if holds_semaphores(eq.inputs[0].memory_space):
-        check_drained(cx, ref, cx.ops)
+def _free_ref(cx: Converter, eq: Equation, ref: View) -> tuple[()]:
+    return ()
+
+
+@rule("tilax_end_scope", kinds=EVERY_KIND)
+def _end_scope(cx: Converter, eq: Equation, semaphore: Memory) -> tuple[()]:
+    check_drained(cx, semaphore, cx.ops)
     return ()
