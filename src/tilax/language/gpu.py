@@ -49,7 +49,7 @@ def elementwise_inline_asm(
     """
     args = [jnp.asarray(x) for x in args]
     results = tuple(jax.core.ShapedArray(tuple(x.shape), np.dtype(x.dtype)) for x in result_shape_dtypes)
-    shapes = {x.shape for x in (*args, *results)}
+    shapes = {x.shape for x in args} | {x.shape for x in results}
     if len(shapes) != 1 or pack < 1:
         raise SpecError(
             "elementwise_inline_asm needs arguments and results of one shape, and a positive `pack`.",

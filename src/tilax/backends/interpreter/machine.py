@@ -8,6 +8,7 @@ from tilax.backends.interpreter import tiles, windows
 from tilax.errors import BoundsError, InternalError, KernelError
 from tilax.ir import Block, Buffer, Kernel, Op, Order, Value, broadcast_shapes, dtypes, numerics, ops, to_text, traverse
 from tilax.ir.numerics import Array
+from tilax.ir.verifier import refuse_assembly
 
 
 def interpret(kernel: Kernel, inputs: Sequence[Array], *, reverse_parallel: bool = False) -> list[Array]:
@@ -15,6 +16,7 @@ def interpret(kernel: Kernel, inputs: Sequence[Array], *, reverse_parallel: bool
 
     With `reverse_parallel`, parallel loops run backwards, which exposes one whose iterations do depend on each other.
     """
+    refuse_assembly(kernel)
     memory: dict[Buffer, Array] = {}
     for buffer, given in zip(kernel.inputs, inputs, strict=True):
         array = np.array(given, order="C", copy=True if buffer in kernel.outputs else None)
