@@ -26,14 +26,14 @@ def normal(*shapes):
 
 
 def assert_agree(kernel, reference, args, *, gradients=False):
-    def run(function):
+    def run(function, *args):
         if not gradients:
             return function(*args)
         out, backward = jax.vjp(function, *args)
         return out, backward(jnp.cos(jnp.arange(out.size, dtype=out.dtype)).reshape(out.shape))
 
     with jax.default_matmul_precision("highest"):
-        results = [jax.jit(functools.partial(run, function))() for function in (kernel, reference)]
+        results = [jax.jit(functools.partial(run, function))(*args) for function in (kernel, reference)]
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4), *results)
 
 
