@@ -92,7 +92,7 @@ class _Share:
 
 
 def emit_pipeline(
-    body: Callable[..., None],
+    body: Callable[..., object],
     *,
     grid: Any,
     in_specs: Any = (),

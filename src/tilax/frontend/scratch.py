@@ -93,6 +93,8 @@ class _Scope:
         self.semaphore, self.buffer = semaphore, semaphore.buffer
         self.definitions = traverse.definitions(body)
         self.numbers: dict[Hashable, int] = {}
+        for value in self.definitions:
+            self._key(value)  # In program order, so that no chain of definitions is followed deeply.
 
     def place(self, block: Block) -> Block:
         kept = tuple(op for op in block.ops if not (isinstance(op, ops.Allocate) and op.buffer is self.buffer))

@@ -118,7 +118,7 @@ def block_shape(spec: BlockSpec, whole: Sequence[int]) -> tuple[int, ...]:
 
 def block_index(spec: BlockSpec, point: Sequence[Any], rank: int) -> list[Any]:
     """What the index map returns at a grid point, with any Ref of indices read."""
-    result = (0,) * rank if spec.index_map is None else spec.index_map(*point)
+    result: Any = (0,) * rank if spec.index_map is None else spec.index_map(*point)
     return [x[...] if _jax.is_ref(x) else x for x in (result if isinstance(result, tuple | list) else [result])]
 
 

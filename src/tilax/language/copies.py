@@ -80,7 +80,8 @@ def async_copy(
 
 def sync_copy(src_ref: Any, dst_ref: Any, *, add: bool = False) -> None:
     """Copy between two equal pytrees of Refs."""
-    (sources, source_tree), (destinations, destination_tree) = map(jax.tree.flatten, (src_ref, dst_ref))
+    sides: list[Any] = [jax.tree.flatten(src_ref), jax.tree.flatten(dst_ref)]
+    (sources, source_tree), (destinations, destination_tree) = sides
     if (sources or destinations) and source_tree != destination_tree:
         raise SpecError(
             "sync_copy takes two pytrees of one structure.",

@@ -43,7 +43,7 @@ class Relabel:
         return _jax.pretty_text(f"{{{self.space}}}")
 
 
-def _transformed(view: Any, transform: Pad | Relabel) -> Any:
+def _transformed(view: Any, transform: Any) -> Any:
     ref, transforms = _jax.split_view(view)
     return _jax.TransformedRef(ref, (*transforms, transform))
 
@@ -117,7 +117,8 @@ def require_ref(function: str, ref: Any) -> None:
 def memory_space_of(view: Any) -> Hashable:
     if isinstance(view, Choice):
         return memory_space_of(view.refs[0])
-    return (view.type if isinstance(view, _jax.TransformedRef) else jax.typeof(view)).memory_space
+    aval: _jax.Aval = view.type if isinstance(view, _jax.TransformedRef) else jax.typeof(view)
+    return aval.memory_space
 
 
 def may_match(a: Any, b: Any) -> bool:
