@@ -85,3 +85,25 @@ def test_the_batch_runs_in_parallel_around_a_serial_grid():
     (kernel,) = trace_kernels(jax.vmap(call), numbers(64, 3, 4))
     loops = [op for op in traverse.walk(optimize(kernel, Target(can_stop=True)).body) if isinstance(op, ops.For)]
     assert loops[0].order is Order.PARALLEL and loops[0].upper.constant == 64
+
+
+def copied(x):
+    def kernel(x_ref, out_ref, sem):
+        pltpu.async_copy(x_ref.at[1 - pl.program_id(0)], out_ref, sem).wait()
+
+    rows, whole = pl.BlockSpec((None, 4), lambda i: (i, 0)), pl.BlockSpec(memory_space=pl.ANY)
+    scratch = [pltpu.SemaphoreType.DMA]
+    return pl.pallas_call(kernel, x, grid=2, in_specs=[whole], out_specs=rows, scratch_shapes=scratch)(x)
+
+
+def test_copies_and_semaphores_are_per_element(backend):
+    x = numbers(3, 2, 4)
+    np.testing.assert_array_equal(jax.vmap(copied)(x), x[:, ::-1])
+
+
+@pytest.mark.slow
+def test_a_batched_call_compiles_for_a_gpu():
+    pytest.importorskip("triton")
+    steps, rows, x = np.int32([3, 0, 2]), np.zeros((3, 3), np.int32), numbers(3, 4)
+    batched = jax.vmap(running_sum, (0, 0, None, None))
+    assert "tilax_cuda" in pl.lower_as_mlir(batched, steps, rows, x, x, platforms=["cuda"])

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import tilax
 from tilax import errors
 from tilax.backends.compiled import Compiled
 from tilax.runtime import cache
@@ -23,7 +22,7 @@ class Executable(NamedTuple):
 def _own_code() -> bytes:
     """Stands for the version of the entries' format too, as any change to Tilax changes it."""
     digest = hashlib.sha256()
-    for path in sorted(Path(tilax.__file__).parent.rglob("*")):
+    for path in sorted(Path(__file__).parents[1].rglob("*")):
         if path.suffix in (".py", ".h", ".c"):
             digest.update(path.read_bytes())
     return digest.digest()
