@@ -70,14 +70,14 @@ def _zeta_of_positive(s: jax.Array, q: jax.Array) -> jax.Array:
     for n, b in reversed(_BERNOULLI.items()):
         series = float(b / math.factorial(n)) + series * ((s + (n - 1)) / z) * ((s + n) / z)
     scale = z ** (1 - s)
-    return head + jnp.where(scale == 0, 0, scale * (1 / (s - 1) + (0.5 + series * s / z) / z))
+    return head + jnp.where((scale == 0) & (s < jnp.inf), 0, scale * (1 / (s - 1) + (0.5 + series * s / z) / z))
 
 
 @_special("zeta")
 def _zeta(s: jax.Array, q: jax.Array) -> jax.Array:
     # For a negative q, the terms with negative bases are the difference of two more such series.
     fraction, is_even = q - jnp.floor(q), _is_integer(s / 2)
-    negative = _zeta_of_positive(s, 1 - fraction) - _zeta_of_positive(s, 1 - q)
+    negative = _zeta_of_positive(s, jnp.ceil(q) - q) - _zeta_of_positive(s, 1 - q)
     result = _zeta_of_positive(s, jnp.where(q > 0, q, fraction))
     result += jnp.where(q > 0, 0, jnp.where(is_even, negative, -negative))
     result = jnp.where((q <= 0) & _is_integer(q), jnp.where(is_even, jnp.inf, jnp.nan), result)
@@ -175,7 +175,7 @@ def _gamma_sample_grad(a: jax.Array, x: jax.Array) -> jax.Array:
 
 @_special("regularized_incomplete_beta")
 def _incomplete_beta(a: jax.Array, b: jax.Array, x: jax.Array) -> jax.Array:
-    is_valid = (a >= 0) & (b >= 0) & (a + b > 0) & (x >= 0) & (x <= 1)
+    is_valid = (a >= 0) & (b >= 0) & (a + b > 0) & (jnp.minimum(a, b) < jnp.inf) & (x >= 0) & (x <= 1)
     is_zero, is_one = ((b == 0) | (a == jnp.inf)) & (x < 1) | (x == 0), ((a == 0) | (b == jnp.inf)) & (x > 0) | (x == 1)
     log_beta = _log_gamma_of_positive(a) + _log_gamma_of_positive(b) - _log_gamma_of_positive(a + b)
     weight = lax.exp(a * lax.log(x) + b * lax.log1p(-x) - log_beta)
