@@ -37,8 +37,8 @@ def test_every_choice_fits_shared_memory_and_each_is_smaller(capability, shared_
     used = []
     for tiling in tilings(matmul(4096, 4096, 4096, dtype=dtype), GPU, capability):
         ((m, n, k),) = dots(tiling.kernel)
-        used.append((m + n) * k * dtype.itemsize * tiling.num_stages)
-    assert len(used) > 2 and used == sorted(set(used), reverse=True) and used[0] <= shared_kib * 1024
+        used.append(((m + n) * k * dtype.itemsize * tiling.num_stages, m * n))
+    assert len(used) > 2 and used == sorted(set(used), reverse=True) and used[0][0] <= shared_kib * 1024
 
 
 def test_every_choice_computes_the_same():

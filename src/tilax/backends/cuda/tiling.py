@@ -15,6 +15,7 @@ from tilax.backends.cuda.epilogues import halve_epilogues
 from tilax.ir import Kernel, Op, Value, dtypes, ops, to_text, traverse
 from tilax.passes.fit_tiles import Limits, fit_tiles
 from tilax.passes.merge_loops import merge_loops
+from tilax.passes.narrow_tiles import narrow_tiles
 from tilax.passes.order_programs import order_programs
 from tilax.passes.simplify import simplify
 from tilax.passes.spill_tiles import next_power_of_two, padded_size
@@ -56,6 +57,7 @@ def _device(capability: int) -> _Device:
 def tilings(kernel: Kernel, target: Target, capability: int) -> Iterator[Tiling]:
     """Ways to run an optimised kernel, best first. Each later one needs fewer registers or less shared memory."""
     device, seen = _device(capability), set()
+    kernel = simplify(narrow_tiles(kernel), target)
     has_dot = any(isinstance(op, ops.Dot) for op in traverse.walk(kernel.body))
     operand_bytes = next_power_of_two(device.shared_bytes // 6) // 2  # Three stages of two operands fit.
     for shrink in (1, 2, 4, 16):
