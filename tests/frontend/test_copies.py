@@ -62,7 +62,9 @@ def test_scopes_and_padding(backend):
 
         @pl.with_scoped(pltpu.VMEM((4,), np.float32), sem=REGULAR)
         def fill(scale, local, sem):
-            pl.semaphore_signal(sem, 3)
+            assert jax.numpy.issubdtype(sem.dtype, pl.semaphore)
+            pl.semaphore_signal(sem, 2)
+            pltpu.async_copy(local.at[:2], local.at[2:], sem)
             pl.semaphore_wait(sem, 2, decrement=False)
             local[...] += pl.pad_ref(x_ref.at[pl.ds(pl.program_id(0), 2)], (4,)).memory_space_cast(pltpu.VMEM)[...]
             out_ref[pl.program_id(0)] = local[...] * scale + pl.semaphore_read(sem)

@@ -8,8 +8,15 @@ import jax
 from tilax import _jax
 from tilax.errors import SpecError
 from tilax.language.memory import SemaphoreType
-from tilax.language.semaphores import DeviceIdType, bind_views, refuse_remote, require_semaphore, view_primitive
-from tilax.language.views import describe, may_match, require_ref
+from tilax.language.semaphores import (
+    DeviceIdType,
+    bind_views,
+    refuse_remote,
+    require_semaphore,
+    semaphore_signal,
+    view_primitive,
+)
+from tilax.language.views import describe, may_match, memory_space_of, require_ref
 
 # The views of a copy are its source and its destination. Those of the other two are a semaphore, and the view whose
 # bytes it counts.
@@ -34,7 +41,9 @@ class AsyncCopy:
             raise SpecError("The priority of a copy is negative.", _jax.caller_location(), cause=cause, fix="Use 0.")
         _copy(self.src_ref, self.dst_ref, add)
         for sem in (self.dst_sem, self.src_sem):
-            if sem is not None:
+            if sem is not None and memory_space_of(sem) is SemaphoreType.REGULAR:
+                semaphore_signal(sem)
+            elif sem is not None:
                 bind_views(copy_signal_p, [sem, self.dst_ref])
 
     def wait(self) -> None:
@@ -60,12 +69,15 @@ class AsyncCopy:
 def make_async_copy(
     src_ref: Any, dst_ref: Any, sem: Any = None, *, src_sem: Any = None, _unsafe_no_write_effect: bool = False
 ) -> AsyncCopy:
-    """Describe a copy between two views, whose starts and sizes may be traced. It moves nothing until `start`."""
+    """Describe a copy between two views, whose starts and sizes may be traced. It moves nothing until `start`.
+
+    On a regular semaphore a copy counts as 1, and `semaphore_wait` awaits it.
+    """
     for ref in (src_ref, dst_ref):
         require_ref("A copy", ref)
     for each in (sem, src_sem):
         if each is not None:
-            require_semaphore("A copy", each, [SemaphoreType.DMA])
+            require_semaphore("A copy", each, [SemaphoreType.DMA, SemaphoreType.REGULAR])
     return AsyncCopy(src_ref, dst_ref, sem, src_sem)
 
 
@@ -129,4 +141,5 @@ def _wait(argument: str, sem: Any, view: Any) -> None:
             cause=f"It was made without `{argument}`.",
             fix=f"Pass a DMA semaphore as `{argument}`.",
         )
+    require_semaphore("The wait of a copy", sem, [SemaphoreType.DMA])
     bind_views(copy_wait_p, [sem, view])

@@ -31,11 +31,15 @@ class MemoryRef:
 
 
 class semaphore:
-    """The scalar type of a regular semaphore."""
+    """The scalar type of a regular semaphore. Like the scalar types of `jnp`, it stands for its `dtype`."""
+
+    dtype = np.dtype(np.int32)
 
 
 class dma_semaphore:
     """The scalar type of a semaphore that counts the bytes of copies."""
+
+    dtype = np.dtype(np.int32)
 
 
 class SemaphoreType(enum.Enum):
