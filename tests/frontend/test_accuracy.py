@@ -50,7 +50,10 @@ def igamma_grad_a(a, x):
 
 WIDE, UNIT, POSITIVE = (-30, 30), (-1, 1), (0, 60)
 ELEMENTARY = {
-    **{name: Case(getattr(np, name), [WIDE]) for name in "exp exp2 expm1 sin cos tan sinh cosh tanh cbrt".split()},
+    **{
+        name: Case(getattr(np, name), [WIDE])
+        for name in ["exp", "exp2", "expm1", "sin", "cos", "tan", "sinh", "cosh", "tanh", "cbrt"]
+    },
     **{name: Case(getattr(np, name), [POSITIVE]) for name in ("log", "log1p", "sqrt")},
     **{f"a{name}": Case(getattr(np, f"arc{name}"), [UNIT]) for name in ("sin", "cos", "tanh")},
     **{f"a{name}": Case(getattr(np, f"arc{name}"), [WIDE]) for name in ("tan", "sinh", "cosh")},

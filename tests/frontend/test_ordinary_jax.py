@@ -174,7 +174,8 @@ def test_complex_functions(backend):
 
     def f(x, y):
         z, w = lax.complex(x, y), y - 2j * x
-        return parts([*(getattr(jnp, name)(z) for name in names.split()), z * w, z / w, z**-3, z**w, lax.rsqrt(z)])
+        power = [abs(z**w), jnp.sign(z**w)]  # Its error is relative to its modulus, which may dwarf one part.
+        return parts([*(getattr(jnp, name)(z) for name in names.split()), z * w, z / w, z**-3, lax.rsqrt(z), *power])
 
     check(f, *np.meshgrid(values, values), tolerance=1e-5)
 

@@ -60,7 +60,7 @@ def _digamma(x: jax.Array) -> jax.Array:
     series = horner([b / n for n, b in _BERNOULLI.items()], 1 / (z * z)) / (z * z)
     direct = lax.log(z) - 0.5 / z - series - sum(1 / (y + k) for k in reversed(range(_SHIFT)))
     result = jnp.where(x < 0, direct - math.pi * cospi(x) / sinpi(x), direct)
-    return jnp.where((x <= 0) & _is_integer(x), jnp.nan, result)
+    return jnp.where(x == 0, -1 / x, jnp.where((x < 0) & _is_integer(x), jnp.nan, result))
 
 
 def _zeta_of_positive(s: jax.Array, q: jax.Array) -> jax.Array:
@@ -149,7 +149,7 @@ def _incomplete_gamma(a: jax.Array, x: jax.Array, *, upper: bool) -> jax.Array:
     result = jnp.where(is_upper == upper, tail, 1 - tail)
     result = jnp.where((x == 0) | (a == jnp.inf), float(upper), result)
     result = jnp.where((x == jnp.inf) | (a == 0), float(not upper), result)
-    return jnp.where((a >= 0) & (x >= 0) & (a + x > 0), result, jnp.nan)
+    return jnp.where((a >= 0) & (x >= 0) & (a + x > 0) & (jnp.minimum(a, x) < jnp.inf), result, jnp.nan)
 
 
 _special("igamma")(functools.partial(_incomplete_gamma, upper=False))
