@@ -175,7 +175,8 @@ def free_values(root: Block | Op) -> list[Value]:
 
 def bounded(nest: Nest, guards: tuple[Affine, ...]) -> Nest:
     """Make loop bounds of those `guards` that are linear in the lanes, and drop them from the nest's accesses."""
-    bounds = tuple(guard for guard in guards if guard.without_lanes().is_scalar)
+    inner = {value for op in nest.ops for value in traverse.results(op)}  # A tile of one element is a scalar here.
+    bounds = tuple(guard for guard in guards if guard.without_lanes().is_scalar and inner.isdisjoint(guard.values))
 
     def unguarded(op: Op) -> Op:
         if not isinstance(op, ops.Access):
