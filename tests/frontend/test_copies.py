@@ -204,3 +204,12 @@ def test_a_semaphore_passes_between_calls(backend):
     assert sem == X.nbytes
     out = pl.pallas_call(finish, X, in_specs=(whole, place), input_output_aliases={0: 0})(out, sem)
     np.testing.assert_array_equal(out, X)
+
+
+@pytest.mark.parametrize("backend", ["interpreter"], indirect=True)
+def test_a_grid_size_may_be_the_one_element_of_an_smem_operand(backend):
+    def kernel(n_ref, out_ref):
+        out_ref[0] = n_ref[0] + pl.program_id(0)
+
+    n = jax.numpy.array([5])
+    assert pl.pallas_call(kernel, pltpu.SMEM((1,), np.int32), grid=(n,))(n) == 9

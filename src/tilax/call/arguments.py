@@ -31,10 +31,10 @@ def parse_grid(grid: Any, params: CompilerParams | None) -> tuple[tuple[Axis, ..
     axes, dynamic = [], []
     for entry, parallel in zip(entries, parallel_axes(params, len(entries)), strict=True):
         name, given = entry if isinstance(entry, tuple) and len(entry) == 2 else (None, entry)
-        is_scalar = isinstance(given, jax.Array) and not given.shape and jnp.issubdtype(given.dtype, jnp.integer)
+        is_scalar = isinstance(given, jax.Array) and given.size == 1 and jnp.issubdtype(given.dtype, jnp.integer)
         if is_scalar or jax.export.is_symbolic_dim(given):
             axes.append(Axis(None, parallel, name))
-            dynamic.append(given)
+            dynamic.append(given.reshape(()) if is_scalar else given)
         elif (size := _as_int(given)) is None:
             raise SpecError(
                 f"Axis {len(axes)} of the grid is not an integer.",
