@@ -185,5 +185,6 @@ def test_unsupported_operation_names_its_line():
     def f(x):
         return jnp.linalg.cholesky(x)
 
-    with pytest.raises(UnsupportedError, match=r"(?s)`cholesky`.*test_operations.py.*jnp.linalg.cholesky\(x\).*Fix:"):
+    report = r"(?s)`cholesky`.*test_operations.py.*jnp.linalg.cholesky\(x\).*Fix:"
+    with use_backend("compiled"), pytest.raises(UnsupportedError, match=report):
         in_kernel(f, np.eye(2, dtype=np.float32))

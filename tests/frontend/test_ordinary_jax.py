@@ -229,11 +229,13 @@ def host_only(x):
     return jnp.linalg.cholesky(x @ x.T + jnp.eye(3)), abs(jnp.fft.fft(x)), doubled
 
 
-def test_what_no_backend_has_runs_under_interpret():
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+def test_what_no_backend_has_runs_under_interpret(backend):
     with pytest.warns(TilaxWarning, match="pure_callback"):
         check(host_only, numbers((3, 4)), tolerance=1e-5, interpret=True)
 
 
-def test_what_no_backend_has_is_otherwise_refused():
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+def test_what_no_backend_has_is_otherwise_refused(backend):
     with pytest.raises(UnsupportedError, match=r"(?s)`pure_callback`.*test_ordinary_jax.py.*interpret=True"):
         in_kernel(host_only, numbers((3, 4)))
