@@ -54,7 +54,7 @@ def _between_sections(flow: Dataflow, tile: int) -> set[Value]:
     A round of planning sees back only as far as the first tile that it spills, so a chain would take a round a link.
     """
     depths: dict[Value, int] = {}
-    crossing = set()
+    crossing: set[Value] = set()
     for op in flow.position:
         sources = [value for value in traverse.operands(op) if value in depths]
         is_link = isinstance(op, ops.Dot | ops.Cumulative | ops.Reduce)

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 OLDEST_CAPABILITY = 80
 _OLDEST_TRITON = (3, 6)
 _SHARED_KILOBYTES = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}  # For one program. Other GPUs have 99.
+_MOST_LINES_TRIED = 1500  # Past this much source, a spill is better than the wait for another attempt.
 
 # Triton's compiler and its interpreter both work by changing Triton's own modules.
 _triton_lock = threading.RLock()
@@ -77,7 +78,7 @@ def simulate(kernel: Kernel, *, checks: bool = False, capability: int = 90) -> C
 
 
 def build(kernel: Kernel, capability: int, *, checks: bool = False) -> Built:
-    """The first tiling that fits in shared memory and in registers, or else the one that spills least."""
+    """The first tiling that fits in shared memory and in registers, or else the one tried that spills least."""
     if capability < OLDEST_CAPABILITY:
         raise SetupError(
             f"This GPU, of compute capability {capability / 10}, is too old for Tilax.",
@@ -95,13 +96,16 @@ def build(kernel: Kernel, capability: int, *, checks: bool = False) -> Built:
             )
 
     available = _SHARED_KILOBYTES.get(capability, 99) * 1024
-    spilling = []
+    spilling, lines = [], 0
     for tiling, module in _candidates(kernel, capability, checks):
         built = attempt(tiling, module)
+        lines += sum(function.source.count("\n") for function in module.functions)
         if built.shared_bytes <= available:
             if not built.spilled_bytes:
                 return built
             spilling.append(built)
+        if spilling and lines > _MOST_LINES_TRIED:
+            break
     if spilling:
         return min(spilling, key=lambda built: built.spilled_bytes)
     built = attempt(replace(tiling, num_stages=1), lower(tiling.kernel, capability, descriptors=False))

@@ -19,6 +19,7 @@ _MOST_DESCRIPTORS = 16  # Each takes about 200 bytes of a launch's 4 KB of param
 
 def use_descriptors(block: Block, operands: Collection[Buffer], ranges: Ranges) -> Block:
     """Only a launch that feeds the tensor cores gains: the engine works through shared memory, as they do.
+    A tile that is only copied would make that detour for nothing.
 
     It is not ordered with ordinary accesses, so it takes only operands that the launch never writes, or only
     writes and never twice.
@@ -30,12 +31,16 @@ def use_descriptors(block: Block, operands: Collection[Buffer], ranges: Ranges) 
     ordered = {op.buffer for op in every if isinstance(op, ops.Load | ops.Atomic)}
     ordered |= {buffer for buffer in written - ordered if buffer in operands and needs_order(block, buffer, ranges)}
     definitions = traverse.definitions(block)
+    computed_with = {value for op in every if not isinstance(op, ops.Store) for value in traverse.operands(op)}
+    copied = {op.result for op in every if isinstance(op, ops.Load)} - computed_with
     made: set[Descriptor] = set()
 
     def rule(b: Builder, op: Op) -> Value | tuple[Value, ...] | None:
         if not isinstance(op, ops.Load | ops.Store) or op.buffer not in operands:
             return None
         if op.buffer in (written if isinstance(op, ops.Load) else ordered):
+            return None
+        if (op.result if isinstance(op, ops.Load) else op.value) in copied:
             return None
         if isinstance(op, ops.Load) and (op.volatile or not _is_zero(op.other, definitions)):
             return None

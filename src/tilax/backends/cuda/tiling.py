@@ -12,7 +12,7 @@ from functools import partial
 from tilax.analysis.axes import space
 from tilax.analysis.dimensions import Cuts, Dimension, Program
 from tilax.backends.cuda.epilogues import halve_epilogues
-from tilax.ir import Kernel, Op, Value, dtypes, ops, to_text, traverse
+from tilax.ir import Block, Kernel, Op, Value, dtypes, ops, to_text, traverse
 from tilax.passes.fit_tiles import Limits, fit_tiles
 from tilax.passes.merge_loops import merge_loops
 from tilax.passes.narrow_tiles import narrow_tiles
@@ -30,6 +30,8 @@ _LOOPED_SIDE = 128  # What a dot's axis that no program can share out comes to, 
 _ROW = 128  # Consecutive elements that keep a warp's accesses wide.
 _STREAMING_TILE = 4096  # Lanes for a program with no dot: small, so that many are resident and hide each other's loads.
 _MOST_STAGES = 4
+_SHRINKS = (1, 2, 4, 16)
+_REGISTERS = 64 * _KIB  # Of an SM, in words.
 _MOST_PADDING = 1 / 8  # Of a dimension, in its last chunk.
 
 
@@ -60,13 +62,15 @@ def tilings(kernel: Kernel, target: Target, capability: int) -> Iterator[Tiling]
     kernel = simplify(narrow_tiles(kernel), target)
     has_dot = any(isinstance(op, ops.Dot) for op in traverse.walk(kernel.body))
     operand_bytes = next_power_of_two(device.shared_bytes // 6) // 2  # Three stages of two operands fit.
-    for shrink in (1, 2, 4, 16):
+    for shrink in _SHRINKS:
         limits = Limits(
             tile=(device.accumulator if has_dot else 4 * _STREAMING_TILE) // shrink,
             operand_bytes=max(operand_bytes // shrink, 4 * _KIB),
         )
         cut = simplify(split_programs(kernel, partial(_choose_cuts, device=device, lanes=limits.tile)), target)
         cut = merge_loops(simplify(fit_tiles(cut, limits), target))
+        if shrink != _SHRINKS[-1] and _live_products(cut.body) >= _REGISTERS:
+            continue
         cut = simplify(order_programs(cut, device.sms), target)
         # After a failure, more warps share the registers out, and fewer stages leave shared memory.
         warps = _warps(cut, has_dot) if shrink == 1 else 8
@@ -141,6 +145,30 @@ def _footprint(program: Program, cuts: Cuts) -> int:
     return max(held)
 
 
+def _live_products(body: Block) -> int:
+    """The most words of dots' results, and of what is made from them, that one block needs just after a dot.
+
+    They cannot wait in shared memory, so a tiling in which they fill the registers is not worth compiling.
+    """
+    products: set[Value] = set()
+    blocks = [body]
+    for op in traverse.walk(body):
+        blocks += traverse.blocks(op)
+        if isinstance(op, ops.Dot):
+            products.update(filter(None, (op.result, op.acc)))
+        elif isinstance(op, ops.Elementwise) and not products.isdisjoint(op.operands):
+            products.add(op.result)
+    most = 0
+    for block in blocks:
+        live = products.intersection(block.yields)
+        for op in reversed(block.ops):
+            if isinstance(op, ops.Dot):
+                most = max(most, sum(map(_bytes, live)) // 4)
+            live.difference_update(traverse.results(op))
+            live.update(products.intersection(traverse.operands(op)))
+    return most
+
+
 def _warps(kernel: Kernel, has_dot: bool) -> int:
     everything = list(traverse.walk(kernel.body))
     if has_dot:
@@ -159,7 +187,9 @@ def _stages(kernel: Kernel, device: _Device) -> int:
         if isinstance(loop, ops.For) and loop.order is not ops.Order.PARALLEL:
             dots = [op for op in loop.body.ops if isinstance(op, ops.Dot)]
             loads = {load for dot in dots for x in (dot.lhs, dot.rhs) if (load := _load_behind(x, definitions))}
-            streamed = sum(_bytes(load.result) for load in loads if load in loop.body.ops)
+            # Triton also loads ahead the masks and biases that reach a dot by way of other tiles.
+            ahead = [op.result for op in loop.body.ops if isinstance(op, ops.Load) and len(op.result.shape) > 1]
+            streamed = sum(map(_bytes, ahead)) if dots else 0
             resident = sum(_bytes(load.result) for load in loads if load not in loop.body.ops)
             if streamed:
                 alone, paired = ((device.shared_bytes // programs - resident) // streamed for programs in (1, 2))
