@@ -8,7 +8,7 @@ import pytest
 import tilax as pl
 from tilax.backends import cuda
 from tilax.backends.cuda import simulator
-from tilax.backends.cuda.backend import build
+from tilax.backends.cuda.backend import _candidates, build
 from tilax.call import trace_kernels
 
 
@@ -70,3 +70,17 @@ def test_a_dynamic_grid_takes_its_steps_beside_an_empty_operand(steps):
     np.testing.assert_array_equal(got, np.arange(1200) + steps * (np.arange(1200) < steps))
     assert nothing.shape == (0, 4)
     assert cuda.compile_kernel(*trace_kernels(run, *arguments), 90).payload
+
+
+def test_a_long_loop_body_is_not_repeated_to_remove_its_branches():
+    def kernel(x_ref, out_ref):
+        @pl.loop(0, 8)
+        def _(i):
+            pl.when(i == 0)(lambda: out_ref.__setitem__(0, x_ref[0]))
+            for row in range(20):
+                out_ref[row + 1] = out_ref[x_ref[i, row]] + x_ref[row]
+
+    x = jnp.arange(32 * 32).reshape(32, 32) % 21
+    (traced,) = trace_kernels(pl.pallas_call(kernel, x, input_output_aliases={0: 0}), x)
+    _, module = next(_candidates(traced, 90, checks=False))
+    assert sum(function.source.count("tl.store") for function in module.functions) < 2 * 20

@@ -15,10 +15,11 @@ from tilax.backends.cuda.module import Function, Module
 from tilax.backends.cuda.printer import IMPORTS
 from tilax.backends.cuda.tiling import Tiling, tilings
 from tilax.errors import LimitError, SetupError
-from tilax.ir import Buffer, Kernel
+from tilax.ir import Buffer, Kernel, ops, traverse
 from tilax.ir.numerics import Array
 from tilax.ir.verifier import refuse_assembly
 from tilax.passes import optimize
+from tilax.passes.split_dimensions import is_parallel
 from tilax.passes.target import Target
 from tilax.runtime import cuda as runtime
 from tilax.runtime import cuda_log
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 OLDEST_CAPABILITY = 80
 _OLDEST_TRITON = (3, 6)
 _SHARED_KILOBYTES = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}  # For one program. Other GPUs have 99.
+_MANY_ACCESSES = 64  # Triton's compile time grows much faster than their number.
 _MOST_LINES_TRIED = 1500  # Past this much source, a spill is better than the wait for another attempt.
 
 # Triton's compiler and its interpreter both work by changing Triton's own modules.
@@ -123,7 +125,7 @@ def _candidates(kernel: Kernel, capability: int, checks: bool) -> Iterator[tuple
     """At least one tiling, with its source."""
     target = Target(can_stop=checks)
     refusals, found = [], False
-    for tiling in tilings(optimize(kernel, target), target, capability):
+    for tiling in tilings(_optimize(kernel, target), target, capability):
         try:
             module = lower(tiling.kernel, capability)
         except LimitError as refusal:
@@ -133,6 +135,23 @@ def _candidates(kernel: Kernel, capability: int, checks: bool) -> Iterator[tuple
             yield tiling, module
     if not found:
         raise refusals[-1]
+
+
+def _optimize(kernel: Kernel, target: Target) -> Kernel:
+    """Peeling and splitting repeat a loop's body. A long kernel does without, unless that costs it parallel loops."""
+    best = optimize(kernel, target)
+    accesses, parallel_loops = _measure(best)
+    if accesses <= _MANY_ACCESSES:
+        return best
+    short = optimize(kernel, target, without=("peel_loops", "split_loops"))
+    fewer, still_parallel = _measure(short)
+    return short if fewer < accesses and still_parallel >= parallel_loops else best
+
+
+def _measure(kernel: Kernel) -> tuple[int, int]:
+    """The number of accesses to tiles, and of parallel loops."""
+    every = list(traverse.walk(kernel.body))
+    return sum(isinstance(op, ops.Access) and bool(op.window.shape) for op in every), sum(map(is_parallel, every))
 
 
 def _require_triton() -> None:
