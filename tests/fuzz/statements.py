@@ -167,7 +167,11 @@ class Statements(Values):
         """A value that `memory` has room for, or None."""
         if access.dtype in ("bool", *COMPUTED_AS) or (is_float(access.dtype) and memory.room < 2 * times):
             return None
-        x = self.within(self.value(access.shape, access.dtype), memory.room // (2 * times))
+        if len(access.shape) <= 3 and self.one_in(3):  # The step of a matmul, which several passes look for.
+            x = self.cast(self._dot(access.shape, access.dtype, 0), access.dtype)
+        else:
+            x = self.value(access.shape, access.dtype)
+        x = self.within(x, memory.room // (2 * times))
         memory.room -= x.bound * times
         return x
 
@@ -332,11 +336,11 @@ class Statements(Values):
             kinds |= {self._scoped: "scoped", self._copy: "copies"}
         allowed = [kind for kind, feature in kinds.items() if not feature or feature in self.features]
         allowed += [kind for kind in allowed if not kinds[kind]]
-
-        @st.composite
-        def statement(draw, required):
-            if required or draw(st.booleans()):
-                self.pick(allowed)(depth - 1)
-
         for n in range(most):
-            self.draw(statement(n < least))
+            self.draw(_statement(lambda: self.pick(allowed)(depth - 1), required=n < least))
+
+
+@st.composite
+def _statement(draw, emit, required):
+    if required or draw(st.booleans()):
+        emit()
