@@ -25,6 +25,8 @@ class Case:
     reference: Callable[..., jax.Array]  # The same computation in plain JAX.
     inputs: Sequence[jax.Array]
     operations: int
+    bytes: int = 0  # The least traffic to and from memory.
+    tolerance: float = 0  # For a kernel that rounds more often than its result's type implies.
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +69,7 @@ def measure(case: Case, seconds: float) -> Result:
     actual, expected = kernel(*case.inputs), reference(*case.inputs)
     error = _relative_error(actual, expected)
     times = time_together([lambda: kernel(*case.inputs), lambda: reference(*case.inputs)], seconds)
-    return Result(case, error <= _tolerance(expected), error, *times)
+    return Result(case, error <= max(case.tolerance, _tolerance(expected)), error, *times)
 
 
 def time_together(functions: Sequence[Callable[[], Any]], seconds: float) -> list[float]:
