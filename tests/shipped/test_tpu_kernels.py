@@ -1,10 +1,6 @@
-"""The TPU kernels that JAX ships, unmodified, against plain JAX.
-
-`tilax.install()` changes the process, so each test runs this file as a script, with the name of a check.
-"""
+"""The TPU kernels that JAX ships, unmodified, against plain JAX."""
 
 import functools
-import subprocess
 import sys
 import warnings
 
@@ -12,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from test_triton_kernels import assert_agree, normal, shipped
+from shipped.support import assert_agree, normal, run_check, shipped
 
 import tilax
 from tilax.errors import TilaxWarning
@@ -119,8 +115,7 @@ CHECKS = {
     "name", [name if name == "paged_by_batch" else pytest.param(name, marks=pytest.mark.slow) for name in CHECKS]
 )
 def test_agrees_with_plain_jax(name):
-    result = subprocess.run([sys.executable, __file__, name], capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
+    run_check(__file__, name)
 
 
 if __name__ == "__main__":

@@ -1,40 +1,15 @@
-"""The Triton-dialect and random kernels that JAX ships, unmodified, against plain JAX.
-
-`tilax.install()` changes the process, so each test runs this file as a script, with the name of a check.
-"""
+"""The Triton-dialect and random kernels that JAX ships, unmodified, against plain JAX."""
 
 import functools
-import importlib
-import subprocess
 import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from shipped.support import assert_agree, normal, run_check, shipped
 
 import tilax
-
-
-def shipped(name):
-    return importlib.import_module(f"jax.experimental.pallas.ops.{name}")
-
-
-def normal(*shapes):
-    rng = np.random.default_rng(0)
-    return [rng.standard_normal(shape, np.float32) for shape in shapes]
-
-
-def assert_agree(kernel, reference, args, *, gradients=False):
-    def run(function, *args):
-        if not gradients:
-            return function(*args)
-        out, backward = jax.vjp(function, *args)
-        return out, backward(jnp.cos(jnp.arange(out.size, dtype=out.dtype)).reshape(out.shape))
-
-    with jax.default_matmul_precision("highest"):
-        results = [jax.jit(functools.partial(run, function))(*args) for function in (kernel, reference)]
-    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4), *results)
 
 
 def attend(q, k, v, allowed):
@@ -108,11 +83,6 @@ def philox():
     np.testing.assert_array_equal(jax.random.bits(key, counts.shape), words[0] ^ words[1])
 
 
-def run(*checks):
-    done = subprocess.run([sys.executable, __file__, *checks], capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
-
-
 def on_backends(*checks):
     """Only the first check on the CPU is quick."""
     pairs = [(check, backend) for check in checks for backend in ("cpu", "triton-interpreter")]
@@ -123,12 +93,12 @@ def on_backends(*checks):
 @pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="JAX deprecated these kernels in 0.11")
 @on_backends("norms", "softmax", "attention", "decode_attention", "paged_attention")
 def test_triton_kernel(check, backend):
-    run(check)
+    run_check(__file__, check)
 
 
 @on_backends("threefry", "philox")
 def test_random_kernel(check, backend):
-    run(check)
+    run_check(__file__, check)
 
 
 if __name__ == "__main__":

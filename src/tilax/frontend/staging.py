@@ -19,6 +19,7 @@ from tilax.ir import Block, Buffer, Value, dtypes, ops, traverse
 from tilax.language.memory import stays_in_place
 from tilax.language.params import TritonCompilerParams
 from tilax.language.program import Operand, Program
+from tilax.language.specs import Blocked, Squeezed
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,11 +66,12 @@ def plan_staging(program: Program, outer_axes: tuple[Hashable, ...]) -> Plan:
     input_of = {output: n for n, output in aliased.items() if n in use.read | use.written}
     for n, operand in enumerate(program.outputs, len(program.inputs)):
         partner = input_of.get(n)
-        if use.atomic & {n, partner} and any(axis.parallel for axis in program.grid):
+        is_alike = partner is None or use.same_blocks(n, partner)
+        is_shared = any(axis.parallel for axis in program.grid) and not (is_alike and use.has_own_blocks(n))
+        if use.atomic & {n, partner} and is_shared:
             continue  # Programs that run at once must meet in the array itself.
         # An input that is one memory with this output must see its writes at once, so they share a block or have none.
         names = {n} if partner is None or use.is_snapshot(partner) else {n, partner}
-        is_alike = partner is None or use.same_blocks(n, partner)
         if overhangs(operand) and names & use.read and names & use.written and (is_alike or len(names) == 1):
             stage(n, writes_back=True, writes_through=not is_alike)
             shares.update(dict.fromkeys(names - {n}, n))
@@ -111,6 +113,14 @@ class _Use:
         if first.dims != second.dims or min(a, b) < self.program.num_prefetch:
             return False
         return first.index_map is second.index_map or self._entries(first) == self._entries(second)
+
+    def has_own_blocks(self, n: int) -> bool:
+        """Whether programs that differ along a parallel axis surely see different parts of an operand."""
+        operand = self.program.operands[n]
+        entries = zip(operand.dims, self._index_map(operand).yields, strict=True)
+        followed = {self._without_offset(entry) for dim, entry in entries if isinstance(dim, Blocked | Squeezed)}
+        axes = zip(self.program.grid, self.cx.point.ids, strict=False)
+        return all(position in followed for axis, position in axes if axis.parallel and axis.size != 1)
 
     def lifetime(self, n: int) -> tuple[int, bool]:
         """The depth of the innermost loop whose every pass has a new block, and whether the block moves further in."""
