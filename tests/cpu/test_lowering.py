@@ -145,3 +145,39 @@ def test_scratch_past_the_limit_is_refused():
     kernel = build(lambda b: {"x": b.load(b.allocate("huge", (2**16, 2**15), F32), Window((4,), (lane(0),) * 2))}, [])
     with pytest.raises(LimitError, match="too much scratch"):
         cpu.generate(kernel, cpu.native())
+
+
+def test_a_gather_in_a_loop_sees_what_the_last_trip_stored(machine):
+    def body(b, x):
+        scratch, column = b.allocate("scratch", x.shape, F32), Window((8,), (lane(0), Affine.of(3)))
+        b.store(scratch, None, b.load(x))
+        b.loop(0, 4, lambda _: b.store(scratch, column, b.apply("add", b.load(scratch, column), 1.0)))
+        return {"scratch": b.load(scratch)}
+
+    inputs = [numbers(8, 17)]
+    machine.agrees(build(body, inputs), inputs)
+
+
+@pytest.mark.parametrize("dtype", [F32, dtypes.BFLOAT16], ids=str)
+@pytest.mark.parametrize("poison", [0, np.inf])
+def test_dots_around_a_triangular_mask_skip_only_what_changes_nothing(machine, dtype, poison):
+    def body(b, q, v):
+        scores = b.dot(b.load(q), b.transpose(b.load(q), (1, 0)), F32)
+        weights = b.select(b.holds(lane(0) - lane(1) - 3, scores.shape), scores, b.constant(0, F32))
+        return {"out": b.dot(b.convert(weights, dtype), b.load(v), F32)}
+
+    inputs = [numbers(200, 9).astype(dtype), numbers(200, 40, seed=1).astype(dtype)]
+    inputs[1][199, 7] = poison  # Zero times infinity is NaN, so then every row must see it.
+    kernel = build(body, inputs)
+    machine.agrees(kernel, inputs)
+    first, second = (op for op in statements.walk(lowered(kernel)) if isinstance(op, statements.Multiply))
+    assert first.diagonal is not None
+    assert second.finite is not None
+
+
+@pytest.mark.parametrize("dtype", [F32, dtypes.BFLOAT16, dtypes.INT8, dtypes.BOOL], ids=str)
+def test_a_transpose_moves_squares_and_gathers_nothing(machine, dtype):
+    inputs = [numbers(35, 3, 50).astype(dtype)]
+    kernel = build(lambda b, x: {"moved": b.transpose(b.load(x), (1, 2, 0))}, inputs)
+    machine.agrees(kernel, inputs)
+    assert "gather" not in cpu.generate(kernel, machine.isa)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tilax.backends.cpu.c_writer import Writer, total
 from tilax.backends.cpu.dot_formats import DotFormat
 from tilax.backends.cpu.statements import Extent, Multiply, Region, Transpose
-from tilax.ir import dtypes
+from tilax.ir import Buffer, dtypes
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class _MicroKernel:
     format: DotFormat
     rows: int
     vectors: int
-    words: int
+    words: int | None  # None if the caller says.
     lhs_strides: tuple[int, int]
     rhs_stride: int
     out_stride: int
@@ -45,7 +45,7 @@ def print_multiply(out: Writer, statement: Multiply) -> None:
             format,
             rows,
             -(-columns // format.lanes(out.isa)),
-            statement.words,
+            None if statement.finite else statement.words,
             (_bytes(statement.lhs, 0), _bytes(statement.lhs, 1) * format.group),
             _bytes(statement.rhs, 0),
             _bytes(statement.out, 0),
@@ -56,6 +56,7 @@ def print_multiply(out: Writer, statement: Multiply) -> None:
             "lhs",
             _pointer(out, statement.rhs, (panel, 1)),
             *(["errors"] if format.flip else []),
+            *(["words"] if statement.finite else []),
         ]
         return f"{_micro_kernel(out, kernel)}({', '.join(pointers)});"
 
@@ -65,12 +66,17 @@ def print_multiply(out: Writer, statement: Multiply) -> None:
             out.line(f"i32 errors[{rows}];")
             error = f"FLIP_ERROR({format.step}, lhs + r * {_bytes(statement.lhs, 0)}, {statement.words})"
             out.line(f"for (i64 r = 0; r < {rows}; r++) errors[r] = {error};")
+        if statement.finite:
+            _skip_zeros(out, statement, statement.finite, rows)
+        columns = _needed(out, statement.columns, str(statement.columns.size))
+        if (edge := statement.diagonal) is not None:
+            columns = f"min_i64({columns}, {out.affine(edge.without_lanes())} + {edge.lanes[0]} * (row + {rows - 1}))"
+        out.line(f"i64 columns = {columns};")
         if panels:
-            columns = _needed(out, statement.columns, str(panels * width))
-            with out.braces(f"for (i64 panel = 0; panel * {width} < {columns}; panel++)"):
+            with out.braces(f"for (i64 panel = 0; panel < {panels} && panel * {width} < columns; panel++)"):
                 out.line(tile(rows, width, "panel"))
         if last_width:
-            out.line(tile(rows, last_width, f"{panels}ll"))
+            out.line(f"if ({panels * width} < columns) {tile(rows, last_width, f'{panels}ll')}")
 
     with out.braces():
         out.line(f"i64 row = {start}, stop = {_needed(out, statement.rows, stop)};")
@@ -79,6 +85,15 @@ def print_multiply(out: Writer, statement: Multiply) -> None:
             if 0 < rows <= statement.rows.size:
                 with out.braces(f"for (; row + {rows} <= stop; row += {rows})"):
                     band(rows)
+
+
+def _skip_zeros(out: Writer, statement: Multiply, finite: Buffer, rows: int) -> None:
+    rhs, known = statement.rhs, f"*{out.name(finite)}"
+    shape = statement.words, _needed(out, statement.columns, str(statement.columns.size)), statement.tile[1]
+    arguments = _pointer(out, rhs), _bytes(rhs, 0), _bytes(rhs, 1), *shape, int(statement.format.group > 1)
+    out.line(f"i64 words = before_zeros(lhs, {_bytes(statement.lhs, 0)}, {rows}, {statement.words});")
+    out.line(f"if (words < {statement.words} && {known} < 0) {known} = all_finite({', '.join(map(str, arguments))});")
+    out.line(f"if (!{known}) words = {statement.words};")
 
 
 def _micro_kernel(out: Writer, kernel: _MicroKernel) -> str:
@@ -90,13 +105,13 @@ def _micro_kernel(out: Writer, kernel: _MicroKernel) -> str:
     word, sum_type = ("hu64", "hf64") if bits == 64 else ("vu32", "vf32" if dtypes.is_float(format.element) else "vi32")
     rows, vectors = range(kernel.rows), range(kernel.vectors)
     places = {(r, v): f"out + {r * kernel.out_stride + v * size}" for r in rows for v in vectors}
-    errors = ", const i32 *errors" if format.flip else ""
-    with out.function(f"OUTLINE void {name}(char *out, const char *lhs, const char *rhs{errors})"):
+    extras = ", const i32 *errors" * bool(format.flip) + ", i64 words" * (kernel.words is None)
+    with out.function(f"OUTLINE void {name}(char *out, const char *lhs, const char *rhs{extras})"):
         for r in rows:
             first = f"splat_i32(-errors[{r}])" if format.flip else "{0}"
             out.line(f"{sum_type} {', '.join(f'c{r}_{v} = {first}' for v in vectors)};")
             out.line(" ".join(f"__builtin_prefetch({places[r, v]}, 1);" for v in vectors if v * size % 64 == 0))
-        with out.braces(f"for (i64 k = 0; k < {kernel.words}; k++)"):
+        with out.braces(f"for (i64 k = 0; k < {kernel.words or 'words'}; k++)"):
             for v in vectors:
                 out.line(f"{word} b{v} = UNALIGNED({word}, rhs + {total([('k', kernel.rhs_stride)], v * size)});")
             for r in rows:

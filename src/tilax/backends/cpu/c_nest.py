@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from tilax.backends.cpu.c_elementwise import apply, splat
 from tilax.backends.cpu.c_point import Point
 from tilax.backends.cpu.c_writer import Writer, literal, register_type
-from tilax.backends.cpu.statements import Fold, Nest
+from tilax.backends.cpu.statements import Fold, Nest, Scan
 from tilax.ir import Affine, Lane, Op, Value, dtypes, functions, ops, traverse
 
 
@@ -35,14 +35,14 @@ class _NestPrinter:
         self.nest = nest
         self.rank = len(nest.shape)
         self.indices: dict[Value, Affine] = {}
-        self.folds = {op: f"fold{n}" for n, op in enumerate(nest.ops) if isinstance(op, Fold)}
+        self.folds = {op: f"fold{n}" for n, op in enumerate(nest.ops) if isinstance(op, Fold | Scan)}
         self.levels: list[list[Op]] = [[] for _ in range(self.rank + 1)]
         for op in nest.ops:
             self.levels[self._depth(op)].append(op)
 
     def _depth(self, op: Op) -> int:
         """How many loops enclose `op`."""
-        if isinstance(op, ops.Store | ops.Atomic | ops.Assert | Fold):
+        if isinstance(op, ops.Store | ops.Atomic | ops.Assert | Fold | Scan):
             return self.rank
         return max((axis + 1 for axis, n in enumerate(traverse.results(op)[0].shape) if n > 1), default=0)
 
@@ -52,7 +52,7 @@ class _NestPrinter:
             scalars.emit(op)
         if axis == self.rank:
             return
-        folds = [fold for fold in self.folds if fold.axis == axis]
+        folds = [fold for fold in self.folds if axis == (fold.axis if isinstance(fold, Fold) else self.rank - 1)]
         for fold in folds:
             out.line(f"{register_type(fold.value.dtype, True)} {self.folds[fold]} = {_identity(fold)};")
         whole = out.rows if axis == 0 and out.rows else ("0", str(self.nest.shape[axis]))
@@ -63,14 +63,9 @@ class _NestPrinter:
         else:
             with out.braces(f"for (i64 i{axis} = {start}, stop{axis} = {stop}; i{axis} < stop{axis}; i{axis}++)"):
                 self.level(axis + 1)
-        for fold in folds:
+        for fold in (fold for fold in folds if isinstance(fold, Fold)):
             dtype, folded = fold.value.dtype, Value((), fold.value.dtype)
-            combine = (
-                f"{fold.combiner}_{register_type(dtype, True)}"
-                if fold.combiner in ("max", "min")
-                else fold.combiner.upper()
-            )
-            across = f"FOLD_{max(32, dtypes.bits(dtype))}({combine}, {self.folds[fold]})"
+            across = f"FOLD_{max(32, dtypes.bits(dtype))}({_combine(fold)}, {self.folds[fold]})"
             out.line(f"{register_type(dtype)} {out.name(folded)} = {across};")
             scalars.emit(ops.Store(fold.buffer, fold.window, folded))
 
@@ -111,15 +106,24 @@ class _NestPrinter:
             self.out.line(f"vmask active = {active};")
         point = Point(self.out, axis, active and "active", assumed, self.indices)
         for op in self.levels[-1]:
-            if not isinstance(op, Fold):
+            if not isinstance(op, Fold | Scan):
                 point.emit(op)
                 continue
             dtype, name, term = op.value.dtype, self.folds[op], point.operand(op.value)
+            if isinstance(op, Scan):
+                scanned = f"SCAN({_combine(op)}, {term}, {_identity(op)}, {name})"
+                self.out.line(f"{register_type(dtype, True)} {self.out.name(op.result)} = {scanned};")
+                continue
             if active:
                 term = apply("select", ["active", term, _identity(op)], dtype, dtype, True)
             self.out.line(f"{name} = {apply(op.combiner, [name, term], dtype, dtype, True)};")
 
 
-def _identity(fold: Fold) -> str:
+def _combine(fold: Fold | Scan) -> str:
+    is_function = fold.combiner in ("max", "min")
+    return f"{fold.combiner}_{register_type(fold.value.dtype, True)}" if is_function else fold.combiner.upper()
+
+
+def _identity(fold: Fold | Scan) -> str:
     dtype = fold.value.dtype
     return splat(literal(functions.identity(fold.combiner, dtype), dtype), dtype)

@@ -1,18 +1,23 @@
-"""Finds the lanes of each tile that can reach an effect. In an edge block, the others need not be computed."""
+"""Finds the lanes of each tile that can reach an effect. Those past an edge or under a mask need not be computed."""
 
 from collections.abc import Iterable
 from typing import TypeAlias
 
+from tilax.analysis.facts import Facts
 from tilax.ir import Affine, Block, Lane, Op, Value, ops, traverse
 
-# A pair (axis, limit) says that the lanes from `limit` on are dead. A limit is an expression of scalars.
+# A pair (axis, limit) says that the lanes from `limit` on are dead. A limit may depend on the lanes of earlier axes.
 Limits: TypeAlias = frozenset[tuple[int, Affine]]
 
 
 def upper_limits(guards: Iterable[Affine]) -> Limits:
-    """The guards that cut off the end of one axis."""
-    cuts = [(axis, guard) for guard in guards for axis, n in guard.lanes.items() if n == -1 and len(guard.lanes) == 1]
-    return frozenset((axis, g.without_lanes() + 1) for axis, g in cuts if g.without_lanes().is_scalar)
+    """The guards that cut off the end of an axis."""
+    cuts = [(max(guard.lanes), guard) for guard in guards if guard.lanes and guard.without_lanes().is_scalar]
+    return frozenset((axis, guard + Lane(axis) + 1) for axis, guard in cuts if guard.lanes[axis] == -1)
+
+
+def _straight(limits: Limits) -> Limits:
+    return frozenset(cut for cut in limits if not cut[1].lanes)
 
 
 class Demand:
@@ -22,14 +27,21 @@ class Demand:
         for n, op in enumerate(traverse.walk(body)):
             defined = traverse.results(op) + tuple(param for block in traverse.blocks(op) for param in block.params)
             self._order.update(dict.fromkeys(defined, n))
+        self._facts = Facts()
+        self._facts.learn_all(body)
         self._changed = True
         while self._changed:
             self._changed = False
             self._block(body)
 
-    def limit(self, value: Value, axis: int) -> Affine | None:
-        """A limit on an axis of `value`, if there is one that is known by the time `value` is computed."""
+    def limit(self, value: Value, axis: int, rising_with: int | None = None) -> Affine | None:
+        """A limit on an axis of `value`, if there is one that is known by the time `value` is computed.
+
+        It is a scalar, or else grows with the lane `rising_with`, as the edge of a triangle does.
+        """
         limits = [limit for cut, limit in self._before(self._limits.get(value, frozenset()), value) if cut == axis]
+        slopes = [] if rising_with is None else [(rising_with, True)]
+        limits = [limit for limit in limits if [(other, n > 0) for other, n in limit.lanes.items()] == slopes]
         return min(limits, key=lambda limit: (limit.constant, [x.serial for x in limit.values]), default=None)
 
     def _before(self, limits: Limits, value: Value) -> Limits:
@@ -38,7 +50,8 @@ class Demand:
     def _need(self, value: Value | None, limits: Limits | None) -> None:
         if value is None or not value.shape or limits is None:
             return
-        limits = frozenset(cut for cut in limits if value.shape[cut[0]] > 1) & self._limits.get(value, limits)
+        full = (cut for cut in limits if all(value.shape[axis] > 1 for axis in (cut[0], *cut[1].lanes)))
+        limits = frozenset(full) & self._limits.get(value, limits)
         if limits != self._limits.get(value):
             self._limits[value], self._changed = limits, True
 
@@ -70,6 +83,10 @@ class Demand:
         match op:
             case ops.Store():
                 narrowed = [(op.value, upper_limits(op.window.guards))]
+            case ops.Elementwise(function="select", operands=(condition, if_true, if_false)):
+                narrowed = [(condition, limits)]
+                for value, truth in ((if_true, True), (if_false, False)):
+                    narrowed.append((value, limits | upper_limits(self._facts.implied(condition, truth))))
             case ops.Elementwise():
                 narrowed = [(operand, limits) for operand in op.operands]
             case ops.Reduce():
@@ -78,10 +95,11 @@ class Demand:
                 last = len(op.result.shape) - 1
                 narrowed = [(op.acc, limits)] if op.acc else []
                 narrowed += [
-                    (x, frozenset(c for c in limits if c[0] != k)) for x, k in ((op.lhs, last), (op.rhs, last - 1))
+                    (x, frozenset(c for c in _straight(limits) if c[0] != k))
+                    for x, k in ((op.lhs, last), (op.rhs, last - 1))
                 ]
             case ops.Reindex():
-                axes = {Affine.of(Lane(axis)): limit for axis, limit in limits}
+                axes = {Affine.of(Lane(axis)): limit for axis, limit in _straight(limits)}
                 narrowed = [(op.source, frozenset((n, axes[e]) for n, e in enumerate(op.window.index) if e in axes))]
         whole = traverse.operands(op)
         for value, cuts in narrowed:

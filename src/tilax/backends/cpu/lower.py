@@ -8,6 +8,7 @@ from tilax.backends.cpu.expand import Flat
 from tilax.backends.cpu.isa import Isa
 from tilax.backends.cpu.lower_dot import lower_dot
 from tilax.backends.cpu.lower_scans import lower_cumulative, lower_reduce
+from tilax.backends.cpu.lower_transpose import lower_transpose, moved_axes
 from tilax.backends.cpu.placement import Placement, is_expression
 from tilax.backends.cpu.scope import Scope
 from tilax.backends.cpu.statements import Show, bounded
@@ -102,6 +103,8 @@ def _lower_op(scope: Scope, op: Op) -> None:
             nest = scope.expander(())
             element = nest.view(op, ())
             scope.ops += [*nest.ops, ops.Elementwise(op.result, "convert", (element,), loc=op.loc)]
+        case ops.Reindex() if op.result in scope.placement.read_by_lanes and (axes := moved_axes(op)):
+            lower_transpose(scope, op, *axes)
         case ops.Index() | ops.Elementwise() | ops.Reindex() | ops.Load() if op.result.shape:
             if op.result in scope.placement.stored or not is_expression(op):
                 scope.compute(op.result, op)

@@ -10,7 +10,7 @@ from tilax.backends.cpu.expand import Expander, Position
 from tilax.backends.cpu.lower_scans import reduce_into
 from tilax.backends.cpu.scope import Scope
 from tilax.backends.cpu.statements import Extent, Multiply, Region
-from tilax.ir import Affine, Buffer, Value, lane, ops
+from tilax.ir import Affine, Buffer, Lane, Value, dtypes, lane, ops
 
 _PACKED_BYTES = 512 << 10  # The packed right operand should stay in a core's own cache.
 _DEEPEST_WORDS = 512  # The left operand's rows of a register tile should stay in L1.
@@ -27,7 +27,7 @@ def lower_dot(scope: Scope, op: ops.Dot) -> None:
     out = scope.destination(op.result, [op.acc] if op.acc else [], [op.lhs, op.rhs])
     if op.acc:
         scope.assign(out, op.acc, op.result.shape)
-    _for_each(scope, batch, lambda position: _multiply(scope, op, format, out, position))
+    scope.for_each(batch, lambda position: _multiply(scope, op, format, out, position))
     scope.define(op.result, out)
 
 
@@ -55,19 +55,10 @@ def _lower_as_reduction(scope: Scope, op: ops.Dot, along_k: bool) -> None:
     scope.define(op.result, out)
 
 
-def _for_each(scope: Scope, sizes: list[int], body: Callable[[Position], None], at: Position = ()) -> None:
-    if not sizes:
-        body(at)
-    elif sizes[0] == 1:
-        _for_each(scope, sizes[1:], body, (*at, Affine()))
-    else:
-        scope.loop(0, sizes[0], lambda counter: _for_each(scope, sizes[1:], body, (*at, Affine.of(counter))))
-
-
 def _in_chunks(scope: Scope, start: int, stop: int, size: int, body: Callable[[Affine, int], None]) -> None:
     whole, rest = divmod(stop - start, size)
     if whole:
-        _for_each(scope, [whole], lambda at: body(at[0] * size + start, size))
+        scope.for_each([whole], lambda at: body(at[0] * size + start, size))
     if rest:
         body(Affine.of(stop - rest), rest)
 
@@ -79,6 +70,7 @@ def _even_chunk(total: int, most: int, multiple: int) -> int:
 
 def _multiply(scope: Scope, op: ops.Dot, format: DotFormat, out: Buffer, batch: Position) -> None:
     rows, columns = (Extent(op.result.shape[n], scope.demand.limit(op.result, n)) for n in (len(batch), len(batch) + 1))
+    diagonal = scope.demand.limit(op.result, len(batch) + 1, rising_with=len(batch))
     depth = max(Matrix.first_of(op.lhs).transpose().nonzero_rows(scope), Matrix.first_of(op.rhs).nonzero_rows(scope))
     tile = dot_formats.register_tile(columns.size, format.lanes(scope.isa), scope.isa)
     deep = _even_chunk(depth, _DEEPEST_WORDS * format.group, 16 * format.group)
@@ -89,7 +81,16 @@ def _multiply(scope: Scope, op: ops.Dot, format: DotFormat, out: Buffer, batch: 
         packed = right_operand(scope, rhs, format, tile[1], reused=rows.size > 2 * tile[0])
         lhs = left_operand(scope, Matrix(op.lhs, batch, (Affine(), k), rows, Extent(length)), format)
         target = Region(out, (*batch, lane(0), lane(1) + column))
-        scope.emit(Multiply(target, lhs, packed, rows, width, -(-length // format.group), format, tile, accumulate))
+        words = -(-length // format.group)
+        edge = (
+            None if diagonal is None else diagonal.substitute(lambda a: lane(0) if isinstance(a, Lane) else a) - column
+        )
+        finite = None
+        may_skip = format.word == dtypes.UINT32 and dtypes.is_float(format.element) and lhs.stride(1) == 1
+        if may_skip and op.lhs in scope.placement.masked and words >= 4 * scope.isa.lanes:
+            finite = scope.allocate("finite", (), dtypes.INT32, zeroed=False)
+            scope.assign(finite, scope.constant(-1, dtypes.INT32), ())
+        scope.emit(Multiply(target, lhs, packed, rows, width, words, format, tile, accumulate, edge, finite))
 
     def band(column: Affine, size: int) -> None:
         width = Extent(size, None if columns.limit is None else columns.limit - column)

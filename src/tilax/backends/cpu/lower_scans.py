@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from tilax.backends.cpu.expand import Expander, Position
 from tilax.backends.cpu.scope import Scope
-from tilax.backends.cpu.statements import Fold
+from tilax.backends.cpu.statements import Fold, Scan
 from tilax.ir import Affine, Buffer, Shape, Value, functions, ops
 from tilax.ir.functions import Combiner
 
@@ -55,8 +55,14 @@ def lower_cumulative(scope: Scope, op: ops.Cumulative) -> None:
         return (*nest.here[:axis], shape[axis] - 1 - step if op.reverse else step, *nest.here[axis + 1 :])
 
     step = nest.here[axis]
-    identity = nest.constant(functions.identity(op.combiner, target.dtype), target.dtype)
-    before = nest.load(target, nest.pointing(at(step - 1), [step - 1]), identity)
-    nest.store(target, nest.target(at(step)), nest.apply(op.combiner, before, nest.element(op.source, at(step))))
-    scope.emit(nest.finish(scalar=all(n == 1 for n in shape[axis + 1 :])))
+    along_vectors = all(n == 1 for n in shape[axis + 1 :])
+    in_registers = along_vectors and shape[axis] > 1 and not op.reverse and target.dtype.itemsize <= 4
+    if in_registers:
+        nest.emit(Scan(total := Value(nest.shape, target.dtype), nest.element(op.source), op.combiner))
+    else:
+        identity = nest.constant(functions.identity(op.combiner, target.dtype), target.dtype)
+        before = nest.load(target, nest.pointing(at(step - 1), [step - 1]), identity)
+        total = nest.apply(op.combiner, before, nest.element(op.source, at(step)))
+    nest.store(target, nest.target(at(step)), total)
+    scope.emit(nest.finish(scalar=along_vectors and not in_registers))
     scope.define(op.result, target)

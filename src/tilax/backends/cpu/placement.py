@@ -20,6 +20,8 @@ def is_expression(op: Op) -> bool:
 class Placement:
     def __init__(self, body: Block) -> None:
         self.stored: set[Value] = set()
+        self.read_by_lanes: set[Value] = set()  # Those that more than dots read. Dots suit any layout.
+        self.masked: set[Value] = set()  # Those computed from a select, so that whole stretches may be zero.
         self._costs: dict[Value, int] = {}
         # Who evaluates each tile. Only whether there are several matters, so no set grows past two.
         self._readers: dict[Value, set[object]] = defaultdict(set)
@@ -28,6 +30,10 @@ class Placement:
         for op in traverse.walk(body):
             if is_expression(op):
                 self._costs[traverse.results(op)[0]] = _own_cost(op) + sum(map(self._cost, set(traverse.operands(op))))
+            if isinstance(op, ops.Elementwise):
+                tiles = [value for value in op.operands if value.shape == op.result.shape]
+                if (op.function == "select" and op.operands[0].shape) or not self.masked.isdisjoint(tiles):
+                    self.masked.add(op.result)
         self._place(body)
 
     def is_cheap(self, value: Value) -> bool:
@@ -39,11 +45,16 @@ class Placement:
     def _place(self, block: Block) -> None:
         for slot, value in enumerate(block.yields):
             self._read(value, {(block, slot)})
+        self.read_by_lanes.update(block.yields)
         for op in reversed(block.ops):
             for inner in traverse.blocks(op):
                 self._place(inner)
             if isinstance(op, ops.For | ops.While):
                 self._read_in_loop.update(traverse.free_values(op.body))
+            if isinstance(op, ops.Dot):
+                self.read_by_lanes.update([op.acc] if op.acc else [])
+            elif not isinstance(op, ops.Elementwise) or op.function != "convert" or op.result in self.read_by_lanes:
+                self.read_by_lanes.update(traverse.operands(op))
             if is_expression(op) and traverse.results(op)[0].shape:
                 self._place_expression(op)
             elif isinstance(op, ops.Store) and op.value.size < math.prod(op.window.shape):

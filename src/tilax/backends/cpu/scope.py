@@ -6,15 +6,15 @@ tile that depends on that buffer is set aside in another.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
 from tilax.backends.cpu.demand import Demand
-from tilax.backends.cpu.expand import Expander, Flat, Source
+from tilax.backends.cpu.expand import Expander, Flat, Position, Source
 from tilax.backends.cpu.isa import Isa
 from tilax.backends.cpu.placement import Placement
 from tilax.backends.cpu.statements import Nest, Region, accesses, bounded
-from tilax.ir import Block, Buffer, Builder, DType, Op, Shape, Value, Window, ops, traverse
+from tilax.ir import Affine, Block, Buffer, Builder, DType, Op, Shape, Value, Window, ops, traverse
 
 _ROW_ELEMENTS = 16  # Rows are padded to this, which is whole vectors on every instruction set.
 
@@ -72,6 +72,15 @@ class Scope(Builder):
     def expander(self, shape: Shape) -> Expander:
         return Expander(self.sources, shape, self.loc)
 
+    def for_each(self, sizes: Sequence[int], body: Callable[[Position], None], at: Position = ()) -> None:
+        """Emit `body` within loops over `sizes`."""
+        if not sizes:
+            body(at)
+        elif sizes[0] == 1:
+            self.for_each(sizes[1:], body, (*at, Affine()))
+        else:
+            self.loop(0, sizes[0], lambda counter: self.for_each(sizes[1:], body, (*at, Affine.of(counter))))
+
     def reads(self, value: Value) -> frozenset[Buffer]:
         """The buffers that evaluating `value` would read."""
         if not value.shape:
@@ -99,13 +108,13 @@ class Scope(Builder):
 
     def materialize(self, value: Value) -> None:
         if value.shape and isinstance(self.sources[value], Op):
-            self._move(value)
+            self.move(value)
 
     def release(self, buffers: Collection[Buffer], needed: Iterable[Value] = ()) -> None:
         """Make the live and the `needed` tiles independent of `buffers`."""
         for value in (*self.live, *needed):
             if not self.reads(value).isdisjoint(buffers):
-                self._move(value)
+                self.move(value)
 
     def assign(self, buffer: Buffer, value: Value, shape: Shape) -> None:
         if not value.shape or value.shape != shape or self.sources[value] is not buffer:
@@ -127,7 +136,8 @@ class Scope(Builder):
         nest.store(store.buffer, window, nest.element(store.value))
         return bounded(nest.finish(), window.guards), Region(store.buffer, window.index)
 
-    def _move(self, value: Value) -> None:
+    def move(self, value: Value) -> None:
+        """Store `value` in a new buffer."""
         buffer = self.temporary(value.shape, value.dtype)
         self.assign(buffer, value, value.shape)
         self.sources[value] = buffer

@@ -71,6 +71,15 @@ class Fold(Op):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Scan(Op):
+    """Within a nest: combines `value` with its earlier elements along the last axis."""
+
+    result: Value
+    value: Value
+    combiner: Combiner
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Multiply(Op):
     """`out = lhs @ rhs`, or `out += lhs @ rhs`.
 
@@ -87,6 +96,10 @@ class Multiply(Op):
     format: DotFormat
     tile: tuple[int, int]  # The rows and columns of `out` that stay in registers.
     accumulate: bool
+    diagonal: Affine | None = None  # Where the dead columns start, in terms of the row.
+    # If given, zeros at the end of the left operand's rows are skipped as long as the right operand is finite, which
+    # changes no bit. This holds whether it is: 1, 0, or -1 until the question comes up.
+    finite: Buffer | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -123,7 +136,12 @@ def row_count(statement: Op) -> int | None:
     if isinstance(statement, Multiply):
         return statement.rows.size
     if isinstance(statement, Nest) and statement.shape:
-        return None if any(isinstance(op, Fold) and op.axis == 0 for op in statement.ops) else statement.shape[0]
+        spans = (
+            op.axis if isinstance(op, Fold) else len(statement.shape) - 1
+            for op in statement.ops
+            if isinstance(op, Fold | Scan)
+        )
+        return None if 0 in spans else statement.shape[0]
     return None
 
 
@@ -149,6 +167,7 @@ def accesses(root: Block | Op) -> Iterator[tuple[Region, bool]]:
                 yield Region(op.buffer, op.window.index), not isinstance(op, ops.Load)
             case Multiply():
                 yield from ((op.out, True), (op.lhs, False), (Region(op.rhs.buffer, ()), False))
+                yield from [(Region(op.finite, ()), False)] if op.finite else []
             case Transpose():
                 yield from ((Region(op.target.buffer, ()), True), (Region(op.source.buffer, ()), False))
             case Show():

@@ -55,3 +55,28 @@ INLINE hu64 broadcast_64(const void *p) { return (hu64){0} + UNALIGNED(u64, p); 
     if (w < (words)) sum = step(load_if_32((const u32 *)(row) + w, first_lanes((words) - w)), splat_u32(0x80808080), sum); \
     FOLD_32(ADD, sum);                                                                                \
   })
+
+/* How many words of these rows are left once whole vectors of zeros are dropped from their ends. */
+INLINE i64 before_zeros(const char *lhs, i64 stride, int rows, i64 words) {
+  for (; words >= LANES; words -= LANES) {
+    vu32 bits = {0};
+    for (int r = 0; r < rows; r++) bits |= load_32(lhs + r * stride + 4 * (words - LANES));
+    if (any_lane(bits != 0)) break;
+  }
+  return words;
+}
+
+/* Whether a right operand of float32, or of pairs of bfloat16, has no infinity or NaN. */
+OUTLINE int all_finite(const char *rhs, i64 stride, i64 panel_stride, i64 words, i64 columns, i64 panel, int pairs) {
+  vmask found = {0};
+  for (i64 column = 0; column < columns; column += LANES) {
+    const char *top = rhs + column / panel * panel_stride + column % panel * 4;
+    vmask here = {0};
+    for (i64 k = 0; k < words; k++) {
+      vu32 missing = ~load_32(top + k * stride);
+      here |= ((missing & 0x7f800000) == 0) | (((missing & 0x7f80) == 0) & -pairs);
+    }
+    found |= here & first_lanes(columns - column);
+  }
+  return !any_lane(found);
+}

@@ -66,7 +66,8 @@ DEFINE_PREDICATED(32, "vmovdqu32", "vmovdqu32") DEFINE_MASKED(64, vu64)
 INLINE vu32 gather_32(const void *p, vi32 offsets, vmask m) {
   vu32 x = {0};
   u16 bits = lane_bits(m);
-  __asm__("vpgatherdd (%2,%3,4), %0%{%1%}" : "+&v"(x), "+Yk"(bits) : "r"(p), "v"(offsets) : "memory");
+  /* Volatile, since a clobber says only that memory is written, and GCC would reuse an earlier result. */
+  __asm__ volatile("vpgatherdd (%2,%3,4), %0%{%1%}" : "+&v"(x), "+Yk"(bits) : "r"(p), "v"(offsets) : "memory");
   return x;
 }
 #else

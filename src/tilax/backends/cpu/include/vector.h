@@ -186,6 +186,19 @@ DEFINE_FMA(vf32, a * b + c) DEFINE_FMA(hf64, a * b + c)
     }                                                                                   \
     all[0];                                                                             \
   })
+/* An inclusive scan that goes on from `carry`, which is left holding the last lane in every lane. */
+#define LANE_SHIFTED(l, distance) ((l) < (distance) ? 0 : LANES + (l) - (distance))
+#define SCAN_STEP(combine, x, identity, distance) \
+  if (distance < LANES) x = combine((__typeof__(x))SHUFFLE((vu32)(identity), (vu32)x, LANE_SHIFTED, distance), x)
+#define SCAN(combine, x, identity, carry)                                            \
+  ({                                                                                 \
+    __typeof__(x) all = (x);                                                         \
+    SCAN_STEP(combine, all, identity, 1); SCAN_STEP(combine, all, identity, 2);      \
+    SCAN_STEP(combine, all, identity, 4); SCAN_STEP(combine, all, identity, 8);      \
+    __typeof__(x) scanned = combine(carry, all);                                     \
+    carry = (__typeof__(x))SHUFFLE((vu32)scanned, (vu32)scanned, LANE_SAME, LANES - 1); \
+    scanned;                                                                         \
+  })
 #define ADD(a, b) ((a) + (b))
 #define MUL(a, b) ((a) * (b))
 #define AND(a, b) ((a) & (b))
