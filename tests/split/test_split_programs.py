@@ -141,12 +141,12 @@ def test_every_chunk_stops_at_a_failed_check():
 
 
 def test_tasks_keep_dots_wide():
-    split = split_for_tasks(matmul(1024, 1024, 1024, dtype=F32), 1000)
+    split = split_for_tasks(matmul(1024, 1024, 1024, dtype=F32), 64)
     assert [dot.result.shape for dot in find(split, ops.Dot)] == [(128, 128)]
 
 
 def test_tasks_are_not_made_when_there_are_enough_or_they_would_be_tiny():
-    assert trips(split_for_tasks(matmul(4096, 512, 4096), 64), Order.PARALLEL) == [8, 8]
+    assert trips(split_for_tasks(matmul(4096, 512, 4096), 16), Order.PARALLEL) == [8, 8]
     assert trips(split_for_tasks(square(lambda b, x, out: b.store(out, None, b.load(x))), 64), Order.PARALLEL) == []
 
 
@@ -161,7 +161,7 @@ def test_tasks_take_rows_of_a_softmax_and_never_its_columns():
 
 def test_tasks_take_the_queries_of_attention():
     kernel = attention(512, 512, 16)
-    split = split_for_tasks(kernel, 64)
+    split = split_for_tasks(kernel, 4)
     assert math.prod(trips(split, Order.PARALLEL)) == 4
     assert_same_results(kernel, split, 1e-5)
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -41,6 +41,12 @@ class Dimension:
         """Whether it holds the rows or the columns of a dot."""
         dots = ((op, axes) for op, axes in self.versions.items() if isinstance(op, ops.Dot))
         return any(axis is not None and axis >= len(op.result.shape) - 2 for op, axes in dots for axis in axes)
+
+    @property
+    def follows_reduced_axis(self) -> bool:
+        """Whether some reduction keeps it, after an axis that it combines."""
+        reductions = ((op, axes) for op, axes in self.versions.items() if isinstance(op, ops.Reduce))
+        return any(axis is not None and axis > max(op.axes) for op, axes in reductions for axis in axes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,15 +86,22 @@ def trip_count(loop: Op) -> int:
     return _UNKNOWN_TRIPS
 
 
-def analyse_program(body: Block, count: int) -> Program:
-    return Program(body, count, tuple(_Finder(body).dimensions()), dict(_costs(body, 1)))
+def analyse_program(body: Block, count: int, preferred: Collection[tuple[Buffer, int | None]] = ()) -> Program:
+    """A buffer with an axis in `preferred` is cut along that one or not at all."""
+    return Program(body, count, tuple(_Finder(body).dimensions(preferred)), op_costs(body))
 
 
-def _costs(block: Block, trips: int) -> Iterator[tuple[Op, float]]:
+def run_counts(block: Block, runs: int = 1) -> Iterator[tuple[Op, int]]:
+    """Each op at any depth, and about how often it runs."""
     for op in block.ops:
         for inner in traverse.blocks(op):
-            yield from _costs(inner, trips if isinstance(op, ops.If) else trips * trip_count(op))
-        yield op, trips * math.prod(space(op)) * _COSTS.get(type(op), 1)
+            yield from run_counts(inner, runs if isinstance(op, ops.If) else runs * trip_count(op))
+        yield op, runs
+
+
+def op_costs(block: Block) -> dict[Op, float]:
+    """The time that each op takes in all, in lanes of elementwise ops."""
+    return {op: runs * math.prod(space(op)) * _COSTS.get(type(op), 1) for op, runs in run_counts(block)}
 
 
 def scratch_axis(access: ops.Access, axis: int) -> int | None:
@@ -125,16 +138,18 @@ class _Finder:
                 for carry in zip(op.results, op.carried, op.inits, yields, strict=True):
                     self.linked[carry[0]] = self.linked[carry[1]] = carry
                 self.varying.update(op.body.params, traverse.definitions(op.body))
-        self.costs = dict(_costs(body, 1))
+        self.costs = op_costs(body)
 
     def writes(self, buffer: Buffer) -> list[ops.Access]:
         return [op for op in self.accesses[buffer] if not isinstance(op, ops.Load)]
 
-    def dimensions(self) -> Iterator[Dimension]:
+    def dimensions(self, preferred: Collection[tuple[Buffer, int | None]]) -> Iterator[Dimension]:
         if any(map(_synchronises, self.everything)):
             return
         written = [buffer for buffer in self.accesses if buffer not in self.scratch and self.writes(buffer)]
         options = {buffer: list(self.ownerships(buffer)) for buffer in written}
+        for buffer, _ in preferred:
+            options[buffer] = [option for option in options[buffer] if option.origin in preferred]
         whole = {buffer: self.closure((op, None) for op in self.writes(buffer)) or set() for buffer in written}
         always = self.closure(self.control_needs()) or set()
         taken: set[tuple[Buffer, int]] = set()

@@ -8,15 +8,28 @@ import math
 from dataclasses import replace
 
 from tilax.analysis.dimensions import trip_count
+from tilax.analysis.effects import effects
 from tilax.ir import Affine, Block, Kernel, Op, Value, ops, traverse
 from tilax.ir.builder import like
-from tilax.passes.split_dimensions import parallel_nest
+from tilax.passes.split_dimensions import map_nests, nested, parallel_nest
 
 
 def order_programs(kernel: Kernel, at_once: int) -> Kernel:
     """For a machine that starts programs in order, and runs `at_once` of them at a time."""
     nests = map(_longest_first, kernel.body.ops)
     return replace(kernel, body=Block(ops=tuple(_banded(op, at_once) or op for op in nests)))
+
+
+def start_longest_first(kernel: Kernel) -> Kernel:
+    """For a machine that reports in the order of its programs, so nests that print or check keep theirs."""
+
+    def reorder(nest: list[ops.For]) -> list[Op] | None:
+        seen = effects(nest[:1])
+        if seen.asserts or seen.prints or seen.synchronises:
+            return None
+        return None if (reordered := _longest_first(nest[0])) is nest[0] else [reordered]
+
+    return map_nests(kernel, reorder)
 
 
 def _longest_first(op: Op) -> Op:
@@ -31,13 +44,7 @@ def _longest_first(op: Op) -> Op:
             (counter,) = like([loop.counter])
             positions.append(ops.Index(loop.counter, loop.lower + loop.upper - 1 - counter, loc=loop.loc))
             nest[n] = replace(loop, body=replace(loop.body, params=(counter,)))
-    return _nested(nest, (*positions, *nest[-1].body.ops))
-
-
-def _nested(loops: list[ops.For], body: tuple[Op, ...]) -> Op:
-    for loop in reversed(loops):
-        body = (replace(loop, body=Block(loop.body.params, body)),)
-    return body[0]
+    return nested(nest, (*positions, *nest[-1].body.ops)) if positions else op
 
 
 def _banded(op: Op, at_once: int) -> Op | None:
@@ -56,7 +63,7 @@ def _banded(op: Op, at_once: int) -> Op | None:
         band, row = like([rows.counter] * 2)
         position = ops.Index(rows.counter, rows.lower + Affine.of(band) * height + row, loc=rows.loc)
         bands, within = _counting(rows, band, trip_count(rows) // height), _counting(rows, row, height)
-        return _nested([*nest[:n], bands, columns, within, *nest[n + 2 :]], (position, *nest[-1].body.ops))
+        return nested([*nest[:n], bands, columns, within, *nest[n + 2 :]], (position, *nest[-1].body.ops))
     return None
 
 

@@ -7,6 +7,7 @@ one writes it, and scratch is private. Effects that lack the dimension are left 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeAlias
 
 from tilax.analysis.axes import Part
@@ -19,6 +20,8 @@ Smaller: TypeAlias = Callable[[Dimension, int], int]  # The next size to try aft
 _MOST_ADDED_WORK = 1.35  # A halving that costs more than this repeats too much of the program.
 _LEAST_TASK = 2**15  # Work below which a task costs more to hand out than to do.
 _TASK_ROW = 64
+_TASKS_PER_THREAD = 4
+_STRAGGLING = 0.5  # The share of a task by which some thread starts late or runs slowly.
 
 
 def split_programs(kernel: Kernel, choose: Callable[[Program], Cuts]) -> Kernel:
@@ -30,44 +33,62 @@ def split_programs(kernel: Kernel, choose: Callable[[Program], Cuts]) -> Kernel:
         wanted = [(d, cuts[d]) for d in program.dimensions if cuts.get(d, d.extent) < d.extent]
         return _split(program, wanted) if wanted else body
 
-    def visit(op: Op) -> Op:
-        if not is_parallel(op):
-            return traverse.map_blocks(op, lambda block: replace(block, ops=tuple(map(visit, block.ops))))
-        nest = parallel_nest(op)
-        body = split(Block(ops=nest[-1].body.ops), math.prod(map(trip_count, nest)))
-        for loop in reversed(nest):
-            body = Block(ops=(replace(loop, body=Block(loop.body.params, body.ops)),))
-        return body.ops[0]
+    def split_nest(nest: list[ops.For]) -> list[Op] | None:
+        whole = Block(ops=nest[-1].body.ops)
+        body = split(whole, math.prod(map(trip_count, nest)))
+        return None if body is whole else [nested(nest, body.ops)]
 
     if any(map(is_parallel, traverse.walk(kernel.body))):
-        return replace(kernel, body=Block(ops=tuple(map(visit, kernel.body.ops))))
-    return replace(kernel, body=split(kernel.body, 1))
+        return map_nests(kernel, split_nest)
+    body = split(kernel.body, 1)
+    return kernel if body is kernel.body else replace(kernel, body=body)
 
 
-def split_for_tasks(kernel: Kernel, tasks: int, *, dot_side: int = 128) -> Kernel:
-    """Cut programs until there are `tasks` of them, or they would be too small to run well on a CPU.
+def split_for_tasks(kernel: Kernel, threads: int) -> Kernel:
+    """Cut programs for as long as `threads` threads of a CPU would finish sooner. No result changes by a bit."""
+    return split_programs(kernel, lambda program: _task_cuts(program, threads))
 
-    No side of a dot's result is cut below `dot_side`, since each task packs its operands anew.
-    """
 
-    def smaller(dimension: Dimension, size: int) -> int:
-        unit = _TASK_ROW if dimension.is_contiguous else min(dot_side, _TASK_ROW) if dimension.spans_dot else 1
-        half = -(-size // (2 * unit)) * unit
-        return min(size, max(half, dot_side) if dimension.spans_dot else half)
+def most_programs(body: Block, count: int, wanted: int) -> int:
+    """How many programs `count` runs of `body` can be cut into at little cost, up to about `wanted`."""
+    program = analyse_program(body, count)
+    cuts: Cuts = {}
+    while program.count_after(cuts) < wanted and (finer := refine(program, cuts, partial(_halve, _TASK_ROW))):
+        cuts = finer
+    return program.count_after(cuts)
 
-    def choose(program: Program) -> Cuts:
-        cuts: Cuts = {}
-        most = min(tasks, program.count * program.work({}) // _LEAST_TASK)
-        while program.count_after(cuts) < most and (finer := refine(program, cuts, smaller)):
+
+def _halve(dot_side: int, dimension: Dimension, size: int) -> int:
+    """A dot with a very short side, or a reduction whose last axis is gone, would be summed in another order."""
+    unit = _TASK_ROW if dimension.is_contiguous else min(dot_side, _TASK_ROW) if dimension.spans_dot else 1
+    least = dot_side if dimension.spans_dot else 2 if dimension.follows_reduced_axis else 1
+    return min(size, max(least, -(-size // (2 * unit)) * unit))
+
+
+def _task_cuts(program: Program, threads: int) -> Cuts:
+    def time(cuts: Cuts) -> float:
+        count = program.count_after(cuts)
+        return program.work(cuts) / count * (-(-count // threads) + _STRAGGLING)
+
+    def narrow_dots(dimension: Dimension, size: int) -> int:
+        return _halve(16, dimension, size) if dimension.spans_dot else size
+
+    cuts: Cuts = {}
+    worthwhile = program.count * program.work({}) // _LEAST_TASK
+    # Each task packs the operands of its dots anew, so they only become narrow to keep threads from standing idle.
+    phases = (threads * _TASKS_PER_THREAD, partial(_halve, 128), _MOST_ADDED_WORK), (threads, narrow_dots, 1.8)
+    for most, smaller, added in phases:
+        while program.count_after(cuts) < min(most, worthwhile):
+            finer = refine(program, cuts, smaller, added)
+            if finer is None or time(finer) >= time(cuts):
+                break
             cuts = finer
-        return cuts
-
-    return split_programs(kernel, choose)
+    return cuts
 
 
-def refine(program: Program, cuts: Cuts, smaller: Smaller) -> Cuts | None:
+def refine(program: Program, cuts: Cuts, smaller: Smaller, most_added: float = _MOST_ADDED_WORK) -> Cuts | None:
     """Make the chunks of one dimension smaller: the one that repeats the least work, leading axes first."""
-    best, least = None, program.work(cuts) * _MOST_ADDED_WORK
+    best, least = None, program.work(cuts) * most_added
     for dimension in sorted(program.dimensions, key=lambda dimension: dimension.is_contiguous):
         size = cuts.get(dimension, dimension.extent)
         overlaps = any(other is not dimension and set(other.origins) & set(dimension.origins) for other in cuts)
@@ -87,6 +108,39 @@ def parallel_nest(op: Op) -> list[ops.For]:
     if not (isinstance(op, ops.For) and is_parallel(op)):
         return []
     return [op, *(parallel_nest(op.body.ops[0]) if len(op.body.ops) == 1 else [])]
+
+
+def nested(loops: Sequence[ops.For], body: tuple[Op, ...]) -> Op:
+    """A nest of these loops around another body."""
+    for loop in reversed(loops):
+        body = (replace(loop, body=Block(loop.body.params, body)),)
+    return body[0]
+
+
+def map_nests(kernel: Kernel, rewrite: Callable[[list[ops.For]], Sequence[Op] | None]) -> Kernel:
+    """Replace each outermost parallel nest for which `rewrite` gives ops. With none, the kernel itself comes back."""
+    changed = False
+
+    def visit(block: Block) -> Block:
+        nonlocal changed
+        done: list[Op] = []
+        for op in block.ops:
+            if not is_parallel(op):
+                done.append(traverse.map_blocks(op, visit))
+            elif (new := rewrite(parallel_nest(op))) is None:
+                done.append(op)
+            else:
+                done += new
+                changed = True
+        return replace(block, ops=tuple(done))
+
+    body = visit(kernel.body)
+    return replace(kernel, body=body) if changed else kernel
+
+
+def cut_program(body: Block, dimension: Dimension, chunk: Chunk) -> tuple[Op, ...]:
+    """The ops for one chunk of a program."""
+    return _Cutter(dimension, chunk).cut_ops(body)
 
 
 def _split(program: Program, wanted: Sequence[tuple[Dimension, int]]) -> Block:

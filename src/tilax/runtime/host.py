@@ -1,6 +1,7 @@
 """What this machine's CPU can do."""
 
 import ctypes
+import os
 import platform
 import sys
 from functools import cache
@@ -31,6 +32,11 @@ def architecture() -> str:
 def system() -> str:
     """Where a library that is built here can be loaded, such as "linux-x86_64"."""
     return f"{sys.platform}-{architecture()}"
+
+
+def usable_cpus() -> int:
+    """How many CPUs this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @cache

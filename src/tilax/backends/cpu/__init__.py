@@ -1,7 +1,6 @@
 """The CPU backend: tile ops become loop nests and micro-kernels, which are printed as C and compiled."""
 
-import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from tilax import passes
@@ -12,16 +11,30 @@ from tilax.backends.cpu.isa import Isa, native
 from tilax.backends.cpu.lower import lower
 from tilax.ir import Kernel
 from tilax.ir.verifier import refuse_assembly
+from tilax.passes import pipeline
 from tilax.passes.join_dot_steps import join_dot_steps
+from tilax.passes.order_programs import start_longest_first
+from tilax.passes.outline_programs import outline_programs
+from tilax.passes.privatise_atomics import privatise_atomics
+from tilax.passes.share_reductions import share_reductions
 from tilax.passes.simplify import simplify
 from tilax.passes.split_dimensions import split_for_tasks
 from tilax.passes.target import Target
-from tilax.runtime import cpu, toolchain
+from tilax.runtime import cpu, host, toolchain
 
 # Integers wrap, buffers are read under several types, and only the code that asks for it fuses multiply and add.
 FLAGS = ("-O2", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno", "-w", "-Wno-psabi")
 _TARGET = Target(can_stop=True)
-_TASKS_PER_THREAD = 4  # More than one, so that threads which start late or run slowly do not hold up the rest.
+_PROGRAMS = 64  # With fewer, reductions are shared. That reorders sums, so the number is the same on every machine.
+_STEPS: dict[str, Callable[[Kernel, int], Kernel]] = {
+    "join_dot_steps": lambda kernel, _: join_dot_steps(kernel),
+    "outline_programs": lambda kernel, _: outline_programs(kernel, _PROGRAMS),
+    "share_reductions": lambda kernel, _: share_reductions(kernel, _PROGRAMS),
+    "privatise_atomics": privatise_atomics,
+    "split_for_tasks": split_for_tasks,
+    "start_longest_first": lambda kernel, _: start_longest_first(kernel),
+}
+OPTIONAL = (*pipeline.OPTIONAL, *_STEPS)
 
 
 def generate(kernel: Kernel, isa: Isa) -> str:
@@ -30,16 +43,20 @@ def generate(kernel: Kernel, isa: Isa) -> str:
 
 
 def optimize(kernel: Kernel, threads: int, without: Collection[str] = ()) -> Kernel:
-    """Run the passes, and make enough tasks for `threads`. How many there are never changes a result."""
+    """Run the passes but the `OPTIONAL` ones in `without`, and make enough tasks for `threads`.
+
+    How many threads there are never changes a result, but for the order in which atomics add up floats.
+    """
     refuse_assembly(kernel)
-    whole = passes.optimize(kernel, _TARGET, without=without)
-    cut = split_for_tasks(whole, threads * _TASKS_PER_THREAD)
-    return join_dot_steps(whole if cut is whole else simplify(cut, _TARGET))
+    whole = kernel = passes.optimize(kernel, _TARGET, without=set(without) - _STEPS.keys())
+    for name, step in _STEPS.items():
+        kernel = kernel if name in without else step(kernel, threads)
+    return kernel if kernel is whole else simplify(kernel, _TARGET)  # Not sooner: it unwraps loops of one trip.
 
 
 def compile_kernel(kernel: Kernel) -> Compiled:
     isa = native()
-    optimized = optimize(kernel, os.cpu_count() or 1)
+    optimized = optimize(kernel, host.usable_cpus())
     source = generate(optimized, isa)
     library = toolchain.build_library(prelude(isa) + source, [*FLAGS, *isa.flags])
     return Compiled(cpu.payload(library, isa.features), source, optimized)
