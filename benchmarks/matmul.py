@@ -111,7 +111,7 @@ def speed(name, seconds, kernel, reference=jnp.dot, dtype="float32", sizes=(2048
     m, k, n = sizes
     shapes = [(m, k), (k, n), (1, n)][: 3 if has_bias else 2]
     inputs = [measure.random_array(shape, dtype, seed) for seed, shape in enumerate(shapes)]
-    result = measure.measure(Case(name, kernel, reference, inputs, 2 * m * k * n), seconds)
+    result = measure.measure(name, Case(kernel, reference, inputs, 2 * m * k * n), seconds)
     print(measure.row(result), flush=True)
     return result.correct
 

@@ -39,11 +39,10 @@ def attention_tolerance(dtype):
     return 3e-2 if dtype == "bfloat16" else 0
 
 
-def flash(name, dtype, block, causal=True):
+def flash(dtype, block, causal=True):
     module, shape = shipped("flash_attention"), (1, HEADS, LENGTH, DEPTH)
     sizes = module.BlockSizes(block_q=block, block_k_major=block, block_k=block, block_b=1)
     return Case(
-        name,
         partial(module.flash_attention, causal=causal, block_sizes=sizes),
         partial(module.mha_reference, ab=None, causal=causal),
         attention_inputs(shape, shape, dtype),
@@ -52,13 +51,12 @@ def flash(name, dtype, block, causal=True):
     )
 
 
-def splash(name, dtype, block):
+def splash(dtype, block):
     module, shape = shipped("splash_attention"), (HEADS, LENGTH, DEPTH)
     mask = module.MultiHeadMask([module.CausalMask((LENGTH, LENGTH))] * HEADS)
     kernel = module.make_splash_mha_single_device(mask, block_sizes=module.BlockSizes(block_q=block, block_kv=block))
     reference = module.make_masked_mha_reference(mask)
     return Case(
-        name,
         lambda q, k, v: kernel(q, k, v),
         lambda q, k, v: reference(q, k, v).astype(dtype),
         attention_inputs(shape, shape, dtype),
@@ -67,7 +65,7 @@ def splash(name, dtype, block):
     )
 
 
-def gmm(name, dtype, tiling, sizes_are_static=False):
+def gmm(dtype, tiling, sizes_are_static=False):
     """The kernel's module has no reference. JAX has two: `ragged_dot`, and its tests' one dot for each group."""
     sizes = np.array([310, 120, 0, 415, 256, 333, 97, 517], np.int32)
     m, k, n = int(sizes.sum()), 1024, 2048
@@ -77,7 +75,6 @@ def gmm(name, dtype, tiling, sizes_are_static=False):
         return jnp.concatenate([jnp.dot(*pair, preferred_element_type=jnp.float32) for pair in groups])
 
     return Case(
-        name,
         partial(shipped("megablox").gmm, tiling=tiling),
         dot_each_group if sizes_are_static else partial(jax.lax.ragged_dot, preferred_element_type=jnp.float32),
         [measure.random_array((m, k), dtype, 0), measure.random_array((len(sizes), k, n), dtype, 1), jnp.array(sizes)],
@@ -85,7 +82,7 @@ def gmm(name, dtype, tiling, sizes_are_static=False):
     )
 
 
-def paged(name, dtype, block):
+def paged(dtype, block):
     batch, heads, kv_heads, page, pages_each = 8, 32, 8, 16, LENGTH // 16
     generator = np.random.default_rng(0)
     table = generator.permutation(batch * pages_each).astype(np.int32).reshape(batch, pages_each)
@@ -97,7 +94,6 @@ def paged(name, dtype, block):
         return shipped("paged_attention.util").grouped_query_attention_reference(q, k, v, lengths)
 
     return Case(
-        name,
         partial(shipped("paged_attention").paged_attention, pages_per_compute_block=block // page),
         reference,
         [q, k, v, jnp.array(lengths), jnp.array(table)],
@@ -133,7 +129,7 @@ def main():
     correct = True
     for name in (name for pattern in arguments.rows for name in fnmatch.filter(ROWS, pattern)):
         for dtype in arguments.dtype or DTYPES:
-            result = measure.measure(ROWS[name](f"{name} {dtype}", dtype), arguments.seconds)
+            result = measure.measure(f"{name} {dtype}", ROWS[name](dtype), arguments.seconds)
             print(measure.row(result), flush=True)
             correct &= result.correct
     return 0 if correct else 1

@@ -1,5 +1,6 @@
 """The `tilax` command."""
 
+import json
 import re
 
 import jax.numpy as jnp
@@ -8,24 +9,37 @@ import pytest
 from tilax import ops
 from tilax.errors import SetupError
 from tilax.tools.cli import main
+from tilax.tools.measure import Case, measure
 
-QUICK = ["bench", "matmul", "--size", "40", "--seconds", "0.01"]
-
-
-def test_bench_checks_and_times_each_dtype(capsys):
-    assert main(QUICK) == 0
-    rows = re.findall(r"matmul 40\^3 (\w+)(?: +[\d.]+){5}x  ok", capsys.readouterr().out)
-    assert rows == ["float32", "bfloat16", "int8"]
+QUICK = ["bench", "--size", "small", "--seconds", "0.01"]
 
 
-@pytest.mark.parametrize(("dtype", "fault"), [("float32", 0.5), ("float32", jnp.nan), ("int8", 1)])
-def test_bench_fails_on_one_wrong_element(capsys, monkeypatch, dtype, fault):
-    def faulty(x, y, out_dtype):
-        return jnp.dot(x, y, preferred_element_type=out_dtype).at[3, 5].add(fault)
+def test_bench_checks_and_times_a_family(capsys):
+    assert main([*QUICK, "matmul", "matmul-tpu"]) == 0
+    rows = re.findall(r"\d+%  (\S+ \w+)(?: +[\d.]+x?){6}  ok", capsys.readouterr().out)
+    assert rows == ["matmul-tpu float32", "matmul-triton bfloat16", "matmul-int8 int8"]
 
-    monkeypatch.setattr(ops, "matmul", faulty)
-    assert main([*QUICK, "--dtype", dtype]) == 1
+
+def test_bench_prints_json(capsys):
+    assert main([*QUICK, "matmul-tpu", "--json", "--scale", "2"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    (kernel,) = report["kernels"]
+    assert (report["version"], kernel["name"], kernel["correct"]) == (1, "matmul-tpu", True)
+    assert (kernel["operations"], kernel["bytes"]) == (2 * 144 * 72 * 72, 4 * 5 * 72 * 72)
+    assert kernel["speed"] == kernel["reference_seconds"] / kernel["kernel_seconds"]
+    assert report["peaks"]["operations_per_second"]["float32"] > 0 < report["peaks"]["bytes_per_second"]
+
+
+@pytest.mark.parametrize("fault", [0.5, jnp.nan])
+def test_bench_fails_on_one_wrong_element(capsys, monkeypatch, fault):
+    monkeypatch.setattr(ops, "matmul", lambda x, y: jnp.dot(x, y).at[3, 5].add(fault))
+    assert main([*QUICK, "matmul-tpu"]) == 1
     assert "WRONG" in capsys.readouterr().out
+
+
+def test_integer_results_must_be_exact():
+    counts = jnp.full(8, 1 << 30)
+    assert not measure("off by one", Case(lambda x: x.at[3].add(1), lambda x: x, [counts], 8), 0.001).correct
 
 
 def test_a_setup_error_is_one_message(capsys, monkeypatch):
@@ -33,11 +47,11 @@ def test_a_setup_error_is_one_message(capsys, monkeypatch):
         raise SetupError("no compiler", fix="install one")
 
     monkeypatch.setattr(ops, "matmul", broken)
-    assert main(QUICK) == 1
+    assert main([*QUICK, "matmul"]) == 1
     assert capsys.readouterr().err == "tilax: no compiler\nFix: install one\n"
 
 
-@pytest.mark.parametrize("arguments", [[], ["bench", "sort"], [*QUICK, "--size", "0"], [*QUICK, "--seconds", "inf"]])
+@pytest.mark.parametrize("arguments", [[], ["bench", "sort"], [*QUICK, "--scale", "0"], [*QUICK, "--seconds", "inf"]])
 def test_bad_arguments_print_the_usage(capsys, arguments):
     with pytest.raises(SystemExit, match="2"):
         main(arguments)

@@ -3,8 +3,9 @@
 import os
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -20,38 +21,51 @@ _SAMPLE_SECONDS = 0.01
 
 @dataclass(frozen=True, slots=True)
 class Case:
-    name: str
     kernel: Callable[..., jax.Array]
     reference: Callable[..., jax.Array]  # The same computation in plain JAX.
     inputs: Sequence[jax.Array]
-    operations: int
-    bytes: int = 0  # The least traffic to and from memory.
+    operations: int  # A multiply-add is two.
+    bytes: int | None = None  # The least traffic with memory, if that is not the inputs and the result once each.
     tolerance: float = 0  # For a kernel that rounds more often than its result's type implies.
+    peers: Mapping[str, Callable[..., jax.Array]] = field(default_factory=dict)  # Other JAX functions to time.
 
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    case: Case
+    name: str
     correct: bool
     error: float  # The largest difference from the reference, relative to the reference's largest value.
+    operations: int
+    bytes: int
     kernel_seconds: float
     reference_seconds: float
+    peer_seconds: dict[str, float]
+    compile_seconds: float  # The kernel's first call, less a later one.
+
+    @property
+    def speed(self) -> float:
+        return self.reference_seconds / self.kernel_seconds
 
 
-HEADER = f"{'case':<30}{'Tilax ms':>10}{'GFLOP/s':>10}{'XLA ms':>10}{'GFLOP/s':>10}{'speed':>8}  check"
+HEADER = f"{'case':<30}{'Tilax ms':>10}{'XLA ms':>10}{'speed':>8}{'GFLOP/s':>10}{'GB/s':>8}{'compile s':>11}  check"
 
 
 def row(result: Result) -> str:
-    times = (result.kernel_seconds, result.reference_seconds)
-    speeds = "".join(f"{seconds * 1e3:10.3f}{result.case.operations / seconds / 1e9:10.1f}" for seconds in times)
+    seconds = result.kernel_seconds
+    times = f"{seconds * 1e3:10.3f}{result.reference_seconds * 1e3:10.3f}{result.speed:7.2f}x"
+    rates = f"{result.operations / seconds / 1e9:10.1f}{result.bytes / seconds / 1e9:8.1f}"
     check = f"{'ok' if result.correct else 'WRONG'} (error {result.error:.1g})"
-    return f"{result.case.name:<30}{speeds}{result.reference_seconds / result.kernel_seconds:7.2f}x  {check}"
+    peers = "".join(f", {theirs / seconds:.2f}x {name}" for name, theirs in result.peer_seconds.items())
+    return f"{result.name:<30}{times}{rates}{result.compile_seconds:11.2f}  {check}{peers}"
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def machine() -> str:
     device = jax.local_devices()[0]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    hardware = f"{cores} {host.architecture()} cores" if device.platform == "cpu" else device.device_kind
+    hardware = f"{cores()} {host.architecture()} cores" if device.platform == "cpu" else device.device_kind
     backend = os.environ.get("TILAX_BACKEND")
     return f"{hardware}, JAX {jax.__version__}" + (f", TILAX_BACKEND={backend}" if backend else "")
 
@@ -64,12 +78,23 @@ def random_array(shape: Sequence[int], dtype: DTypeLike, seed: int) -> jax.Array
     return jnp.asarray(generator.integers(limits.min, limits.max, shape, endpoint=True).astype(dtype))
 
 
-def measure(case: Case, seconds: float) -> Result:
-    kernel, reference = jax.jit(case.kernel), jax.jit(case.reference)
-    actual, expected = kernel(*case.inputs), reference(*case.inputs)
-    error = _relative_error(actual, expected)
-    times = time_together([lambda: kernel(*case.inputs), lambda: reference(*case.inputs)], seconds)
-    return Result(case, error <= max(case.tolerance, _tolerance(expected)), error, *times)
+def measure(name: str, case: Case, seconds: float) -> Result:
+    calls = [partial(jax.jit(f), *case.inputs) for f in (case.kernel, case.reference, *case.peers.values())]
+    expected = jax.block_until_ready(calls[1]())
+    first_call = _time(calls[0], 1)
+    ours, theirs, *peers = time_together(calls, seconds)
+    error = relative_error(calls[0](), expected)  # By now, any scratch is stale.
+    return Result(
+        name=name,
+        correct=error <= tolerance(case, expected.dtype),
+        error=error,
+        operations=case.operations,
+        bytes=case.bytes or sum(x.nbytes for x in (*case.inputs, expected)),
+        kernel_seconds=ours,
+        reference_seconds=theirs,
+        peer_seconds=dict(zip(case.peers, peers, strict=True)),
+        compile_seconds=max(0, first_call - ours),
+    )
 
 
 def time_together(functions: Sequence[Callable[[], Any]], seconds: float) -> list[float]:
@@ -83,21 +108,25 @@ def time_together(functions: Sequence[Callable[[], Any]], seconds: float) -> lis
 
 
 def _time(function: Callable[[], Any], repeats: int) -> float:
+    is_queued = jax.default_backend() != "cpu"  # Waiting for each call would leave a GPU idle between them.
     start = time.perf_counter()
-    for _ in range(repeats):
-        jax.block_until_ready(function())
+    for remaining in reversed(range(repeats)):
+        if is_queued and remaining:
+            function()
+        else:
+            jax.block_until_ready(function())
     return (time.perf_counter() - start) / repeats
 
 
-def _relative_error(actual: jax.Array, expected: jax.Array) -> float:
+def relative_error(actual: jax.Array, expected: jax.Array) -> float:
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return float("inf")
     ours, theirs = (np.asarray(x).astype(np.float64) for x in (actual, expected))
     return float(np.abs(ours - theirs).max() / (np.abs(theirs).max() or 1))
 
 
-def _tolerance(expected: jax.Array) -> float:
+def tolerance(case: Case, dtype: DTypeLike) -> float:
     """Allows sums in another order, one rounding of the result, and a GPU's shorter float32 products."""
-    if not jnp.issubdtype(expected.dtype, jnp.floating):
+    if not jnp.issubdtype(dtype, jnp.floating):
         return 0
-    return max(float(jnp.finfo(expected.dtype).eps), 1e-5 if jax.default_backend() == "cpu" else 2e-3)
+    return max(case.tolerance, float(jnp.finfo(dtype).eps), 1e-5 if jax.default_backend() == "cpu" else 2e-3)
