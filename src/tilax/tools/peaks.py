@@ -1,8 +1,10 @@
 """What this machine can do at best: multiply-adds of each type, and bytes to or from memory."""
 
 import ctypes
+import itertools
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -81,7 +83,7 @@ def _cpu_peaks(seconds: float) -> Peaks:
     total = min(max(_LEAST_BYTES, cores * _BYTES_PER_CORE), _MOST_BYTES)
     memory = np.ones((cores, total // cores // 4096 * 1024), np.float32)
 
-    with ThreadPoolExecutor(cores) as pool:
+    with ThreadPoolExecutor(cores, initializer=_pin, initargs=(itertools.count(),)) as pool:
 
         def fastest(name: str, count: int) -> float:
             def on_one_core(part: np.ndarray) -> None:
@@ -91,6 +93,12 @@ def _cpu_peaks(seconds: float) -> Peaks:
 
         rates = {dtype: 2 * count / fastest(f"peak_{dtype}", _STEPS) for dtype, count in products.items()}
         return Peaks(rates, memory.nbytes / min(fastest(name, memory[0].nbytes) for name in ("read_all", "copy_half")))
+
+
+def _pin(numbers: Iterator[int]) -> None:
+    """Give this thread a core of its own. For runs so short, Linux would leave several on one core."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[next(numbers)]})
 
 
 def _gpu_peaks(seconds: float) -> Peaks:
