@@ -12,7 +12,12 @@ from tilax.ir import Affine, Block, Builder, Kernel, Op, Shape, Value, Window, b
 
 
 def narrow_tiles(kernel: Kernel) -> Kernel:
-    return replace(kernel, body=_Narrower(_Shapes(kernel.body)).block(kernel.body))
+    shapes = _Shapes(kernel.body)
+    # `simplify` has already narrowed all that a broadcast makes within one block.
+    joined = (op for op in traverse.walk(kernel.body) if not isinstance(op, ops.Reindex | ops.Elementwise))
+    if all(shapes.of(value) == value.shape for op in joined for value in traverse.results(op)):
+        return kernel
+    return replace(kernel, body=_Narrower(shapes).block(kernel.body))
 
 
 class _Shapes:

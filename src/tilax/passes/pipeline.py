@@ -9,7 +9,12 @@ from tilax.ir import Kernel, verify
 from tilax.passes.accumulate_dots import accumulate_dots
 from tilax.passes.confine_tiles import confine_tiles
 from tilax.passes.find_parallel_loops import find_parallel_loops
+from tilax.passes.forward_copies import forward_copies
+from tilax.passes.forward_rows import forward_rows
+from tilax.passes.forward_slots import forward_slots
 from tilax.passes.hoist import hoist_loads, hoist_scalars
+from tilax.passes.merge_checks import merge_checks
+from tilax.passes.narrow_tiles import narrow_tiles
 from tilax.passes.peel_loops import peel_loops
 from tilax.passes.privatise import privatise
 from tilax.passes.privatise_outputs import privatise_outputs
@@ -20,7 +25,19 @@ from tilax.passes.simplify import simplify
 from tilax.passes.split_loops import split_loops
 from tilax.passes.target import Target
 
-OPTIONAL = ("hoist_scalars", "peel_loops", "split_loops", "promote_memory", "hoist_loads", "accumulate_dots")
+OPTIONAL = (
+    "hoist_scalars",
+    "forward_slots",
+    "forward_copies",
+    "forward_rows",
+    "merge_checks",
+    "peel_loops",
+    "split_loops",
+    "promote_memory",
+    "narrow_tiles",
+    "hoist_loads",
+    "accumulate_dots",
+)
 _ROUNDS = 3  # Each can free one more level of a loop nest from its guards.
 
 
@@ -67,6 +84,9 @@ def optimize(kernel: Kernel, target: Target, *, without: Collection[str] = (), v
     if not target.can_stop:
         run(drop_asserts)
     tidy()
+    # These come before any loop is peeled or split, which would multiply the copies and hide their rotation.
+    if any([run(forward_slots), run(forward_copies), run(forward_rows), run(merge_checks)]):
+        tidy()
     remove_guards(trust_declarations=False)
     if run(privatise_outputs):
         tidy()
@@ -75,6 +95,8 @@ def optimize(kernel: Kernel, target: Target, *, without: Collection[str] = (), v
     if run(promote_memory):
         tidy()
         parallelise(trust_declarations=True)
+    if run(narrow_tiles):
+        tidy()
     run(hoist_loads)
     run(accumulate_dots)
     if run(confine_tiles):

@@ -1,0 +1,169 @@
+"""Reading an operand in place of the scratch that mirrors it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tilax.analysis.effects import accesses, unproven_range_guards
+from tilax.analysis.pieces import Pieces, find_mirrors, is_multiple, lane_part
+from tilax.ir import Affine, Block, Buffer, Kernel, Lane, Op, Shape, Window, dtypes, linearize, ops, traverse
+from tilax.ir.builder import extent
+from tilax.ir.values import broadcast_shapes
+from tilax.passes.rewriter import Rewriter
+
+_MOST_CHOICES = 64  # With more pieces, a table beats choosing among scalars.
+_Position = tuple[Affine, ...]  # The scalar part of each expression of a `_Source`, then 1 if the copy read anything.
+
+
+def forward_copies(kernel: Kernel) -> Kernel:
+    """Keep only where each piece of a buffer was copied from, and load from there when it is read.
+
+    Sound on any schedule, since the source never changes. The positions are plain scalars if one block fills every
+    piece before any read. Otherwise they are kept in tables, which are written and read just as the buffer was.
+    """
+    sources = {buffer: source for buffer, x in find_mirrors(kernel).items() if (source := _Source.of(buffer, x))}
+    return _Forwarder(kernel, sources).run(kernel) if sources else kernel
+
+
+@dataclass(frozen=True, slots=True)
+class _Source:
+    """What the copies into one buffer have in common."""
+
+    pieces: Pieces
+    grid: Shape
+    operand: Buffer
+    index: tuple[Affine, ...]  # The lane parts of the window that they read.
+    guards: tuple[Affine, ...]
+
+    @staticmethod
+    def of(buffer: Buffer, pieces: Pieces) -> _Source | None:
+        loads = pieces.sources.values()
+        forms = {(load.buffer, tuple(map(lane_part, load.window.index))) for load in loads}
+        guards = [[lane_part(x) for x in load.window.guards if x.lanes] for load in loads]
+        if len(forms) > 1 or any(len(set(some)) < len(some) for some in guards):
+            return None
+        [(operand, index)] = forms
+        grid = tuple(-(-size // n) for size, n in zip(buffer.shape, pieces.extents, strict=True))
+        return _Source(pieces, grid, operand, index, tuple(dict.fromkeys(x for some in guards for x in some)))
+
+    def starts(self, store: ops.Store) -> tuple[Affine, ...]:
+        window = self.pieces.sources[store].window
+        # A copy that lacks one of the guards gets a start with which it always holds.
+        guards = {x: Affine.of(sum(abs(n) * window.shape[axis] for axis, n in x.lanes.items())) for x in self.guards}
+        guards.update((lane_part(x), x.without_lanes()) for x in window.guards if x.lanes)
+        return *(x.without_lanes() for x in window.index), *guards.values()
+
+
+def _fills_before_reads(block: Block, buffer: Buffer, source: _Source, uses: int) -> bool:
+    """Whether the block holds all `uses` of the buffer, and starts them by filling each piece once."""
+    group, stores = accesses(block.ops).get(buffer, []), source.pieces.sources
+    places = set(map(source.pieces.place, stores))
+    return (
+        len(group) == uses
+        and set(group[: len(stores)]) == set(stores) <= set(block.ops)
+        and len(places) == len(stores) == math.prod(source.grid) <= _MOST_CHOICES
+        and all(store.window.is_total for store in stores)
+        and all(x.is_constant and 0 <= x.constant < n for at in places for x, n in zip(at, source.grid, strict=True))
+    )
+
+
+class _Forwarder(Rewriter):
+    def __init__(self, kernel: Kernel, sources: dict[Buffer, _Source]) -> None:
+        super().__init__()
+        self.changed = True
+        self._sources = sources
+        self._known: dict[Buffer, dict[int, _Position]] = {}  # By the row-major number of the piece.
+        self._tables: dict[Buffer, list[Buffer | Affine]] = {}  # A part that never varies needs no table.
+        groups = accesses(kernel.body.ops)
+        for block in (kernel.body, *(block for op in traverse.walk(kernel.body) for block in traverse.blocks(op))):
+            for buffer in {op.buffer for op in block.ops if isinstance(op, ops.Store) and op.buffer in sources}:
+                if _fills_before_reads(block, buffer, sources[buffer], len(groups[buffer])):
+                    self._known[buffer] = {}
+
+    def rewrite(self, op: Op) -> None:
+        if not isinstance(op, ops.Allocate | ops.Load | ops.Store) or op.buffer not in self._sources:
+            self.emit(op)
+        elif isinstance(op, ops.Load):
+            self._read(op, self._sources[op.buffer])
+        elif isinstance(op, ops.Store):
+            self._record(op, self._sources[op.buffer])
+        elif op.buffer not in self._known:
+            self._allocate_tables(op.buffer, self._sources[op.buffer])
+
+    def _allocate_tables(self, buffer: Buffer, source: _Source) -> None:
+        def table() -> Buffer:
+            return self.allocate(buffer.name, source.grid, dtypes.INDEX)
+
+        columns = zip(*map(source.starts, source.pieces.sources), strict=True)
+        self._tables[buffer] = [*(x[0] if len(set(x)) == 1 and x[0].is_constant else table() for x in columns), table()]
+
+    def _record(self, store: ops.Store, source: _Source) -> None:
+        window, place = source.pieces.sources[store].window, source.pieces.place(store)
+        scalar = Window((), (), tuple(x for x in window.guards if not x.lanes), window.mask)
+        filled = Affine.of(1 if scalar.is_total else self.convert(self.active(scalar), dtypes.INT32))
+        position = *source.starts(store), filled
+        if store.buffer in self._known:
+            self._known[store.buffer][linearize(place, source.grid).constant] = position
+            return
+        for table, part in zip(self._tables[store.buffer], position, strict=True):
+            if isinstance(table, Buffer):
+                self.store(table, replace(store.window, shape=(), index=place), self.index(part))
+
+    def _read(self, load: ops.Load, source: _Source) -> None:
+        window, extents = load.window, source.pieces.extents
+        place = [self._piece(*parts, window.shape) for parts in zip(window.index, extents, source.grid, strict=True)]
+        within = [x - piece * n for x, piece, n in zip(window.index, place, extents, strict=True)]
+        *starts, filled = self._position(load.buffer, place, window.shape)
+
+        def seen(step: Affine) -> Affine:
+            return step.substitute(lambda x: within[source.pieces.axes[x.axis]] if isinstance(x, Lane) else x)
+
+        parts = [seen(step) + start for step, start in zip(source.index + source.guards, starts, strict=True)]
+        rank = len(source.index)
+        moved = replace(window, index=tuple(parts[:rank]), guards=(*window.guards, *parts[rank:], filled - 1))
+        if load.other is None:
+            self.emit(ops.Load(load.result, source.operand, moved))
+        else:
+            choice = self.active(window), self.load(source.operand, moved), load.other
+            self.emit(ops.Elementwise(load.result, "select", choice))
+
+    def _piece(self, index: Affine, size: int, count: int, shape: Shape) -> Affine:
+        """`index // size`, in lanes where that is one of `count` pieces."""
+        if count == 1:
+            return Affine()
+        whole = Affine(tuple(term for term in index.terms if is_multiple(Affine((term,)), size)))
+        low, high = self.facts.range(index - whole, shape)
+        quotient = Affine(tuple((atom, n // size) for atom, n in whole.terms))
+        if low // size == high // size:
+            return quotient + low // size
+        if low < 0:
+            quotient, whole = Affine(), Affine()
+        rest = index - whole
+        dtype = dtypes.INT32 if self.facts.fits(rest, shape, dtypes.INT32) else dtypes.INDEX
+        return quotient + self.apply("div", self.index(rest, extent(rest, shape), dtype), size)
+
+    def _position(self, buffer: Buffer, place: Sequence[Affine], shape: Shape) -> _Position:
+        grid = self._sources[buffer].grid
+        number = linearize(place, grid)
+        shape = broadcast_shapes(*(extent(x, shape) for x in place))
+        if buffer in self._known:
+            positions = (position for _, position in sorted(self._known[buffer].items()))
+            return tuple(self._choose(number, shape, options) for options in zip(*positions, strict=True))
+        window = Window(shape, tuple(place))
+        window = replace(window, guards=tuple(unproven_range_guards(window, grid, self.facts)))
+        return tuple(Affine.of(self.load(x, window)) if isinstance(x, Buffer) else x for x in self._tables[buffer])
+
+    def _choose(self, number: Affine, shape: Shape, options: Sequence[Affine]) -> Affine:
+        """`options[number]`."""
+        options = [self.facts.expand(x) for x in options]
+        step = options[min(1, len(options) - 1)] - options[0]
+        if step.is_constant and all(x == options[0] + step * n for n, x in enumerate(options)):
+            return options[0] + number * step.constant
+        dtype = dtypes.INT32 if all(self.facts.fits(x, (), dtypes.INT32) for x in options) else dtypes.INDEX
+        which = self.index(number, shape, dtypes.INT32)
+        chosen = self.index(options[0], (), dtype)
+        for n, option in enumerate(options[1:], 1):
+            chosen = self.select(self.apply("eq", which, n), self.index(option, (), dtype), chosen)
+        return Affine.of(chosen)
