@@ -181,3 +181,46 @@ def test_a_transpose_moves_squares_and_gathers_nothing(machine, dtype):
     kernel = build(lambda b, x: {"moved": b.transpose(b.load(x), (1, 2, 0))}, inputs)
     machine.agrees(kernel, inputs)
     assert "gather" not in cpu.generate(kernel, machine.isa)
+
+
+@pytest.mark.parametrize(
+    ("shape", "stored"), [((2, 3, 4, 5, 4), False), ((24, 20), False), ((4, 6, 2, 10), False), ((6, 80), True)], ids=str
+)
+def test_a_reshape_is_a_view_unless_it_merges_the_last_axis(machine, shape, stored):
+    inputs = [numbers(6, 4, 20)]
+    kernel = build(lambda b, x: {"out": b.reshape(b.apply("mul", b.load(x), 2.0), shape)}, inputs)
+    machine.agrees(kernel, inputs)
+    assert (scratch_bytes(kernel) >= inputs[0].nbytes) == stored
+
+
+@pytest.mark.parametrize("channels", [2, 3, 4])
+def test_a_short_last_axis_is_not_the_one_that_vectors_span(machine, channels):
+    def body(b, x):
+        pixels = b.load(x)
+        return {"centred": b.apply("sub", pixels, b.reduce("max", pixels, [2]))}
+
+    inputs = [numbers(3, 37, channels)]
+    kernel = build(body, inputs)
+    machine.agrees(kernel, inputs)
+    assert {op.shape[-1] for op in statements.walk(lowered(kernel)) if isinstance(op, statements.Nest)} == {37}
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_an_operand_is_packed_before_a_loop_that_leaves_it_alone(machine, changes):
+    def body(b, x, w):
+        weights = b.allocate("weights", w.shape, F32)
+        b.store(weights, None, b.load(w))
+
+        def step(_, state):
+            product = b.dot(state, b.transpose(b.load(weights), (1, 0)), F32)
+            if changes:
+                b.store(weights, None, b.apply("neg", b.load(weights)))
+            return [b.apply("rem", product, 5.0)]
+
+        return {"state": b.loop(0, 3, step, [b.load(x)])[0]}
+
+    inputs = [numbers(20, 40), numbers(40, 40, seed=1)]
+    kernel = build(body, inputs)
+    machine.agrees(kernel, inputs)
+    (loop,) = (op for op in lowered(kernel).ops if isinstance(op, ops.For))
+    assert any(isinstance(op, statements.Transpose) for op in statements.walk(loop)) == changes

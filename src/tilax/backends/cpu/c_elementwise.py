@@ -47,6 +47,8 @@ def convert(x: str, source: DType, result: DType, vector: bool) -> str:
     if not vector and not _is_plain_cast(source, result):
         return f"({convert(splat(x, source), source, result, True)})[0]"
     wide = dtypes.widened(source)
+    if result == dtypes.BFLOAT16 and dtypes.bits(source) <= 8:  # Exact, so there is nothing to round.
+        return f"((vu32){convert(x, source, dtypes.FLOAT32, True)} >> 16)"
     if source != wide:
         return convert(_decode(x, source, vector), wide, result, vector)
     if result == dtypes.BOOL:

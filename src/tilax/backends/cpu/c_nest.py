@@ -5,8 +5,11 @@ from collections.abc import Iterable, Sequence
 from tilax.backends.cpu.c_elementwise import apply, splat
 from tilax.backends.cpu.c_point import Point
 from tilax.backends.cpu.c_writer import Writer, literal, register_type
-from tilax.backends.cpu.statements import Fold, Nest, Scan
+from tilax.backends.cpu.statements import Fold, Nest, Region, Scan
 from tilax.ir import Affine, Lane, Op, Value, dtypes, functions, ops, traverse
+
+_PREFETCH_BYTES = 4096
+_UNCACHED_BYTES = 4 << 20
 
 
 def print_nest(out: Writer, nest: Nest) -> None:
@@ -79,7 +82,7 @@ class _NestPrinter:
         ]
         masks = [m for m in dict.fromkeys(w.mask for w in windows) if m is not None and not point.is_vector(m)]
         static = not guards and not masks and start == "0" and stop.isdigit()
-        masked_only = out.compact and out.isa.has_cheap_masks
+        masked_only = out.compact and 8 in out.isa.masked_widths
         if static and not (masked_only and int(stop) % lanes):
             whole, rest = divmod(int(stop), lanes)
             if whole:
@@ -101,11 +104,29 @@ class _NestPrinter:
                 out.line(f"if ({i} >= stop) break;")
             self._vector(axis, f"first_lanes(stop - {i})", ())
 
+    def _ahead(self, load: ops.Load) -> str | None:
+        """What to prefetch, if the load walks a large operand in runs too short for the processor to see coming."""
+        out, buffer, run = self.out, load.buffer, 1
+        offset, width = Region(buffer, load.window.index).offset, dtypes.bits(buffer.dtype)
+        if buffer not in out.operands or buffer.size * width < 8 * _UNCACHED_BYTES:
+            return None
+        for axis in reversed(range(self.rank)) if offset.without_lanes().is_scalar else ():
+            stride, size = offset.coefficient(Lane(axis)), run * width // 8
+            if stride != run:
+                if not 64 <= size <= _PREFETCH_BYTES or abs(stride) <= 2 * run:
+                    return None
+                ahead = out.offset(offset + stride * (_PREFETCH_BYTES // size))
+                return f"&{out.name(buffer)}[{f'({ahead}) * {width} >> 3' if buffer in out.packed else ahead}]"
+            run *= self.nest.shape[axis]
+        return None
+
     def _vector(self, axis: int, active: str | None, assumed: Sequence[Affine | Value]) -> None:
         if active:
             self.out.line(f"vmask active = {active};")
         point = Point(self.out, axis, active and "active", assumed, self.indices)
         for op in self.levels[-1]:
+            if isinstance(op, ops.Load) and not active and (address := self._ahead(op)):
+                self.out.line(f"__builtin_prefetch({address});")
             if not isinstance(op, Fold | Scan):
                 point.emit(op)
                 continue

@@ -135,6 +135,13 @@ class Point:
         far = far or buffer.size >= 2**31
         return "far_" * far, self.out.affine(first), self._index(offset, dtypes.INT64 if far else dtypes.INT32)
 
+    def _short_stride(self, op: ops.Load | ops.Store) -> int | None:
+        """The distance between lanes, if masked vectors and shuffles beat a gather."""
+        match self._split(linearize(op.window.index, op.buffer.shape))[1]:
+            case [(Lane(), 2 | 3 | 4 as stride)] if 8 * op.buffer.dtype.itemsize in self.out.isa.masked_widths:
+                return stride
+        return None
+
     def _load(self, op: ops.Load) -> str:
         buffer, dtype, mask = self.out.name(op.buffer), op.buffer.dtype, self._mask(op.window)
         vector, width = self.axis is not None, 8 * dtype.itemsize
@@ -147,6 +154,8 @@ class Point:
                 bits = f"{'load' if vector else 'read'}_packed({buffer}, {first}, {dtypes.bits(dtype)})"
         elif not vector:
             bits = f"{buffer}[{first}]"
+        elif stride := self._short_stride(op):
+            bits = f"LOAD_STRIDED({width}, &{buffer}[{first}], {stride}, {mask or _ALL})"
         elif offsets:
             bits = f"gather_{reach}{width}({buffer}, {offsets}, {mask or _ALL})"
         else:
@@ -169,6 +178,8 @@ class Point:
         bits = f"(vu{max(width, 32)}){value}"
         if self.axis is None:
             self.out.line(f"{f'if ({mask}) ' if mask else ''}{buffer}[{first}] = {value};")
+        elif stride := self._short_stride(op):
+            self.out.line(f"STORE_STRIDED({width}, &{buffer}[{first}], {stride}, {bits}, {mask or _ALL});")
         elif offsets:
             self.out.line(f"scatter_{reach}{width}({buffer}, {offsets}, {bits}, {mask or _ALL});")
         elif mask:

@@ -70,6 +70,7 @@ class Writer:
     def __init__(self, kernel: Kernel, isa: Isa) -> None:
         self.isa = isa
         self.packed = {buffer for buffer in kernel.inputs if dtypes.bits(buffer.dtype) <= 4}
+        self.operands = set(kernel.operands)
         self.functions: list[str] = []
         self.shared: set[Buffer] = set()  # The buffers that other threads may touch meanwhile.
         self.rows: tuple[str, str] | None = None  # The range of lane 0 within strips.

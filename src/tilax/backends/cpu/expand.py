@@ -28,7 +28,7 @@ Position: TypeAlias = tuple[Affine, ...]
 
 @dataclass(frozen=True, slots=True)
 class Flat:
-    """A tile stored in row-major order in a buffer of one axis."""
+    """A tile stored in row-major order with no gaps, in a buffer of any shape."""
 
     buffer: Buffer
 
@@ -37,12 +37,20 @@ class Flat:
 Source: TypeAlias = Op | Buffer | Flat
 
 
+def ends_short(shape: Shape) -> bool:
+    sizes = [n for n in shape if n > 1]
+    return len(sizes) > 1 and sizes[-1] <= 4 < sizes[-2]
+
+
 class Expander(Builder):
-    def __init__(self, sources: Mapping[Value, Source], shape: Shape, loc: Location | None) -> None:
+    def __init__(self, sources: Mapping[Value, Source], shape: Shape, loc: Location | None, any_order: bool) -> None:
+        """If the points may run in `any_order`, vectors pass over a last axis that would leave them nearly empty."""
         super().__init__(loc)
-        self.shape = tuple(n for n in shape if n > 1)
-        axes = iter(range(len(shape)))
-        self.here: Position = tuple(lane(next(axes)) if n > 1 else Affine() for n in shape)
+        order = [axis for axis, n in enumerate(shape) if n > 1]
+        if any_order and ends_short(shape):
+            order[-2:] = order[:-3:-1]
+        self.shape = tuple(shape[axis] for axis in order)
+        self.here: Position = tuple(lane(order.index(axis)) if n > 1 else Affine() for axis, n in enumerate(shape))
         self._sources = sources
         self._known: dict[tuple[Value, Position], Value] = {}
 
@@ -112,7 +120,8 @@ class Expander(Builder):
     def _read(self, value: Value, window: Window, other: Value | None = None) -> Value:
         source = self._sources[value]
         if isinstance(source, Flat):
-            return self.load(source.buffer, replace(window, index=(linearize(window.index, value.shape),)), other)
+            index = (*[Affine()] * (len(source.buffer.shape) - 1), linearize(window.index, value.shape))
+            return self.load(source.buffer, replace(window, index=index), other)
         assert isinstance(source, Buffer), "only a stored tile can be read under a guard"
         return self.load(source, window, other)
 

@@ -25,8 +25,9 @@ class Isa:
         return [f"-march=armv8.2-a{extras}"] if extras else []
 
     @property
-    def has_cheap_masks(self) -> bool:
-        return "avx512bw" in self.features
+    def masked_widths(self) -> tuple[int, ...]:
+        """The widths of element for which a masked load or store is one instruction."""
+        return (8, 16, 32) if "avx512bw" in self.features else (32,) if "avx2" in self.features else ()
 
     def extended(self, available: frozenset[str]) -> "Isa":
         return replace(self, features=self.features + tuple(name for name in self.extensions if name in available))

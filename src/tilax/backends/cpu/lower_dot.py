@@ -14,6 +14,7 @@ from tilax.ir import Affine, Buffer, Lane, Value, dtypes, lane, ops
 
 _PACKED_BYTES = 512 << 10  # The packed right operand should stay in a core's own cache.
 _DEEPEST_WORDS = 512  # The left operand's rows of a register tile should stay in L1.
+_STREAMED_WORDS = 32
 _NARROWEST = 8  # With fewer columns, vectors run better along k.
 _THIN = 2  # With no more rows, packing costs more than the multiplication.
 
@@ -73,12 +74,15 @@ def _multiply(scope: Scope, op: ops.Dot, format: DotFormat, out: Buffer, batch: 
     diagonal = scope.demand.limit(op.result, len(batch) + 1, rising_with=len(batch))
     depth = max(Matrix.first_of(op.lhs).transpose().nonzero_rows(scope), Matrix.first_of(op.rhs).nonzero_rows(scope))
     tile = dot_formats.register_tile(columns.size, format.lanes(scope.isa), scope.isa)
-    deep = _even_chunk(depth, _DEEPEST_WORDS * format.group, 16 * format.group)
+    reused = rows.size > 2 * tile[0]
+    # With few rows the right operand streams from memory, so it is best taken a few of its own rows at a time.
+    streams = not reused and depth >= _DEEPEST_WORDS and not Matrix.first_of(op.rhs).is_column_major(scope)
+    deep = _even_chunk(depth, (_STREAMED_WORDS if streams else _DEEPEST_WORDS) * format.group, 16 * format.group)
     wide = _even_chunk(columns.size, _PACKED_BYTES // (deep * format.element.itemsize), tile[1])
 
     def block(column: Affine, width: Extent, accumulate: bool, k: Affine, length: int) -> None:
         rhs = Matrix(op.rhs, batch, (k, column), Extent(length), width)
-        packed = right_operand(scope, rhs, format, tile[1], reused=rows.size > 2 * tile[0])
+        packed = right_operand(scope, rhs, format, tile[1], reused)
         lhs = left_operand(scope, Matrix(op.lhs, batch, (Affine(), k), rows, Extent(length)), format)
         target = Region(out, (*batch, lane(0), lane(1) + column))
         words = -(-length // format.group)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from tilax.backends.cpu.expand import Expander, Position
+from tilax.backends.cpu.expand import Expander, Position, ends_short
 from tilax.backends.cpu.scope import Scope
 from tilax.backends.cpu.statements import Fold, Scan
 from tilax.ir import Affine, Buffer, Shape, Value, functions, ops
@@ -28,7 +28,7 @@ def reduce_into(
     def slot(position: Sequence[Affine]) -> list[Affine]:
         return [Affine() if axis in axes else index for axis, index in enumerate(position) if keep or axis not in axes]
 
-    if reduced and all(shape[axis] == 1 for axis in kept if axis > max(reduced)):
+    if reduced and not ends_short(shape) and all(shape[axis] == 1 for axis in kept if axis > max(reduced)):
         # The contiguous axis is reduced, so the running result is a vector in a register.
         order = kept + reduced
         nest = scope.expander(tuple(shape[axis] for axis in order))
@@ -40,7 +40,7 @@ def reduce_into(
         identity = start.constant(functions.identity(combiner, target.dtype), target.dtype)
         start.store(target, start.target(slot(start.here)), identity)
         scope.emit(start.finish())
-        nest = scope.expander(shape)
+        nest = scope.expander(shape, any_order=True)
         window = nest.target(slot(nest.here))
         nest.store(target, window, nest.apply(combiner, nest.load(target, window), term(nest, nest.here)))
     scope.emit(nest.finish())

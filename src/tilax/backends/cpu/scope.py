@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
+from tilax.analysis.effects import is_injective
 from tilax.backends.cpu.demand import Demand
 from tilax.backends.cpu.expand import Expander, Flat, Position, Source
 from tilax.backends.cpu.isa import Isa
@@ -69,8 +70,8 @@ class Scope(Builder):
         self.owned.add(buffer)
         return buffer
 
-    def expander(self, shape: Shape) -> Expander:
-        return Expander(self.sources, shape, self.loc)
+    def expander(self, shape: Shape, *, any_order: bool = False) -> Expander:
+        return Expander(self.sources, shape, self.loc, any_order)
 
     def for_each(self, sizes: Sequence[int], body: Callable[[Position], None], at: Position = ()) -> None:
         """Emit `body` within loops over `sizes`."""
@@ -131,7 +132,7 @@ class Scope(Builder):
         self.emit(nest)
 
     def _storing(self, store: ops.Store) -> tuple[Nest, Region]:
-        nest = self.expander(store.window.shape)
+        nest = self.expander(store.window.shape, any_order=is_injective(store.window))
         window = replace(nest.window(store.window), shape=nest.shape)
         nest.store(store.buffer, window, nest.element(store.value))
         return bounded(nest.finish(), window.guards), Region(store.buffer, window.index)

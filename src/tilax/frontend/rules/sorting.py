@@ -12,7 +12,8 @@ from tilax.frontend.converter import Converter, Equation, Item, expansion, rule
 from tilax.frontend.rules.bits import total_order
 from tilax.ir import Value, dtypes
 
-_MAX_PICKED = 8  # Up to here, picking maxima one by one beats a sort.
+_MAX_PICKED = 8  # Up to here, picking maxima one by one always beats a sort.
+_PICKS_A_PASS = 4  # What one pass of the sorting network costs.
 
 
 def _ranking(keys: Sequence[jax.Array], axis: int) -> jax.Array:
@@ -58,18 +59,34 @@ def _sort(*arrays: jax.Array, dimension: int, num_keys: int, **_: Any) -> list[j
     return [jnp.take_along_axis(x, order.astype(np.uint32), dimension, mode="clip") for x in arrays]
 
 
+def _picking(key: jax.Array, count: int, axis: int) -> jax.Array:
+    """The positions of the `count` least keys, each found as the least that comes after the one before."""
+    place, (lowest, highest) = lax.broadcasted_iota(np.int32, key.shape, axis), dtypes.limits(key.dtype)
+
+    def pick(n: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        least, position, order = state
+        is_free = (key > least) | ((key == least) & (place > position))
+        least = jnp.where(is_free, key, np.array(highest, key.dtype)).min(axis, keepdims=True)
+        position = jnp.where(is_free & (key == least), place, key.shape[axis]).min(axis, keepdims=True)
+        return least, position, jnp.where(lax.broadcasted_iota(np.int32, order.shape, axis) == n, position, order)
+
+    one, many = ((*key.shape[:axis], n, *key.shape[axis + 1 :]) for n in (1, count))
+    state: tuple[jax.Array, ...] = (
+        jnp.full(one, lowest, key.dtype),
+        jnp.full(one, -1, np.int32),
+        jnp.zeros(many, np.int32),
+    )
+    return lax.fori_loop(np.int32(0), np.int32(count), pick, state)[-1]
+
+
 def _first(x: jax.Array, key: jax.Array, count: int, axis: int) -> tuple[jax.Array, jax.Array]:
     """The `count` elements with the least keys, and their positions."""
     axis %= x.ndim
-    if count > _MAX_PICKED:
+    levels = (x.shape[axis] - 1).bit_length()
+    if count > max(_MAX_PICKED, min(x.shape[axis] // 8, _PICKS_A_PASS * levels**2 // 2)):
         order = lax.slice_in_dim(_ranking([key], axis), 0, count, axis=axis)
     else:
-        place, is_free, picked = lax.broadcasted_iota(np.int32, x.shape, axis), jnp.ones(x.shape, bool), []
-        for _ in range(count):
-            least = jnp.where(is_free, key, dtypes.limits(key.dtype)[1]).min(axis, keepdims=True)
-            picked.append(jnp.where(is_free & (key == least), place, x.shape[axis]).min(axis, keepdims=True))
-            is_free &= place != picked[-1]
-        order = lax.concatenate(picked, axis)
+        order = _picking(key, count, axis)
     return jnp.take_along_axis(x, order.astype(np.uint32), axis, mode="clip"), order
 
 

@@ -87,6 +87,25 @@ DEFINE_MASKED(32, vu32)
 #endif
 #endif
 
+/* Elements 2 to 4 apart, as that many masked vectors and shuffles. `stride` is a literal. */
+
+#define LANE_TIMES(l, stride) ((l) * (stride) % LANES)
+#define LANE_OWNER(l, code) (((l) + (code) / 8 * LANES) / ((code) % 8) % LANES)
+#define SPREAD(x, stride, part) SHUFFLE((vu32)(x), (vu32)(x), LANE_OWNER, (part) * 8 + (stride))
+#define SPREAD_MASK(m, stride, part) ((vmask)SPREAD(m, stride, part) & ((IOTA + (part) * LANES) % (stride) == 0))
+#define LOAD_PART(WIDTH, stride, part)                                                        \
+  if (part < stride) {                                                                        \
+    vu32 loaded = load_if_##WIDTH(start + part * LANES, SPREAD_MASK(on, stride, part));       \
+    got |= SHUFFLE(loaded, loaded, LANE_TIMES, stride) & (vu32)(IOTA * stride / LANES == part); \
+  }
+#define STORE_PART(WIDTH, stride, part) \
+  if (part < stride) store_if_##WIDTH(start + part * LANES, SPREAD(put, stride, part), SPREAD_MASK(on, stride, part));
+#define EACH_PART(PART, WIDTH, stride) PART(WIDTH, stride, 0) PART(WIDTH, stride, 1) PART(WIDTH, stride, 2) PART(WIDTH, stride, 3)
+#define LOAD_STRIDED(WIDTH, p, stride, m) \
+  ({ const u##WIDTH *start = (const void *)(p); vmask on = (m); vu32 got = {0}; EACH_PART(LOAD_PART, WIDTH, stride) got; })
+#define STORE_STRIDED(WIDTH, p, stride, x, m) \
+  ({ u##WIDTH *start = (void *)(p); vmask on = (m); vu32 put = (x); EACH_PART(STORE_PART, WIDTH, stride) })
+
 /* Operands of 2 or 4 bits an element, packed low bits first. Offsets count elements. */
 
 INLINE u32 read_packed(const u8 *p, i64 offset, int width) {
