@@ -6,16 +6,18 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import TYPE_CHECKING
 
 from tilax.backends.compiled import Compiled
 from tilax.backends.cuda.dialect import Descriptor
 from tilax.backends.cuda.lower import lower
 from tilax.backends.cuda.module import Function, Module
+from tilax.backends.cuda.outlining import MANY_ACCESSES, count_accesses
 from tilax.backends.cuda.printer import IMPORTS
 from tilax.backends.cuda.tiling import Tiling, tilings
 from tilax.errors import LimitError, SetupError
-from tilax.ir import Buffer, Kernel, ops, traverse
+from tilax.ir import Buffer, Kernel, Op, ops, traverse
 from tilax.ir.numerics import Array
 from tilax.ir.verifier import refuse_assembly
 from tilax.passes import optimize
@@ -30,7 +32,6 @@ if TYPE_CHECKING:
 OLDEST_CAPABILITY = 80
 _OLDEST_TRITON = (3, 6)
 _SHARED_KILOBYTES = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}  # For one program. Other GPUs have 99.
-_MANY_ACCESSES = 64  # Triton's compile time grows much faster than their number.
 _MOST_LINES_TRIED = 1500  # Past this much source, a spill is better than the wait for another attempt.
 
 # Triton's compiler and its interpreter both work by changing Triton's own modules.
@@ -139,19 +140,28 @@ def _candidates(kernel: Kernel, capability: int, checks: bool) -> Iterator[tuple
 
 def _optimize(kernel: Kernel, target: Target) -> Kernel:
     """Peeling and splitting repeat a loop's body. A long kernel does without, unless that costs it parallel loops."""
+    short = cache(lambda: optimize(kernel, target, without=("peel_loops", "split_loops")))
+    # With no grid axis left in order, there is too little to gain to optimise a long kernel twice.
+    if _is_long(kernel) and _is_long(short()) and not any(map(_is_ordered_axis, traverse.walk(short().body))):
+        return short()
     best = optimize(kernel, target)
-    accesses, parallel_loops = _measure(best)
-    if accesses <= _MANY_ACCESSES:
+    if not _is_long(best):
         return best
-    short = optimize(kernel, target, without=("peel_loops", "split_loops"))
-    fewer, still_parallel = _measure(short)
-    return short if fewer < accesses and still_parallel >= parallel_loops else best
+    (accesses, parallel_loops), (fewer, still_parallel) = _measure(best), _measure(short())
+    return short() if fewer < accesses and still_parallel >= parallel_loops else best
+
+
+def _is_long(kernel: Kernel) -> bool:
+    return count_accesses(kernel.body) > MANY_ACCESSES
+
+
+def _is_ordered_axis(op: Op) -> bool:
+    return isinstance(op, ops.For) and op.grid_axis is not None and not is_parallel(op)
 
 
 def _measure(kernel: Kernel) -> tuple[int, int]:
     """The number of accesses to tiles, and of parallel loops."""
-    every = list(traverse.walk(kernel.body))
-    return sum(isinstance(op, ops.Access) and bool(op.window.shape) for op in every), sum(map(is_parallel, every))
+    return count_accesses(kernel.body), sum(map(is_parallel, traverse.walk(kernel.body)))
 
 
 def _require_triton() -> None:

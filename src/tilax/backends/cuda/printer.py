@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tilax.backends.cuda.dialect import Barrier, BoxLoad, BoxStore, Descriptor, Stop, padded
 from tilax.backends.cuda.module import Function, Parameter
 from tilax.backends.cuda.numbers import triton_type
+from tilax.backends.cuda.outlining import outlined
 from tilax.backends.cuda.ranges import Ranges, fits
 from tilax.errors import InternalError
 from tilax.ir import Affine, Atom, Block, Buffer, DType, Lane, Op, Shape, Value, Window, dtypes, numerics, ops, traverse
@@ -38,7 +39,7 @@ class Frame:
 
 
 def print_function(kernel_name: str, number: int, body: Block, frame: Frame, workspace: Buffer) -> Function:
-    printer = _Printer(frame, workspace)
+    printer = _Printer(frame, workspace, outlined(body))
     printer.names[frame.program] = "program"
     for counter in body.params:
         printer.parameter(counter, "step", "i64")
@@ -89,8 +90,9 @@ def _stretched(text: str, shape: Shape, new: Shape) -> str:
 
 
 class _Printer:
-    def __init__(self, frame: Frame, workspace: Buffer) -> None:
+    def __init__(self, frame: Frame, workspace: Buffer, outlined: Mapping[Op, bool]) -> None:
         self.frame = frame
+        self.outlined = outlined
         self.workspace = workspace
         self.names: dict[Parameter, str] = {}
         self.signature: dict[Parameter, str] = {}
@@ -334,12 +336,31 @@ class _Printer:
         self.indent += "    "
         before = len(self.lines)
         for op in block.ops:
-            if not isinstance(op, ops.Allocate):
+            if op in self.outlined:
+                self.call(op)
+            elif not isinstance(op, ops.Allocate):
                 self.statement(op)
         self.assign(targets, block.yields)
         if len(self.lines) == before:
             self.line("pass")
         self.indent = self.indent[4:]
+
+    def call(self, op: Op) -> None:
+        """Print `op` as a function of its own, and a call to that."""
+        outer = self.lines, self.indent
+        self.lines, self.indent, self.place = [], "    ", ""
+        self.statement(op)
+        if results := self.listed(traverse.results(op)):
+            self.line(f"return {results}")
+        inside = list(traverse.walk(op))
+        arguments = [self.pointer(x.buffer) for x in inside if isinstance(x, ops.Access)]
+        arguments += [self.descriptor(x.descriptor) for x in inside if isinstance(x, BoxLoad | BoxStore)]
+        arguments += map(self.name, traverse.free_values(op))
+        heading = f"part{len(self.helpers)}({', '.join(dict.fromkeys(arguments))})"
+        decorator = "@triton.jit(noinline=True)" if self.outlined[op] else "@triton.jit"
+        self.helpers[heading] = "\n".join([decorator, f"def {heading}:", *self.lines, "\n"])
+        (self.lines, self.indent), self.place = outer, ""
+        self.line(f"{results} = {heading}" if results else heading)
 
     def keep_alive(self, values: Iterable[Value]) -> None:
         """Triton 3.6 crashes on a `while` that carries a tile, unless everything it carries is used afterwards."""

@@ -108,7 +108,7 @@ def _define(function: Function) -> Callable[..., None]:
 
     supplied = {"reduce": _reduce, "associative_scan": _scan, "inline_asm_elementwise": assembly}
     names: dict[str, Any] = {
-        "triton": SimpleNamespace(jit=lambda f: f),
+        "triton": SimpleNamespace(jit=lambda f=None, **_: f or (lambda g: g)),
         "tl": SimpleNamespace(**vars(tl) | supplied),
         "libdevice": _Libdevice(),
         "range": _range,
