@@ -20,6 +20,7 @@ def test_prints_run_even_if_the_results_are_unused(backend, capfd):
         pl.debug_print('step {} "%s" {{}} {}', i, x_ref[i])
         pl.when(i == 1)(lambda: pl.debug_print("all:", x_ref[...]))
         jax.debug.print("{label}={x:d}", x=x_ref[0], label="first")
+        pl.when(i == 0)(lambda: jax.debug.print("ref: {}", x_ref))
 
     @jax.jit
     def unused(x):
@@ -28,7 +29,7 @@ def test_prints_run_even_if_the_results_are_unused(backend, capfd):
 
     unused(X).block_until_ready()
     jax.effects_barrier()
-    expected = ['step 0 "%s" {} 1', "first=1", 'step 1 "%s" {} 2', "all: [1 2 3]", "first=1"]
+    expected = ['step 0 "%s" {} 1', "first=1", 'step 1 "%s" {} 2', "all: [1 2 3]", "first=1", "ref: [1 2 3]"]
     assert sorted(capfd.readouterr().out.splitlines()) == sorted(expected)
 
 

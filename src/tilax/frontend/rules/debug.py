@@ -49,7 +49,7 @@ def _shown(cx: Converter, item: Item, aval: Any) -> list[str | Value]:
     if kind_of(aval) == "empty":
         return ["[]"]
     if isinstance(item, View):
-        raise cx.unsupported("Printing a Ref", "Print its contents, as in ref[...].")
+        item = item.read(cx, item.whole())
     return [parts(item)[0], " + ", parts(item)[1], "j"] if kind_of(aval) == "complex" else list(parts(item))
 
 
