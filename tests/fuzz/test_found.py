@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import tilax as pl
 
@@ -31,3 +32,14 @@ def test_edge_block_of_a_parallel_axis_keeps_its_overhang_under_atomics(backend)
         compiler_params=pl.tpu.CompilerParams(dimension_semantics=("parallel",)),
     )
     np.testing.assert_array_equal(call(), np.full(6, 2))
+
+
+@pytest.mark.filterwarnings("error::tilax.TilaxWarning")
+def test_a_dynamic_axis_of_one_step_has_no_conflict():
+    def kernel(x_ref, o_ref):
+        o_ref[...] = x_ref[...] + pl.program_id(0)
+
+    x, parallel = np.int32([4, 5]), pl.tpu.CompilerParams(dimension_semantics=("parallel",))
+    run = jax.jit(lambda steps: pl.pallas_call(kernel, x, grid=(steps,), compiler_params=parallel)(x))
+    np.testing.assert_array_equal(run(1), x)
+    np.testing.assert_array_equal(run(3), x + 2)

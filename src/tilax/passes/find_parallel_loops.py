@@ -33,6 +33,9 @@ def find_parallel_loops(kernel: Kernel, *, trust_declarations: bool = False) -> 
 def warn_of_conflict(loop: ops.For, buffer: Buffer, access: Op) -> None:
     if effects([loop]).synchronises:  # The steps may be taking turns, under a lock.
         return
+    steps = loop.upper - loop.lower
+    if not steps.is_constant or steps.constant < 2:  # There may be no second step to conflict with.
+        return
     axis = "a loop" if loop.grid_axis is None else f"grid axis {loop.grid_axis}"
     errors.warn(
         f"{axis} is declared parallel, but its steps conflict on {buffer.name}, so they run in order.",
