@@ -59,7 +59,7 @@ def _power_steps():
         product = jnp.dot(a, state, precision="highest")
         return product.T / jnp.max(jnp.abs(product))
 
-    return _whole(lambda a: jax.lax.fori_loop(0, 3, lambda _, state: step(a, state), a), (1024, 1024))
+    return _whole(lambda a: jax.lax.fori_loop(0, 3, lambda _, state: step(a, state), a), (1536, 1536))
 
 
 def _scatter():
@@ -87,7 +87,8 @@ KERNELS = {
     "standardise": _whole(lambda x: (x - x.mean()) / x.std(), (3000, 2000)),
     "long dot": _whole(lambda x, y: jnp.dot(x, y, precision="highest"), (16, 200_000), (200_000, 24)),
     "wide dot": _whole(lambda x, y: jnp.dot(x, y, precision="highest"), (300, 512), (512, 1000)),
-    "turned": _whole(lambda x: x.sum(axis=1).T, (2, 4096, 200)),
+    "turned": _whole(lambda x: x.sum(axis=1).T, (2, 4096, 400)),
+    "short rows": _whole(lambda x: x.sum(axis=2).sum(axis=1, keepdims=True), (300, 4000, 3)),
     "running sum": _running(_column_sums, jnp.add, 0, 128, (128 * 300, 128)),
     "running max": _running(lambda x: x.max(keepdims=True), jnp.maximum, -jnp.inf, 64, (64 * 1000, 128)),
     "scale and sum": _scale_and_sum(),

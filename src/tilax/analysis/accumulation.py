@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import cast, get_args
 
-from tilax.ir import Value, ops, traverse
+from tilax.ir import Value, dtypes, ops, traverse
 from tilax.ir.functions import Combiner
 
 
@@ -15,6 +15,8 @@ def accumulations(loop: ops.For) -> list[Combiner] | None:
     found = []
     for slot in range(len(loop.inits)):
         match list(_combiners(loop, slot, uses)):
+            case ["mul"] if dtypes.is_float(loop.inits[slot].dtype):
+                return None  # In another order, a product may overflow.
             case [combiner] if combiner in get_args(Combiner):
                 found.append(cast(Combiner, combiner))
             case _:

@@ -42,11 +42,14 @@ class Dimension:
         dots = ((op, axes) for op, axes in self.versions.items() if isinstance(op, ops.Dot))
         return any(axis is not None and axis >= len(op.result.shape) - 2 for op, axes in dots for axis in axes)
 
-    @property
-    def follows_reduced_axis(self) -> bool:
-        """Whether some reduction keeps it, after an axis that it combines."""
-        reductions = ((op, axes) for op, axes in self.versions.items() if isinstance(op, ops.Reduce))
-        return any(axis is not None and axis > max(op.axes) for op, axes in reductions for axis in axes)
+    def shapes_a_sum(self, short: int) -> bool:
+        """Whether a reduction keeps it after an axis that it combines, or beside a last axis of up to `short` lanes."""
+        for op, axes in self.versions.items():
+            if isinstance(op, ops.Reduce | ops.Dot) and (cut := [axis for axis in axes if axis is not None]):
+                last = [n for n in space(op) if n > 1][-2 if isinstance(op, ops.Dot) else -1 :]
+                if min(last) <= short or (isinstance(op, ops.Reduce) and max(cut) > max(op.axes)):
+                    return True
+        return False
 
 
 @dataclass(frozen=True, slots=True)

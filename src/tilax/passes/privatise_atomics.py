@@ -10,8 +10,10 @@ from dataclasses import replace
 from typing import cast
 
 from tilax.analysis.axes import space
+from tilax.analysis.dependence import is_partitioned
 from tilax.analysis.dimensions import op_costs, run_counts, trip_count
-from tilax.analysis.effects import accesses, effects, is_injective
+from tilax.analysis.effects import accesses, defined_in, effects, is_injective
+from tilax.analysis.facts import Facts
 from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Op, Order, Value, dtypes, ops, traverse
 from tilax.ir.functions import Combiner
 from tilax.passes.partials import MOST_PARTIAL_BYTES, combine_parts, even_share, neutral, power_of_two_within, slot
@@ -31,6 +33,8 @@ def privatise_atomics(kernel: Kernel, threads: int, *, least_updates: int = _UPD
         body = Block(ops=nest[-1].body.ops)
         if not (tables := _tables(body)) or effects(body.ops).synchronises:
             return None
+        if _never_meet(kernel, nest, tables):
+            return [nested(nest, _plain(body, {table: table for table in tables}, zeros).ops)]
         count = math.prod(map(trip_count, nest))
         atomics = ((op, runs) for op, runs in run_counts(body) if isinstance(op, ops.Atomic) and op.buffer in tables)
         updates = sum(runs * math.prod(space(op)) for op, runs in atomics)
@@ -60,6 +64,16 @@ def _tables(body: Block) -> dict[Buffer, Combiner]:
         if kind in _COMMUTATIVE and not others and buffer not in private and buffer.size and has_identity:
             tables[buffer] = cast(Combiner, kind)
     return tables
+
+
+def _never_meet(kernel: Kernel, nest: list[ops.For], tables: Mapping[Buffer, Combiner]) -> bool:
+    """Whether each element of the tables is updated by one program, a lane at a time."""
+    groups = [group for buffer, group in accesses(nest[:1]).items() if buffer in tables]
+    if not all(is_injective(op.window) for group in groups for op in group):
+        return False
+    facts = Facts()
+    facts.learn_all(kernel.body)
+    return all(is_partitioned(loop, group, defined_in(loop), facts) for loop in nest for group in groups)
 
 
 def _in_groups(nest: list[ops.For], tables: Mapping[Buffer, Combiner], groups: int, zeros: set[Value]) -> list[Op]:

@@ -20,6 +20,7 @@ Smaller: TypeAlias = Callable[[Dimension, int], int]  # The next size to try aft
 _MOST_ADDED_WORK = 1.35  # A halving that costs more than this repeats too much of the program.
 _LEAST_TASK = 2**15  # Work below which a task costs more to hand out than to do.
 _TASK_ROW = 64
+_SHORT = 4  # Vectors pass over a last axis that is no longer.
 _TASKS_PER_THREAD = 4
 _STRAGGLING = 0.5  # The share of a task by which some thread starts late or runs slowly.
 
@@ -59,9 +60,9 @@ def most_programs(body: Block, count: int, wanted: int) -> int:
 
 
 def _halve(dot_side: int, dimension: Dimension, size: int) -> int:
-    """A dot with a very short side, or a reduction whose last axis is gone, would be summed in another order."""
+    """A dot with a very short side, or a reduction whose last axes become short, would be summed in another order."""
     unit = _TASK_ROW if dimension.is_contiguous else min(dot_side, _TASK_ROW) if dimension.spans_dot else 1
-    least = dot_side if dimension.spans_dot else 2 if dimension.follows_reduced_axis else 1
+    least = dot_side if dimension.spans_dot else 2 * _SHORT if dimension.shapes_a_sum(_SHORT) else 1
     return min(size, max(least, -(-size // (2 * unit)) * unit))
 
 

@@ -9,7 +9,7 @@
 #include "cpu_memory.h"
 
 enum {
-  CYCLES_PER_THREAD = 100000, /* The least work that repays waking a thread. */
+  CYCLES_PER_THREAD = 150000, /* The least work that repays waking a thread. */
   CYCLES_PER_CLAIM = 20000,   /* Enough work to hide a contended atomic addition. */
   CLAIMS_PER_THREAD = 8,      /* The fewest that still balance the load. */
   SPIN_MICROSECONDS = 200,    /* How long the caller polls for its helpers before it sleeps. */
