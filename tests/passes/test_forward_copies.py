@@ -168,6 +168,18 @@ def test_copies_at_traced_offsets_keep_their_edges(starts):
     np.testing.assert_array_equal(interpret(optimized, inputs), interpret(plain, inputs))
 
 
+def test_stacked_pages_are_read_as_rows():
+    def kernel(table_ref, x_ref, out_ref, buffer):
+        for n in range(6):
+            pltpu.sync_copy(x_ref.at[table_ref[n]], buffer.at[n // 2, n % 2])
+        out_ref[...] = buffer[...].reshape(out_ref.shape)
+
+    out, pages = jax.ShapeDtypeStruct((6 * ROWS, WIDTH), jnp.int32), pltpu.VMEM((3, 2, ROWS, WIDTH), jnp.int32)
+    call = pl.pallas_call(kernel, out, in_specs=[ANY] * 2, scratch_shapes=[pages])
+    optimized = checked(traced(call, TABLE, X), CPU, [TABLE, X])
+    assert not find(optimized, (ops.Allocate, ops.Reshape))
+
+
 def test_a_source_that_changes_is_still_copied():
     def kernel(_, x_ref, buffer):
         for n in range(2):

@@ -6,14 +6,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tilax.analysis.effects import accesses, unproven_range_guards
+from tilax.analysis.effects import accesses, is_gather, unproven_range_guards
 from tilax.analysis.pieces import Pieces, find_mirrors, is_multiple, lane_part
-from tilax.ir import Affine, Block, Buffer, Kernel, Lane, Op, Shape, Window, dtypes, linearize, ops, traverse
+from tilax.ir import Affine, Block, Buffer, Kernel, Lane, Op, Shape, Window, dtypes, lane, linearize, ops, traverse
 from tilax.ir.builder import extent
 from tilax.ir.values import broadcast_shapes
 from tilax.passes.rewriter import Rewriter
 
 _MOST_CHOICES = 64  # With more pieces, a table beats choosing among scalars.
+_LEAST_PIECE = 16  # Elements. A smaller piece is no dearer to copy than its position.
 _Position = tuple[Affine, ...]  # The scalar part of each expression of a `_Source`, then 1 if the copy read anything.
 
 
@@ -42,7 +43,7 @@ class _Source:
         loads = pieces.sources.values()
         forms = {(load.buffer, tuple(map(lane_part, load.window.index))) for load in loads}
         guards = [[lane_part(x) for x in load.window.guards if x.lanes] for load in loads]
-        if len(forms) > 1 or any(len(set(some)) < len(some) for some in guards):
+        if len(forms) > 1 or math.prod(pieces.extents) < _LEAST_PIECE or any(len(set(x)) < len(x) for x in guards):
             return None
         [(operand, index)] = forms
         grid = tuple(-(-size // n) for size, n in zip(buffer.shape, pieces.extents, strict=True))
@@ -76,6 +77,8 @@ class _Forwarder(Rewriter):
         self._sources = sources
         self._known: dict[Buffer, dict[int, _Position]] = {}  # By the row-major number of the piece.
         self._tables: dict[Buffer, list[Buffer | Affine]] = {}  # A part that never varies needs no table.
+        self._reshapes = {op.source: op for op in traverse.walk(kernel.body) if isinstance(op, ops.Reshape)}
+        self._absorbed: set[Op] = set()
         groups = accesses(kernel.body.ops)
         for block in (kernel.body, *(block for op in traverse.walk(kernel.body) for block in traverse.blocks(op))):
             for buffer in {op.buffer for op in block.ops if isinstance(op, ops.Store) and op.buffer in sources}:
@@ -83,10 +86,13 @@ class _Forwarder(Rewriter):
                     self._known[buffer] = {}
 
     def rewrite(self, op: Op) -> None:
+        if op in self._absorbed:
+            return
         if not isinstance(op, ops.Allocate | ops.Load | ops.Store) or op.buffer not in self._sources:
             self.emit(op)
         elif isinstance(op, ops.Load):
             self._read(op, self._sources[op.buffer])
+            self._absorb_reshape(op)
         elif isinstance(op, ops.Store):
             self._record(op, self._sources[op.buffer])
         elif op.buffer not in self._known:
@@ -128,6 +134,23 @@ class _Forwarder(Rewriter):
         else:
             choice = self.active(window), self.load(source.operand, moved), load.other
             self.emit(ops.Elementwise(load.result, "select", choice))
+
+    def _absorb_reshape(self, load: ops.Load) -> None:
+        """Pages that are then stacked into a matrix are read as its rows, which a dot can use in place."""
+        reshape, window = self._reshapes.get(load.result), load.window
+        shape = math.prod(window.shape[:-1]), *window.shape[-1:]
+        if len(window.shape) < 3 or not reshape or reshape.result.shape != shape:
+            return
+        if not window.is_total or is_gather(window):
+            return
+        rest, index = lane(0), [lane(1)]
+        for size in window.shape[-2:0:-1]:
+            quotient = Affine.of(self.apply("div", self.index(rest, (shape[0], 1), dtypes.INT32), size))
+            rest, index = quotient, [rest - quotient * size, *index]
+        index.insert(0, rest)
+        rows = window.map_expressions(lambda x: x.substitute(lambda a: index[a.axis] if isinstance(a, Lane) else a))
+        self._read(ops.Load(reshape.result, load.buffer, replace(rows, shape=shape)), self._sources[load.buffer])
+        self._absorbed.add(reshape)
 
     def _piece(self, index: Affine, size: int, count: int, shape: Shape) -> Affine:
         """`index // size`, in lanes where that is one of `count` pieces."""
