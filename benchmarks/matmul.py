@@ -150,6 +150,13 @@ def call_overhead(name, seconds):
 ROWS = {
     "float32": partial(speed, kernel=tpu_matmul),
     "bfloat16": partial(speed, kernel=tpu_matmul, dtype="bfloat16"),
+    # On a CPU, XLA multiplies bfloat16 much faster when the result is float32.
+    "bfloat16-to-float32": partial(
+        speed,
+        kernel=partial(tpu_matmul, out_dtype=jnp.float32),
+        reference=partial(jnp.dot, preferred_element_type=jnp.float32),
+        dtype="bfloat16",
+    ),
     "int8": partial(
         speed,
         kernel=partial(tpu_matmul, out_dtype=jnp.int32),

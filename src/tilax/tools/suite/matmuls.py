@@ -18,7 +18,11 @@ def tpu_style(work: Workload) -> Case:
     """`tilax.ops.matmul`: the grid walks the summed axis, and the sum stays in scratch."""
     n = work.pick(72, 2048, 8192)
     m = work.scaled(n)
-    return Case(ops.matmul, jnp.dot, work.random(work.float_type(), (m, n), (n, n)), 2 * m * n * n)
+
+    def reference(x: Array, y: Array) -> Array:
+        return einsum("mk,kn->mn", x, y).astype(x.dtype)
+
+    return Case(ops.matmul, reference, work.random(work.float_type(), (m, n), (n, n)), 2 * m * n * n)
 
 
 def triton_style(work: Workload) -> Case:
