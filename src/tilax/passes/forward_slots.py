@@ -53,18 +53,18 @@ class _Replay(Folder):
 
     def __init__(self, facts: Facts, loop: _Loop, *, from_outside: bool) -> None:
         super().__init__(facts)
-        self.loop = loop
+        self.subject = loop
         self._from_outside = from_outside  # Whether to compute what the loop does not define, too.
         self._loads: dict[tuple[Buffer, Window, Value | None], Value] = {}
 
     def step(self, counter: Affine) -> _Step:
-        return _Step(self, {self.loop.op.counter: self.index(counter)}, {})
+        return _Step(self, {self.subject.op.counter: self.index(counter)}, {})
 
     def repeats(self, value: Value, op: Op | None) -> bool:
-        if value.shape or not (self._from_outside or value in self.loop.inner):
+        if value.shape or not (self._from_outside or value in self.subject.inner):
             return False
         if isinstance(op, ops.Load):
-            return op.buffer in self.loop.read_only and not op.volatile
+            return op.buffer in self.subject.read_only and not op.volatile
         return isinstance(op, ops.Constant | ops.Index | ops.Elementwise)
 
     def compute(self, op: Op) -> Value:
@@ -89,13 +89,13 @@ class _Step:
 
     def value(self, old: Value, depth: int = _DEEPEST) -> Value:
         if old not in self.values:
-            op = self.replay.loop.definitions.get(old)
+            op = self.replay.subject.definitions.get(old)
             if op and depth and self.replay.repeats(old, op):
                 again = traverse.map_operands(op, lambda x: self.value(x, depth - 1))
                 self.values[old] = self.replay.compute(traverse.with_results(again, (Value((), old.dtype),)))
                 if isinstance(op, ops.Load):
                     self.loaded[old] = self.values[old]
-            elif old in self.replay.loop.inner:
+            elif old in self.replay.subject.inner:
                 raise _UnknownError
         return self.values.get(old, old)
 
