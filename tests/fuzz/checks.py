@@ -89,6 +89,6 @@ class Trial:
 
     def standalone(self, machine):
         """As a program for another instruction set or compiler, with one optional pass left out or none."""
-        turn = len(self.case.source) % (2 * len(OPTIONAL))
-        without = OPTIONAL[turn : turn + 1]
+        turn = len(self.case.source) % (2 * len(cpu.OPTIONAL))
+        without = cpu.OPTIONAL[turn : turn + 1]
         self._assert_launches(lambda kernel, x: machine.run(cpu.optimize(kernel, MANY_THREADS, without), x))

@@ -44,6 +44,10 @@ class Case:
         setting = 'jax.config.update("jax_enable_x64", True)\n' * self.x64
         return f"\n{_IMPORTS}{_PRELUDE}{setting}\n{self.source}\nprint(call(*operands))\n"
 
+    def _repr_pretty_(self, printer, cycle):
+        """Hypothesis would otherwise print the fields."""
+        printer.text(repr(self))
+
     def load(self, modules=None):
         """The function and its operands, on Tilax or on stand-ins for the modules that it imports."""
         names = dict(modules or {})

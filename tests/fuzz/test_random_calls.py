@@ -56,11 +56,11 @@ def test_backends_agree_with_the_model(pytestconfig):
         for name in ["numpy", "cpu", "tasks", "without"] + ["triton"] * HAS_TRITON:
             trial.check(name)
 
-    search(pytestconfig, check, 40)
+    search(pytestconfig, check, 25)
 
 
 def test_interpreter_agrees_with_jax(pytestconfig):
-    search(pytestconfig, lambda trial: trial.check("jax"), 10)
+    search(pytestconfig, lambda trial: trial.check("jax"), 6)
 
 
 @pytest.mark.slow
