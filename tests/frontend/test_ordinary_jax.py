@@ -214,7 +214,17 @@ def test_high_half_of_products(backend):
             assert got.tolist() == [x * y >> info.bits for x, y in pairs]
 
 
-NARROW = [name for name in dir(jnp) if name.startswith(("float4_", "float8_"))] + ["int2", "uint2", "int4", "uint4"]
+def xla_holds(name):
+    """JAX 0.12 names float8_e5m3fnu, but cannot make an array of it."""
+    try:
+        jax.device_put(np.ones(1, getattr(jnp, name)))
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+NARROW = [name for name in dir(jnp) if name.startswith(("float4_", "float8_")) and xla_holds(name)]
+NARROW += ["int2", "uint2", "int4", "uint4"]
 
 
 @on_each_backend

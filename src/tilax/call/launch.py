@@ -212,7 +212,6 @@ mlir.register_lowering(_custom_call_p, _lower_cuda, platform="cuda")
 
 
 # Interpreters. A callback runs on a thread that may not have 64-bit types on, so those cross as pairs of words.
-# JAX's callbacks do not know every 8-bit float, so those cross as bytes.
 
 _callback_p = Primitive("tilax_callback")
 _callback_p.multiple_results = True
@@ -224,16 +223,10 @@ _callback_p.def_effectful_abstract_eval(
 def _word_type(buffer: Buffer) -> _jax.Aval:
     if dtypes.bits(buffer.dtype) == 64:
         return jax.core.ShapedArray((*buffer.shape, 2), np.uint32)
-    return jax.core.ShapedArray(buffer.shape, np.uint8 if _is_byte_float(buffer.dtype) else buffer.dtype)
-
-
-def _is_byte_float(dtype: np.dtype[Any]) -> bool:
-    return dtypes.is_float(dtype) and dtypes.bits(dtype) == 8
+    return jax.core.ShapedArray(buffer.shape, buffer.dtype)
 
 
 def _to_words(x: jax.Array) -> jax.Array:
-    if _is_byte_float(x.dtype):
-        return lax.bitcast_convert_type(x, np.uint8)
     return lax.bitcast_convert_type(x, np.uint32) if dtypes.bits(x.dtype) == 64 else x
 
 
