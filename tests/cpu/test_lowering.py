@@ -1,5 +1,7 @@
 """How tiles become loops: what is stored, what is updated in place, and what runs strip by strip."""
 
+import itertools
+
 import numpy as np
 import pytest
 from cpu.standalone import Machine, build
@@ -224,3 +226,12 @@ def test_an_operand_is_packed_before_a_loop_that_leaves_it_alone(machine, change
     machine.agrees(kernel, inputs)
     (loop,) = (op for op in lowered(kernel).ops if isinstance(op, ops.For))
     assert any(isinstance(op, statements.Transpose) for op in statements.walk(loop)) == changes
+
+
+def test_reductions_over_every_set_of_axes_beside_a_short_last_one(machine):
+    def body(b, x):
+        every = (axes for count in (1, 2, 3) for axes in itertools.combinations(range(3), count))
+        return {axes: b.reduce("add", b.load(x), axes) for axes in every}
+
+    inputs = [numbers(3, 40, 2)]
+    machine.agrees(build(body, inputs), inputs)

@@ -5,11 +5,8 @@ from collections.abc import Iterable, Sequence
 from tilax.backends.cpu.c_elementwise import apply, splat
 from tilax.backends.cpu.c_point import Point
 from tilax.backends.cpu.c_writer import Writer, literal, register_type
-from tilax.backends.cpu.statements import Fold, Nest, Region, Scan
-from tilax.ir import Affine, Lane, Op, Value, dtypes, functions, ops, traverse
-
-_PREFETCH_BYTES = 4096
-_UNCACHED_BYTES = 4 << 20
+from tilax.backends.cpu.statements import Fold, Nest, Scan
+from tilax.ir import Affine, Buffer, Lane, Op, Value, dtypes, functions, ops, traverse
 
 
 def print_nest(out: Writer, nest: Nest) -> None:
@@ -104,29 +101,18 @@ class _NestPrinter:
                 out.line(f"if ({i} >= stop) break;")
             self._vector(axis, f"first_lanes(stop - {i})", ())
 
-    def _ahead(self, load: ops.Load) -> str | None:
-        """What to prefetch, if the load walks a large operand in runs too short for the processor to see coming."""
-        out, buffer, run = self.out, load.buffer, 1
-        offset, width = Region(buffer, load.window.index).offset, dtypes.bits(buffer.dtype)
-        if buffer not in out.operands or buffer.size * width < 8 * _UNCACHED_BYTES:
-            return None
-        for axis in reversed(range(self.rank)) if offset.without_lanes().is_scalar else ():
-            stride, size = offset.coefficient(Lane(axis)), run * width // 8
-            if stride != run:
-                if not 64 <= size <= _PREFETCH_BYTES or abs(stride) <= 2 * run:
-                    return None
-                ahead = out.offset(offset + stride * (_PREFETCH_BYTES // size))
-                return f"&{out.name(buffer)}[{f'({ahead}) * {width} >> 3' if buffer in out.packed else ahead}]"
-            run *= self.nest.shape[axis]
-        return None
+    def _prefetch(self, buffer: Buffer, offset: Affine) -> None:
+        ahead = self.out.offset(offset)
+        ahead = f"({ahead}) * {dtypes.bits(buffer.dtype)} >> 3" if buffer in self.out.packed else ahead
+        self.out.line(f"__builtin_prefetch(&{self.out.name(buffer)}[{ahead}]);")
 
     def _vector(self, axis: int, active: str | None, assumed: Sequence[Affine | Value]) -> None:
         if active:
             self.out.line(f"vmask active = {active};")
         point = Point(self.out, axis, active and "active", assumed, self.indices)
         for op in self.levels[-1]:
-            if isinstance(op, ops.Load) and not active and (address := self._ahead(op)):
-                self.out.line(f"__builtin_prefetch({address});")
+            if isinstance(op, ops.Load) and op in self.out.prefetches:
+                self._prefetch(op.buffer, self.out.prefetches[op])
             if not isinstance(op, Fold | Scan):
                 point.emit(op)
                 continue

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from tilax.backends.cpu.isa import Isa
+from tilax.backends.cpu.prefetch import plan_prefetches
 from tilax.errors import Location
 from tilax.ir import Affine, Atom, Buffer, DType, Kernel, Lane, Value, dtypes, numerics, ops, traverse
 from tilax.ir.functions import Scalar
@@ -70,7 +71,7 @@ class Writer:
     def __init__(self, kernel: Kernel, isa: Isa) -> None:
         self.isa = isa
         self.packed = {buffer for buffer in kernel.inputs if dtypes.bits(buffer.dtype) <= 4}
-        self.operands = set(kernel.operands)
+        self.prefetches = plan_prefetches(kernel)
         self.functions: list[str] = []
         self.shared: set[Buffer] = set()  # The buffers that other threads may touch meanwhile.
         self.rows: tuple[str, str] | None = None  # The range of lane 0 within strips.

@@ -28,7 +28,9 @@ def reduce_into(
     def slot(position: Sequence[Affine]) -> list[Affine]:
         return [Affine() if axis in axes else index for axis, index in enumerate(position) if keep or axis not in axes]
 
-    if reduced and not ends_short(shape) and all(shape[axis] == 1 for axis in kept if axis > max(reduced)):
+    # Vectors may pass over a short last axis only for one that is kept, or their lanes would meet in the result.
+    passes_over = ends_short(shape) and [axis for axis, n in enumerate(shape) if n > 1][-2] in kept
+    if reduced and not passes_over and all(shape[axis] == 1 for axis in kept if axis > max(reduced)):
         # The contiguous axis is reduced, so the running result is a vector in a register.
         order = kept + reduced
         nest = scope.expander(tuple(shape[axis] for axis in order))
@@ -40,7 +42,7 @@ def reduce_into(
         identity = start.constant(functions.identity(combiner, target.dtype), target.dtype)
         start.store(target, start.target(slot(start.here)), identity)
         scope.emit(start.finish())
-        nest = scope.expander(shape, any_order=True)
+        nest = scope.expander(shape, any_order=passes_over)
         window = nest.target(slot(nest.here))
         nest.store(target, window, nest.apply(combiner, nest.load(target, window), term(nest, nest.here)))
     scope.emit(nest.finish())
