@@ -218,7 +218,7 @@ def test_descriptors_skip_a_block_whose_index_is_out_of_range(check, block):
         clipped = b.load(x, Window((32, 32), (rows, lane(1)), (rows, 63 - rows)))
         checked = Window((32, 32), (rows, lane(1)), (at, 1 - at))
         b.store(out, checked, b.dot(clipped, clipped, FLOAT32))
-        return [out, b.load(x, checked), clipped]
+        return [out, b.apply("abs", b.load(x, checked)), clipped]  # A tile that is only copied takes no descriptor.
 
     x = np.random.default_rng(0).integers(-4, 5, (2, 64, 32)).astype(np.float32)
     (function,) = check(body, *x, np.array(block, np.int32), compiles=block == 1).functions
