@@ -48,6 +48,6 @@ def test_an_install_runs_the_main_job(tmp_path, source):
 
     assert (packages / "tilax/py.typed").exists()
     run(python, "-c", MAIN_JOB)
-    quick = ("bench", "matmul", "--size", "64", "--dtype", "float32", "--seconds", "0.01")
+    quick = ("bench", "matmul", "--size", "small", "--dtype", "float32", "--seconds", "0.01")
     assert " ok " in run(tmp_path / "env/bin/tilax", *quick)
     assert " ok " in run(python, "-m", "tilax", *quick)

@@ -132,5 +132,5 @@ def test_tilax_run(tmp_path, program):
 def test_pytest_flag(tmp_path):
     (tmp_path / "test_program.py").write_text(PROGRAM)
     (tmp_path / "conftest.py").write_text(PROGRAM)
-    options = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    options = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
     assert "1 passed" in python("-m", "pytest", "-p", "tilax_hook", "--tilax", cwd=tmp_path, **options)
