@@ -163,7 +163,7 @@ class _Finder:
             for buffer in written:
                 fitting = [option for option in options[buffer] if option.extent == first.extent]
                 if buffer not in chosen and fitting:
-                    chosen[buffer] = min(fitting, key=lambda option: self.repeated(needs | option.needs))
+                    chosen[buffer] = min(fitting, key=lambda option: self.repeated(option.needs - needs))
                 needs |= chosen[buffer].needs if buffer in chosen else whole[buffer]
             versions = _by_item(needs)
             if all(self.reads_own(buffer, chosen.get(buffer), versions) for buffer in written):
@@ -260,7 +260,8 @@ def _synchronises(op: Op) -> bool:
 
 
 def _by_item(needs: Iterable[Version]) -> dict[Value | Buffer | Op, tuple[int | None, ...]]:
-    axes: dict[Value | Buffer | Op, list[int | None]] = defaultdict(list)
+    axes: dict[Value | Buffer | Op, tuple[int | None, ...]] = {}
     for item, axis in needs:
-        axes[item].append(axis)
-    return {item: tuple(sorted(found, key=lambda axis: -1 if axis is None else axis)) for item, found in axes.items()}
+        others = axes.get(item)
+        axes[item] = tuple(sorted((*others, axis), key=lambda n: -1 if n is None else n)) if others else (axis,)
+    return axes

@@ -25,8 +25,9 @@ def fingerprint(kernel: Kernel) -> bytes:
                 visit(part)
         elif dataclasses.is_dataclass(item):
             words.append(type(item).__name__)
-            for name in item.__dataclass_fields__:
-                visit(getattr(item, name))
+            for field in item.__dataclass_fields__.values():
+                if field.init:
+                    visit(getattr(item, field.name))
         else:
             words.append(repr(item))
 

@@ -39,7 +39,7 @@ class Affine:
     def of(x: Indexable) -> Affine:
         if isinstance(x, Affine):
             return x
-        return Affine(((x, 1),)) if isinstance(x, Lane | Value) else Affine((), int(x))
+        return Affine(((x, 1),)) if isinstance(x, (Lane, Value)) else Affine((), int(x))
 
     @staticmethod
     def sum(terms: Iterable[tuple[Atom, int]], constant: int = 0) -> Affine:
@@ -57,7 +57,9 @@ class Affine:
     __radd__ = __add__
 
     def __mul__(self, factor: int) -> Affine:
-        return Affine(tuple((atom, n * factor) for atom, n in self.terms if factor), self.constant * factor)
+        if factor == 1:
+            return self
+        return Affine(tuple([(atom, n * factor) for atom, n in self.terms if factor]), self.constant * factor)
 
     __rmul__ = __mul__
 

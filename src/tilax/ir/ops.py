@@ -27,6 +27,7 @@ class Op:
     """An op defines the value in its field `result`, those in `results`, or none."""
 
     loc: Location | None = field(default=None, kw_only=True, repr=False)
+    known_operands: tuple[Value, ...] | None = field(default=None, init=False, repr=False)  # For `traverse` alone.
 
 
 @dataclass(frozen=True, slots=True, eq=False)

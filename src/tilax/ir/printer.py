@@ -92,7 +92,7 @@ class _Printer:
         parts: list[str] = []
         for field in fields(op):
             item = getattr(op, field.name)
-            if field.name in ("loc", "result") or item is None or item == field.default:
+            if not field.repr or field.name == "result" or item is None or item == field.default:
                 continue
             if isinstance(item, Window):
                 parts[-1] += self.show(item)

@@ -9,6 +9,7 @@ from tilax.ir.ops import Allocate, Block, For, HostCall, If, Op, While
 from tilax.ir.values import Buffer, Value
 
 AnyOp = TypeVar("AnyOp", bound=Op)
+_NESTING = (For, While, If)
 
 
 def _operand_fields(op: Op) -> tuple[str, ...]:
@@ -17,7 +18,7 @@ def _operand_fields(op: Op) -> tuple[str, ...]:
 
 
 def results(op: Op) -> tuple[Value, ...]:
-    if isinstance(op, For | While | If | HostCall):
+    if isinstance(op, (For, While, If, HostCall)):
         return op.results
     result = getattr(op, "result", None)
     return () if result is None else (result,)
@@ -25,9 +26,12 @@ def results(op: Op) -> tuple[Value, ...]:
 
 def operands(op: Op) -> list[Value]:
     """The values that `op` itself uses, with repeats. Uses inside its blocks are not included."""
+    if (known := op.known_operands) is not None:
+        return list(known)
     found: list[Value] = []
     for name in _operand_fields(op):
         _collect(getattr(op, name), found)
+    object.__setattr__(op, "known_operands", tuple(found))
     return found
 
 
@@ -72,7 +76,7 @@ def with_results(op: AnyOp, new: tuple[Value, ...]) -> AnyOp:
 def blocks(op: Op) -> tuple[Block, ...]:
     if isinstance(op, If):
         return op.then, op.otherwise
-    return (op.body,) if isinstance(op, For | While) else ()
+    return (op.body,) if isinstance(op, (For, While)) else ()
 
 
 def map_blocks(op: Op, change: Callable[[Block], Block]) -> Op:
@@ -83,10 +87,12 @@ def map_blocks(op: Op, change: Callable[[Block], Block]) -> Op:
 
 def walk(root: Block | Op) -> Iterator[Op]:
     """Every op at any depth, in program order. An op comes before those in its blocks."""
-    for op in root.ops if isinstance(root, Block) else (root,):
-        yield op
-        for block in blocks(op):
-            yield from walk(block)
+    pending = list(reversed(root.ops)) if isinstance(root, Block) else [root]
+    while pending:
+        yield (op := pending.pop())
+        if isinstance(op, _NESTING):
+            for block in reversed(blocks(op)):
+                pending += reversed(block.ops)
 
 
 def free_values(root: Block | Op) -> list[Value]:
