@@ -18,7 +18,8 @@ import tilax
 from tilax.backends.cuda.backend import Built, build
 from tilax.call import trace_kernels
 from tilax.errors import TilaxError
-from tilax.ir import ops, traverse
+from tilax.ir import Value, ops, traverse
+from tilax.passes.split_dimensions import is_parallel
 
 FEATURES = {"wgmma": "wgmma.mma_async", "mma": "mma.sync", "TMA": "cp.async.bulk.tensor"}
 
@@ -26,6 +27,19 @@ FEATURES = {"wgmma": "wgmma.mma_async", "mma": "mma.sync", "TMA": "cp.async.bulk
 def processor_seconds() -> float:
     """With those of ptxas. Unlike the clock, they hardly depend on what else the machine is doing."""
     return sum(os.times()[:4])
+
+
+def inner_branches(built: Built) -> str:
+    """How many branches lie in the innermost loops that compute on tiles, and how many of those depend on data."""
+    body = built.tiling.kernel.body
+    from_data: set[Value] = set()
+    for op in traverse.walk(body):
+        if isinstance(op, ops.Load | ops.Atomic) or not from_data.isdisjoint(traverse.free_values(op)):
+            from_data.update(traverse.results(op))
+    loops = [op for op in traverse.walk(body) if isinstance(op, ops.For | ops.While) and not is_parallel(op)]
+    innermost = [loop for loop in loops if set(loops).isdisjoint(traverse.walk(loop.body))]
+    branches = [op for loop in innermost for op in traverse.walk(loop) if isinstance(op, ops.If)]
+    return f"inner branches {len(branches)} ({sum(op.condition in from_data for op in branches)} on data)"
 
 
 def describe(built: Built) -> str:
@@ -38,7 +52,7 @@ def describe(built: Built) -> str:
         f"tiles {' '.join('x'.join(map(str, tile)) for tile in tiles)}, "
         f"programs {'+'.join(str(function.programs) for function in built.module.functions)}, "
         f"warps {built.tiling.num_warps}, stages {built.tiling.num_stages}, spilled {built.spilled_bytes} B, "
-        f"workspace {built.module.workspace.size} B  {' '.join(features)}"
+        f"workspace {built.module.workspace.size} B, {inner_branches(built)}  {' '.join(features)}"
     )
 
 

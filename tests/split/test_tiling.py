@@ -5,6 +5,7 @@ import pytest
 
 from split.kernels import BF16, F32, assert_same_results, attention, block, build, find, largest_tile, matmul, trips
 from tilax.backends.cuda.epilogues import halve_epilogues
+from tilax.backends.cuda.device import describe
 from tilax.backends.cuda.tiling import tilings
 from tilax.backends.interpreter import interpret
 from tilax.ir import Order, dtypes, ops
@@ -15,7 +16,7 @@ GPU = Target(can_stop=False)
 
 
 def best(kernel, capability=90):
-    return next(tilings(kernel, GPU, capability))
+    return next(tilings(kernel, GPU, describe(capability)))
 
 
 def dots(kernel):
@@ -35,7 +36,7 @@ def test_a_tpu_matmul_takes_the_tiles_of_a_gpu(variant):
 @pytest.mark.parametrize("dtype", [BF16, F32, dtypes.INT8])
 def test_every_choice_fits_shared_memory_and_each_is_smaller(capability, shared_kib, dtype):
     used = []
-    for tiling in tilings(matmul(4096, 4096, 4096, dtype=dtype), GPU, capability):
+    for tiling in tilings(matmul(4096, 4096, 4096, dtype=dtype), GPU, describe(capability)):
         ((m, n, k),) = dots(tiling.kernel)
         used.append(((m + n) * k * dtype.itemsize * tiling.num_stages, m * n))
     assert len(used) > 2 and used == sorted(set(used), reverse=True) and used[0][0] <= shared_kib * 1024
@@ -43,7 +44,7 @@ def test_every_choice_fits_shared_memory_and_each_is_smaller(capability, shared_
 
 def test_every_choice_computes_the_same():
     kernel = matmul(300, 500, 520, dtype=F32, transposed=True, epilogue=True)
-    for tiling in tilings(kernel, GPU, 90):
+    for tiling in tilings(kernel, GPU, describe(90)):
         assert_same_results(kernel, tiling.kernel)
 
 

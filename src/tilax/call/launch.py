@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,11 +23,17 @@ from tilax import _jax
 from tilax.backends.compiled import Compiled
 from tilax.call.selection import COMPILED, INTERPRETER
 from tilax.call.stored import Executable, stored
-from tilax.errors import SetupError, UnsupportedError
+from tilax.errors import LimitError, SetupError, UnsupportedError
 from tilax.ir import Buffer, DType, Kernel, dtypes, to_text
 from tilax.runtime import host, toolchain
 
-_DEFAULT_CAPABILITY = 90
+
+class Gpu(NamedTuple):
+    """The defaults serve a machine that has none."""
+
+    capability: int = 90
+    sms: int | None = None
+    memory_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -109,7 +115,7 @@ def _offer_handlers() -> None:
     """A program loaded by `jax.export` needs the handlers, though Tilax has lowered none of its kernels."""
     with suppress(SetupError):  # A program with no kernel must run without a compiler. Lowering one reports this.
         register_handlers("cpu")
-        if _gpu_capability():
+        if _local_gpu():
             register_handlers("cuda")
 
 
@@ -126,40 +132,42 @@ def _configure_cpu() -> None:
 
 
 @_jax.cache(256)
-def _executable(prepared: Launch, capability: int | None) -> Executable:
+def _executable(prepared: Launch, gpu: Gpu | None) -> Executable:
     if prepared.debug:
-        compiled = _compile(prepared, capability)
+        compiled = _compile(prepared, gpu)
         return Executable(compiled.payload, compiled.workspace_bytes)
-    if capability is None:
+    if gpu is None:
         machine = [toolchain.describe(), str(host.usable_cpus()), os.environ.get("TILAX_CPU_ISA", "")]
     else:
         versions = [package.version for package in metadata.distributions(name="triton")]
-        machine = [str(capability), f"checks={prepared.checks}", *versions]
-    return stored([prepared.fingerprint, *machine], lambda: _compile(prepared, capability))
+        machine = [f"{gpu.capability} {gpu.sms}", f"checks={prepared.checks}", *versions]
+    return stored([prepared.fingerprint, *machine], lambda: _compile(prepared, gpu))
 
 
-def _compile(prepared: Launch, capability: int | None) -> Compiled:
-    if capability is None:
+def _compile(prepared: Launch, gpu: Gpu | None) -> Compiled:
+    if gpu is None:
         from tilax.backends import cpu
 
         compiled = cpu.compile_kernel(prepared.kernel)
     else:
         from tilax.backends import cuda
 
-        compiled = cuda.compile_kernel(prepared.kernel, capability, checks=prepared.checks)
+        compiled = cuda.compile_kernel(prepared.kernel, gpu.capability, sms=gpu.sms, checks=prepared.checks)
     if prepared.debug:
         name = prepared.kernel.name
         print(f"The optimised IR of {name}:\n{to_text(compiled.optimized)}\n\nThe code of {name}:\n{compiled.source}")
     return compiled
 
 
-def _gpu_capability() -> int | None:
-    """The compute capability of this process's GPUs, if it has any."""
+def _local_gpu() -> Gpu | None:
     try:
-        major, minor = jax.local_devices(backend="cuda")[0].compute_capability.split(".")
+        device = jax.local_devices(backend="cuda")[0]
     except RuntimeError:
         return None
-    return 10 * int(major) + int(minor)
+    major, minor = map(int, device.compute_capability.split("."))
+    return Gpu(
+        10 * major + minor, getattr(device, "core_count", None), (device.memory_stats() or {}).get("bytes_limit")
+    )
 
 
 def _lower_cpu(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch) -> Sequence[Any]:
@@ -171,8 +179,15 @@ def _lower_cpu(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch) -> S
 def _lower_cuda(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch) -> Sequence[Any]:
     from tilax.runtime.cuda import is_synchronous
 
-    present = _gpu_capability()
-    compiled = _executable(prepared, present or _DEFAULT_CAPABILITY)
+    present = _local_gpu()
+    compiled = _executable(prepared, present or Gpu())
+    if present and present.memory_bytes and compiled.workspace_bytes > present.memory_bytes:
+        raise LimitError(
+            f"Kernel {prepared.kernel.name!r} needs more memory than this GPU has.",
+            prepared.kernel.loc,
+            cause=f"Its scratch takes {compiled.workspace_bytes:,} bytes, and JAX may use {present.memory_bytes:,}.",
+            fix="Use smaller blocks or scratch shapes, or raise XLA_PYTHON_CLIENT_MEM_FRACTION.",
+        )
     if present:
         register_handlers("cuda")
     # A kernel that prints or checks must wait for the GPU, so XLA may not capture it in a graph.

@@ -10,6 +10,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from tilax.backends.compiled import Compiled
+from tilax.backends.cuda.device import Device, describe
 from tilax.backends.cuda.dialect import Descriptor
 from tilax.backends.cuda.lower import lower
 from tilax.backends.cuda.module import Function, Module
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
 
 OLDEST_CAPABILITY = 80
 _OLDEST_TRITON = (3, 6)
-_SHARED_KILOBYTES = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}  # For one program. Other GPUs have 99.
 _MOST_LINES_TRIED = 1500  # Past this much source, a spill is better than the wait for another attempt.
 
 # Triton's compiler and its interpreter both work by changing Triton's own modules.
@@ -53,9 +53,9 @@ class Built:
         return max((binary.shared_bytes for binary in self.binaries), default=0)
 
 
-def compile_kernel(kernel: Kernel, capability: int, *, checks: bool = False) -> Compiled:
+def compile_kernel(kernel: Kernel, capability: int, *, sms: int | None = None, checks: bool = False) -> Compiled:
     """Compile for GPUs of compute capability `capability`, such as 90. With `checks`, a failed Assert raises."""
-    built = build(kernel, capability, checks=checks)
+    built = build(kernel, capability, sms=sms, checks=checks)
     module = built.module
     functions = [_packaged(*pair, module) for pair in zip(module.functions, built.binaries, strict=True)]
     sites, log_words = (cuda_log.encode(module.log.sites), module.log.buffer.size) if module.log else (b"", 0)
@@ -71,7 +71,7 @@ def simulate(kernel: Kernel, *, checks: bool = False, capability: int = 90) -> C
     _require_triton()
     from tilax.backends.cuda import simulator
 
-    tiling, module = next(_candidates(kernel, capability, checks))
+    tiling, module = next(_candidates(kernel, describe(capability), checks))
 
     def run(inputs: Sequence[Array]) -> list[Array]:
         with _triton_lock:
@@ -80,7 +80,7 @@ def simulate(kernel: Kernel, *, checks: bool = False, capability: int = 90) -> C
     return run
 
 
-def build(kernel: Kernel, capability: int, *, checks: bool = False) -> Built:
+def build(kernel: Kernel, capability: int, *, sms: int | None = None, checks: bool = False) -> Built:
     """The first tiling that fits in shared memory and in registers, or else the one tried that spills least."""
     if capability < OLDEST_CAPABILITY:
         raise SetupError(
@@ -98,9 +98,9 @@ def build(kernel: Kernel, capability: int, *, checks: bool = False) -> Built:
                 tiling, module, tuple(assemble(f, capability, tiling.num_warps, stages) for f in module.functions)
             )
 
-    available = _SHARED_KILOBYTES.get(capability, 99) * 1024
-    spilling, lines = [], 0
-    for tiling, module in _candidates(kernel, capability, checks):
+    device = describe(capability, sms)
+    available, spilling, lines = device.shared_bytes, [], 0
+    for tiling, module in _candidates(kernel, device, checks):
         built = attempt(tiling, module)
         lines += sum(function.source.count("\n") for function in module.functions)
         if built.shared_bytes <= available:
@@ -122,13 +122,13 @@ def build(kernel: Kernel, capability: int, *, checks: bool = False) -> Built:
     return built
 
 
-def _candidates(kernel: Kernel, capability: int, checks: bool) -> Iterator[tuple[Tiling, Module]]:
+def _candidates(kernel: Kernel, device: Device, checks: bool) -> Iterator[tuple[Tiling, Module]]:
     """At least one tiling, with its source."""
     target = Target(can_stop=checks)
     refusals, found = [], False
-    for tiling in tilings(_optimize(kernel, target), target, capability):
+    for tiling in tilings(_optimize(kernel, target), target, device):
         try:
-            module = lower(tiling.kernel, capability)
+            module = lower(tiling.kernel, device.capability)
         except LimitError as refusal:
             refusals.append(refusal)
         else:

@@ -15,6 +15,7 @@ from tilax.backends.cuda.movement import legalize_movement
 from tilax.backends.cuda.numbers import legalize_numbers
 from tilax.backends.cuda.padding import mask_padding
 from tilax.backends.cuda.printer import Frame, print_function
+from tilax.backends.cuda.quick_math import use_quick_math
 from tilax.backends.cuda.ranges import Ranges
 from tilax.backends.cuda.reports import log_reports
 from tilax.errors import LimitError
@@ -46,7 +47,7 @@ def lower(kernel: Kernel, capability: int, *, descriptors: bool = True) -> Modul
         programs, program = _count_programs(body, own_bytes, known), Value((), dtypes.INT32)
         known[program] = 0, programs - 1
         body = launches.distribute(body, program, programs)
-        body = drop_unused(narrow_indices(legalize_numbers(body, capability, known), known))
+        body = drop_unused(narrow_indices(use_quick_math(legalize_numbers(body, capability, known)), known))
         ranges = Ranges(body, known)
         if descriptors and capability >= 90 and not fence_atomics:
             body = drop_unused(use_descriptors(body, kernel.operands, ranges))

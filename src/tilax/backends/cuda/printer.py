@@ -10,6 +10,7 @@ from tilax.backends.cuda.module import Function, Parameter
 from tilax.backends.cuda.numbers import triton_type
 from tilax.backends.cuda.outlining import outlined
 from tilax.backends.cuda.ranges import Ranges, fits
+from tilax.backends.cuda.streaming import streaming_stages
 from tilax.errors import InternalError
 from tilax.ir import Affine, Atom, Block, Buffer, DType, Lane, Op, Shape, Value, Window, dtypes, numerics, ops, traverse
 from tilax.ir.affine import linearize
@@ -22,7 +23,8 @@ IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.ext
 _FAR = 2**30
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 _OPERATORS |= {"sar": ">>", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "div": "//", "rem": "%"}
-_CALLS = {"select": "tl.where", "abs": "tl.abs", "floor": "tl.floor", "ceil": "tl.ceil"}
+_OPERATORS |= {"quick_div": "/"}
+_CALLS = {"select": "tl.where", "abs": "tl.abs", "floor": "tl.floor", "ceil": "tl.ceil", "quick_exp2": "tl.exp2"}
 _LIBDEVICE = {"round_even": "rint", "popcount": "popc", "rem": "fmod"}
 
 
@@ -39,7 +41,7 @@ class Frame:
 
 
 def print_function(kernel_name: str, number: int, body: Block, frame: Frame, workspace: Buffer) -> Function:
-    printer = _Printer(frame, workspace, outlined(body))
+    printer = _Printer(frame, workspace, outlined(body), streaming_stages(body))
     printer.names[frame.program] = "program"
     for counter in body.params:
         printer.parameter(counter, "step", "i64")
@@ -90,8 +92,9 @@ def _stretched(text: str, shape: Shape, new: Shape) -> str:
 
 
 class _Printer:
-    def __init__(self, frame: Frame, workspace: Buffer, outlined: Mapping[Op, bool]) -> None:
+    def __init__(self, frame: Frame, workspace: Buffer, outlined: Mapping[Op, bool], stages: Mapping[Op, int]) -> None:
         self.frame = frame
+        self.stages = stages
         self.outlined = outlined
         self.workspace = workspace
         self.names: dict[Parameter, str] = {}
@@ -378,7 +381,8 @@ class _Printer:
                 self.assign(op.carried, op.inits)
                 spell = self.sum if op.counter.dtype == INT32 else self.integer
                 bounds = ", ".join(spell(bound, op.counter.dtype) for bound in (op.lower, op.upper))
-                self.line(f"for {self.name(op.counter)} in range({bounds}):")
+                steps = f"tl.range({bounds}, num_stages={self.stages[op]})" if op in self.stages else f"range({bounds})"
+                self.line(f"for {self.name(op.counter)} in {steps}:")
                 self.block(op.body, op.carried)
                 self.names.update(zip(op.results, map(self.name, op.carried), strict=True))
             case ops.While():

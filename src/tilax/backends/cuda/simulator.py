@@ -106,7 +106,7 @@ def _define(function: Function) -> Callable[..., None]:
         if "exit;" in text:
             raise _Exit
 
-    supplied = {"reduce": _reduce, "associative_scan": _scan, "inline_asm_elementwise": assembly}
+    supplied = {"reduce": _reduce, "associative_scan": _scan, "inline_asm_elementwise": assembly, "range": _range}
     names: dict[str, Any] = {
         "triton": SimpleNamespace(jit=lambda f=None, **_: f or (lambda g: g)),
         "tl": SimpleNamespace(**vars(tl) | supplied),
@@ -123,7 +123,7 @@ def _tensor(data: Array, dtype: Any, *, scalar: bool = False) -> Any:
     return tl.tensor(interpreter.TensorHandle(np.ascontiguousarray(data), dtype), kind)
 
 
-def _range(*bounds: Any) -> Iterator[Any]:
+def _range(*bounds: Any, num_stages: int = 1) -> Iterator[Any]:
     dtype = next((bound.dtype for bound in bounds if isinstance(bound, tl.tensor)), tl.int32)
     for n in range(*(bound.handle.data.item() if isinstance(bound, tl.tensor) else bound for bound in bounds)):
         yield tl.full((), n, dtype)

@@ -11,11 +11,11 @@ from functools import partial
 
 from tilax.analysis.axes import space
 from tilax.analysis.dimensions import Cuts, Dimension, Program
+from tilax.backends.cuda.device import Device
 from tilax.backends.cuda.epilogues import halve_epilogues
 from tilax.ir import Block, Kernel, Op, Value, dtypes, ops, to_text, traverse
 from tilax.passes.fit_tiles import Limits, fit_tiles
 from tilax.passes.merge_loops import merge_loops
-from tilax.passes.narrow_tiles import narrow_tiles
 from tilax.passes.order_programs import order_programs
 from tilax.passes.simplify import simplify
 from tilax.passes.spill_tiles import next_power_of_two, padded_size
@@ -42,24 +42,9 @@ class Tiling:
     num_stages: int
 
 
-@dataclass(frozen=True, slots=True)
-class _Device:
-    sms: int
-    shared_bytes: int  # For one program.
-    accumulator: int  # The 32-bit lanes that eight warps can hold beside their operands and addresses.
-
-
-def _device(capability: int) -> _Device:
-    """The largest part of each generation."""
-    if capability // 10 in (9, 10):
-        return _Device(132, 227 * _KIB, 128 * 256)
-    return _Device(108, 163 * _KIB, 128 * 128) if capability == 80 else _Device(84, 99 * _KIB, 128 * 128)
-
-
-def tilings(kernel: Kernel, target: Target, capability: int) -> Iterator[Tiling]:
+def tilings(kernel: Kernel, target: Target, device: Device) -> Iterator[Tiling]:
     """Ways to run an optimised kernel, best first. Each later one needs fewer registers or less shared memory."""
-    device, seen = _device(capability), set()
-    kernel = simplify(narrow_tiles(kernel), target)
+    seen = set()
     has_dot = any(isinstance(op, ops.Dot) for op in traverse.walk(kernel.body))
     operand_bytes = next_power_of_two(device.shared_bytes // 6) // 2  # Three stages of two operands fit.
     for shrink in _SHRINKS:
@@ -88,7 +73,7 @@ def _forms(kernel: Kernel, accumulator: int | None, target: Target) -> Iterator[
         yield simplify(halve_epilogues(kernel, accumulator), target)
 
 
-def _choose_cuts(program: Program, device: _Device, lanes: int) -> Cuts:
+def _choose_cuts(program: Program, device: Device, lanes: int) -> Cuts:
     has_dot = any(isinstance(op, ops.Dot) for op in program.costs)
     goal = lanes if has_dot else min(lanes, _STREAMING_TILE)
     cuts: Cuts = {}
@@ -102,7 +87,9 @@ def _choose_cuts(program: Program, device: _Device, lanes: int) -> Cuts:
         goal = lanes
     smaller = partial(_halve, side=_DOT_SIDE, row=_ROW)
     # Stop short of the last few SMs, which would cost a second wave.
-    while 4 * program.count_after(cuts) < 3 * device.sms and _footprint(program, cuts) > _STREAMING_TILE // 4:
+    is_long = any(isinstance(op, ops.For | ops.While) for op in program.costs)  # Then even a row repays a program.
+    least = _ROW if is_long else _STREAMING_TILE // 4
+    while 4 * program.count_after(cuts) < 3 * device.sms and _footprint(program, cuts) > least:
         if not (finer := refine(program, cuts, smaller)):
             break
         cuts = finer
@@ -179,7 +166,7 @@ def _warps(kernel: Kernel, has_dot: bool) -> int:
     return min(16, max(1, largest // (_WARP * 32), min(4, largest // _WARP)))
 
 
-def _stages(kernel: Kernel, device: _Device) -> int:
+def _stages(kernel: Kernel, device: Device) -> int:
     """As many copies of what a loop loads for its dots as fit beside the operands that stay."""
     definitions = traverse.definitions(kernel.body)
     stages = []

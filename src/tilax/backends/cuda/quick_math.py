@@ -1,0 +1,59 @@
+"""The machine's quick exponential and division, where the digits that they lose are about to be rounded away.
+
+Both are within 2 ulps of float32, and the exponential also rounds its argument once.
+"""
+
+import math
+
+from tilax.backends.cuda.dialect import rewrite
+from tilax.ir import Block, Builder, Op, Value, dtypes, ops, traverse
+
+_SMOOTH = frozenset({"add", "sub", "mul", "div", "neg", "select", "exp", "exp2"})
+
+
+def use_quick_math(block: Block) -> Block:
+    exact = _needed_exactly(block)
+
+    def quick(b: Builder, function: str, like: Value, *operands: Value) -> Value:
+        result = Value(like.shape, like.dtype)
+        b.emit(ops.Elementwise(result, function, operands))
+        return result
+
+    def rule(b: Builder, op: Op) -> Value | None:
+        if not isinstance(op, ops.Elementwise) or op.result.dtype != dtypes.FLOAT32 or op.result in exact:
+            return None
+        if op.function == "exp":
+            return quick(b, "quick_exp2", op.result, b.apply("mul", op.operands[0], math.log2(math.e)))
+        return quick(b, f"quick_{op.function}", op.result, *op.operands) if op.function in ("exp2", "div") else None
+
+    return rewrite(block, rule)
+
+
+def _needed_exactly(block: Block) -> set[Value]:
+    """The values whose last bits may show: all but those that reach only narrow floats, tensor cores and sums.
+
+    A sum alone is no excuse, so a value must also be rounded somewhere.
+    """
+    exact, rounded = set(block.yields), set[Value]()
+    everything = list(traverse.walk(block))
+    exact.update(value for op in everything for inner in traverse.blocks(op) for value in inner.yields)
+    for op in reversed(everything):
+        operands = traverse.operands(op)
+        exact.update(value for value in traverse.results(op) if value not in rounded)
+        match op:
+            case ops.Elementwise(function="convert", result=x) if dtypes.is_float(x.dtype) and x.dtype.itemsize < 4:
+                rounded.update(operands)
+            case ops.Dot(precision="default" | "high"):
+                rounded.update((op.lhs, op.rhs))
+                exact.update(operands[2:])
+            case ops.Reduce(combiner="add"):
+                pass
+            case ops.Elementwise() | ops.Reindex() if op.result not in exact and _is_smooth(op):
+                rounded.update(operands)
+            case _:
+                exact.update(operands)
+    return exact
+
+
+def _is_smooth(op: ops.Elementwise | ops.Reindex) -> bool:
+    return isinstance(op, ops.Reindex) or op.function in _SMOOTH
