@@ -1,6 +1,7 @@
 """Tilax: Pallas kernels, compiled for CPUs and NVIDIA GPUs."""
 
 from tilax._install import install
+from tilax.call.cores import core_map, kernel
 from tilax.call.export import lower_as_mlir, pallas_export_experimental
 from tilax.call.pallas_call import pallas_call
 from tilax.call.primitive import call_p as pallas_call_p
@@ -39,7 +40,6 @@ from tilax.language.debug import (
 from tilax.language.grid import num_programs, program_id
 from tilax.language.memory import ANY, HOST, MemoryRef, MemorySpace, semaphore
 from tilax.language.params import CompilerParams, CostEstimate
-from tilax.language.refusals import core_map, kernel
 from tilax.language.scoped import empty_ref_like, get_global, run_scoped, with_scoped
 from tilax.language.semaphores import DeviceIdType, semaphore_read, semaphore_signal, semaphore_wait
 from tilax.language.specs import (

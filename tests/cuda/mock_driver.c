@@ -100,3 +100,8 @@ const char *call(XLA_FFI_Handler *handler, const char *payload, size_t size, int
   const char *error = (const char *)handler(&frame);
   return depth ? "the context was left pushed" : error;
 }
+
+int cuLaunchCooperativeKernel(void *entry, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned ty, unsigned tz,
+                              unsigned shared, void *stream, void **parameters) {
+  return cuLaunchKernel(entry, x, y, z, threads, ty, tz, shared, stream, parameters, 0);
+}

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from split.kernels import BF16, F32, assert_same_results, attention, block, build, find, largest_tile, matmul, trips
-from tilax.backends.cuda.epilogues import halve_epilogues
 from tilax.backends.cuda.device import describe
+from tilax.backends.cuda.epilogues import halve_epilogues
 from tilax.backends.cuda.tiling import tilings
 from tilax.backends.interpreter import interpret
 from tilax.ir import Order, dtypes, ops

@@ -18,7 +18,7 @@ MAX_COUNTERS = 4
 _MAGIC = b"TILAXGPU"
 _VERSION = 1
 _HEADER = struct.Struct("<8sq32s8q")
-_FUNCTION = struct.Struct("<8q")
+_FUNCTION = struct.Struct("<9q")
 _PARAMETER = struct.Struct("<11q")
 _STEP = struct.Struct(f"<{1 + MAX_COUNTERS}q")
 
@@ -53,6 +53,7 @@ class Function:
     threads: int
     shared_bytes: int
     parameters: tuple[Parameter, ...]
+    together: bool = False  # Whether its programs wait for each other, so that all must be resident at once.
 
 
 def payload(
@@ -76,7 +77,7 @@ def payload(
         name, cubin = place(f.name.encode() + b"\0"), place(f.cubin)
         parameters = place(b"".join(map(_packed, f.parameters)))
         launch = f.programs, f.threads, f.shared_bytes
-        tables += _FUNCTION.pack(name, cubin, len(f.cubin), *launch, parameters, len(f.parameters))
+        tables += _FUNCTION.pack(name, cubin, len(f.cubin), *launch, parameters, len(f.parameters), f.together)
     for function, counters in steps:
         tables += _STEP.pack(function, *counters, *[0] * (MAX_COUNTERS - len(counters)))
     sites_at = place(sites + b"\0")

@@ -19,7 +19,7 @@ typedef struct {
 } header;
 
 typedef struct {
-  int64_t name, cubin, cubin_size, programs, threads, shared_bytes, parameters, parameter_count;
+  int64_t name, cubin, cubin_size, programs, threads, shared_bytes, parameters, parameter_count, together;
 } function;
 
 typedef struct {
@@ -52,6 +52,8 @@ typedef struct {
   X(cuTensorMapEncodeTiled, tensor_map *, int, uint32_t, void *, const uint64_t *, const uint64_t *,              \
     const uint32_t *, const uint32_t *, int, int, int, int)                                                       \
   X(cuLaunchKernel, void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **, \
+    void **)                                                                                                      \
+  X(cuLaunchCooperativeKernel, void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, \
     void **)                                                                                                      \
   X(cuMemsetD8Async, void *, unsigned char, size_t, void *)                                                       \
   X(cuMemcpyDtoHAsync_v2, void *, void *, size_t, void *)                                                         \
@@ -207,7 +209,8 @@ static XLA_FFI_Error *launch(const XLA_FFI_CallFrame *frame, const char *payload
   /* Triton ends every list with two pointers to scratch of its own, which these kernels do not use. */
   *next++ = &null;
   *next++ = &null;
-  TRY(cuLaunchKernel, entry, f.programs, 1, 1, f.threads, 1, 1, f.shared_bytes, stream, list, NULL);
+  if (f.together) TRY(cuLaunchCooperativeKernel, entry, f.programs, 1, 1, f.threads, 1, 1, f.shared_bytes, stream, list);
+  else TRY(cuLaunchKernel, entry, f.programs, 1, 1, f.threads, 1, 1, f.shared_bytes, stream, list, NULL);
   return NULL;
 }
 
