@@ -21,7 +21,22 @@ CUresult cuCtxGetDevice(CUdevice *device) { return *device = 0, CUDA_SUCCESS; }
 CUresult cuStreamSynchronize(CUstream stream) { return SAY("{\"call\": \"synchronize\"}"); }
 CUresult cuMemsetD8Async(CUdeviceptr at, unsigned char x, size_t n, CUstream s) { return SAY("{\"call\": \"clear\"}"); }
 
+/* For `call_with_arrays`, an address on the device is a host address with this bit set, so that only copies can use it. */
+#define ON_DEVICE ((CUdeviceptr)1 << 62)
+int failing_copy; /* Counts down to the copy that fails. */
+
+static CUresult copy(const char *name, void *to, const void *from, size_t n, CUstream stream) {
+  if (depth != 1 || !--failing_copy) return CUDA_ERROR_INVALID_VALUE;
+  memcpy(to, from, n);
+  return SAY("{\"call\": \"%s\", \"bytes\": %zu, \"stream\": %zu}", name, n, (size_t)stream);
+}
+
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t n, CUstream stream) {
+  return copy("to device", (void *)(to ^ ON_DEVICE), from, n, stream);
+}
+
 CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t n, CUstream stream) {
+  if (from & ON_DEVICE) return copy("to host", to, (void *)(from ^ ON_DEVICE), n, stream);
   memcpy(memset(to, 0, n), log_contents, log_size);
   return CUDA_SUCCESS;
 }
@@ -79,15 +94,21 @@ CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z,
   return SAY("]}");
 }
 
+CUresult cuLaunchCooperativeKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads,
+                                   unsigned rows, unsigned layers, unsigned shared, CUstream stream, void **parameters) {
+  return cuLaunchKernel(function, x, y, z, threads, rows, layers, shared, stream, parameters, NULL);
+}
+
 static XLA_FFI_Error *create_error(XLA_FFI_Error_Create_Args *args) { return (XLA_FFI_Error *)strdup(args->message); }
 static XLA_FFI_Error *get_stream(XLA_FFI_Stream_Get_Args *args) { return args->stream = args->ctx, NULL; }
 
-/* Calls a handler as XLA does, with buffer i at address 4096 * (i + 1). Returns its error, if any. */
-const char *call(XLA_FFI_Handler *handler, const char *payload, size_t size, int inputs, int results, size_t stream) {
+static XLA_FFI_Buffer buffers[16];
+
+static const char *call_as_xla(XLA_FFI_Handler *handler, const char *payload, size_t size, int inputs, int results,
+                               size_t stream) {
   XLA_FFI_Api api = {.XLA_FFI_Error_Create = create_error, .XLA_FFI_Stream_Get = get_stream};
-  XLA_FFI_Buffer buffers[16];
   void *list[16];
-  for (size_t i = 0; i < 16; i++) buffers[i].data = (void *)(4096 * (i + 1)), list[i] = &buffers[i];
+  for (size_t i = 0; i < 16; i++) list[i] = &buffers[i];
   XLA_FFI_ByteSpan name = {"kernel", 6}, value = {payload, size}, *names = &name;
   XLA_FFI_AttrType type = XLA_FFI_AttrType_STRING;
   void *values = &value;
@@ -101,7 +122,17 @@ const char *call(XLA_FFI_Handler *handler, const char *payload, size_t size, int
   return depth ? "the context was left pushed" : error;
 }
 
-int cuLaunchCooperativeKernel(void *entry, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned ty, unsigned tz,
-                              unsigned shared, void *stream, void **parameters) {
-  return cuLaunchKernel(entry, x, y, z, threads, ty, tz, shared, stream, parameters, 0);
+/* Calls a handler with buffer i at address 4096 * (i + 1). Returns its error, if any. */
+const char *call(XLA_FFI_Handler *handler, const char *payload, size_t size, int inputs, int results, size_t stream) {
+  for (size_t i = 0; i < 16; i++) buffers[i].data = (void *)(4096 * (i + 1));
+  return call_as_xla(handler, payload, size, inputs, results, stream);
+}
+
+/* Calls a handler on arrays of 32-bit elements. */
+const char *call_with_arrays(XLA_FFI_Handler *handler, const char *payload, size_t size, int inputs, int results,
+                             size_t stream, const CUdeviceptr *addresses, int64_t *lengths) {
+  for (int i = 0; i < inputs + results; i++)
+    buffers[i] = (XLA_FFI_Buffer){
+        .dtype = XLA_FFI_DataType_F32, .data = (void *)(addresses[i] | ON_DEVICE), .rank = 1, .dims = &lengths[i]};
+  return call_as_xla(handler, payload, size, inputs, results, stream);
 }
