@@ -1,24 +1,36 @@
-"""Installs Tilax when a program first imports Pallas. This is behind `tilax run` and `pytest --tilax`.
+"""Installs Tilax when a program first imports Pallas or `compute_on`.
 
-It lives outside the package so that it loads without JAX, which reads its environment variables on import: the
-program may still want to set them.
+This is behind `tilax run` and `pytest --tilax`. It lives outside the package so that it loads without JAX, which reads
+its environment variables on import: the program may still want to set them.
 """
 
 import os
 import runpy
 import sys
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
+
+
+class _Installed(Loader):
+    """Completes the import that set off the installation, with the module that it put in place."""
+
+    def __init__(self, module: ModuleType) -> None:
+        self._module = module
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = self._module
 
 
 class _InstallOnImport:
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name not in ("jax.experimental.pallas", "jax.pallas"):
+        if name not in ("jax.experimental.pallas", "jax.pallas", "jax.experimental.compute_on"):
             return None
         sys.meta_path.remove(self)
         import tilax
 
-        return sys.modules[name].__spec__ if tilax.install() else None
+        return ModuleSpec(name, _Installed(sys.modules.pop(name))) if tilax.install() else None
 
 
 def _arm() -> None:

@@ -61,7 +61,7 @@ from tilax.language.tpu_hints import delay
 from tilax.language.views import pad_ref, select_ref
 
 # isort: split
-from tilax import fuser, mosaic_gpu, ops, tpu, tpu_sc, triton  # These are built on the names above.
+from tilax import compute_on, fuser, mosaic_gpu, ops, tpu, tpu_sc, triton  # These are built on the names above.
 
 __all__ = [
     "ANY",
@@ -98,6 +98,7 @@ __all__ = [
     "atomic_xor",
     "broadcast_to",
     "cdiv",
+    "compute_on",
     "core_map",
     "debug_check",
     "debug_checks_enabled",

@@ -1,7 +1,6 @@
 """Making `import jax.experimental.pallas` give Tilax."""
 
 import importlib
-import importlib.abc
 import importlib.machinery
 import importlib.util
 import os
@@ -14,19 +13,10 @@ from tilax.errors import SetupError, warn
 from tilax.language.tpu_random import KEY_IMPL
 
 _ROOTS = ("jax.experimental.pallas", "jax.pallas")
+_COMPUTE_ON = "jax.experimental.compute_on"
 _DIALECTS = ("tpu", "triton", "fuser", "mosaic_gpu", "tpu_sc")
 _PLATFORMS = ("cpu", "cuda")
 _TUNED_SIZES = f"{_ROOTS[0]}.ops.tpu.ragged_paged_attention.tuned_block_sizes"
-
-
-class _Placed(importlib.abc.Loader):
-    """Completes an import during which `install` ran."""
-
-    def create_module(self, spec: importlib.machinery.ModuleSpec) -> ModuleType:
-        return sys.modules[spec.name]
-
-    def exec_module(self, module: ModuleType) -> None:
-        pass
 
 
 class _TunedSizesLoader(importlib.machinery.SourceFileLoader):
@@ -53,14 +43,15 @@ class _Alias(ModuleType):
     def __init__(self, name: str) -> None:
         package = sys.modules["tilax"]
         super().__init__(name, package.__doc__)
-        self.__spec__ = importlib.machinery.ModuleSpec(name, _Placed(), is_package=True)
+        self.__spec__ = importlib.machinery.ModuleSpec(name, None, is_package=True)
         self.__path__ = []
-        names = [public for public in package.__all__ if public != "ops"]  # Under Pallas's name, those are JAX's.
+        # Under Pallas's name, `ops` are JAX's.
+        names = [public for public in package.__all__ if public not in ("ops", "compute_on")]
         vars(self).update({public: getattr(package, public) for public in names}, __all__=names)
 
 
 def install() -> bool:
-    """Put Tilax in the place of JAX's Pallas, for the rest of the process. Call it before Pallas is imported.
+    """Put Tilax in the place of JAX's Pallas and `compute_on`, for the rest of the process. Call it before they load.
 
     It does not start JAX's backends, and calling it again does nothing. On a device that Tilax does not support,
     such as a TPU, it warns and changes nothing. Returns whether Tilax is in place.
@@ -86,6 +77,14 @@ def install() -> bool:
         for dialect in _DIALECTS:
             _place(f"{root}.{dialect}", importlib.import_module(f"tilax.{dialect}"))
         _place(f"{root}.tpu.core", sys.modules["tilax.tpu"])
+    if _COMPUTE_ON in sys.modules:
+        warn(
+            f"Code that has already imported {_COMPUTE_ON} keeps JAX's own.",
+            _jax.caller_location(),
+            cause="In a GPU program, XLA ends the process if JAX's compute_on places a kernel on the host.",
+            fix="Call tilax.install() before importing anything that uses compute_on.",
+        )
+    _place(_COMPUTE_ON, importlib.import_module("tilax.compute_on"))
     _jax.name_key_kind(KEY_IMPL)
     _keep_shipped_kernels()
     sys.meta_path.insert(0, _TunedSizesFinder())

@@ -12,10 +12,11 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.extend.core
-from jax._src import hardware_utils, pretty_printer, util, xla_bridge
+from jax._src import hardware_utils, pretty_printer, util, xla_bridge, xla_metadata_lib
 from jax._src.config import _check_vma, mutable_array_checks
 from jax._src.core import aval_method
 from jax._src.effects import custom_derivatives_allowed_effects, remat_allowed_effects
+from jax._src.interpreters import mlir as _mlir
 from jax._src.random import prng
 from jax._src.state.types import ReadEffect, WriteEffect
 from jax.experimental.hijax import TransformedRef, control_flow_allowed_effects
@@ -30,6 +31,7 @@ Aval: TypeAlias = Any
 ClosedJaxpr: TypeAlias = Any
 Eqn: TypeAlias = Any
 LoweringContext: TypeAlias = Any
+MemorySpace: TypeAlias = Any
 
 JAX_FOLDER = os.path.dirname(jax.__file__)
 
@@ -154,6 +156,20 @@ def after_lowering(function: Callable[[], None]) -> None:
     jax.monitoring.register_event_duration_secs_listener(listen)
 
 
+def edit_lowered_modules(edit: Callable[[Any, Sequence[str]], None]) -> None:
+    """Let `edit(module, platforms)` change each module that JAX lowers, before it is compiled or exported."""
+    lower = _mlir.lower_jaxpr_to_module
+
+    @functools.wraps(lower)
+    def lower_and_edit(*args: Any, **kwargs: Any) -> Any:
+        result = lower(*args, **kwargs)
+        with result.module.context:
+            edit(result.module, kwargs["platforms"])
+        return result
+
+    vars(_mlir)["lower_jaxpr_to_module"] = lower_and_edit
+
+
 def emit_callback(ctx: LoweringContext, function: Callable[..., Any], operands: Sequence[Any]) -> Sequence[Any]:
     """Call `function` on the host, with NumPy arrays."""
     results, _, _ = mlir.emit_python_callback(
@@ -177,6 +193,30 @@ def expected_platform() -> str:
     if any("cuda" in name for name in plugins):
         return "cuda"
     return next((kind for kind in ("rocm", "metal", "oneapi", "neuron") if any(kind in n for n in plugins)), "cpu")
+
+
+# Placement.
+
+
+def current_metadata() -> dict[str, Any]:
+    """The XLA metadata that an op gets if it is traced now."""
+    return dict(xla_metadata_lib.current_xla_metadata() or {})
+
+
+def equation_metadata(ctx: LoweringContext) -> dict[str, Any]:
+    """The XLA metadata of the op that is being lowered."""
+    return dict((ctx.jaxpr_eqn_ctx and ctx.jaxpr_eqn_ctx.xla_metadata) or {})
+
+
+def placed_call_attributes(compute_type: str) -> dict[str, str]:
+    """What this version's XLA expects on a placed call that has no options, beside the marks on its ops."""
+    if compute_type == "device":
+        return {"backend_config": "{}"} if jax.__version_info__ >= (0, 11) else {"inlineable": "false"}
+    return {"backend_config": "{}"} if compute_type == "tpu_sparsecore" and jax.__version_info__ >= (0, 12) else {}
+
+
+def annotates_device_results(compute_type: str) -> bool:
+    return compute_type != "tpu_sparsecore" or jax.__version_info__ < (0, 11)
 
 
 # Source locations.

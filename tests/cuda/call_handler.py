@@ -7,6 +7,19 @@ import sys
 
 from tilax.runtime import cuda
 
+
+def run_on_host(mock, job):
+    """The job's `arrays` are its operands and then its results. One array may be there twice."""
+    arrays, inputs, payload = job["arrays"], job["inputs"], job["payload"]
+    ctypes.c_int.in_dll(mock, "failing_copy").value = job.get("failing_copy", 0)
+    mock.call_with_arrays.restype = ctypes.c_char_p
+    mock.call_with_arrays.argtypes = [*mock.call.argtypes, ctypes.c_void_p, ctypes.c_void_p]
+    words = ctypes.c_int64 * len(arrays)
+    layout = words(*(x.ctypes.data for x in arrays)), words(*(x.size for x in arrays))
+    error = mock.call_with_arrays(cuda.host_handler(), payload, len(payload), inputs, len(arrays) - inputs, 7, *layout)
+    return {"call": "end", "error": error and error.decode(), "arrays": [x.tolist() for x in arrays]}
+
+
 if __name__ == "__main__":
     mock = ctypes.CDLL(sys.argv[1])
     mock.call.restype = ctypes.c_char_p
@@ -19,6 +32,9 @@ if __name__ == "__main__":
         ctypes.c_size_t,
     ]
     for job in pickle.load(sys.stdin.buffer):
+        if "arrays" in job:
+            print(json.dumps(run_on_host(mock, job)), flush=True)
+            continue
         payload, sizes, log = job["payload"], job.get("sizes", []), job.get("log", b"")
         ctypes.c_int.in_dll(mock, "capability").value = job.get("capability", 90)
         ctypes.c_int.in_dll(mock, "parameter_count").value = len(sizes)

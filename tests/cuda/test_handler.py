@@ -9,12 +9,16 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import triton
 
+import tilax
+from tilax.backends import cpu
 from tilax.backends.cuda import compile_kernel
 from tilax.backends.cuda.backend import build
+from tilax.call import trace_kernels
 from tilax.errors import SetupError
 from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Order, Window, lane, ops
 from tilax.ir.dtypes import BFLOAT16, FLOAT32, INT32
@@ -153,6 +157,59 @@ def test_reports_are_read_after_a_synchronisation(calls):
 )
 def test_refusals(calls, job, message):
     assert names(calls[job]) == ["end"] and message in calls[job][0]["error"]
+
+
+X = np.random.default_rng(0).integers(-4, 5, (256, 256)).astype(np.float32)
+
+
+@pytest.fixture(scope="module")
+def staged(tmp_path_factory):
+    """CPU kernels, run by the handler for the host of a GPU program."""
+
+    def job(body, *operands, **options):
+        operands = [x.copy() for x in operands]
+        out = operands[0] if "input_output_aliases" in options else np.full_like(operands[0], -1)
+        (kernel,) = trace_kernels(tilax.pallas_call(body, out, **options), *operands)
+        return {"payload": cpu.compile_kernel(kernel).payload, "arrays": [*operands, out], "inputs": len(operands)}
+
+    def multiply(x, y, out):
+        out[...] = jnp.dot(x[...], y[...])
+
+    def set_one(x, i, out):
+        out[i[0]] = 9.0
+
+    rows, whole = tilax.BlockSpec((32, 256), lambda i: (i, 0)), tilax.BlockSpec((256, 256), lambda i: (0, 0))
+    product = job(multiply, X, X.T, grid=8, in_specs=[rows, whole], out_specs=rows)
+    row = np.arange(4, dtype=np.float32)
+    jobs = {
+        "product": product,
+        "aliased": job(set_one, row, np.int32([2]), input_output_aliases={0: 0}),
+        "fault": job(set_one, row, np.int32([4])),
+        "damaged": product | {"payload": product["payload"][:-1]},
+        "failed copy": product | {"failing_copy": 2},
+    }
+    return run(tmp_path_factory.mktemp("driver"), jobs)
+
+
+def test_a_host_kernel_runs_between_copies_on_xla_s_stream(staged):
+    calls = staged["product"]
+    assert names(calls) == ["to host", "to host", "synchronize", "to device", "synchronize", "end"]
+    assert {(call["bytes"], call["stream"]) for call in calls if "bytes" in call} == {(X.nbytes, 7)}
+    assert calls[-1]["error"] is None
+    np.testing.assert_array_equal(calls[-1]["arrays"], [X, X.T, X @ X.T])
+
+
+def test_an_aliased_result_of_a_host_kernel_starts_as_its_operand(staged):
+    assert staged["aliased"][-1]["arrays"][-1] == [0, 1, 9, 3]
+
+
+@pytest.mark.parametrize(
+    ("job", "message"),
+    [("fault", "out[i[0]] = 9.0"), ("damaged", "damaged"), ("failed copy", "cuMemcpyDtoHAsync_v2 failed")],
+)
+def test_a_host_kernel_that_fails_reports_it_and_copies_nothing_back(staged, job, message):
+    assert names(staged[job])[-2:] == ["synchronize", "end"] and "to device" not in names(staged[job])
+    assert message in staged[job][-1]["error"]
 
 
 def test_an_unusable_driver_is_named(tmp_path):

@@ -25,6 +25,7 @@ from tilax.call.selection import COMPILED, INTERPRETER
 from tilax.call.stored import Executable, stored
 from tilax.errors import LimitError, SetupError, UnsupportedError
 from tilax.ir import Buffer, DType, Kernel, dtypes, to_text
+from tilax.placement.marks import is_on_host
 from tilax.runtime import host, toolchain
 
 
@@ -104,7 +105,11 @@ def register_handlers(platform: str) -> None:
     else:
         from tilax.runtime import cuda
 
-        addresses = {"tilax_cuda": cuda.handler(), "tilax_cuda_synchronous": cuda.handler(synchronous=True)}
+        addresses = {
+            "tilax_cuda": cuda.handler(),
+            "tilax_cuda_synchronous": cuda.handler(synchronous=True),
+            "tilax_cuda_host": cuda.host_handler(),
+        }
     for target, address in addresses.items():
         capsule = jax.ffi.pycapsule(ctypes.cast(address, ctypes.CFUNCTYPE(None)))
         jax.ffi.register_ffi_target(target, capsule, platform="CUDA" if platform == "cuda" else platform)
@@ -179,6 +184,8 @@ def _lower_cpu(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch) -> S
 def _lower_cuda(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch) -> Sequence[Any]:
     from tilax.runtime.cuda import is_synchronous
 
+    if is_on_host(_jax.equation_metadata(ctx)):
+        return _lower_on_host(ctx, operands, prepared)
     present = _local_gpu()
     compiled = _executable(prepared, present or Gpu())
     if present and present.memory_bytes and compiled.workspace_bytes > present.memory_bytes:
@@ -194,6 +201,23 @@ def _lower_cuda(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch) -> 
     waits = is_synchronous(compiled.payload)
     target = "tilax_cuda_synchronous" if waits else "tilax_cuda"
     return _custom_call(ctx, operands, target, prepared.kernel, compiled, waits or prepared.has_side_effects)
+
+
+def _lower_on_host(ctx: _jax.LoweringContext, operands: Sequence[Any], prepared: Launch) -> Sequence[Any]:
+    """CPU code in a GPU program. The call is cut out of its host region later, and its handler stages the buffers."""
+    kernel = prepared.kernel
+    if kernel.team and kernel.team.devices > 1:
+        raise UnsupportedError(
+            f"{kernel.name} cannot run on the host of a GPU program.",
+            kernel.loc,
+            cause="It copies or signals between devices, and here those are GPUs.",
+            fix="Exchange data between kernels with JAX's collectives, or run on CPU devices with JAX_PLATFORMS=cpu.",
+        )
+    compiled = _executable(prepared, None)
+    _configure_cpu()
+    if _local_gpu():
+        register_handlers("cuda")
+    return _custom_call(ctx, operands, "tilax_cuda_host", kernel, compiled, prepared.has_side_effects)
 
 
 def _custom_call(

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tilax.runtime import cuda_log
+from tilax.runtime import cpu, cuda_log, host
 from tilax.runtime.toolchain import build_handler
 
 MAX_COUNTERS = 4
@@ -110,6 +110,12 @@ def handler(*, synchronous: bool = False) -> int:
     """The address of the XLA FFI handler for payloads that are `synchronous`, or for the rest."""
     function = _library().tx_cuda_synchronous if synchronous else _library().tx_cuda
     return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def host_handler() -> int:
+    """The address of the XLA FFI handler that runs a CPU payload on copies of a GPU's buffers."""
+    _library().tx_cuda_set_host(ctypes.c_void_p(cpu.handler()), ctypes.c_int64(host.usable_cpus()))
+    return ctypes.cast(_library().tx_cuda_host, ctypes.c_void_p).value or 0
 
 
 @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)

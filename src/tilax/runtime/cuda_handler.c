@@ -57,6 +57,7 @@ typedef struct {
     void **)                                                                                                      \
   X(cuMemsetD8Async, void *, unsigned char, size_t, void *)                                                       \
   X(cuMemcpyDtoHAsync_v2, void *, void *, size_t, void *)                                                         \
+  X(cuMemcpyHtoDAsync_v2, void *, void *, size_t, void *)                                                         \
   X(cuStreamSynchronize, void *)
 
 #define DECLARE(name, ...) int (*name)(__VA_ARGS__);
@@ -233,8 +234,10 @@ static XLA_FFI_Error *launch_and_report(const XLA_FFI_CallFrame *frame, const ch
   return tx_error(frame, XLA_FFI_Error_Code_INVALID_ARGUMENT, "%s", message);
 }
 
-static XLA_FFI_Error *run_steps(const XLA_FFI_CallFrame *frame, const char *payload, const header *head, void *context,
-                                void *stream) {
+static XLA_FFI_Error *run_steps(const XLA_FFI_CallFrame *frame, void *context, void *stream) {
+  const char *payload = tx_payload(frame).ptr;
+  header aligned;
+  const header *head = memcpy(&aligned, payload, sizeof aligned);
   const loaded *kernel;
   pthread_mutex_lock(&loading);
   XLA_FFI_Error *error = find_or_load(frame, payload, head, context, &kernel);
@@ -255,17 +258,10 @@ static XLA_FFI_Error *run_steps(const XLA_FFI_CallFrame *frame, const char *payl
   return error;
 }
 
-static XLA_FFI_Error *handle(XLA_FFI_CallFrame *frame, bool synchronous) {
-  if (tx_answer_metadata(frame, synchronous ? 0 : XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE)) return NULL;
-  XLA_FFI_ByteSpan payload = tx_payload(frame);
-  header head = {0};
-  if (payload.len >= sizeof head) memcpy(&head, payload.ptr, sizeof head);
-  if (memcmp(head.magic, MAGIC, sizeof head.magic) || head.version != VERSION || head.size != (int64_t)payload.len ||
-      head.buffers != tx_buffer_count(frame) || (head.log_bytes && !synchronous))
-    return tx_error(frame, XLA_FFI_Error_Code_INVALID_ARGUMENT,
-                    "tilax.SetupError: This kernel is damaged, or was compiled by another version of Tilax.\n"
-                    "Fix: Trace or export the program again with this version.");
+typedef XLA_FFI_Error *stream_work(const XLA_FFI_CallFrame *frame, void *context, void *stream);
 
+/* Does `work` with the driver open, and the context of XLA's stream current. */
+static XLA_FFI_Error *on_stream(const XLA_FFI_CallFrame *frame, stream_work *work) {
   static pthread_once_t opened = PTHREAD_ONCE_INIT;
   pthread_once(&opened, open_driver);
   if (*driver.problem)
@@ -280,12 +276,32 @@ static XLA_FFI_Error *handle(XLA_FFI_CallFrame *frame, bool synchronous) {
   void *context;
   TRY(cuStreamGetCtx, asked.stream, &context);
   TRY(cuCtxPushCurrent_v2, context);
-  error = run_steps(frame, payload.ptr, &head, context, asked.stream);
+  error = work(frame, context, asked.stream);
   driver.cuCtxPopCurrent_v2(&context);
   return error;
+}
+
+static XLA_FFI_Error *handle(XLA_FFI_CallFrame *frame, bool synchronous) {
+  if (tx_answer_metadata(frame, synchronous ? 0 : XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE)) return NULL;
+  XLA_FFI_ByteSpan payload = tx_payload(frame);
+  header head = {0};
+  if (payload.len >= sizeof head) memcpy(&head, payload.ptr, sizeof head);
+  if (memcmp(head.magic, MAGIC, sizeof head.magic) || head.version != VERSION || head.size != (int64_t)payload.len ||
+      head.buffers != tx_buffer_count(frame) || (head.log_bytes && !synchronous))
+    return tx_error(frame, XLA_FFI_Error_Code_INVALID_ARGUMENT,
+                    "tilax.SetupError: This kernel is damaged, or was compiled by another version of Tilax.\n"
+                    "Fix: Trace or export the program again with this version.");
+  return on_stream(frame, run_steps);
 }
 
 XLA_FFI_Error *tx_cuda(XLA_FFI_CallFrame *frame) { return handle(frame, false); }
 
 /* For kernels that print or check. It waits for the GPU, so XLA must not capture it in a CUDA graph. */
 XLA_FFI_Error *tx_cuda_synchronous(XLA_FFI_CallFrame *frame) { return handle(frame, true); }
+
+#include "cuda_staging.h"
+
+/* For a CPU kernel that is placed on the host. It waits for the GPU too. */
+XLA_FFI_Error *tx_cuda_host(XLA_FFI_CallFrame *frame) {
+  return tx_answer_metadata(frame, 0) ? NULL : on_stream(frame, run_on_host);
+}

@@ -1,0 +1,1 @@
+"""What `compute_on` is made of: marks on ops, the memory spaces of values, and a GPU program's host regions."""
