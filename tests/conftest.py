@@ -8,6 +8,8 @@ import pytest
 
 from tilax.call import use_backend
 
+jax.config.update("jax_num_cpu_devices", 8)
+
 BACKENDS = {"cpu": "", "interpreter": "interpreter", "triton-interpreter": "triton-interpreter", "cuda": ""}
 
 

@@ -39,6 +39,11 @@ class Location:
         return "\n".join(lines)
 
 
+DEADLOCK_SUMMARY = "Deadlock: every core that has not finished is waiting."
+DEADLOCK_CAUSE = "No one is left to send the signals or copies that these waits need."
+DEADLOCK_FIX = "Match each wait with signals or copies of the same total, aimed at that core and started before it."
+
+
 def report(summary: str, loc: Location | None = None, cause: str = "", fix: str = "") -> str:
     """Lay out what happened, where, why, and what to do about it."""
     parts = [summary, loc.excerpt() if loc else "", cause and f"Cause: {cause}", fix and f"Fix: {fix}"]

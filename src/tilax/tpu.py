@@ -17,6 +17,7 @@ from tilax.language.access import store_view as store
 from tilax.language.arithmetic import reciprocal
 from tilax.language.buffered import BufferedRef, BufferedRefBase, BufferType
 from tilax.language.copies import async_copy, async_remote_copy, make_async_copy, make_async_remote_copy, sync_copy
+from tilax.language.cores import TensorCoreMesh, core_barrier, create_tensorcore_mesh, run_on_first_core
 from tilax.language.interpret import (
     InterpretParams,
     force_tpu_interpret_mode,
@@ -49,10 +50,7 @@ from tilax.language.tpu_bits import (
 )
 from tilax.language.tpu_hints import (
     ACC,
-    TensorCoreMesh,
     annotate,
-    core_barrier,
-    create_tensorcore_mesh,
     delay,
     matmul_acc_lhs,
     matmul_lhs_fifo,
@@ -60,7 +58,6 @@ from tilax.language.tpu_hints import (
     matmul_pop_fifo,
     matmul_push_rhs,
     request_p_state,
-    run_on_first_core,
     touch,
     trace_value,
 )

@@ -121,7 +121,7 @@ def wrong_kind(x_ref, out_ref, n, sem):
 
 
 def remote(x_ref, out_ref, n, sem):
-    pltpu.make_async_remote_copy(x_ref, out_ref, sem, sem, 0)
+    pltpu.async_remote_copy(x_ref, out_ref, sem, sem, 1).wait()
 
 
 @pytest.mark.parametrize("backend", ["interpreter", pytest.param("cpu", marks=pytest.mark.slow)], indirect=True)
@@ -135,7 +135,7 @@ def remote(x_ref, out_ref, n, sem):
         (negative, "bad size"),
         (unequal, "differ in shape"),
         (wrong_kind, "REGULAR or BARRIER"),
-        (remote, "another device"),
+        (remote, "device id is out of range"),
     ],
 )
 def test_mistakes_name_the_line(backend, body, message):

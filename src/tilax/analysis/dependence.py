@@ -28,7 +28,7 @@ class Dependence:
 def dependence(loop: ops.For, facts: Facts, around: Callable[[], Points]) -> Dependence:
     """Compare iterations by their index expressions, then by listing them. `around` gives the points outside."""
     found = Dependence()
-    private = {op.buffer for op in traverse.walk(loop) if isinstance(op, ops.Allocate)}
+    private = traverse.scratch(loop)
     inner = defined_in(loop)
     for buffer, group in accesses([loop]).items():
         if buffer in private or _commute(group) or is_partitioned(loop, group, inner, facts):

@@ -147,7 +147,7 @@ class _Finder:
         return [op for op in self.accesses[buffer] if not isinstance(op, ops.Load)]
 
     def dimensions(self, preferred: Collection[tuple[Buffer, int | None]]) -> Iterator[Dimension]:
-        if any(map(_synchronises, self.everything)):
+        if any(map(ops.synchronises, self.everything)):
             return
         written = [buffer for buffer in self.accesses if buffer not in self.scratch and self.writes(buffer)]
         options = {buffer: list(self.ownerships(buffer)) for buffer in written}
@@ -253,10 +253,6 @@ class _Finder:
 def _lane_of(access: ops.Access, buffer_axis: int) -> int | None:
     axes = access.window.index[buffer_axis].lanes
     return next((axis for axis in axes if scratch_axis(access, axis) == buffer_axis), None)
-
-
-def _synchronises(op: Op) -> bool:
-    return (isinstance(op, ops.Load) and op.volatile) or (isinstance(op, ops.Atomic) and op.result is not None)
 
 
 def _by_item(needs: Iterable[Version]) -> dict[Value | Buffer | Op, tuple[int | None, ...]]:

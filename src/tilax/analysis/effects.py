@@ -24,10 +24,6 @@ class Effects:
         return not (self.writes & (other.reads | other.writes) or self.reads & other.writes)
 
 
-def synchronises(op: Op) -> bool:
-    return (isinstance(op, ops.Load) and op.volatile) or (isinstance(op, ops.Atomic) and op.result is not None)
-
-
 def effects(roots: Iterable[Op]) -> Effects:
     found = Effects()
     for root in roots:
@@ -37,7 +33,10 @@ def effects(roots: Iterable[Op]) -> Effects:
                     found.reads.add(op.buffer)
                 if not isinstance(op, ops.Load):
                     found.writes.add(op.buffer)
-                found.synchronises |= synchronises(op)
+                found.synchronises |= ops.synchronises(op)
+            elif isinstance(op, ops.TEAMWORK):
+                found.writes.add(op.buffer)
+                found.synchronises = found.asserts = True
             elif isinstance(op, ops.Assert):
                 found.asserts = True
             elif isinstance(op, ops.Print):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tilax.analysis.effects import accesses, is_injective, synchronises, window_values
+from tilax.analysis.effects import accesses, is_injective, window_values
 from tilax.ir import Affine, Buffer, Kernel, Op, Shape, Value, Window, ops, traverse
 
 
@@ -40,17 +40,18 @@ def read_only_operands(kernel: Kernel) -> set[Buffer]:
 def find_mirrors(kernel: Kernel) -> dict[Buffer, Pieces]:
     """The scratch that holds nothing but copies."""
     definitions, read_only = traverse.definitions(kernel.body), read_only_operands(kernel)
+    scratch = traverse.scratch(kernel.body)
     return {
         buffer: pieces
         for buffer, group in accesses(kernel.body.ops).items()
-        if buffer not in kernel.operands and (pieces := _as_pieces(group, definitions, read_only))
+        if buffer in scratch and (pieces := _as_pieces(group, definitions, read_only))
     }
 
 
 def _as_pieces(group: Sequence[ops.Access], definitions: Mapping[Value, Op], read_only: set[Buffer]) -> Pieces | None:
     sources: dict[ops.Store, ops.Load] = {}
     for op in group:
-        if isinstance(op, ops.Atomic) or synchronises(op):
+        if isinstance(op, ops.Atomic) or ops.synchronises(op):
             return None
         if isinstance(op, ops.Store):
             load = definitions.get(op.value)

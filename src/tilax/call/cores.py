@@ -1,3 +1,130 @@
-from tilax.language.refusals import core_map, kernel
+"""`core_map` and `kernel`: calls with no grid and no blocks, whose body runs once on each core of a mesh."""
 
-__all__ = ['core_map', 'kernel']
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from tilax import _jax
+from tilax.call.pallas_call import make_call, parse_params
+from tilax.call.tracing import Request, function_name
+from tilax.errors import ArgumentTypeError, SpecError, UnsupportedError
+from tilax.language.control import when
+from tilax.language.cores import TensorCoreMesh
+from tilax.language.memory import TpuMemorySpace, holds_semaphores
+from tilax.language.params import CostEstimate
+from tilax.language.program import Cores
+from tilax.language.specs import BlockSpec, GridSpec
+from tilax.language.views import memory_space_of
+
+
+def kernel(
+    body: Callable[..., None] | Sequence[Callable[..., None]] | None = None,
+    out_type: Any = (),
+    *,
+    mesh: Any,
+    scratch_types: Any = (),
+    compiler_params: Any = None,
+    interpret: Any = False,
+    cost_estimate: CostEstimate | None = None,
+    debug: bool = False,
+    name: str | None = None,
+    metadata: Mapping[str, str] | None = None,
+    out_shape: Any = None,
+    scratch_shapes: Any = None,
+) -> Callable[..., Any]:
+    """Make a function that runs `body` on all cores of `mesh` at once. Without `body` this is a decorator.
+
+    The body takes a Ref for each input, each leaf of `out_type` and each of `scratch_types`. Scratch belongs to one
+    core, and the rest is shared. A Ref that is passed or captured is updated in place. Lists of bodies and meshes run
+    side by side. `out_shape` and `scratch_shapes` are older names, and the other arguments are as in `pallas_call`.
+    """
+    loc = _jax.caller_location()
+    out_type = out_type if out_shape is None else out_shape
+    scratch = scratch_types if scratch_shapes is None else scratch_shapes
+    meshes = _parse_meshes(mesh)
+    cores = Cores(tuple((x.axis_name, int(x.num_cores)) for x in meshes), all(x._is_whole_device for x in meshes))
+    params = parse_params(compiler_params, None)
+
+    def decorate(body: Any) -> Callable[..., Any]:
+        run = _side_by_side(body, meshes)
+        title = name or function_name(body[0] if isinstance(body, Sequence) else body)
+
+        @functools.cache
+        def build(tree: Any, spaces: tuple[Any, ...]) -> Callable[..., Any]:
+            outputs = tuple(out_type) if isinstance(out_type, list) else out_type
+            in_specs = tree.unflatten([BlockSpec(memory_space=space) for space in spaces])
+            out_specs = jax.tree.map(lambda x: BlockSpec(memory_space=_space(x)), outputs)
+            spec = GridSpec((), in_specs, out_specs, scratch)
+            request = Request(run, outputs, spec, (), {}, params, title, bool(debug), bool(interpret), loc, cores)
+            return make_call(request, (), interpret, metadata)
+
+        def call(*args: Any) -> Any:
+            leaves, tree = jax.tree.flatten(args)
+            refs = [x for x in leaves if isinstance(x, jax.Ref)]
+            if len(set(map(id, refs))) < len(refs):
+                cause = "The Refs of a kernel do not overlap."
+                raise SpecError("One Ref is passed twice.", _jax.caller_location(), cause=cause, fix="Pass it once.")
+            results = build(tree, tuple(map(_space, leaves)))(*args)
+            return list(results) if isinstance(out_type, list) else results
+
+        return call
+
+    return decorate if body is None else decorate(body)
+
+
+def core_map(
+    mesh: Any,
+    *,
+    scratch_shapes: Any = (),
+    compiler_params: Any = None,
+    interpret: Any = False,
+    debug: bool = False,
+    cost_estimate: CostEstimate | None = None,
+    name: str | None = None,
+    metadata: Mapping[str, str] | None = None,
+) -> Callable[[Callable[..., None]], None]:
+    """Run the decorated function on the spot, on all cores of `mesh`. It takes scratch, and writes captured Refs."""
+    options = {"compiler_params": compiler_params, "interpret": interpret, "debug": debug, "name": name}
+    decorate = kernel(mesh=mesh, scratch_types=scratch_shapes, metadata=metadata, **options)
+
+    def run(body: Callable[..., None]) -> None:
+        decorate(body)()
+
+    return run
+
+
+def _parse_meshes(mesh: Any) -> list[TensorCoreMesh]:
+    meshes = list(mesh) if isinstance(mesh, list | tuple) else [mesh]
+    if not meshes or not all(isinstance(x, TensorCoreMesh) for x in meshes):
+        raise (ArgumentTypeError if isinstance(mesh, jax.sharding.Mesh) or not meshes else UnsupportedError)(
+            "The mesh of a kernel must be a mesh of TensorCores.",
+            _jax.caller_location(),
+            cause=f"It is {mesh!r}.",
+            fix="Make one with pltpu.create_tensorcore_mesh. For several devices, put the kernel inside shard_map.",
+        )
+    if len({x.axis_name for x in meshes}) < len(meshes):
+        cause = "lax.axis_index could not tell them apart."
+        raise SpecError("Two meshes have one axis name.", _jax.caller_location(), cause=cause, fix="Rename one.")
+    return meshes
+
+
+def _side_by_side(body: Any, meshes: Sequence[TensorCoreMesh]) -> Callable[..., None]:
+    bodies = list(body) if isinstance(body, Sequence) else [body]
+    if len(bodies) != len(meshes):
+        cause = f"There are {len(bodies)} bodies and {len(meshes)} meshes."
+        raise SpecError("Each body needs a mesh.", _jax.caller_location(), cause=cause, fix="Give equal lists.")
+
+    def run(*refs: Any, **scratch: Any) -> None:
+        for own, mesh in zip(bodies, meshes, strict=True):
+            core = lax.axis_index(mesh.axis_name)  # On the cores of another mesh it is out of range.
+            when((core >= 0) & (core < mesh.num_cores))(functools.partial(own, *refs, **scratch))
+
+    return bodies[0] if len(bodies) == 1 else run
+
+
+def _space(operand: Any) -> Hashable:
+    given = memory_space_of(operand) if _jax.is_ref(operand) else getattr(operand, "memory_space", None)
+    return given if holds_semaphores(given) else TpuMemorySpace.HBM

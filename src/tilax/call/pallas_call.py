@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -70,37 +70,52 @@ def pallas_call(
     if isinstance(grid_spec.in_specs, BlockSpec):
         cause = "It is one BlockSpec."
         raise SpecError("in_specs must be a list or a tuple.", loc, cause=cause, fix="Write in_specs=[spec].")
-    params = _parse_params(compiler_params, backend)
+    params = parse_params(compiler_params, backend)
     axes, dynamic_sizes = parse_grid(grid_spec.grid, params)
     aliases = dict(input_output_aliases or {})
     request = Request(kernel, out_shape, grid_spec, axes, aliases, params, name, bool(debug), bool(interpret), loc)
+    return make_call(request, dynamic_sizes, interpret, metadata)
+
+
+def make_call(
+    request: Request, dynamic_sizes: Sequence[Any], interpret: Any, metadata: Mapping[str, str] | None
+) -> Callable[..., Any]:
     labels = {"kernel_metadata": json.dumps(dict(metadata), default=str)} if metadata else {}
 
-    def bind(settings: tuple[str, bool, bool], sizes: list[jax.Array], args: tuple[Any, ...]) -> list[jax.Array]:
+    def bind(settings: tuple[str, bool, bool], sizes: list[jax.Array], args: tuple[Any, ...]) -> Any:
+        """The results, and by position the new values of the arguments that the kernel updates."""
         backend, checks, poison = settings
         with enable_debug_checks(checks), enable_poison_buffers(poison):
-            program, captured = trace_program(request, args)
+            program, captured, updated = trace_program(request, args)
         scalars = [jnp.asarray(x, np.int32) for x in (*sizes, *map(jax.lax.axis_index, program.outer_axes))]
-        operands = [*scalars, *jax.tree.leaves(args), *(ref[...] for ref in captured)]
-        varying = _varying_axes(operands, [*jax.tree.leaves(request.outputs), *map(jax.typeof, captured)])
+        inputs = [*jax.tree.leaves(args), *(x[...] if _jax.is_ref(x) else x for x in captured)]
+        outputs = [*jax.tree.leaves(request.outputs), *(jax.typeof(inputs[n]) for n in updated)]
+        varying = _varying_axes([*scalars, *inputs], outputs)
         with jax.named_scope(program.name), set_xla_metadata(**labels):
-            results = call_p.bind(*operands, program=program, backend=backend, varying=varying)
-        count = len(results) - len(captured)
-        for ref, value in zip(captured, results[count:], strict=True):
-            ref[...] = value
-        return results[:count]
+            results = call_p.bind(*scalars, *inputs, program=program, backend=backend, varying=varying)
+        count, first_captured = len(results) - len(updated), len(inputs) - len(captured)
+        values = dict(zip(updated, results[count:], strict=True))
+        for position, ref in enumerate(captured, first_captured):
+            if position in values:
+                ref[...] = values.pop(position)
+        return results[:count], values
 
     # JAX keeps each trace for as long as `bind` lives, and knows which of its settings a trace depends on.
-    trace = jax.make_jaxpr(bind, static_argnums=0)
+    trace = jax.make_jaxpr(bind, static_argnums=0, return_shape=True)
 
-    @functools.wraps(kernel, assigned=("__name__", "__doc__"), updated=())
+    @functools.wraps(request.kernel, assigned=("__name__", "__doc__"), updated=())
     def call(*args: Any) -> Any:
-        leaves = jax.tree.leaves(args)
+        given, tree = jax.tree.flatten(args)
+        leaves = [x[...] if request.cores and _jax.is_ref(x) else x for x in given]
         _check_arrays(leaves)
         chosen = INTERPRETER if wants_interpreter(interpret) else current_backend()
         settings = chosen, enable_debug_checks.value, enable_poison_buffers.value
         sizes = list(map(jnp.asarray, dynamic_sizes))
-        results = jaxpr_as_fun(trace(settings, sizes, args))(*sizes, *leaves)
+        jaxpr, shapes = trace(settings, sizes, jax.tree.unflatten(tree, leaves))
+        results, updates = jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(jaxpr)(*sizes, *leaves))
+        for position, value in updates.items():
+            if _jax.is_ref(given[position]):
+                given[position][...] = value
         return jax.tree.unflatten(jax.tree.structure(request.outputs), results)
 
     del call.__wrapped__  # It takes arrays, not the kernel's Refs.
@@ -125,7 +140,7 @@ def _given(grid: Any, in_specs: Any, out_specs: Any, scratch_shapes: Any) -> str
     return next((name for name, given in is_given.items() if given), "")
 
 
-def _parse_params(params: Any, backend: str | None) -> CompilerParams | None:
+def parse_params(params: Any, backend: str | None) -> CompilerParams | None:
     if backend not in (None, "mosaic_tpu", "triton", "mosaic_gpu"):
         cause = 'Pallas knows "mosaic_tpu", "triton" and "mosaic_gpu".'
         fix = "Leave it out: Tilax compiles every kernel for the device that it runs on."

@@ -18,6 +18,7 @@ from tilax.call.batching import batch_program
 from tilax.call.fingerprint import fingerprint
 from tilax.call.launch import KernelEffect, Launch, launch
 from tilax.call.selection import INTERPRETER
+from tilax.call.teams import Seating, launch_team
 from tilax.errors import Location, UnsupportedError, warn
 from tilax.frontend import build_kernel
 from tilax.frontend.host import refusal
@@ -90,20 +91,29 @@ def _result_types(
     return results, {KernelEffect()} if _is_kept(program) else set()
 
 
+def _launch(prepared: Launch, backend: str, seating: Seating | None, *operands: jax.Array) -> list[jax.Array]:
+    return launch_team(prepared, backend, seating, operands) if seating else launch(prepared, backend, operands)
+
+
+def _plan(program: Program, backend: str) -> tuple[Launch, str, Seating | None]:
+    prepared = _prepare(program)
+    return prepared, _backend_for(program, backend), Seating.of(program) if prepared.kernel.team else None
+
+
 @_jax.cache(1024)
-def _jitted(prepared: Launch, backend: str) -> Callable[..., Any]:
+def _jitted(*plan: Any) -> Callable[..., Any]:
     """Launches compare by content, so code that builds the same call again and again compiles it once."""
-    return jax.jit(lambda *operands: launch(prepared, backend, operands))
+    return jax.jit(lambda *operands: _launch(*plan, *operands))
 
 
 @call_p.def_impl
 def _run(*operands: Any, program: Program, backend: str, varying: Any) -> Any:
     with jax.disable_jit(False):
-        return _jitted(_prepare(program), _backend_for(program, backend))(*operands)
+        return _jitted(*_plan(program, backend))(*operands)
 
 
 def _lower(*operands: jax.Array, program: Program, backend: str, varying: Any) -> list[jax.Array]:
-    return launch(_prepare(program), _backend_for(program, backend), operands)
+    return _launch(*_plan(program, backend), *operands)
 
 
 def _batch(

@@ -14,11 +14,13 @@ import numpy as np
 from tilax import _jax
 from tilax.call.arguments import check_static, match_specs, parse_aliases, parse_dims
 from tilax.errors import ArgumentTypeError, BoundsError, Location, SpecError, TilaxError
+from tilax.frontend.staging import written_operands
 from tilax.language.debug import enable_debug_checks, enable_poison_buffers
 from tilax.language.grid import DynamicSize, current_grid
-from tilax.language.memory import ANY, MemoryRef, TpuMemorySpace, array_type, ref_type, scratch_type
+from tilax.language.memory import ANY, MemoryRef, TpuMemorySpace, array_type, holds_semaphores, ref_type, scratch_type
 from tilax.language.params import CompilerParams
-from tilax.language.program import Axis, Operand, Program
+from tilax.language.peers import RemoteEffect, current_cores
+from tilax.language.program import Axis, Cores, Operand, Program
 from tilax.language.specs import Blocked, BlockSpec, GridSpec
 
 
@@ -36,14 +38,17 @@ class Request:
     debug: bool
     may_interpret: bool
     loc: Location | None
+    cores: Cores | None = None
 
     @property
     def outputs(self) -> Any:
         return tuple(self.out_shape) if isinstance(self.out_shape, list) else self.out_shape
 
 
-def trace_program(request: Request, args: tuple[Any, ...]) -> tuple[Program, list[Any]]:
-    """Also returns the Refs that the kernel closes over. Each adds an aliased input and output, at the end."""
+def trace_program(request: Request, args: tuple[Any, ...]) -> tuple[Program, list[Any], list[int]]:
+    """Also returns the Refs and scalars that the kernel closes over, which are its last inputs, and the positions of
+    the inputs that it updates in place, which are its last outputs.
+    """
     spec, outputs, loc = request.spec, request.outputs, request.loc
     split = getattr(spec, "num_scalar_prefetch", 0)
     _check_outputs(outputs, loc)
@@ -66,14 +71,15 @@ def trace_program(request: Request, args: tuple[Any, ...]) -> tuple[Program, lis
     leaves, tree = jax.tree.flatten(parameters)
     names = _ref_names(request, *parameters)
 
-    tracer = _Tracer(request.grid, args[:split])
+    tracer = _Tracer(request.grid, args[:split], request.cores)
     operands = list(map(tracer.operand, names, leaves, specs))
     count = len(jax.tree.leaves(args))
     aliases = parse_aliases(request.aliases, operands[:count], operands[count:], loc)
     refs = [ref_type(x.block_shape, x.dtype, x.memory_space) for x in operands]
     body = tracer.body(request.kernel, tree, [*refs, *map(scratch_type, leaves[len(operands) :])])
+    mesh = max((effect.mesh for effect in body.effects if isinstance(effect, RemoteEffect)), key=len, default=())
     program = Program(
-        name=request.name or _function_name(request.kernel),
+        name=request.name or function_name(request.kernel),
         body=body,
         grid=request.grid,
         inputs=tuple(operands[:count]),
@@ -84,19 +90,28 @@ def trace_program(request: Request, args: tuple[Any, ...]) -> tuple[Program, lis
         compiler_params=request.compiler_params,
         debug=request.debug,
         loc=loc,
-        outer_axes=tuple(sorted(tracer.outer_axes, key=str)),
+        outer_axes=tuple(sorted(tracer.outer_axes | {name for name, _ in mesh}, key=str)),
         checks=enable_debug_checks.value,
         poison=enable_poison_buffers.value,
         may_interpret=request.may_interpret,
+        cores=request.cores,
+        mesh=mesh,
     )
-    captured = list(filter(_jax.is_ref, body.consts))
-    return (_pass_captured_refs(program, captured, tracer) if captured else program), captured
+    captured = [x for x in body.consts if not _is_empty(x)]
+    if not captured and not request.cores:
+        return program, [], []
+    program = _pass_captured(program, tracer) if captured else program
+    # Cores share their inputs, so what one writes there the others must see.
+    candidates = [*range(count if request.cores else 0), *(count + n for n, x in enumerate(captured) if _jax.is_ref(x))]
+    updated = sorted(written_operands(program).intersection(candidates))
+    return _update_in_place(program, updated, tracer) if updated else program, captured, updated
 
 
 class _Tracer:
     """Traces functions that run at a point of one grid."""
 
-    def __init__(self, grid: tuple[Axis, ...], prefetched: tuple[Any, ...]) -> None:
+    def __init__(self, grid: tuple[Axis, ...], prefetched: tuple[Any, ...], cores: Cores | None) -> None:
+        self.cores = cores.meshes if cores else ()
         self.grid = grid
         self.prefetched = prefetched
         self.index_maps: dict[tuple[int, int], _jax.ClosedJaxpr] = {}
@@ -107,8 +122,8 @@ class _Tracer:
             axis.name: DynamicSize(k) if axis.size is None else axis.size
             for k, axis in enumerate(self.grid)
             if axis.name is not None
-        }
-        with current_grid(tuple(axis.size for axis in self.grid)), _explained():
+        } | dict(self.cores)
+        with current_grid(tuple(axis.size for axis in self.grid)), current_cores(self.cores), _explained():
             jaxpr = _jax.trace(function, avals, list(named.items()))
         self.outer_axes |= _jax.axis_names(jaxpr) - named.keys()
         return jaxpr
@@ -182,7 +197,7 @@ class _Tracer:
 
         jaxpr = self.trace(flat, refs)
         for position, constant in enumerate(jaxpr.consts):
-            if not (_jax.is_ref(constant) or _is_empty(constant)):
+            if not (_jax.is_ref(constant) or _is_empty(constant) or (self.cores and not np.ndim(constant))):
                 fix = "Pass it as an argument of the call, or build it in the kernel from Python numbers."
                 raise _capture_error("The kernel", jaxpr, position, loc, fix)
         return jaxpr
@@ -193,24 +208,40 @@ def _is_empty(constant: Any) -> bool:
     return not isinstance(constant, jax.core.Tracer) and not _jax.is_ref(constant) and np.size(constant) == 0
 
 
-def _pass_captured_refs(program: Program, captured: list[Any], tracer: _Tracer) -> Program:
-    avals = [jax.typeof(ref) for ref in captured]
-    added = tuple(Operand("a captured Ref", x.shape, x.dtype, tuple(map(Blocked, x.shape)), None, ANY) for x in avals)
-    inputs, operands, count = len(program.inputs), len(program.operands), len(added)
+def _pass_captured(program: Program, tracer: _Tracer) -> Program:
+    """Make inputs of what the body closes over."""
+    constants, first = program.body.consts, len(program.inputs)
+    avals = [jax.typeof(x) for x in constants if not _is_empty(x)]
+    spaces = [x.memory_space if holds_semaphores(getattr(x, "memory_space", None)) else ANY for x in avals]
+    added = tuple(
+        Operand("a captured Ref", x.shape, x.dtype, tuple(map(Blocked, x.shape)), None, space)
+        for x, space in zip(avals, spaces, strict=True)
+    )
 
     def body(*refs: Any) -> None:
-        own = [*refs[:inputs], *refs[inputs + count : operands + count], *refs[operands + 2 * count :]]
-        passed = iter(refs[operands + count : operands + 2 * count])
-        _jax.run_jaxpr(program.body, [next(passed) if _jax.is_ref(x) else x for x in program.body.consts], own)
+        passed = iter(refs[first:])
+        values = [x if _is_empty(x) else next(passed) if _jax.is_ref(x) else next(passed)[...] for x in constants]
+        _jax.run_jaxpr(program.body, values, [*refs[:first], *passed])
 
-    old = list(program.body.in_avals)
-    new = [[ref_type(x.shape, x.dtype, ANY) for x in avals] for _ in range(2)]
+    old, new = program.body.in_avals, [ref_type(x.shape, x.dtype, x.memory_space) for x in added]
+    return replace(program, body=tracer.trace(body, [*old[:first], *new, *old[first:]]), inputs=program.inputs + added)
+
+
+def _update_in_place(program: Program, positions: Sequence[int], tracer: _Tracer) -> Program:
+    """Give these inputs an aliased output each, which the body uses in their place."""
+    first, old = len(program.operands), program.body.in_avals
+
+    def body(*refs: Any) -> None:
+        passed = dict(zip(positions, refs[first:], strict=False))
+        own = [passed.get(n, ref) for n, ref in enumerate(refs[:first])]
+        _jax.run_jaxpr(program.body, program.body.consts, [*own, *refs[first + len(positions) :]])
+
+    new = [ref_type(old[n].shape, old[n].dtype, old[n].memory_space) for n in positions]
     return replace(
         program,
-        body=tracer.trace(body, [*old[:inputs], *new[0], *old[inputs:operands], *new[1], *old[operands:]]),
-        inputs=program.inputs + added,
-        outputs=program.outputs + added,
-        aliases=(*program.aliases, *((inputs + n, len(program.outputs) + n) for n in range(count))),
+        body=tracer.trace(body, [*old[:first], *new, *old[first:]]),
+        outputs=(*program.outputs, *(program.inputs[n] for n in positions)),
+        aliases=(*program.aliases, *((n, len(program.outputs) + k) for k, n in enumerate(positions))),
     )
 
 
@@ -237,7 +268,7 @@ def _check_outputs(outputs: Any, loc: Location | None) -> None:
             )
 
 
-def _function_name(function: Any) -> str:
+def function_name(function: Any) -> str:
     while not hasattr(function, "__name__") and hasattr(function, "func"):
         function = function.func
     return getattr(function, "__name__", type(function).__name__)

@@ -16,7 +16,7 @@ from tilax._jax import Aval
 from tilax.errors import LimitError, Location, UnsupportedError
 from tilax.frontend.host import HostFunction
 from tilax.frontend.values import Array, Bundle, Kind, assemble, kind_of, part_types, parts
-from tilax.ir import Affine, Buffer, Builder, Op, Value, dtypes, ops, traverse
+from tilax.ir import Affine, Buffer, Builder, DType, Op, Value, dtypes, ops, traverse
 
 EVERY_KIND: tuple[Kind, ...] = get_args(Kind)
 _MAX_CONSTANT_SIZE = 4096
@@ -109,8 +109,9 @@ class Converter(Builder):
         super().__init__(loc)
         self.point = GridPoint()
         self.definitions: dict[Value, Op] = {}
-        self.outermost = self.ops  # What is appended here comes before any loop that is being emitted.
-        self.lasting: dict[str, Buffer] = {}  # Scratch that rules allocated there, by name.
+        self._outermost = self.ops  # What is appended here comes before any loop that is being emitted.
+        self._lasting: dict[str, Buffer] = {}
+        self.talks = False  # Whether other cores or devices may signal this one's semaphores.
         self._caller: Location | None = None
 
     def emit(self, op: Op) -> None:
@@ -171,6 +172,13 @@ class Converter(Builder):
         function = HostFunction(eq.primitive, eq.params, eq.inputs, eq.outputs)
         self.emit(ops.HostCall(results, what, tuple(self.flatten(operands, eq.inputs)), function, not eq.is_pure))
         return assemble(eq.outputs, results)
+
+    def lasting_scalar(self, name: str, dtype: DType) -> Buffer:
+        """Scratch that lasts for the whole call, and is the same for each use of `name`."""
+        if name not in self._lasting:
+            self._lasting[name] = Buffer(name, (), dtype)
+            self._outermost.append(ops.Allocate(self._lasting[name], loc=self.loc))
+        return self._lasting[name]
 
     def unsupported(self, what: str, fix: str = "") -> UnsupportedError:
         return UnsupportedError(

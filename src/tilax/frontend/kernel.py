@@ -1,10 +1,12 @@
 """Turning a call into one kernel: batches and the grid become loops, and each block a view of its operand."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tilax.frontend.converter import Converter, GridPoint
 from tilax.frontend.nest import Nest
-from tilax.frontend.scratch import scope_semaphores, with_globals
+from tilax.frontend.scratch import fresh_semaphores, scope_semaphores, with_globals
+from tilax.frontend.team import Member, needs_team
 from tilax.frontend.views import Clipped, Memory, View, storage_type, writable_type
 from tilax.ir import Affine, Block, Buffer, Kernel, Order, Value, dtypes, verify
 from tilax.language.program import Batch, Program
@@ -13,11 +15,13 @@ from tilax.language.program import Batch, Program
 def build_kernel(program: Program) -> Kernel:
     """The kernel's operands are the call's in their storage types, and widened where sub-byte ones may be written."""
     cx, arrays = Converter(program.loc), _arrays(program)
+    member = Member(cx, program) if needs_team(program) else None
     if all(batch.size for batch in program.batches):
-        _emit_batches(cx, program, program.batches, arrays)
+        _emit_batches(cx, program, program.batches, arrays, member)
     buffers, count = tuple(array.buffer for array in arrays), program.num_scalars + len(program.inputs)
-    body = with_globals(Block(ops=tuple(cx.ops)), program, arrays[count:])
-    kernel = Kernel(program.name, buffers[:count], buffers[count:], body, program.loc)
+    kernel = Kernel(program.name, buffers[:count], buffers[count:], Block(ops=tuple(cx.ops)), program.loc)
+    fresh = fresh_semaphores(program, arrays[count:])
+    kernel = member.share(kernel, fresh) if member else replace(kernel, body=with_globals(kernel.body, program, fresh))
     verify(kernel)
     return kernel
 
@@ -40,14 +44,16 @@ def _arrays(program: Program) -> list[Memory]:
     return arrays
 
 
-def _emit_batches(cx: Converter, program: Program, batches: Sequence[Batch], arrays: Sequence[View]) -> None:
+def _emit_batches(
+    cx: Converter, program: Program, batches: Sequence[Batch], arrays: Sequence[View], member: Member | None
+) -> None:
     if not batches:
-        _emit_grid(cx, program, arrays)
+        _emit_grid(cx, program, arrays, member)
         return
 
     def element(counter: Value) -> None:
         views = [_element(x, axis, counter) for x, axis in zip(arrays, batches[0].axes, strict=True)]
-        _emit_batches(cx, program, batches[1:], views)
+        _emit_batches(cx, program, batches[1:], views, member)
 
     cx.loop(0, batches[0].size, element, order=Order.DECLARED)
 
@@ -60,9 +66,14 @@ def _element(array: View, axis: int | None, position: Value) -> View:
     return Clipped(array.name, array.shape[:axis] + array.shape[axis + 1 :], array.dtype, array, starts, kept)
 
 
-def _emit_grid(cx: Converter, program: Program, arrays: Sequence[View]) -> None:
+def _emit_grid(cx: Converter, program: Program, arrays: Sequence[View], member: Member | None) -> None:
     scalars = iter([x.read(cx, x.whole()) for x in arrays[: program.num_scalars]])
     sizes = [next(scalars) if axis.size is None else cx.constant(axis.size, dtypes.INT32) for axis in program.grid]
-    cx.point = GridPoint(tuple(scalars), (), program.outer_axes)
+    first_core = {name: cx.constant(0, dtypes.INT32) for name, _ in (program.cores.meshes if program.cores else ())}
+    cores = member.core_indices() if member else first_core
+    cx.point = GridPoint((*cores.values(), *scalars), (), (*cores, *program.outer_axes))
     nest = Nest(cx, program, arrays[program.num_scalars :], sizes)
-    cx.ops += scope_semaphores(cx.block((), nest.emit), program, nest.scratch).ops
+    body = cx.block((), nest.emit)
+    cx.ops += (body if cx.talks else scope_semaphores(body, program, nest.scratch)).ops
+    if member:
+        member.finish(body, [array.memory.buffer for array in arrays])

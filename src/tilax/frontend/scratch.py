@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
+from tilax.errors import Location
 from tilax.frontend.converter import Converter
 from tilax.frontend.views import Memory, View
 from tilax.ir import Affine, Block, Buffer, Op, Order, Value, Window, ops, traverse
@@ -30,16 +31,22 @@ def scope_semaphores(body: Block, program: Program, scratch: Sequence[View]) -> 
     return body
 
 
-def with_globals(body: Block, program: Program, outputs: Sequence[View]) -> Block:
-    """A kernel's body that first makes its global Refs, and clears the outputs that are new semaphores."""
+def fresh_semaphores(program: Program, outputs: Sequence[Memory]) -> list[Buffer]:
+    """The outputs that are new semaphores, and so must start as zeros."""
+    fresh = sorted(set(range(len(program.outputs))) - {output for _, output in program.aliases})
+    return [
+        outputs[n].buffer for n in fresh if holds_semaphores(program.outputs[n].memory_space) and outputs[n].buffer.size
+    ]
+
+
+def with_globals(body: Block, program: Program, cleared: Sequence[Buffer]) -> Block:
+    """A kernel's body that first makes its global Refs, and clears some outputs."""
     cx = Converter(program.loc)
     shared = [op for op in traverse.walk(body) if isinstance(op, AllocateGlobal)]
     for op in shared:
         cx.emit(ops.Allocate(op.buffer, loc=op.loc))
-    fresh = set(range(len(program.outputs))) - {output for _, output in program.aliases}
-    for n in sorted(fresh):
-        if holds_semaphores(program.outputs[n].memory_space) and 0 not in program.outputs[n].shape:
-            outputs[n].write(cx, outputs[n].whole(), cx.constant(0, outputs[n].dtype))
+    for buffer in cleared:
+        cx.store(buffer, None, cx.constant(0, buffer.dtype))
     body = _without_globals(body) if shared else body
     return replace(body, ops=(*cx.ops, *body.ops))
 
@@ -52,19 +59,22 @@ def check_drained(cx: Converter, semaphore: Memory, scope: Sequence[Op]) -> None
         definitions = traverse.definitions(outer) if traverse.blocks(outer) else cx.definitions
         signals = [op for op in _updates(outer, semaphore.buffer) if _change(op, definitions)[0] >= 0]
         if signals:
-            counts = semaphore.read(cx, semaphore.whole())
-            cx.emit(
-                ops.Assert(
-                    cx.apply("eq", counts, 0),
-                    None,
-                    f"The count of {semaphore.name} is not 0 when its scope ends.",
-                    ("It is ", counts, ", so a copy or a signal such as this one is never awaited in full."),
-                    "Wait for everything that the kernel starts. A parallel grid axis ends the scope at each step.",
-                    "check",
-                    loc=signals[-1].loc,
-                )
-            )
+            assert_drained(cx, semaphore.name, semaphore.read(cx, semaphore.whole()), signals[-1].loc)
             return
+
+
+def assert_drained(cx: Converter, name: str, counts: Value, last_signal: Location | None) -> None:
+    cx.emit(
+        ops.Assert(
+            cx.apply("eq", counts, 0),
+            None,
+            f"The count of {name} is not 0 when its scope ends.",
+            ("It is ", counts, ", so a copy or a signal such as this one is never awaited in full."),
+            "Wait for everything that the kernel starts. A parallel grid axis ends the scope at each step.",
+            "check",
+            loc=last_signal,
+        )
+    )
 
 
 def _without_globals(block: Block) -> Block:

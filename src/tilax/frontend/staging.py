@@ -38,8 +38,13 @@ class Plan:
     shares: dict[int, int]  # Aliased inputs that use the staged block of their output.
 
 
-def plan_staging(program: Program, outer_axes: tuple[Hashable, ...]) -> Plan:
-    use = _Use(program, outer_axes)
+def written_operands(program: Program) -> set[int]:
+    cores = [name for name, _ in program.cores.meshes] if program.cores else []
+    return _Use(program, (*cores, *program.outer_axes), talks=False).written
+
+
+def plan_staging(program: Program, outer_axes: tuple[Hashable, ...], talks: bool) -> Plan:
+    use = _Use(program, outer_axes, talks)
     stages: dict[int, Stage] = {}
     shares: dict[int, int] = {}
     aliased = {i: len(program.inputs) + o for i, o in program.aliases}
@@ -81,12 +86,12 @@ def plan_staging(program: Program, outer_axes: tuple[Hashable, ...]) -> Plan:
 class _Use:
     """How a program uses its operands, found by converting it with a buffer of its own for each Ref."""
 
-    def __init__(self, program: Program, outer_axes: tuple[Hashable, ...]) -> None:
+    def __init__(self, program: Program, outer_axes: tuple[Hashable, ...], talks: bool) -> None:
         self.program = program
         self.cx = cx = Converter(program.loc)
         axes = (*(axis.name for axis in program.grid), *outer_axes)
         ids, sizes = (tuple(Value((), dtypes.INT32) for _ in each) for each in (axes, program.grid))
-        cx.point = GridPoint(ids, sizes, axes)
+        cx.point, cx.talks = GridPoint(ids, sizes, axes), talks
         names = [*(operand.name for operand in program.operands), *program.scratch_names]
         self.refs = [
             Memory.allocate(cx, name, aval.shape, aval.dtype)
@@ -94,6 +99,8 @@ class _Use:
         ]
         self.body = cx.block((), lambda: cx.inline(program.body, self.refs))
         loaded, stored = _accessed(self.body, ops.Load), _accessed(self.body, ops.Store)
+        stored |= {op.buffer for op in traverse.walk(self.body) if isinstance(op, ops.Signal | ops.Wait)}
+        stored |= {op.source for op in traverse.walk(self.body) if isinstance(op, ops.Attach)}
         updated = {op.buffer for op in traverse.walk(self.body) if isinstance(op, ops.Atomic)}
         self.atomic = {n for n, ref in enumerate(self.refs) if ref.buffer in updated}
         self.written = {n for n, ref in enumerate(self.refs) if ref.buffer in stored}

@@ -73,6 +73,19 @@ class View:
         """This view, then each one under it."""
         yield self
 
+    @property
+    def memory(self) -> Memory:
+        *_, last = self.chain()
+        assert isinstance(last, Memory)
+        return last
+
+    def moved_to(self, buffer: Buffer) -> View:
+        """The same view of another buffer."""
+        changes: dict[str, Any] = (
+            {"parent": self.parent.moved_to(buffer)} if isinstance(self, Step) else {"buffer": buffer}
+        )
+        return replace(self, **changes)
+
 
 @dataclass(frozen=True)
 class Memory(View):

@@ -190,6 +190,63 @@ class Atomic(Op):
     expected: Value | None = None  # What "cas" compares with.
 
 
+# Teams.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Attach(Op):
+    """Make `buffer` the operand `source` of another device, to the end of the enclosing block."""
+
+    buffer: Buffer
+    source: Buffer
+    device: Value
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Signal(Op):
+    """Add to one int32 of an operand. Whoever awaits that sees every earlier write. The window is total."""
+
+    buffer: Buffer
+    window: Window
+    amount: Value
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Wait(Op):
+    """Block until the count is at least `needed`, then subtract `taken`. Stop if all wait, or another member fails."""
+
+    buffer: Buffer
+    window: Window
+    needed: Value
+    taken: Value
+    what: str  # What is counted, for the report of a deadlock. Empty if the user wrote no such wait.
+
+    @property
+    def site(self) -> str:
+        return self.what and "\n".join([f"{self.what}:", *([self.loc.excerpt()] if self.loc else [])])
+
+
+@dataclass(frozen=True, slots=True)
+class Team:
+    """A kernel's body runs on every core of every device at once, and its operands belong to the device."""
+
+    cores: int
+    devices: int
+    rank: Buffer  # An int32 input, in which each member finds `device * cores + core`.
+    is_joined: bool = False  # Whether one call plays all the devices.
+
+    @property
+    def members(self) -> int:
+        """How many of them one call runs."""
+        return self.cores * (self.devices if self.is_joined else 1)
+
+    def name(self, rank: int) -> str:
+        device, core = divmod(rank, self.cores)
+        return ", ".join(
+            [f"device {device}"] * (self.devices > 1) + [f"core {core}"] * (self.cores > 1 or self.devices == 1)
+        )
+
+
 # Control.
 
 
@@ -293,6 +350,7 @@ class Kernel:
     outputs: tuple[Buffer, ...]
     body: Block
     loc: Location | None = None
+    team: Team | None = None
 
     @property
     def operands(self) -> tuple[Buffer, ...]:
@@ -301,3 +359,11 @@ class Kernel:
 
 PURE = (Constant, Index, Elementwise, Reindex, Reshape, Concatenate, Reduce, Cumulative, Dot, Assembly)
 Access: TypeAlias = Load | Store | Atomic
+TEAMWORK = (Attach, Signal, Wait)
+
+
+def synchronises(op: Op) -> bool:
+    """Whether it may be talking to another program."""
+    if isinstance(op, Load):
+        return op.volatile
+    return isinstance(op, TEAMWORK) or (isinstance(op, Atomic) and op.result is not None)

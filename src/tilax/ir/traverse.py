@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from tilax.ir.affine import Affine, Window
-from tilax.ir.ops import Allocate, Block, For, HostCall, If, Op, While
+from tilax.ir.ops import Allocate, Attach, Block, For, HostCall, If, Op, While
 from tilax.ir.values import Buffer, Value
 
 AnyOp = TypeVar("AnyOp", bound=Op)
@@ -73,6 +73,13 @@ def with_results(op: AnyOp, new: tuple[Value, ...]) -> AnyOp:
     return replace(op, **changes)
 
 
+def within(access: Any, buffer: Buffer, position: Affine | None) -> Op:
+    """The same access to another buffer. With a `position`, that has one more leading axis."""
+    index = access.window.index if position is None else (position, *access.window.index)
+    moved: Op = replace(access, buffer=buffer, window=replace(access.window, index=index))
+    return moved
+
+
 def blocks(op: Op) -> tuple[Block, ...]:
     if isinstance(op, If):
         return op.then, op.otherwise
@@ -115,6 +122,11 @@ def definitions(root: Block | Op) -> dict[Value, Op]:
     return {value: op for op in walk(root) for value in results(op)}
 
 
+def scratch(root: Block | Op) -> set[Buffer]:
+    """The buffers that `root` allocates."""
+    return {op.buffer for op in walk(root) if isinstance(op, Allocate)}
+
+
 def substitute(block: Block, values: Mapping[Value, Value]) -> Block:
     """Replace uses of values, at any depth."""
 
@@ -139,7 +151,7 @@ def clone(block: Block, values: Mapping[Value, Value] | None = None) -> Block:
         return new
 
     def copy_op(op: Any) -> Op:
-        if isinstance(op, Allocate):
+        if isinstance(op, Allocate | Attach):
             scratch[op.buffer] = replace(op.buffer)
         if getattr(op, "buffer", None) in scratch:
             op = replace(op, buffer=scratch[op.buffer])

@@ -67,14 +67,14 @@ class _Verifier:
         for op in block.ops:
             self.op = op
             _require(self.visible.issuperset(traverse.operands(op)), "operands are defined before use")
-            if isinstance(op, ops.Access):
+            if isinstance(op, ops.Access | ops.Signal | ops.Wait):
                 _require(op.buffer in self.visible, "a buffer is allocated before use")
                 _require(isinstance(op, ops.Load) or op.buffer not in self.read_only, "this operand is read-only")
             _check_types(op)
             for inner in traverse.blocks(op):
                 self.block(inner)
             self.op = op
-            self.define([op.buffer] if isinstance(op, ops.Allocate) else traverse.results(op), scope)
+            self.define([op.buffer] if isinstance(op, ops.Allocate | ops.Attach) else traverse.results(op), scope)
         _require(self.visible.issuperset(block.yields), "yielded values are defined")
         self.visible.difference_update(scope)
 
@@ -181,6 +181,14 @@ def _check_types(op: Op) -> None:
         case ops.Atomic():
             _check_window(op.window, op.buffer, op.result, op.value, op.expected)
             _require((op.kind == "cas") == (op.expected is not None), "only cas has an expected value")
+        case ops.Attach():
+            _require((op.buffer.shape, op.buffer.dtype) == (op.source.shape, op.source.dtype), "a peer's is alike")
+            _check_fits(op.device, (), dtypes.INT32)
+        case ops.Signal() | ops.Wait():
+            _check_window(
+                op.window, op.buffer, None, *([op.amount] if isinstance(op, ops.Signal) else [op.needed, op.taken])
+            )
+            _require(op.window.is_total and not op.window.shape, "a semaphore is one element")
         case ops.For():
             _check_expression(op.lower, ())
             _check_expression(op.upper, ())

@@ -1,21 +1,16 @@
 """Copies between Refs. Each happens when it starts, and its semaphores count the bytes."""
 
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from tilax import _jax
 from tilax.errors import SpecError
 from tilax.language.memory import SemaphoreType
-from tilax.language.semaphores import (
-    DeviceIdType,
-    bind_views,
-    refuse_remote,
-    require_semaphore,
-    semaphore_signal,
-    view_primitive,
-)
+from tilax.language.peers import DeviceIdType, Peer, find_peer
+from tilax.language.semaphores import bind_remote, bind_views, require_semaphore, signal, view_primitive
 from tilax.language.views import describe, may_match, memory_space_of, require_ref
 
 # The views of a copy are its source and its destination. Those of the other two are a semaphore, and the view whose
@@ -33,18 +28,19 @@ class AsyncCopy:
     dst_ref: Any
     dst_sem: Any
     src_sem: Any = None
+    _peer: Peer | None = None  # Who holds the destination and its semaphore.
 
     def start(self, priority: int = 0, *, add: bool = False) -> None:
         """Begin the copy. With `add` it adds into the destination. `priority` is a hint."""
         if priority < 0:
             cause = f"It is {priority}."
             raise SpecError("The priority of a copy is negative.", _jax.caller_location(), cause=cause, fix="Use 0.")
-        _copy(self.src_ref, self.dst_ref, add)
-        for sem in (self.dst_sem, self.src_sem):
+        _copy(self.src_ref, self.dst_ref, add, self._peer)
+        for sem, peer in ((self.dst_sem, self._peer), (self.src_sem, None)):
             if sem is not None and memory_space_of(sem) is SemaphoreType.REGULAR:
-                semaphore_signal(sem)
+                signal(sem, jnp.int32(1), peer)
             elif sem is not None:
-                bind_views(copy_signal_p, [sem, self.dst_ref])
+                bind_remote(copy_signal_p, [sem, self.dst_ref], None, peer)
 
     def wait(self) -> None:
         if self.src_sem is not None:
@@ -62,8 +58,11 @@ class AsyncCopy:
         """Wait until the source may change."""
         _wait("src_sem", self.src_sem, self.src_ref)
 
-    def wait_send(self) -> NoReturn:
-        raise RuntimeError("wait_send is for remote copies. Call wait or wait_read on a local one.")
+    def wait_send(self) -> None:
+        """`wait_read`, for a remote copy."""
+        if self._peer is None:
+            raise RuntimeError("wait_send is for remote copies. Call wait or wait_read on a local one.")
+        self.wait_read()
 
 
 def make_async_copy(
@@ -114,15 +113,30 @@ def make_async_remote_copy(
     recv_sem: Any,
     device_id: Any,
     device_id_type: DeviceIdType = DeviceIdType.MESH,
-) -> NoReturn:
-    """A copy to another device. Tilax refuses it."""
-    refuse_remote("A copy to another device")
+) -> AsyncCopy:
+    """Describe a copy into `dst_ref` on another device or core. It counts on `recv_sem` there, and `send_sem` here."""
+    if device_id is None:
+        cause, fix = "It is None.", "Name the target, or use make_async_copy."
+        raise SpecError("A remote copy needs a device_id.", _jax.caller_location(), cause=cause, fix=fix)
+    local = make_async_copy(src_ref, dst_ref, recv_sem, src_sem=send_sem)
+    return replace(local, _peer=find_peer(device_id, device_id_type))
 
 
-async_remote_copy = make_async_remote_copy
+def async_remote_copy(
+    src_ref: Any,
+    dst_ref: Any,
+    send_sem: Any,
+    recv_sem: Any,
+    device_id: Any,
+    device_id_type: DeviceIdType = DeviceIdType.MESH,
+) -> AsyncCopy:
+    """Start a remote copy, and return its description to wait on."""
+    copy = make_async_remote_copy(src_ref, dst_ref, send_sem, recv_sem, device_id, device_id_type)
+    copy.start()
+    return copy
 
 
-def _copy(source: Any, destination: Any, add: bool) -> None:
+def _copy(source: Any, destination: Any, add: bool, peer: Peer | None = None) -> None:
     if not may_match(source, destination):
         raise SpecError(
             "The two sides of a copy differ in shape or dtype.",
@@ -130,7 +144,7 @@ def _copy(source: Any, destination: Any, add: bool) -> None:
             cause=f"The source is {describe(source)}, and the destination {describe(destination)}.",
             fix="A copy neither broadcasts nor converts. Make the views agree with .at, .reshape or .bitcast.",
         )
-    bind_views(copy_p, [source, destination], add=add)
+    bind_remote(copy_p, [source, destination], None, peer, add=add)
 
 
 def _wait(argument: str, sem: Any, view: Any) -> None:

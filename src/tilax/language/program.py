@@ -45,6 +45,18 @@ class Batch:
     axes: tuple[int | None, ...]  # Where each operand of the call has it, if at all, and then each result.
 
 
+@dataclass(frozen=True)
+class Cores:
+    """The cores that run a body together."""
+
+    meshes: tuple[tuple[Hashable, int], ...]  # The name and the size of each. Cores are numbered through them all.
+    is_whole_device: bool  # Whether there is one, which may use the device as a `pallas_call` does.
+
+    @property
+    def count(self) -> int:
+        return sum(size for _, size in self.meshes)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Program:
     """The call's operands are the dynamic grid sizes, the indices along `outer_axes`, and `inputs`.
@@ -70,6 +82,10 @@ class Program:
     checks: bool = False  # Whether `enable_debug_checks` was on.
     poison: bool = False  # Whether `enable_poison_buffers` was on.
     may_interpret: bool = False  # Whether the interpreter may run what no backend can.
+    cores: Cores | None = None
+    mesh: tuple[
+        tuple[Hashable, int], ...
+    ] = ()  # The axes of the devices, if they reach each other. All are outer axes.
 
     @property
     def num_scalars(self) -> int:

@@ -1,6 +1,5 @@
 """Names of Pallas that import, and raise `UnsupportedError` when they are used."""
 
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 from tilax import _jax
@@ -37,8 +36,3 @@ class Refused:
     def error(self) -> UnsupportedError:
         summary = f"{self.__name__} is not supported."
         return UnsupportedError(summary, _jax.caller_location(), cause=self._cause, fix=self._fix)
-
-
-_NO_MESH = "Tilax does not run kernels over a mesh of cores.", 'Use pallas_call, with a "parallel" axis of the grid.'
-core_map: Callable[..., Any] = Refused("core_map", *_NO_MESH)
-kernel: Callable[..., Any] = Refused("kernel", *_NO_MESH)

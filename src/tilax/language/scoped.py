@@ -16,6 +16,7 @@ from tilax.language.memory import (
     ANY,
     HOST,
     MemoryRef,
+    SemaphoreType,
     TpuMemorySpace,
     array_type,
     holds_semaphores,
@@ -36,6 +37,14 @@ class Global:
     """The memory space of a Ref that all programs share."""
 
     space: Hashable
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """The memory space of a barrier semaphore."""
+
+    tag: Hashable
+    space: Hashable = SemaphoreType.BARRIER
 
 
 def run_scoped(f: Callable[..., T], *types: Any, collective_axes: Any = (), **kw_types: Any) -> T:

@@ -1,8 +1,7 @@
 """Signalling, awaiting and reading semaphores."""
 
-import enum
 from collections.abc import Collection, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,17 +10,11 @@ from jax.extend.core import Primitive
 from jax.typing import ArrayLike
 
 from tilax import _jax
-from tilax.errors import SpecError, UnsupportedError
+from tilax.errors import SpecError
 from tilax.language.memory import SemaphoreType, TpuMemorySpace
-from tilax.language.scoped import Global
+from tilax.language.peers import DeviceIdType, Peer, RemoteEffect, find_peer
+from tilax.language.scoped import Barrier, Global
 from tilax.language.views import describe, memory_space_of, require_ref, with_chosen
-
-
-class DeviceIdType(enum.Enum):
-    """Whether a device is named by its coordinates in the mesh, or by one number."""
-
-    MESH = "mesh"
-    LOGICAL = "logical"
 
 
 def view_primitive(name: str, *, reads: Sequence[int] = (), writes: Sequence[int] = ()) -> Primitive:
@@ -29,7 +22,7 @@ def view_primitive(name: str, *, reads: Sequence[int] = (), writes: Sequence[int
     effects = {*map(_jax.ReadEffect, reads), *map(_jax.WriteEffect, writes)}
     primitive = Primitive(name)
     primitive.multiple_results = True
-    primitive.def_effectful_abstract_eval(lambda *_, **__: ([], effects))
+    primitive.def_effectful_abstract_eval(lambda *_, remote=None, **__: ([], effects | ({remote} if remote else set())))
     return primitive
 
 
@@ -42,6 +35,11 @@ def bind_views(primitive: Primitive, views: Sequence[Any], values: Any = None, *
         primitive.bind(*leaves, tree=tree, **params)
 
     with_chosen(bind, *views)
+
+
+def bind_remote(primitive: Primitive, views: Sequence[Any], values: Any, peer: Peer | None, **params: Any) -> None:
+    """`bind_views` for a primitive that can write to a peer."""
+    bind_views(primitive, views, (values, peer), remote=peer and RemoteEffect(peer.mesh), **params)
 
 
 signal_p = view_primitive("tilax_semaphore_signal", reads=[0], writes=[0])
@@ -58,11 +56,14 @@ def semaphore_signal(
     device_id_type: DeviceIdType = DeviceIdType.MESH,
     core_index: ArrayLike | None = None,
 ) -> None:
-    """Add `inc` to a semaphore."""
+    """Add `inc` to a semaphore: this core's own, or the same one on another device or core."""
     require_semaphore("semaphore_signal", sem_or_view, _COUNTING)
-    if device_id is not None or core_index is not None:
-        refuse_remote("A signal to another device or core")
-    bind_views(signal_p, [sem_or_view], _count(inc))
+    is_local = device_id is None and core_index is None
+    signal(sem_or_view, _count(inc), None if is_local else find_peer(device_id, device_id_type, core_index))
+
+
+def signal(sem: Any, amount: jax.Array, peer: Peer | None) -> None:
+    bind_remote(signal_p, [sem], amount, peer)
 
 
 def semaphore_wait(sem_or_view: Any, value: ArrayLike = 1, *, decrement: bool = True) -> None:
@@ -78,24 +79,15 @@ def semaphore_read(sem_or_view: Any) -> jax.Array:
     return sem_or_view[...]
 
 
-def get_barrier_semaphore(tag: Any = None) -> NoReturn:
-    """The semaphore on which devices meet. Tilax refuses it."""
-    refuse_remote("The barrier semaphore")
-
-
-def refuse_remote(feature: str) -> NoReturn:
-    raise UnsupportedError(
-        f"{feature} is not supported.",
-        _jax.caller_location(),
-        cause="A kernel runs on one core of one device.",
-        fix="Exchange data between kernels, with JAX's collectives under shard_map.",
-    )
+def get_barrier_semaphore(tag: Any = None) -> Any:
+    """A semaphore of this core that needs no allocation. Within a kernel, equal tags give the same one."""
+    return jax.empty_ref(jax.core.ShapedArray((), np.int32), memory_space=Barrier(tag))
 
 
 def require_semaphore(function: str, sem: Any, kinds: Collection[SemaphoreType]) -> None:
     require_ref(function, sem)
     space = memory_space_of(sem)
-    space = space.space if isinstance(space, Global) else space
+    space = space.space if isinstance(space, Global | Barrier) else space
     # An operand in `SEMAPHORE` comes from another call, and its kind is not known.
     if space not in kinds and not (space is TpuMemorySpace.SEMAPHORE and sem.dtype == np.int32):
         given = f"a {space.name} semaphore" if isinstance(space, SemaphoreType) else f"a Ref of type {describe(sem)}"

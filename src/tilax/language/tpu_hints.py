@@ -42,9 +42,3 @@ matmul_acc_lhs = Refused("matmul_acc_lhs", *_MATRIX_UNIT)
 matmul_pop = Refused("matmul_pop", *_MATRIX_UNIT)
 matmul_lhs_fifo = Refused("matmul_lhs_fifo", *_MATRIX_UNIT)
 matmul_pop_fifo = Refused("matmul_pop_fifo", *_MATRIX_UNIT)
-
-_CORES = "Tilax does not run kernels over a mesh of cores.", 'Use pallas_call, with a "parallel" axis of the grid.'
-TensorCoreMesh = Refused("TensorCoreMesh", *_CORES)
-create_tensorcore_mesh = Refused("create_tensorcore_mesh", *_CORES)
-core_barrier = Refused("core_barrier", *_CORES)
-run_on_first_core = Refused("run_on_first_core", *_CORES)

@@ -26,7 +26,7 @@ def find_parallel_loops(kernel: Kernel, *, trust_declarations: bool = False) -> 
     facts = Facts()
     facts.learn_all(kernel.body)
     outermost = _Place(cache(lambda: Points(facts.definitions)))
-    scratch = {op.buffer for op in traverse.walk(kernel.body) if isinstance(op, ops.Allocate)}
+    scratch = traverse.scratch(kernel.body)
     return replace(kernel, body=_Finder(facts, scratch, trust_declarations).visit(kernel.body, outermost))
 
 
@@ -127,6 +127,8 @@ class _Finder:
         if loop.order is Order.PARALLEL or loop.inits:
             return undecided if loop.inits else Order.PARALLEL
         inner_ops = list(traverse.walk(loop))
+        if any(isinstance(op, ops.TEAMWORK) for op in inner_ops):
+            return Order.SEQUENTIAL
         if loop.grid_axis is None and not declared:
             shared = effects([loop]).writes - {op.buffer for op in inner_ops if isinstance(op, ops.Allocate)}
             if place.repeats or place.programs >= _ENOUGH_PROGRAMS or shared & self._scratch:

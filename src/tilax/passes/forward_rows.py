@@ -105,7 +105,7 @@ def _is_whole(op: Op, buffer: Buffer) -> bool:
 class _Forwarder:
     def __init__(self, kernel: Kernel) -> None:
         self.changed = False
-        self._operands = set(kernel.operands)
+        self._scratch = traverse.scratch(kernel.body)
         self._read_only = read_only_operands(kernel)
         self._definitions = traverse.definitions(kernel.body)
 
@@ -129,7 +129,7 @@ class _Forwarder:
         """The accesses to each scratch buffer of which a step sees one window, its own."""
         for buffer, group in accesses([loop]).items():
             window = group[0].window
-            if buffer in self._operands or not _is_row(window, loop) or effects([loop]).synchronises:
+            if buffer not in self._scratch or not _is_row(window, loop) or effects([loop]).synchronises:
                 continue
             if all(op.window == window and op in loop.body.ops and not isinstance(op, ops.Atomic) for op in group):
                 yield group, window
@@ -159,7 +159,7 @@ class _Forwarder:
                 if not derived.isdisjoint(traverse.operands(op)):
                     derived.add(op.result)
             elif isinstance(op, ops.Store) and op.value in derived:
-                if op.buffer in touched or op.buffer not in self._operands:
+                if op.buffer in touched or op.buffer in self._scratch:
                     return {}
                 if op.window.shape != last.buffer.shape or not is_injective(op.window):
                     return {}

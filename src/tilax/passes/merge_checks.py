@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from tilax.analysis.effects import synchronises
 from tilax.analysis.facts import INDEX_TYPES, Facts
 from tilax.ir import Affine, Block, Builder, Kernel, Op, Value, ops, traverse
 from tilax.passes.rewriter import replace_ops
@@ -80,6 +79,6 @@ def _runs(block: Block, facts: Facts) -> list[_Run]:
             if key not in latest or not latest[key].extend(op, numbers):
                 found.append(_Run([op], numbers))
                 latest[key] = found[-1]
-        elif not isinstance(op, (*ops.PURE, ops.Load, ops.Store)) or synchronises(op):
+        elif not isinstance(op, (*ops.PURE, ops.Load, ops.Store)) or ops.synchronises(op):
             latest = {}
     return found

@@ -56,7 +56,7 @@ def privatise_atomics(kernel: Kernel, threads: int, *, least_updates: int = _UPD
 
 
 def _tables(body: Block) -> dict[Buffer, Combiner]:
-    private = {op.buffer for op in traverse.walk(body) if isinstance(op, ops.Allocate)}
+    private = traverse.scratch(body)
     tables = {}
     for buffer, group in accesses(body.ops).items():
         kind, *others = {op.kind if isinstance(op, ops.Atomic) else None for op in group}

@@ -62,7 +62,7 @@ class _Promoter(Rewriter):
 
     def _slots(self, region: Op) -> list[_Slot]:
         inner = effects.defined_in(region)
-        local = {op.buffer for op in traverse.walk(region) if isinstance(op, ops.Allocate)}
+        local = traverse.scratch(region)
         certain = set(region.body.ops if isinstance(region, ops.For) else ())
         synchronises = effects.effects([region]).synchronises
         slots = []
@@ -70,7 +70,7 @@ class _Promoter(Rewriter):
             private, windows = self._is_private(buffer), dict.fromkeys(op.window for op in group)
             if buffer in local or len(windows) > _WINDOWS or (synchronises and not private):
                 continue
-            if any(isinstance(op, ops.Atomic) or effects.synchronises(op) for op in group):
+            if any(isinstance(op, ops.Atomic) or ops.synchronises(op) for op in group):
                 continue
             for window in windows:
                 mine = [op for op in group if op.window == window]

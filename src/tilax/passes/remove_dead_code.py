@@ -54,8 +54,8 @@ def _connect(block: Block, parent: Op | None, needs: dict[_Node, list[_Node]], r
             needs[op.buffer].append(op)
         if isinstance(op, ops.Load | ops.Atomic):
             mine.append(op.buffer)
-        if isinstance(op, ops.Print | ops.Assert) or (isinstance(op, ops.Load) and op.volatile):
-            roots.append(op)
+        if isinstance(op, (ops.Print, ops.Assert, *ops.TEAMWORK)) or (isinstance(op, ops.Load) and op.volatile):
+            roots += (op, op.buffer) if isinstance(op, ops.Attach) else (op,)
         for inner in traverse.blocks(op):
             _connect(inner, op, needs, roots)
 

@@ -126,7 +126,7 @@ class Sharer:
                 yield _Plan(stages[0], parts, block, totals, stages[2], _work([loop]), repeated)
 
     def _has_separate_trips(self, loop: ops.For) -> bool:
-        written = effects([loop]).writes - {op.buffer for op in traverse.walk(loop) if isinstance(op, ops.Allocate)}
+        written = effects([loop]).writes - traverse.scratch(loop)
         facts, groups = Facts(), accesses([loop])
         facts.learn_all(self._kernel.body)
         return all(is_partitioned(loop, groups[buffer], defined_in(loop), facts) for buffer in written)

@@ -79,6 +79,9 @@ class _Simplifier(Folder):
                 self._if(op)
             case ops.Assert():
                 self._assert(op)
+            case ops.Attach() | ops.Signal() | ops.Wait():
+                self._forget(effects([op]))
+                self.emit(op)
             case ops.Print():
                 self.emit(op)
             case _:

@@ -33,5 +33,6 @@ def configure() -> None:
     """Tell the handler about this machine, and pass on the environment's settings as they are now."""
     threads = settings.integer("TILAX_NUM_THREADS", 2**31 - 1, lowest=1)
     huge_pages = settings.integer("TILAX_HUGE_PAGES", 1, highest=1)
+    patience = settings.integer("TILAX_DEVICE_TIMEOUT", 40, lowest=1)
     offered = " ".join([host.system(), *host.cpu_features()]).encode()
-    toolchain.build_handler("cpu_handler.c").tx_cpu_configure(offered, threads, huge_pages)
+    toolchain.build_handler("cpu_handler.c").tx_cpu_configure(offered, threads, huge_pages, patience)

@@ -44,7 +44,7 @@ static uint64_t swap_float_mode(uint64_t mode) { return mode; }
 /* One thread's part in one call. Kernel code sees the first field. */
 typedef struct {
   tx_call call;
-  const XLA_FFI_CallFrame *frame;
+  const XLA_FFI_CallFrame *frame; /* NULL in a team, whose members keep to their own threads. */
   const tx_kernel_info *kernel;
   char *report; /* Owned. */
   XLA_FFI_Error_Code code;
@@ -180,7 +180,7 @@ static int parallel(tx_call *call, tx_task *task, const void *closure, int64_t c
   if (count <= 0) return 0;
   if (!reserve_arena(&own_arenas.task, task_bytes)) return fail_for_memory(self, task_bytes);
   cost = greatest(cost, 1);
-  int64_t threads = useful_threads(self->frame, count, cost);
+  int64_t threads = self->frame ? useful_threads(self->frame, count, cost) : 1;
   shared_loop *loop = threads > 1 ? malloc(sizeof *loop) : NULL;
   if (!loop) {
     char *scratch = own_arenas.task.start;
@@ -213,20 +213,29 @@ static int parallel(tx_call *call, tx_task *task, const void *closure, int64_t c
   return unfinished && !failed ? fail_for_memory(self, task_bytes) : failed;
 }
 
-static XLA_FFI_Error *run_kernel(const XLA_FFI_CallFrame *frame, const tx_kernel_info *kernel) {
+static int run_main(runner *self) {
+  const tx_kernel_info *kernel = self->kernel;
+  uint64_t mode = swap_float_mode(XLA_FLOAT_MODE);
+  int failed = reserve_arena(&own_arenas.main, kernel->main_bytes) ? kernel->main(&self->call, own_arenas.main.start)
+                                                                   : fail_for_memory(self, kernel->main_bytes);
+  swap_float_mode(mode);
+  trim_arena(&own_arenas.main);
+  trim_arena(&own_arenas.task);
+  return failed;
+}
+
+#include "cpu_team.h"
+
+static XLA_FFI_Error *run_kernel(XLA_FFI_CallFrame *frame, const tx_kernel_info *kernel) {
   void *buffers[tx_buffer_count(frame) + 1];
   for (int64_t i = 0; i < tx_buffer_count(frame); i++) {
     buffers[i] = tx_buffer(frame, i)->data;
     size_t output_bytes = i < frame->args.size ? 0 : tx_buffer_bytes(tx_buffer(frame, i));
     if (output_bytes >= HUGE_OUTPUT_BYTES) ask_for_huge_pages(buffers[i], output_bytes);
   }
+  if (kernel->cores) return run_team(frame, kernel, buffers);
   runner self = {{buffers, parallel, fail, print}, frame, kernel, NULL, XLA_FFI_Error_Code_ABORTED};
-  uint64_t mode = swap_float_mode(XLA_FLOAT_MODE);
-  int failed = reserve_arena(&own_arenas.main, kernel->main_bytes) ? kernel->main(&self.call, own_arenas.main.start)
-                                                                   : fail_for_memory(&self, kernel->main_bytes);
-  swap_float_mode(mode);
-  trim_arena(&own_arenas.main);
-  trim_arena(&own_arenas.task);
+  int failed = run_main(&self);
   XLA_FFI_Error *error = failed ? tx_error(frame, self.code, "%s", self.report ? self.report : "A kernel failed.") : NULL;
   free(self.report);
   return error;
@@ -236,14 +245,17 @@ XLA_FFI_Error *tx_cpu_handler(XLA_FFI_CallFrame *frame) {
   if (tx_answer_metadata(frame, 0)) return NULL;
   const tx_kernel_info *kernel = NULL;
   XLA_FFI_Error *error = find_kernel(frame, &kernel);
-  return error ? error : run_kernel(frame, kernel);
+  if (!error) error = run_kernel(frame, kernel);
+  if (error) note_failed_run(frame);
+  return error;
 }
 
-void tx_cpu_configure(const char *features, int threads, int huge_pages) {
+void tx_cpu_configure(const char *features, int threads, int huge_pages, int patience) {
   pthread_mutex_lock(&loader_lock);
   free(offered_features);
   offered_features = strdup(features);
   pthread_mutex_unlock(&loader_lock);
   atomic_store(&thread_limit, threads);
   atomic_store(&use_huge_pages, huge_pages);
+  atomic_store(&patience_seconds, patience);
 }

@@ -21,6 +21,10 @@ struct tx_call {
   int (*fail)(tx_call *call, const char *report);
   /* Writes one whole line to standard output. */
   void (*print)(tx_call *call, const char *text, size_t size);
+  /* Only a team has the rest. `wait` returns nonzero if any member has failed. `site` says where it is, or is empty. */
+  void (*signal)(tx_call *call, int32_t *count, int32_t amount);
+  int (*wait)(tx_call *call, int32_t *count, int32_t needed, int32_t taken, const char *site);
+  void *(*peer)(tx_call *call, int32_t device, int64_t slot); /* `buffers[slot]` of that device. */
 };
 
 /* What a kernel's library exports, under the name `tx_kernel`. */
@@ -29,4 +33,7 @@ typedef struct {
   int64_t main_bytes; /* Scratch for `main`. It is apart from every task's, and tasks may be given pointers into it. */
   int64_t task_bytes;
   int (*main)(tx_call *call, char *arena);
+  /* Unless `cores` is 0, `main` runs that many times at once on each device. The int32 in `buffers[rank_slot]` is
+     `device * cores` when XLA passes it, and each run sees its core added. */
+  int64_t cores, devices, rank_slot;
 } tx_kernel_info;

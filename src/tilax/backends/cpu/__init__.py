@@ -50,7 +50,8 @@ def optimize(kernel: Kernel, threads: int, without: Collection[str] = ()) -> Ker
     refuse_assembly(kernel)
     whole = kernel = passes.optimize(kernel, _TARGET, without=set(without) - _STEPS.keys())
     for name, step in _STEPS.items():
-        kernel = kernel if name in without else step(kernel, threads)
+        is_idle = kernel.team is not None and name != "join_dot_steps"  # The rest make tasks, and a core is one thread.
+        kernel = kernel if name in without or is_idle else step(kernel, threads)
     return kernel if kernel is whole else simplify(kernel, _TARGET)  # Not sooner: it unwraps loops of one trip.
 
 

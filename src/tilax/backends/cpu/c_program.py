@@ -8,11 +8,11 @@ from tilax.backends.cpu import arena, c_reports, cost, statements
 from tilax.backends.cpu.c_dot import print_multiply, print_transpose
 from tilax.backends.cpu.c_nest import print_nest
 from tilax.backends.cpu.c_point import Point
-from tilax.backends.cpu.c_writer import Writer, memory_type, register_type
+from tilax.backends.cpu.c_writer import Writer, memory_type, register_type, string
 from tilax.backends.cpu.isa import Isa
 from tilax.backends.cpu.statements import Multiply, Nest, Show, Strips, Transpose
 from tilax.errors import LimitError
-from tilax.ir import Block, Buffer, Kernel, Op, Order, Value, ops
+from tilax.ir import Block, Buffer, Kernel, Op, Order, Value, linearize, ops
 
 MOST_SCRATCH_BYTES = 4 << 30
 _LONG_KERNEL = 400  # In statements and the ops within them.
@@ -44,13 +44,14 @@ class _Program:
         self.main = arena.lay_out(kernel.body, _is_parallel)
         self.layout = self.main
         self.task_bytes = 0
+        self.slots = kernel.inputs + kernel.outputs
+        self.out.shared = set(kernel.operands if kernel.team else ())
 
     def text(self) -> str:
         out, kernel = self.out, self.kernel
         with out.function("static int run(tx_call *call, char *arena)"):
-            slots = kernel.inputs + kernel.outputs
             for buffer in kernel.operands:
-                out.line(f"{self.declaration(buffer)} = call->buffers[{slots.index(buffer)}];")
+                out.line(f"{self.declaration(buffer)} = call->buffers[{self.slots.index(buffer)}];")
             self.block(kernel.body)
             out.line("return 0;")
         if (needed := max(self.main.size, self.task_bytes)) > MOST_SCRATCH_BYTES:
@@ -60,7 +61,9 @@ class _Program:
                 cause=f"its scratch and values take {needed:,} bytes, and the limit is {MOST_SCRATCH_BYTES:,}.",
                 fix="use a grid with smaller blocks, or smaller scratch.",
             )
-        info = f"const tx_kernel_info tx_kernel = {{TX_ABI_VERSION, {self.main.size}, {self.task_bytes}, run}};\n"
+        team = kernel.team and f", {kernel.team.cores}, {kernel.team.devices}, {self.slots.index(kernel.team.rank)}"
+        facts = f"TX_ABI_VERSION, {self.main.size}, {self.task_bytes}, run{team or ''}"
+        info = f"const tx_kernel_info tx_kernel = {{{facts}}};\n"
         return "\n\n".join([*out.functions, info])
 
     def declaration(self, item: Value | Buffer) -> str:
@@ -117,6 +120,14 @@ class _Program:
         match op:
             case ops.Allocate():
                 self.place(op.buffer)
+            case ops.Attach():
+                peer = f"call->peer(call, {out.name(op.device)}, {self.slots.index(op.source)})"
+                out.line(f"{self.declaration(op.buffer)} = {peer};")
+            case ops.Signal():
+                out.line(f"call->signal(call, {self.count(op)}, {out.name(op.amount)});")
+            case ops.Wait():
+                arguments = self.count(op), out.name(op.needed), out.name(op.taken), string(op.site)
+                out.line(f"if (call->wait(call, {', '.join(arguments)})) return 1;")
             case Nest():
                 print_nest(out, op)
             case Multiply():
@@ -153,6 +164,9 @@ class _Program:
             case _:
                 self.scalars.emit(op)
 
+    def count(self, op: ops.Signal | ops.Wait) -> str:
+        return f"(i32 *)&{self.out.name(op.buffer)}[{self.out.affine(linearize(op.window.index, op.buffer.shape))}]"
+
     def strips(self, op: Strips) -> None:
         out = self.out
         with out.braces(f"for (i64 top = 0; top < {op.rows}; top += {op.step})"):
@@ -184,9 +198,10 @@ class _Program:
             for loop, count in zip(reversed(loops), reversed(trips), strict=True):
                 first = "" if loop.lower == loop.lower * 0 else f"{out.affine(loop.lower)} + "
                 out.line(f"{self.declaration(loop.counter)} = {first}iteration % {count}; iteration /= {count};")
+            outer = out.shared
             self.layout, out.shared = layout, {item for item in captured if isinstance(item, Buffer)}
             self.block(body)
-            self.layout, out.shared = self.main, set()
+            self.layout, out.shared = self.main, outer
             out.line("return 0;")
         closure = f"&(struct {task}){{{', '.join(map(out.name, captured)) or 0}}}"
         effort = min(cost.cycles(body), 2**40)

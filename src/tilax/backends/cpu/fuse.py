@@ -26,8 +26,7 @@ def _row_keys(region: Region) -> set[tuple[int, Affine]]:
 def _is_fence(statement: Op) -> bool:
     """Whether nothing may move past this statement, whatever it touches. An Assert is none: a fault discards all."""
     return bool(traverse.blocks(statement)) or any(
-        isinstance(op, ops.Atomic | Show) or (isinstance(op, ops.Load) and op.volatile)
-        for op in statements.walk(statement)
+        isinstance(op, ops.Atomic | Show) or ops.synchronises(op) for op in statements.walk(statement)
     )
 
 

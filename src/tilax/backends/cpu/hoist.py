@@ -23,6 +23,8 @@ def hoist_packing(block: Block) -> Block:
 
 def _hoist(b: Builder, loop: ops.For) -> ops.For:
     body = loop.body
+    if any(map(ops.synchronises, statements.walk(body))):
+        return loop
     writers = Counter(region.buffer for region, writes in accesses(body) if writes)
     own = {op.buffer: op for op in body.ops if isinstance(op, ops.Allocate)}
     packed = {op.rhs.buffer for op in body.ops if isinstance(op, Multiply)}
@@ -35,9 +37,8 @@ def _hoist(b: Builder, loop: ops.For) -> ops.For:
         if not isinstance(statement, Nest | Transpose) or not changing.isdisjoint(statements.free_values(statement)):
             continue
         touched = list(accesses(statement))
-        volatile = any(isinstance(op, ops.Load) and op.volatile for op in statements.walk(statement))
         packs = all(region.buffer in own and region.buffer in packed for region, writes in touched if writes)
-        if packs and not volatile and all(writers[region.buffer] == writes for region, writes in touched):
+        if packs and all(writers[region.buffer] == writes for region, writes in touched):
             moved.update(dict.fromkeys([*(own[region.buffer] for region, writes in touched if writes), statement]))
     if not moved:
         return loop

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from tilax.analysis.effects import effects
 from tilax.backends.cpu.demand import Demand
 from tilax.backends.cpu.expand import Flat
 from tilax.backends.cpu.hoist import hoist_packing
@@ -69,6 +70,8 @@ def _donors(op: Op) -> list[tuple[Value, Value]]:
 
 
 def _lower_op(scope: Scope, op: Op) -> None:
+    if ops.synchronises(op):
+        scope.release(scope.placement.changing)
     if isinstance(op, ops.Store | ops.Atomic):
         scope.release([op.buffer], traverse.operands(op) if isinstance(op, ops.Atomic) else ())
     if isinstance(op, ops.Reindex) and not op.window.is_total:
@@ -117,13 +120,14 @@ def _lower_op(scope: Scope, op: Op) -> None:
             scope.emit(op)
 
 
-def _written(op: Op) -> set[Buffer]:
-    return {inner.buffer for inner in traverse.walk(op) if isinstance(inner, ops.Store | ops.Atomic)}
+def _written(scope: Scope, op: Op) -> set[Buffer]:
+    done = effects([op])
+    return scope.placement.changing if done.synchronises else done.writes
 
 
 def _lower_loop(scope: Scope, op: ops.For | ops.While) -> None:
     captured, inits, results = _tiles(traverse.free_values(op.body)), _tiles(op.inits), _tiles(op.results)
-    scope.release(_written(op), captured)
+    scope.release(_written(scope, op), captured)
     homes: list[Buffer] = []
     for slot, (init, result) in enumerate(zip(inits, results, strict=True)):
         homes.append(scope.destination(result, [init], captured + inits[slot + 1 :], taken=homes))
@@ -135,7 +139,7 @@ def _lower_loop(scope: Scope, op: ops.For | ops.While) -> None:
 
 
 def _lower_branch(scope: Scope, op: ops.If) -> None:
-    scope.release(_written(op))
+    scope.release(_written(scope, op))
     results, donors = _tiles(op.results), _donors(op)
     homes: list[Buffer] = []
     for result in results:

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 
+from tilax.analysis.effects import effects
 from tilax.ir import Block, Op, Value, dtypes, ops, traverse
 
 _CHEAP = 4  # Up to this cost, computing a tile again beats storing and loading it.
@@ -22,6 +23,8 @@ class Placement:
         self.stored: set[Value] = set()
         self.read_by_lanes: set[Value] = set()  # Those that more than dots read. Dots suit any layout.
         self.masked: set[Value] = set()  # Those computed from a select, so that whole stretches may be zero.
+        # What this program or another writes.
+        self.changing = effects(body.ops).writes | {x.source for x in traverse.walk(body) if isinstance(x, ops.Attach)}
         self._costs: dict[Value, int] = {}
         # Who evaluates each tile. Only whether there are several matters, so no set grows past two.
         self._readers: dict[Value, set[object]] = defaultdict(set)

@@ -10,6 +10,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from tilax.backends.compiled import Compiled
+from tilax.backends.cuda.cores import as_programs, refuse_team, run_together
 from tilax.backends.cuda.device import Device, describe
 from tilax.backends.cuda.dialect import Descriptor
 from tilax.backends.cuda.lower import lower
@@ -18,10 +19,11 @@ from tilax.backends.cuda.outlining import MANY_ACCESSES, count_accesses
 from tilax.backends.cuda.printer import IMPORTS
 from tilax.backends.cuda.tiling import Tiling, tilings
 from tilax.errors import LimitError, SetupError
-from tilax.ir import Buffer, Kernel, Op, ops, traverse
+from tilax.ir import Buffer, Kernel, Op, Order, ops, traverse
 from tilax.ir.numerics import Array
 from tilax.ir.verifier import refuse_assembly
 from tilax.passes import optimize
+from tilax.passes.simplify import simplify
 from tilax.passes.split_dimensions import is_parallel
 from tilax.passes.target import Target
 from tilax.runtime import cuda as runtime
@@ -111,7 +113,8 @@ def build(kernel: Kernel, capability: int, *, sms: int | None = None, checks: bo
             break
     if spilling:
         return min(spilling, key=lambda built: built.spilled_bytes)
-    built = attempt(replace(tiling, num_stages=1), lower(tiling.kernel, capability, descriptors=False))
+    plain = lower(tiling.kernel, capability, descriptors=False, together=module.together)
+    built = attempt(replace(tiling, num_stages=1), plain)
     if built.shared_bytes > available:
         raise LimitError(
             f"Kernel {kernel.name!r} needs {built.shared_bytes} bytes of shared memory, and this GPU has {available}.",
@@ -124,11 +127,17 @@ def build(kernel: Kernel, capability: int, *, sms: int | None = None, checks: bo
 
 def _candidates(kernel: Kernel, device: Device, checks: bool) -> Iterator[tuple[Tiling, Module]]:
     """At least one tiling, with its source."""
-    target = Target(can_stop=checks)
+    refuse_team(kernel, device)
+    together = run_together(kernel)
+    target = Target(can_stop=checks or together)  # A wait between cores must be able to end in a report.
+    if together:
+        kernel = simplify(as_programs(_optimize(kernel, target), Order.PARALLEL), target)
+    else:
+        kernel = _optimize(as_programs(kernel, Order.DECLARED) if kernel.team else kernel, target)
     refusals, found = [], False
-    for tiling in tilings(_optimize(kernel, target), target, device):
+    for tiling in tilings(kernel, target, device):
         try:
-            module = lower(tiling.kernel, device.capability)
+            module = lower(tiling.kernel, device.capability, together=together)
         except LimitError as refusal:
             refusals.append(refusal)
         else:
@@ -187,6 +196,5 @@ def _packaged(function: Function, binary: Binary, module: Module) -> runtime.Fun
             parameters.append(runtime.TensorMap(slot, layout["elem_size"], layout["swizzle"], parameter.shape, box))
         else:
             parameters.append(runtime.Counter(next(counters)))
-    return runtime.Function(
-        function.name, binary.cubin, function.programs, binary.threads, binary.shared_bytes, tuple(parameters)
-    )
+    launch = function.programs, binary.threads, binary.shared_bytes
+    return runtime.Function(function.name, binary.cubin, *launch, tuple(parameters), module.together)

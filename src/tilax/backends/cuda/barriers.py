@@ -19,10 +19,7 @@ _MOST_PENDING = 256  # Past this many accesses, a barrier is cheaper than compar
 
 def synchronises(block: Block) -> bool:
     """Whether programs may be telling each other that data is ready, so that atomics must order other accesses."""
-    return any(
-        (isinstance(op, ops.Atomic) and op.result is not None) or (isinstance(op, ops.Load) and op.volatile)
-        for op in traverse.walk(block)
-    )
+    return any(map(ops.synchronises, traverse.walk(block)))
 
 
 def insert_barriers(block: Block, ranges: Ranges, *, fence_atomics: bool) -> Block:
@@ -135,7 +132,7 @@ class _Inserter:
         earlier = self.forget(left, inside - {counter}, counter)
         if isinstance(op, ops.For) and op.order is Order.PARALLEL:
             # Its iterations share nothing but the memory that their scratch takes in turn.
-            scratch = {inner.buffer for inner in traverse.walk(body) if isinstance(inner, ops.Allocate)}
+            scratch = traverse.scratch(body)
             earlier = frozenset(touch for touch in earlier if touch.buffer in scratch)
         if earlier:
             body = self.block(body, earlier)[0]

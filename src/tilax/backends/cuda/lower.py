@@ -29,7 +29,7 @@ _SCRATCH_BUDGET = 2**29  # Bytes. Fewer programs run, rather than take more.
 _MOST_WORKSPACE = 2**36
 
 
-def lower(kernel: Kernel, capability: int, *, descriptors: bool = True) -> Module:
+def lower(kernel: Kernel, capability: int, *, descriptors: bool = True, together: bool = False) -> Module:
     body, log = log_reports(kernel.body)
     schedule = launches.schedule(body)
     shared, shared_bytes = scratch.lay_out([*([log.buffer] if log else []), *schedule.shared])
@@ -45,6 +45,8 @@ def lower(kernel: Kernel, capability: int, *, descriptors: bool = True) -> Modul
         own, own_bytes = scratch.lay_out(op.buffer for op in traverse.walk(body) if isinstance(op, ops.Allocate))
         _check_depth(body)
         programs, program = _count_programs(body, own_bytes, known), Value((), dtypes.INT32)
+        if together:
+            programs = launches.programs_loop(body).upper.constant
         known[program] = 0, programs - 1
         body = launches.distribute(body, program, programs)
         body = drop_unused(narrow_indices(use_quick_math(legalize_numbers(body, capability, known)), known))
@@ -67,7 +69,7 @@ def lower(kernel: Kernel, capability: int, *, descriptors: bool = True) -> Modul
     workspace = Buffer("workspace", (size,), dtypes.UINT8)
     slots[workspace] = len(kernel.inputs) + len(kernel.outputs)
     functions = [print_function(kernel.name, n, body, frames[n], workspace) for n, body in enumerate(bodies)]
-    return Module(tuple(functions), schedule.steps, slots, workspace, log)
+    return Module(tuple(functions), schedule.steps, slots, workspace, log, together)
 
 
 def _bytes_of(buffer: Buffer) -> Buffer:

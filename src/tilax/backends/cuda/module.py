@@ -28,3 +28,4 @@ class Module:
     slots: dict[Buffer, int]  # Where each buffer lies among the call's inputs, outputs and workspace.
     workspace: Buffer
     log: Log | None
+    together: bool = False  # Whether the programs of a launch wait for each other.

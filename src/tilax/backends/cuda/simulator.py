@@ -8,6 +8,7 @@ import bisect
 import contextlib
 import ctypes
 import dataclasses
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -23,6 +24,7 @@ from tilax.errors import InternalError
 from tilax.ir import Buffer, Kernel, Value, dtypes, numerics
 from tilax.ir.numerics import Array
 from tilax.runtime import cuda_log
+from tilax.runtime.turns import take_turns
 
 _NARROW_FLOATS = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
 
@@ -34,13 +36,15 @@ def run(kernel: Kernel, module: Module, inputs: Sequence[Array]) -> list[Array]:
     addresses = {buffer: slots[slot].ctypes.data for buffer, slot in module.slots.items()}
     scope = interpreter._patch_lang(run)
     try:
-        _patch_builder(scope, slots)
+        pauses: dict[int, Callable[[], None]] = {}  # By thread.
+        _patch_builder(scope, slots, lambda: pauses.get(threading.get_ident(), int)())
         entries = [_define(function) for function in module.functions]
         for number, counters in module.steps:
             log = slots[-1][: module.log.buffer.size * 8 if module.log else 0].view(np.uint64)
             log[: cuda_log.FAULT] = 0
             with np.errstate(all="ignore"):
-                _launch(entries[number], module.functions[number], addresses, counters)
+                function = module.functions[number]
+                _launch(entries[number], function, addresses, counters, pauses if module.together else None)
             if module.log:
                 cuda_log.replay(module.log.sites, log)
     finally:
@@ -72,7 +76,14 @@ class _Exit(Exception):
     """The program ran an `exit` instruction."""
 
 
-def _launch(entry: Callable[..., None], function: Function, addresses: dict[Buffer, int], steps: Sequence[int]) -> None:
+def _launch(
+    entry: Callable[..., None],
+    function: Function,
+    addresses: dict[Buffer, int],
+    steps: Sequence[int],
+    pauses: dict[int, Callable[[], None]] | None,
+) -> None:
+    """With `pauses`, the programs take turns, and change at each atomic."""
     counters = iter(steps)
     arguments = []
     for parameter, spelling in zip(function.parameters, function.signature, strict=True):
@@ -84,10 +95,19 @@ def _launch(entry: Callable[..., None], function: Function, addresses: dict[Buff
             element = spelling.removeprefix("tensordesc<").partition("[")[0]
             arguments.append(_descriptor(_pointer(addresses[parameter.buffer], f"*{element}"), parameter))
     interpreter.interpreter_builder.set_grid_dim(function.programs, 1, 1)
-    for program in range(function.programs):
+
+    def run_program(program: int, pause: Callable[[], None] | None = None) -> None:
+        if pauses is not None and pause:
+            pauses[threading.get_ident()] = pause
         interpreter.interpreter_builder.set_grid_idx(program, 0, 0)
         with contextlib.suppress(_Exit):
             entry(*arguments)
+
+    if pauses is not None:
+        take_turns(function.programs, run_program)
+    else:
+        for program in range(function.programs):
+            run_program(program)
 
 
 def _pointer(address: int, spelling: str) -> Any:
@@ -175,7 +195,7 @@ def _dot(lhs: Any, rhs: Any, acc: Any, *_: object) -> Any:
     return interpreter.TensorHandle(np.einsum("...mk,...kn->...mn", x, y) + acc.data, acc.dtype.scalar)
 
 
-def _patch_builder(scope: Any, memory: Sequence[Array]) -> None:
+def _patch_builder(scope: Any, memory: Sequence[Array], pause: Callable[[], object]) -> None:
     builder = interpreter.interpreter_builder
     regions = sorted((array.ctypes.data, array.ctypes.data + array.size) for array in memory)
 
@@ -191,6 +211,7 @@ def _patch_builder(scope: Any, memory: Sequence[Array]) -> None:
         return call
 
     def atomic(kind: Any, pointers: Any, value: Any, mask: Any, *order: Any) -> Any:
+        pause()
         if value.dtype.scalar.primitive_bitwidth != 16:
             return wide_atomic(kind, pointers, value, mask, *order)
         old = np.zeros(pointers.data.shape, _numbers(value).dtype)

@@ -1,14 +1,16 @@
 """Walking a kernel's ops."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from tilax.backends.interpreter import tiles, windows
-from tilax.errors import BoundsError, InternalError, KernelError
+from tilax.backends.interpreter.cores import Waits
+from tilax.errors import DEADLOCK_SUMMARY, BoundsError, InternalError, KernelError
 from tilax.ir import Block, Buffer, Kernel, Op, Order, Value, broadcast_shapes, dtypes, numerics, ops, to_text, traverse
 from tilax.ir.numerics import Array
 from tilax.ir.verifier import refuse_assembly
+from tilax.runtime.turns import take_turns
 
 
 def interpret(kernel: Kernel, inputs: Sequence[Array], *, reverse_parallel: bool = False) -> list[Array]:
@@ -25,8 +27,28 @@ def interpret(kernel: Kernel, inputs: Sequence[Array], *, reverse_parallel: bool
         memory[buffer] = array
     memory |= {buffer: poison(buffer) for buffer in kernel.outputs if buffer not in memory}
     with np.errstate(all="ignore"):
-        _Machine(memory, reverse_parallel).run(kernel.body)
+        if kernel.team:
+            _run_team(kernel.body, kernel.team, memory)
+        else:
+            _Machine(memory, reverse_parallel).run(kernel.body)
     return [memory[buffer] for buffer in kernel.outputs]
+
+
+def _run_team(body: Block, team: ops.Team, memory: dict[Buffer, Array]) -> None:
+    waits = Waits(team)
+
+    def member(rank: int, pause: Callable[[], None]) -> None:
+        machine = _Machine(memory | {team.rank: np.array(rank, dtypes.INT32)}, False)
+        machine.block_until = lambda op, count, needed: waits.wait(rank, op, count, needed, pause)
+        try:
+            machine.run(body)
+        except KernelError as error:
+            if not str(error).startswith(DEADLOCK_SUMMARY):
+                error.args = (f"{error}\nThis happened on {team.name(rank)}.",)
+            raise
+        waits.running -= 1
+
+    take_turns(team.members, member)
 
 
 def poison(buffer: Buffer) -> Array:
@@ -36,6 +58,8 @@ def poison(buffer: Buffer) -> Array:
 
 
 class _Machine:
+    block_until: Callable[[ops.Wait, Array, int], None]  # For a member of a team.
+
     def __init__(self, memory: dict[Buffer, Array], reverse_parallel: bool) -> None:
         self.memory = memory
         self.values: dict[Value, Array] = {}  # Never changed in place, so they may be views of each other.
@@ -87,6 +111,11 @@ class _Machine:
                 self.memory[buffer] = np.zeros(buffer.shape, buffer.dtype) if op.zeroed else poison(buffer)
             case ops.Atomic():
                 self.atomic(op)
+            case ops.Signal():
+                self.count(op)[...] += self.values[op.amount]
+            case ops.Wait():
+                self.block_until(op, self.count(op), int(self.values[op.needed]))
+                self.count(op)[...] -= self.values[op.taken]
             case ops.Assert():
                 self.check(op)
             case ops.HostCall():
@@ -123,6 +152,10 @@ class _Machine:
                 product = tiles.dot(values[op.lhs], values[op.rhs], op.result.dtype)
                 return product if op.acc is None else values[op.acc] + product
         raise InternalError("the interpreter has no rule for this op")
+
+    def count(self, op: ops.Signal | ops.Wait) -> Array:
+        (offset,) = windows.locate(op.buffer.shape, op.window, self.values)[1]
+        return self.memory[op.buffer].reshape(-1)[offset : offset + 1]
 
     def atomic(self, op: ops.Atomic) -> None:
         active, offsets = windows.locate(op.buffer.shape, op.window, self.values)

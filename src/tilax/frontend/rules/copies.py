@@ -1,15 +1,18 @@
-"""Copies and semaphores on one core. A copy happens at once, so a wait that would block could never end."""
+"""Copies and semaphores. A copy happens at once, so a core that has no one to wait for must never block."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 
 from tilax.frontend.converter import EVERY_KIND, Converter, Equation, Item, rule
 from tilax.frontend.rules.refs import add_into
+from tilax.frontend.team import Reach
 from tilax.frontend.views import View, storage_type, transformed
 from tilax.ir import Affine, Value, Window, dtypes, lanes, ops
+from tilax.language.peers import Peer
 
 _PIECE_SIZE = 4096  # Elements. A copy whose size is traced moves pieces of about this many, as far as it needs.
 
@@ -20,9 +23,30 @@ def views_and_values(cx: Converter, eq: Equation, leaves: Sequence[Item]) -> tup
     return [transformed(cx, ref, steps) for ref, steps in zip(refs, transforms, strict=True)], values
 
 
+def _on_peer(cx: Converter, view: View, peer: Peer | None) -> View:
+    if peer is None:
+        return view
+    for index, (what, size) in zip(peer.indices, peer.limits, strict=True):
+        inside = cx.active(Window((), (), (cx.affine(index), size - 1 - cx.affine(index))))
+        cause = ("It is ", index, f", and only 0 to {size - 1} exist.")
+        cx.emit(
+            ops.Assert(inside, None, f"The {what} is out of range.", cause, f"Wrap it around, as in (i + 1) % {size}.")
+        )
+    buffer = view.memory.buffer
+    if not buffer.size or (peer.device is None and (peer.core is None or not cx.talks)):
+        return view
+    cx.emit(Reach(alias := replace(buffer), buffer, peer.device, peer.core))
+    return view.moved_to(alias)
+
+
+def _if_active(cx: Converter, op: ops.Signal | ops.Wait) -> None:
+    cx.branch(cx.active(op.window), lambda: cx.emit(replace(op, window=Window((), op.window.index))))
+
+
 @rule("tilax_copy", kinds=EVERY_KIND, compact=True)
 def _copy(cx: Converter, eq: Equation, *leaves: Item) -> tuple[()]:
-    (source, destination), _ = views_and_values(cx, eq, leaves)
+    (source, destination), (_, peer) = views_and_values(cx, eq, leaves)
+    destination = _on_peer(cx, destination, peer)
     sizes = _common_sizes(cx, source, destination)
     if any(size.is_constant and size.constant <= 0 for size in sizes):
         return ()
@@ -82,9 +106,12 @@ def _bytes(cx: Converter, view: View) -> Value:
 
 @rule("tilax_semaphore_signal tilax_copy_signal", kinds=EVERY_KIND, compact=True)
 def _signal(cx: Converter, eq: Equation, *leaves: Item) -> tuple[()]:
-    (semaphore, *counted), amount = views_and_values(cx, eq, leaves)
-    buffer, place = semaphore.locate(cx, semaphore.whole())
-    cx.store(buffer, place, cx.apply("add", cx.load(buffer, place), _bytes(cx, *counted) if counted else amount))
+    (semaphore, *counted), (amount, peer) = views_and_values(cx, eq, leaves)
+    buffer, place = _on_peer(cx, semaphore, peer).locate(cx, semaphore.whole())
+    if cx.talks:
+        _if_active(cx, ops.Signal(buffer, place, _bytes(cx, *counted) if counted else amount))
+    else:
+        cx.store(buffer, place, cx.apply("add", cx.load(buffer, place), _bytes(cx, *counted) if counted else amount))
     return ()
 
 
@@ -93,6 +120,9 @@ def _wait(cx: Converter, eq: Equation, *leaves: Item) -> tuple[()]:
     (semaphore, *counted), amounts = views_and_values(cx, eq, leaves)
     needed, taken = (_bytes(cx, *counted),) * 2 if counted else amounts
     buffer, place = semaphore.locate(cx, semaphore.whole())
+    if cx.talks:
+        _if_active(cx, ops.Wait(buffer, place, needed, taken, f"{'bytes ' if counted else ''}on {semaphore.name}"))
+        return ()
     count = cx.load(buffer, place)
     cx.emit(
         ops.Assert(

@@ -37,12 +37,8 @@ def _assembly(cx: Converter, eq: Equation, *operands: Value) -> list[Value]:
 
 
 def _generator(cx: Converter) -> list[Buffer]:
-    """Scratch that lasts for the whole call. A kernel that seeds at each grid point gets it privatised."""
-    for name in _GENERATOR:
-        if name not in cx.lasting:
-            cx.lasting[name] = Buffer(name, (), dtypes.UINT32)
-            cx.outermost.append(ops.Allocate(cx.lasting[name], loc=cx.loc))
-    return [cx.lasting[name] for name in _GENERATOR]
+    """A kernel that seeds at each grid point gets these privatised."""
+    return [cx.lasting_scalar(name, dtypes.UINT32) for name in _GENERATOR]
 
 
 @rule("tilax_prng_seed")

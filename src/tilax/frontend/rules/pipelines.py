@@ -5,8 +5,6 @@ from dataclasses import replace
 from tilax.frontend.converter import EVERY_KIND, Closure, Converter, Equation, Item, rule
 from tilax.frontend.nest import Nest
 from tilax.frontend.rules.copies import views_and_values
-from tilax.frontend.views import Memory, View
-from tilax.ir import Buffer
 
 
 @rule("tilax_nested", kinds=EVERY_KIND, compact=True)
@@ -18,8 +16,10 @@ def _nested(cx: Converter, eq: Equation, *leaves: Item) -> tuple[()]:
         for operand, view, items in zip(program.operands, views, captured_by_maps, strict=True)
     )
     # An input in the memory of an output is staged as an aliased input of a call is.
-    outputs = {_buffer(view): n for n, view in enumerate(views[count:])}
-    aliases = tuple((n, outputs[_buffer(view)]) for n, view in enumerate(views[:count]) if _buffer(view) in outputs)
+    outputs = {view.memory.buffer: n for n, view in enumerate(views[count:])}
+    aliases = tuple(
+        (n, outputs[view.memory.buffer]) for n, view in enumerate(views[:count]) if view.memory.buffer in outputs
+    )
     program = replace(
         program,
         body=Closure(program.body, captured),
@@ -33,9 +33,3 @@ def _nested(cx: Converter, eq: Equation, *leaves: Item) -> tuple[()]:
     nest.emit()
     cx.point = outer
     return ()
-
-
-def _buffer(view: View) -> Buffer:
-    memory = list(view.chain())[-1]
-    assert isinstance(memory, Memory)
-    return memory.buffer

@@ -13,7 +13,7 @@ from tilax.frontend.values import Array, Bundle, parts
 from tilax.frontend.views import Indexed, Memory, View, transformed
 from tilax.ir import Affine, Value, Window, dtypes, ops
 from tilax.language.memory import holds_semaphores
-from tilax.language.scoped import Global
+from tilax.language.scoped import Barrier, Global
 
 
 def _unflatten(eq: Equation, leaves: Sequence[Item]) -> Any:
@@ -91,6 +91,9 @@ def add_into(cx: Converter, view: View, window: Window, value: Array) -> None:
 @rule("new_ref empty_ref", kinds=EVERY_KIND, compact=True)
 def _new_ref(cx: Converter, eq: Equation, value: Array | None = None) -> View:
     space = eq.output.memory_space
+    if isinstance(space, Barrier):
+        name = "the barrier semaphore" + ("" if space.tag is None else f" {space.tag!r}")
+        return Memory(name, (), dtypes.INT32, cx.lasting_scalar(name, dtypes.INT32))
     name = "a local semaphore" if holds_semaphores(space) else "a local Ref"
     ref = Memory.allocate(cx, name, eq.output.shape, eq.output.dtype, zeroed=value is None)
     if isinstance(space, Global) and ref.buffer.size:
@@ -112,5 +115,6 @@ def _free_ref(cx: Converter, eq: Equation, ref: View) -> tuple[()]:
 
 @rule("tilax_end_scope", kinds=EVERY_KIND)
 def _end_scope(cx: Converter, eq: Equation, semaphore: Memory) -> tuple[()]:
-    check_drained(cx, semaphore, cx.ops)
+    if not cx.talks:  # A team checks once all its members have finished.
+        check_drained(cx, semaphore, cx.ops)
     return ()
