@@ -14,12 +14,13 @@ import jax
 import jax.extend.core
 from jax._src import hardware_utils, pretty_printer, util, xla_bridge, xla_metadata_lib
 from jax._src.config import _check_vma, mutable_array_checks
-from jax._src.core import aval_method
+from jax._src.core import aval_method, extend_axis_env_nd
 from jax._src.effects import custom_derivatives_allowed_effects, remat_allowed_effects
 from jax._src.interpreters import mlir as _mlir
 from jax._src.random import prng
 from jax._src.state.types import ReadEffect, WriteEffect
 from jax.experimental.hijax import TransformedRef, control_flow_allowed_effects
+from jax.extend import source_info_util
 from jax.interpreters import mlir
 
 from tilax.errors import Location
@@ -43,9 +44,9 @@ def trace(
 ) -> ClosedJaxpr:
     """Trace `function` afresh, for one device, whatever surrounds the call."""
     # Without the last, JAX would not let a loop carry a Ref, or a jitted function take one twice.
-    with _check_vma(False), jax.disable_jit(False), mutable_array_checks(False):
+    with _check_vma(False), jax.disable_jit(False), mutable_array_checks(False), extend_axis_env_nd(axes):
         # A new lambda, because JAX caches traces by function.
-        return jax.make_jaxpr(lambda *args: function(*args), axis_env=axes or None)(*avals)
+        return jax.make_jaxpr(lambda *args: function(*args))(*avals)
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
@@ -56,6 +57,14 @@ def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
 def run_jaxpr(closed: ClosedJaxpr, constants: Sequence[Any], args: Sequence[Any]) -> list[Any]:
     """Evaluate a jaxpr with other constants than its own."""
     return jax.core.eval_jaxpr(closed.jaxpr, list(constants), *args)
+
+
+def bind_equation(eqn: Eqn, operands: Sequence[Any], **changes: Any) -> list[Any]:
+    """Apply an equation to other operands, as if at its own line. `changes` replace parameters."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
+        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params | changes))
+    return list(results) if eqn.primitive.multiple_results else [results]
 
 
 def allow_effect(effect: type) -> None:

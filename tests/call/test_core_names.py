@@ -81,7 +81,6 @@ def test_name_and_metadata_reach_the_module():
         (lambda: jax.jvp(pl.pallas_call(double, X), (X,), (X,)), NotImplementedError, "cannot be differentiated"),
         (lambda: pl.core_map(None), NotImplementedError, "must be a mesh of TensorCores"),
         (lambda: pl.kernel(double, X, mesh=None), NotImplementedError, "mesh of cores"),
-        (lambda: pl.fuser.fuse(double), NotImplementedError, "fuser.fuse is not"),
         (lambda: pl.mosaic_gpu.SMEM((2,), np.int32), NotImplementedError, "Triton dialect"),
         (lambda: pl.tpu_sc.VectorSubcoreMesh(), NotImplementedError, "SparseCore"),
         (

@@ -13,7 +13,7 @@ from tilax.call.tracing import Request, function_name
 from tilax.errors import ArgumentTypeError, SpecError, UnsupportedError
 from tilax.language.control import when
 from tilax.language.cores import TensorCoreMesh
-from tilax.language.memory import TpuMemorySpace, holds_semaphores
+from tilax.language.memory import MemoryRef, TpuMemorySpace, holds_semaphores
 from tilax.language.params import CostEstimate
 from tilax.language.program import Cores
 from tilax.language.specs import BlockSpec, GridSpec
@@ -126,5 +126,6 @@ def _side_by_side(body: Any, meshes: Sequence[TensorCoreMesh]) -> Callable[..., 
 
 
 def _space(operand: Any) -> Hashable:
-    given = memory_space_of(operand) if _jax.is_ref(operand) else getattr(operand, "memory_space", None)
+    given = memory_space_of(operand) if _jax.is_ref(operand) else None
+    given = operand.memory_space if isinstance(operand, MemoryRef) else given
     return given if holds_semaphores(given) else TpuMemorySpace.HBM
