@@ -14,7 +14,7 @@ import numpy as np
 from tilax import _jax
 from tilax.call.arguments import check_static, match_specs, parse_aliases, parse_dims
 from tilax.errors import ArgumentTypeError, BoundsError, Location, SpecError, TilaxError
-from tilax.frontend.staging import written_operands
+from tilax.frontend.staging import Use
 from tilax.language.debug import enable_debug_checks, enable_poison_buffers
 from tilax.language.grid import DynamicSize, current_grid
 from tilax.language.memory import ANY, MemoryRef, TpuMemorySpace, array_type, holds_semaphores, ref_type, scratch_type
@@ -103,7 +103,7 @@ def trace_program(request: Request, args: tuple[Any, ...]) -> tuple[Program, lis
     program = _pass_captured(program, tracer) if captured else program
     # Cores share their inputs, so what one writes there the others must see.
     candidates = [*range(count if request.cores else 0), *(count + n for n, x in enumerate(captured) if _jax.is_ref(x))]
-    updated = sorted(written_operands(program).intersection(candidates))
+    updated = sorted(Use.of(program).written.intersection(candidates))
     return _update_in_place(program, updated, tracer) if updated else program, captured, updated
 
 

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilax.frontend.converter import Converter, GridPoint
+from tilax.frontend.fused import open_fused
 from tilax.frontend.nest import Nest
 from tilax.frontend.scratch import fresh_semaphores, scope_semaphores, with_globals
 from tilax.frontend.team import Member, needs_team
 from tilax.frontend.views import Clipped, Memory, View, storage_type, writable_type
 from tilax.ir import Affine, Block, Buffer, Kernel, Order, Value, dtypes, verify
-from tilax.language.program import Batch, Program
+from tilax.language.program import Batch, Fused, Program
 
 
 def build_kernel(program: Program) -> Kernel:
@@ -47,6 +48,10 @@ def _arrays(program: Program) -> list[Memory]:
 def _emit_batches(
     cx: Converter, program: Program, batches: Sequence[Batch], arrays: Sequence[View], member: Member | None
 ) -> None:
+    if not batches and isinstance(program, Fused):
+        inner, views = open_fused(program, arrays)
+        _emit_batches(cx, inner, inner.batches, views, member)
+        return
     if not batches:
         _emit_grid(cx, program, arrays, member)
         return
@@ -76,4 +81,4 @@ def _emit_grid(cx: Converter, program: Program, arrays: Sequence[View], member: 
     body = cx.block((), nest.emit)
     cx.ops += (body if cx.talks else scope_semaphores(body, program, nest.scratch)).ops
     if member:
-        member.finish(body, [array.memory.buffer for array in arrays])
+        member.finish(body, [array.buffer_below for array in arrays])

@@ -30,7 +30,8 @@ class Nest:
         self.cx, self.program, self.arrays, self.sizes = cx, program, arrays, sizes
         self.starts = list(map(cx.affine, starts)) or [Affine()] * len(sizes)
         outer = {name: x for name, x in zip(cx.point.names, cx.point.ids, strict=True) if name is not None}
-        self.plan = plan_staging(program, tuple(outer), cx.talks)
+        write_only = [n for n, array in enumerate(arrays) if array.root.is_write_only]
+        self.plan = plan_staging(program, tuple(outer), cx.talks, write_only)
         self.staged: dict[int, Memory] = {}
         self.last_index: dict[int, Buffer] = {}
         self.scratch: list[View] = []

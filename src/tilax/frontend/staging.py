@@ -2,14 +2,14 @@
 
 A block is normally a window on its operand. It is staged in scratch, and filled whenever its index changes, if
 
-- it overhangs the array, and is both written and read;
+- it overhangs the array or has consumers fused into it, and is both written and read;
 - it is an aliased input that may be read after a write to its output; or
 - it is an unaliased input that is written.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 
 from tilax.frontend.blocks import overhangs
@@ -38,13 +38,8 @@ class Plan:
     shares: dict[int, int]  # Aliased inputs that use the staged block of their output.
 
 
-def written_operands(program: Program) -> set[int]:
-    cores = [name for name, _ in program.cores.meshes] if program.cores else []
-    return _Use(program, (*cores, *program.outer_axes), talks=False).written
-
-
-def plan_staging(program: Program, outer_axes: tuple[Hashable, ...], talks: bool) -> Plan:
-    use = _Use(program, outer_axes, talks)
+def plan_staging(program: Program, outer_axes: tuple[Hashable, ...], talks: bool, write_only: Collection[int]) -> Plan:
+    use = Use(program, outer_axes, talks)
     stages: dict[int, Stage] = {}
     shares: dict[int, int] = {}
     aliased = {i: len(program.inputs) + o for i, o in program.aliases}
@@ -77,13 +72,18 @@ def plan_staging(program: Program, outer_axes: tuple[Hashable, ...], talks: bool
             continue  # Programs that run at once must meet in the array itself.
         # An input that is one memory with this output must see its writes at once, so they share a block or have none.
         names = {n} if partner is None or use.is_snapshot(partner) else {n, partner}
-        if overhangs(operand) and names & use.read and names & use.written and (is_alike or len(names) == 1):
+        if (
+            (overhangs(operand) or n in write_only)
+            and names & use.read
+            and names & use.written
+            and (is_alike or len(names) == 1)
+        ):
             stage(n, writes_back=True, writes_through=not is_alike)
             shares.update(dict.fromkeys(names - {n}, n))
     return Plan(stages, shares)
 
 
-class _Use:
+class Use:
     """How a program uses its operands, found by converting it with a buffer of its own for each Ref."""
 
     def __init__(self, program: Program, outer_axes: tuple[Hashable, ...], talks: bool) -> None:
@@ -106,6 +106,16 @@ class _Use:
         self.written = {n for n, ref in enumerate(self.refs) if ref.buffer in stored}
         self.read = {n for n, ref in enumerate(self.refs) if ref.buffer in loaded or n < program.num_prefetch}
 
+    @staticmethod
+    def of(program: Program) -> Use:
+        cores = [name for name, _ in program.cores.meshes] if program.cores else []
+        return Use(program, (*cores, *program.outer_axes), talks=False)
+
+    def visits_once(self, n: int) -> bool:
+        """Whether the steps that see a block of an operand surely follow each other, and no other block overlaps it."""
+        depth, moves = self.lifetime(n)
+        return not moves and self._follows(n, range(depth))
+
     def is_snapshot(self, n: int) -> bool:
         """Whether an aliased input reads as it was when its block index last changed."""
         is_triton = isinstance(self.program.compiler_params, TritonCompilerParams)
@@ -123,11 +133,13 @@ class _Use:
 
     def has_own_blocks(self, n: int) -> bool:
         """Whether programs that differ along a parallel axis surely see different parts of an operand."""
+        return self._follows(n, [k for k, axis in enumerate(self.program.grid) if axis.parallel])
+
+    def _follows(self, n: int, axes: Iterable[int]) -> bool:
         operand = self.program.operands[n]
         entries = zip(operand.dims, self._index_map(operand).yields, strict=True)
         followed = {self._without_offset(entry) for dim, entry in entries if isinstance(dim, Blocked | Squeezed)}
-        axes = zip(self.program.grid, self.cx.point.ids, strict=False)
-        return all(position in followed for axis, position in axes if axis.parallel and axis.size != 1)
+        return all(self.cx.point.ids[k] in followed for k in axes if self.program.grid[k].size != 1)
 
     def lifetime(self, n: int) -> tuple[int, bool]:
         """The depth of the innermost loop whose every pass has a new block, and whether the block moves further in."""

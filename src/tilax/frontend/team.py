@@ -75,7 +75,7 @@ class Member:
             found[name], first = self.cx.apply("sub", self.core, first), first + count
         return found
 
-    def finish(self, body: Block, operands: Sequence[Buffer]) -> None:
+    def finish(self, body: Block, operands: Sequence[Buffer | None]) -> None:
         """After `body`, wait for the others, and check that no signal of theirs is left over."""
         cx = self.cx
         if not cx.talks:

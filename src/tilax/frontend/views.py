@@ -10,7 +10,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import ml_dtypes
@@ -50,6 +50,7 @@ class View:
     name: str
     shape: Shape
     dtype: DType
+    is_write_only: ClassVar[bool] = False
 
     def locate(self, cx: Converter, window: Window) -> tuple[Buffer, Window]:
         """Where in memory `window` lies. This emits its bounds checks."""
@@ -74,10 +75,13 @@ class View:
         yield self
 
     @property
-    def memory(self) -> Memory:
-        *_, last = self.chain()
-        assert isinstance(last, Memory)
-        return last
+    def root(self) -> View:
+        return list(self.chain())[-1]
+
+    @property
+    def buffer_below(self) -> Buffer | None:
+        """None for a view that computes its elements."""
+        return self.root.buffer if isinstance(self.root, Memory) else None
 
     def moved_to(self, buffer: Buffer) -> View:
         """The same view of another buffer."""
@@ -174,7 +178,7 @@ class Clipped(Step):
             offset, length = next(offsets) if kept else (Affine(), 1)
             index.append(start + offset)
             if not (start.is_constant and size.is_constant and 0 <= start.constant <= size.constant - length):
-                guards += _bounds(index[-1], size, window.shape)
+                guards += bounds(index[-1], size, window.shape)
         return replace(window, index=tuple(index), guards=tuple(guards))
 
 
@@ -230,7 +234,7 @@ class Indexed(Step):
     ) -> list[Affine]:
         """Assert that `position` is on `axis` of the parent, and return guards that say the same."""
         size = self.parent.shape[axis]
-        guards = _bounds(position, size, window.shape)
+        guards = bounds(position, size, window.shape)
         if not guards:
             return []
         shown: ops.Text
@@ -456,7 +460,7 @@ def _least(expression: Affine, shape: Shape) -> Affine:
     return expression.without_lanes() + sum(min(0, n * (shape[axis] - 1)) for axis, n in expression.lanes.items())
 
 
-def _bounds(position: Affine, size: Affine | int, shape: Shape) -> list[Affine]:
+def bounds(position: Affine, size: Affine | int, shape: Shape) -> list[Affine]:
     """Guards that keep `position` below `size`, without those that plainly hold."""
     return [guard for guard in (position, size - 1 - position) if guard.values or _least(guard, shape).constant < 0]
 
@@ -477,7 +481,7 @@ def _from_end(cx: Converter, index: Value | int, size: int) -> Affine:
 def _look_up(cx: Converter, array: Value, window: Window) -> Value:
     """The elements of a compact `array` that `window` selects, in the least shape that holds them."""
     index = tuple(i if n > 1 else Affine() for i, n in zip(window.index, array.shape, strict=True))
-    guards = tuple(g for i, n in zip(index, array.shape, strict=True) for g in _bounds(i, n, window.shape))
+    guards = tuple(g for i, n in zip(index, array.shape, strict=True) for g in bounds(i, n, window.shape))
     shape = broadcast_shapes(*(extent(i, window.shape) for i in index))
     if not guards and shape == array.shape and index == Window.whole(shape).index:
         return array
@@ -500,12 +504,12 @@ def _divide(cx: Converter, expression: Affine, divisor: int, shape: Shape) -> tu
     whole, constant = divmod(expression.constant, divisor)
     quotient = Affine.sum(((atom, n // divisor) for atom, n in expression.terms if n % divisor == 0), whole)
     rest = Affine.sum(((atom, n) for atom, n in expression.terms if n % divisor), constant)
-    if not _bounds(rest, divisor, shape):
+    if not bounds(rest, divisor, shape):
         return quotient, rest
     # If everything but the lanes is a multiple of `grain`, and the lanes stay within one grain, they never carry.
     varying = Affine(tuple(term for term in rest.terms if isinstance(term[0], Lane)))
     grain = math.gcd(divisor, rest.constant, *(n for atom, n in rest.terms if isinstance(atom, Value)))
-    spread = Affine() if _bounds(varying, grain, shape) else varying
+    spread = Affine() if bounds(varying, grain, shape) else varying
     dividend = cx.index(rest - spread, extent(rest - spread, shape))
     truncated = cx.apply("div", dividend, divisor)
     is_short = cx.apply("lt", cx.apply("rem", dividend, divisor), 0)

@@ -1,7 +1,7 @@
 """A traced call: what `call/` builds and transforms, and `frontend/` turns into IR."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tilax import _jax
@@ -109,3 +109,14 @@ class Program:
 
     def __repr__(self) -> str:
         return f"{self.name}, grid={tuple(axis.size for axis in self.grid)}, {self.body}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fused(Program):
+    """A call that also computes what surrounds another. It has no grid, and `body` only tells the other's effects."""
+
+    # From `inputs` to `outputs`, through the other call. An output reshaped there keeps the kernel's shape here.
+    graph: _jax.ClosedJaxpr = field(kw_only=True)
+
+    def __repr__(self) -> str:
+        return f"fused {self.graph}"

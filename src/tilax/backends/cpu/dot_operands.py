@@ -15,6 +15,8 @@ from tilax.backends.cpu.scope import Scope
 from tilax.backends.cpu.statements import Extent, Region, Transpose, bounded
 from tilax.ir import Affine, Buffer, DType, Lane, Value, dtypes, lane, ops
 
+_CONFLICTING_BYTES = 2048  # Columns that lie a multiple of this apart fall in the same few sets of a cache.
+
 
 @dataclass(frozen=True)
 class Matrix:
@@ -68,10 +70,14 @@ class Matrix:
         return self.rows.size
 
 
-def left_operand(scope: Scope, matrix: Matrix, format: DotFormat) -> Region:
+def left_operand(scope: Scope, matrix: Matrix, format: DotFormat, reused: bool) -> Region:
     """Elements are broadcast one word at a time, so any layout serves that keeps a word together."""
     if format.group == 1 and (region := matrix.in_memory(scope, format.element)):
-        return region
+        is_strided = region.stride(0) == 1 and region.stride(1) * format.element.itemsize % _CONFLICTING_BYTES == 0
+        if not (is_strided and reused and matrix.rows.limit is None):
+            return region
+        copy = _stored(scope, matrix.transpose(), format)
+        return Region(copy.buffer, copy.index[::-1])
     return _rows_of_words(scope, matrix, format)
 
 
@@ -98,11 +104,15 @@ def right_operand(scope: Scope, matrix: Matrix, format: DotFormat, panel: int, r
 
 def _rows_of_words(scope: Scope, matrix: Matrix, format: DotFormat) -> Region:
     """Find or store `matrix` in row-major order, each row padded with zeros to whole words."""
+    region = matrix.in_memory(scope, format.element)
+    if region and region.stride(1) == 1 and not matrix.columns.size % format.group:
+        return region
+    return _stored(scope, matrix, format)
+
+
+def _stored(scope: Scope, matrix: Matrix, format: DotFormat) -> Region:
     rows, length = matrix.rows.size, matrix.columns.size
     padding = -length % format.group
-    region = matrix.in_memory(scope, format.element)
-    if region and region.stride(1) == 1 and not padding:
-        return region
     buffer = scope.temporary((rows, length + padding), format.element)
     nest = scope.expander((rows, length))
     nest.store(buffer, nest.target(nest.here), matrix.element(nest, nest.here[0], nest.here[1], format.element))

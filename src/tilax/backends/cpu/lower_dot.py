@@ -83,7 +83,9 @@ def _multiply(scope: Scope, op: ops.Dot, format: DotFormat, out: Buffer, batch: 
     def block(column: Affine, width: Extent, accumulate: bool, k: Affine, length: int) -> None:
         rhs = Matrix(op.rhs, batch, (k, column), Extent(length), width)
         packed = right_operand(scope, rhs, format, tile[1], reused)
-        lhs = left_operand(scope, Matrix(op.lhs, batch, (Affine(), k), rows, Extent(length)), format)
+        lhs = left_operand(
+            scope, Matrix(op.lhs, batch, (Affine(), k), rows, Extent(length)), format, width.size > tile[1]
+        )
         target = Region(out, (*batch, lane(0), lane(1) + column))
         words = -(-length // format.group)
         edge = (

@@ -32,8 +32,8 @@ def _on_peer(cx: Converter, view: View, peer: Peer | None) -> View:
         cx.emit(
             ops.Assert(inside, None, f"The {what} is out of range.", cause, f"Wrap it around, as in (i + 1) % {size}.")
         )
-    buffer = view.memory.buffer
-    if not buffer.size or (peer.device is None and (peer.core is None or not cx.talks)):
+    buffer = view.buffer_below
+    if not (buffer and buffer.size) or (peer.device is None and (peer.core is None or not cx.talks)):
         return view
     cx.emit(Reach(alias := replace(buffer), buffer, peer.device, peer.core))
     return view.moved_to(alias)

@@ -16,9 +16,9 @@ def _nested(cx: Converter, eq: Equation, *leaves: Item) -> tuple[()]:
         for operand, view, items in zip(program.operands, views, captured_by_maps, strict=True)
     )
     # An input in the memory of an output is staged as an aliased input of a call is.
-    outputs = {view.memory.buffer: n for n, view in enumerate(views[count:])}
+    outputs = {view.buffer_below: n for n, view in enumerate(views[count:]) if view.buffer_below}
     aliases = tuple(
-        (n, outputs[view.memory.buffer]) for n, view in enumerate(views[:count]) if view.memory.buffer in outputs
+        (n, outputs[view.buffer_below]) for n, view in enumerate(views[:count]) if view.buffer_below in outputs
     )
     program = replace(
         program,

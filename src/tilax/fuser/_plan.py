@@ -1,0 +1,185 @@
+"""Choosing the equations around one call that move into its kernel."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tilax import _jax
+from tilax.frontend.converter import RULES
+from tilax.frontend.fused import RESHAPES
+from tilax.frontend.staging import Use
+from tilax.frontend.team import needs_team
+from tilax.fuser._cost import reads_per_element, repeating_pays
+from tilax.fuser._graph import variables
+from tilax.language.elementwise import is_elementwise
+from tilax.language.program import Program
+
+_VIEWS = ("broadcast_in_dim", "transpose", "slice", "dynamic_slice", "rev", "iota", *RESHAPES)
+_LONGEST_CHAIN = 100
+_LARGEST_STAGED_BLOCK = 2**20
+
+
+@dataclass
+class Plan:
+    producers: set[_jax.Eqn] = field(default_factory=set)  # With those that only the consumers use.
+    consumers: set[_jax.Eqn] = field(default_factory=set)
+    # For each reshaped result of a consumer, the kernel's result whose shape it is stored in.
+    stored_like: dict[Any, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def plan_fusion(eqns: Sequence[_jax.Eqn], call: _jax.Eqn, results: Sequence[Any], later: set[_jax.Eqn]) -> Plan:
+    """`eqns` are in order and give `results`. Those in `later` cannot run before the call."""
+    program: Program = call.params["program"]
+    if needs_team(program):
+        return Plan(notes=["nothing is fused, as it runs on several cores or devices"])
+    planner = _Planner(eqns, call, results, later)
+    for position, result in enumerate(call.outvars):
+        planner.take_consumers(len(program.inputs) + position, result)
+    for position, operand in enumerate(call.invars[program.num_scalars :]):
+        planner.take_producers(position, operand)
+    return planner.plan
+
+
+class _Planner:
+    def __init__(self, eqns: Sequence[_jax.Eqn], call: _jax.Eqn, results: Sequence[Any], later: set[_jax.Eqn]) -> None:
+        self.eqns, self.call, self.plan = eqns, call, Plan()
+        self.program: Program = call.params["program"]
+        self.use, self.reads = Use.of(self.program), reads_per_element(self.program)
+        self.position = {eqn: n for n, eqn in enumerate(eqns)}
+        self.definitions = {var: eqn for eqn in eqns for var in eqn.outvars}
+        self.not_ready = {var for eqn in (call, *later) for var in eqn.outvars}
+        self.users: dict[Any, list[_jax.Eqn | None]] = defaultdict(list)
+        for user, atoms in (*((eqn, eqn.invars) for eqn in eqns), (None, results)):
+            for var in variables(atoms):
+                self.users[var].append(user)
+
+    def take_producers(self, n: int, operand: Any) -> None:
+        program, name = self.program, self.program.inputs[n].name
+        chain = self._chain([operand], {self.call}, name)
+        if not any(map(is_elementwise, chain)) and all(eqn.primitive.name in RESHAPES[:3] for eqn in chain):
+            return  # XLA reshapes for nothing.
+        reads = self.reads[program.num_scalars + n]
+        if n < program.num_prefetch or n in self.use.written or n in dict(program.aliases):
+            self._leave(chain, f"the kernel prefetches or writes {name}")
+        elif not repeating_pays(chain, operand.aval, reads):
+            self._leave(
+                chain, f"the kernel reads {name} {reads:.3g} times, and recomputing would cost more than it saves"
+            )
+        else:
+            self.plan.producers.update(chain)
+            self.plan.notes.append(f"fused into the loads of {name}: {_names(chain)}")
+
+    def _chain(self, operands: Sequence[Any], users: set[_jax.Eqn], name: str) -> list[_jax.Eqn]:
+        """The equations behind `operands` whose results would otherwise be arrays that only `users` read."""
+        taken, pending = set[_jax.Eqn](), {self.definitions[x] for x in variables(operands) if x in self.definitions}
+        while pending and len(taken) < _LONGEST_CHAIN:
+            pending.remove(eqn := max(pending, key=self.position.__getitem__))
+            if not eqn.outvars or eqn.outvars[0] in self.not_ready or not getattr(eqn.outvars[0].aval, "shape", ()):
+                continue
+            if not self._can_fuse(eqn) or not (is_elementwise(eqn) or _is_quick_view(eqn)):
+                self._leave([eqn], f"it cannot be computed for a block of {name}")
+            elif is_elementwise(eqn) and not (users | taken).issuperset(self.users[eqn.outvars[0]]):
+                self._leave([eqn], "its result is needed elsewhere too")
+            else:
+                taken.add(eqn)
+                # What is broadcast is small, and is better computed once.
+                sources = (x for x in variables(eqn.invars) if x.aval.size >= eqn.outvars[0].aval.size)
+                pending.update(self.definitions[x] for x in sources if x in self.definitions)
+        return sorted(taken, key=self.position.__getitem__)
+
+    def take_consumers(self, n: int, result: Any) -> None:
+        name = self.program.operands[n].name
+        layouts: dict[Any, tuple[Any, ...]] = {result: ()}  # The moves that lead to each variable.
+        chain, refused = list[_jax.Eqn](), list[_jax.Eqn]()
+        for eqn in self.eqns[self.position[self.call] + 1 :]:
+            if any(x in layouts for x in variables(eqn.invars)):
+                layout = self._layout(eqn, layouts) if len(chain) < _LONGEST_CHAIN else None
+                (refused if layout is None else chain).append(eqn)
+                layouts.update({} if layout is None else {eqn.outvars[0]: layout})
+        self._leave(refused, f"it cannot be computed from a block of {name}")
+        # A move that nothing fused builds on would only cost a second output.
+        for eqn in reversed(chain.copy()):
+            if eqn.primitive.name in RESHAPES and set(chain).isdisjoint(self.users[eqn.outvars[0]]):
+                chain.remove(eqn)
+        if not chain:
+            return
+        if reason := self._why_not_consumed(n):
+            return self._leave(chain, reason)
+        made = [eqn.outvars[0] for eqn in chain]
+        large = [
+            x for eqn in chain for x in variables(eqn.invars) if x not in layouts and x.aval.size == result.aval.size
+        ]
+        self.plan.consumers.update(chain)
+        self.plan.producers.update(sides := self._chain(large, set(chain), name))
+        self.plan.stored_like.update({x: result for x in made if any(kind == "reshape" for kind, _ in layouts[x])})
+        moved = sorted([*sides, *chain], key=self.position.__getitem__)
+        self.plan.notes.append(f"fused into the stores of {name}: {_names(moved)}")
+        return None
+
+    def _layout(self, eqn: _jax.Eqn, layouts: dict[Any, tuple[Any, ...]]) -> tuple[Any, ...] | None:
+        """How the result of a consumer is laid out, or None if it cannot be one."""
+        operands = variables(eqn.invars)
+        if not self._can_fuse(eqn) or any(x in self.not_ready and x not in layouts for x in operands):
+            return None
+        (layout, *others), aval = {layouts[x] for x in operands if x in layouts}, eqn.outvars[0].aval
+        if others or any(x.aval.size != aval.size for x in operands if x in layouts):
+            return None
+        kinds = {kind for kind, _ in layout}
+        if eqn.primitive.name == "transpose" and "reshape" not in kinds:
+            # Rows that become columns would be stored an element at a time.
+            keeps_rows = eqn.params["permutation"][-1] == aval.ndim - 1
+            return (*layout, ("transpose", eqn.params["permutation"])) if keeps_rows else None
+        if eqn.primitive.name in RESHAPES and "transpose" not in kinds and _is_quick_view(eqn):
+            return (*layout, ("reshape", aval.shape))
+        return layout if is_elementwise(eqn) else None
+
+    def _why_not_consumed(self, n: int) -> str:
+        operand = self.program.operands[n]
+        if n in self.use.atomic or n - len(self.program.inputs) in dict(self.program.aliases).values():
+            return f"{operand.name} is aliased or updated atomically, so the kernel need not store all its final values"
+        if n in self.use.read and (np.prod(operand.block_shape) > _LARGEST_STAGED_BLOCK or not self.use.visits_once(n)):
+            return f"the kernel reads {operand.name} back, and its blocks are large or may be revisited"
+        return ""
+
+    def _can_fuse(self, eqn: _jax.Eqn) -> bool:
+        if (
+            not hasattr(eqn, "primitive")
+            or eqn.effects
+            or len(eqn.outvars) != 1
+            or _placement(eqn) != _placement(self.call)
+        ):
+            return False
+        types = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+        is_plain = all(
+            isinstance(getattr(x, "dtype", None), np.dtype) and x.dtype.kind != "c" and x.size for x in types
+        )
+        return is_plain and (eqn.primitive.name, "plain") in RULES
+
+    def _leave(self, eqns: Sequence[_jax.Eqn], reason: str) -> None:
+        if named := [eqn for eqn in eqns if hasattr(eqn, "primitive")]:
+            self.plan.notes.append(f"left outside, because {reason}: {_names(named)}")
+
+
+def _is_quick_view(eqn: _jax.Eqn) -> bool:
+    """Whether it only moves elements, and leaves rows in runs that vectors can follow."""
+    name, shape = eqn.primitive.name, eqn.outvars[0].aval.shape
+    if name == "reshape":
+        rows = [[n for n in each if n > 1][-1:] for each in (shape, eqn.invars[0].aval.shape)]
+        return eqn.params["dimensions"] is None and rows[0] == rows[1]
+    if name == "rev":
+        return len(shape) - 1 not in eqn.params["dimensions"]
+    return name in _VIEWS and (name != "slice" or (eqn.params["strides"] or [1])[-1] == 1)
+
+
+def _placement(eqn: _jax.Eqn) -> list[Any]:
+    marks = eqn.ctx.xla_metadata or {}
+    return [marks.get(key) for key in ("_xla_compute_type", "_xla_stream_annotation")]
+
+
+def _names(eqns: Sequence[_jax.Eqn]) -> str:
+    places = [_jax.equation_location(eqn, None) for eqn in eqns]
+    return ", ".join(eqn.primitive.name + (f" ({loc})" if loc else "") for eqn, loc in zip(eqns, places, strict=True))
