@@ -10,7 +10,7 @@ from tilax.backends.cpu.statements import Fold, Multiply, Nest, Region, Show, St
 from tilax.ir import Affine, Block, Buffer, Op, Value, lane, ops, traverse
 
 _STRIP_BYTES = 32 << 10
-_MOST_PASSED = 64  # Keeps the search linear.
+_MOST_PASSED = _MOST_JOINED = 64  # These keep the search linear.
 _LONGEST_NEST = 400
 
 
@@ -62,7 +62,7 @@ def _rows(statement: Op) -> int | None:
 def _take_group(todo: list[Op], rows: int) -> list[Op]:
     """Remove the last statement and those that can run with it row by row, where a row depends on no other row."""
     group, passed = _Run(todo.pop()), _Run()
-    while todo and len(passed.members) < _MOST_PASSED and not _is_fence(todo[-1]):
+    while todo and len(passed.members) < _MOST_PASSED and len(group.members) < _MOST_JOINED and not _is_fence(todo[-1]):
         statement = todo.pop()
         joins = _rows(statement) == rows and not passed.conflicts(statement)
         aligned = joins and all(_row_keys(a) & _row_keys(b) for a, b in group.conflicts(statement))
