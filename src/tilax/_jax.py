@@ -67,6 +67,20 @@ def bind_equation(eqn: Eqn, operands: Sequence[Any], **changes: Any) -> list[Any
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
+def shard_like(eqn: Eqn, function: Callable[..., tuple[Any, ...]]) -> Callable[..., Any]:
+    """A `shard_map` of `function`, with the mesh and specs of the one in `eqn`."""
+    params = eqn.params
+    axes = params["newly_manual_axes"] if "newly_manual_axes" in params else params["manual_axes"]
+    specs = {name: tuple(params[name]) for name in ("in_specs", "out_specs")}
+    return jax.shard_map(function, mesh=params["mesh"], axis_names=axes, check_vma=params["check_vma"], **specs)
+
+
+def states_shardings(eqn: Eqn) -> bool:
+    """Whether a `jit` was told how to shard an argument or a result."""
+    shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
+    return any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+
+
 def allow_effect(effect: type) -> None:
     """Let an unordered effect pass through control flow, custom derivatives, checkpoints and lowering."""
     for allowed in (

@@ -1,0 +1,158 @@
+"""`fuse`: tracing a function, fusing into its fusibles, and then into its other kernels."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.extend.core import jaxprs_in_params
+
+from tilax import _jax
+from tilax.call.primitive import call_p
+from tilax.errors import SpecError
+from tilax.fuser import _automatic
+from tilax.fuser._equations import needed, rebind, run, run_some
+from tilax.fuser._expand import Expansion, result_groups
+from tilax.fuser._graph import arguments, called_jaxpr, read, variables
+from tilax.fuser._marks import CUSTOM, FUSIBLE, Mark, find_mark, holds_fusible, is_call_of, is_marking, marking
+
+
+def fuse(
+    f: Callable[..., Any] | None = None,
+    *,
+    resolve_fusion_dtypes: bool = True,
+    debug: bool = False,
+    strict_mode: bool = True,
+    static_argnums: int | Sequence[int] | None = None,
+    static_argnames: str | Iterable[str] | None = None,
+) -> Any:
+    """`f`, with the ops around each of its kernels moved into that kernel. An op that cannot move stays outside.
+
+    `f` is traced as by `jax.jit`, which also defines the static arguments. `debug` prints the jaxpr, what was fused,
+    and why the rest was not. `resolve_fusion_dtypes` has no effect, because Tilax has no packed fusion dtypes.
+    """
+    if f is None:
+        statics: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": static_argnames}
+        return functools.partial(fuse, debug=debug, strict_mode=strict_mode, **statics)
+
+    @functools.wraps(f)
+    def fused(*args: Any, **kwargs: Any) -> Any:
+        # The arguments stay captured, so that a fusible which closes over one can be traced a second time.
+        with marking((FUSIBLE, CUSTOM)), jax.disable_jit(False):
+            closed, types = jax.make_jaxpr(lambda: f(*args, **kwargs), return_shape=True)()
+        if debug:
+            print(f"The jaxpr to fuse:\n{closed}\n")
+        jaxpr, _ = _jax.open_jaxpr(closed)
+        if not (any(map(holds_fusible, jaxpr.eqns)) or _automatic.has_kernel(closed)):
+            raise SpecError(
+                "`fuse` found no kernel to fuse into.",
+                _jax.function_location(f) or _jax.caller_location(),
+                cause="The function calls neither a fusible nor pallas_call.",
+                fix="Put the kernel's call inside the function, or use jax.jit.",
+            )
+        with marking(()), jax.disable_jit(False):
+            expanded = jax.make_jaxpr(lambda: _Fuser(debug, strict_mode).run(closed, []))()
+            lifted = jax.make_jaxpr(lambda *xs: _jax.run_jaxpr(expanded, xs, []))(*expanded.consts)
+            return jax.tree.structure(types).unflatten(_automatic.run_fused(lifted, expanded.consts, debug=debug))
+
+    jitted = jax.jit(fused, inline=True, static_argnums=static_argnums, static_argnames=static_argnames)
+
+    @functools.wraps(f)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (f if is_marking(FUSIBLE) else jitted)(*args, **kwargs)  # An inner `fuse` merges into the outer one.
+
+    return call
+
+
+@dataclass(frozen=True)
+class _Fuser:
+    debug: bool
+    strict: bool
+
+    def run(self, closed: Any, args: Sequence[Any]) -> list[Any]:
+        """Apply a jaxpr, with what surrounds each of its fusibles fused into it."""
+        avals = [var.aval for var in _jax.open_jaxpr(closed)[0].invars]
+        flat = jax.make_jaxpr(lambda *xs: run(closed, xs, _open_jit))(*avals)
+        jaxpr, _ = _jax.open_jaxpr(flat)
+        eqns = needed(jaxpr.eqns, jaxpr.outvars)
+        calls = [(eqn, mark) for eqn in eqns if (mark := find_mark(FUSIBLE, eqn))]
+        for eqn, mark in calls:
+            _check_groups(eqn, mark, eqns, jaxpr.outvars)
+        for eqn, mark in calls:
+            if (position := next((n for n, other in enumerate(eqns) if other is eqn), None)) is not None:
+                expansion = Expansion(eqns, jaxpr.outvars, position, mark, self.strict)
+                eqns = needed(expansion.equations(), jaxpr.outvars)
+                if self.debug:
+                    print(expansion.report())
+        values = arguments(flat, args)
+        run_some(eqns, values, self._apply)
+        return read(values, jaxpr.outvars)
+
+    def _apply(self, eqn: _jax.Eqn, operands: list[Any]) -> Sequence[Any]:
+        params = eqn.params
+        if is_call_of(FUSIBLE, eqn):
+            return run(params["jaxpr"], operands, rebind)
+        if not holds_fusible(eqn):
+            return rebind(eqn, operands)
+        if eqn.primitive.name == "shard_map":
+            return _jax.shard_like(eqn, lambda *xs: tuple(self.run(params["jaxpr"], xs)))(*operands)
+        return _jax.bind_equation(eqn, operands, **{name: self._inside(x) for name, x in params.items()})
+
+    def _inside(self, param: Any) -> Any:
+        """A parameter of a loop, branch or other call. If it is a jaxpr, it is fused on its own."""
+        if type(param) is tuple:
+            return tuple(map(self._inside, param))
+        if not hasattr(param, "eqns"):
+            return param
+        jaxpr, _ = _jax.open_jaxpr(param)
+        fused = jax.make_jaxpr(lambda *xs: self.run(param, xs))(*(var.aval for var in jaxpr.invars))
+        if any(isinstance(x, jax.core.Tracer) for x in fused.consts) or (fused.consts and jaxpr is param):
+            return param  # The equation has no operands for these constants.
+        return fused.jaxpr if jaxpr is param else fused
+
+
+def _open_jit(eqn: _jax.Eqn, operands: list[Any]) -> Sequence[Any]:
+    if eqn.primitive.name not in ("jit", "closed_call") or is_call_of(FUSIBLE, eqn) or find_mark(CUSTOM, eqn):
+        return _jax.bind_equation(eqn, operands)
+    if _is_sampler(eqn) or _jax.states_shardings(eqn):
+        return _jax.bind_equation(eqn, operands)
+    return run(called_jaxpr(eqn), operands, _open_jit)
+
+
+def _is_sampler(eqn: _jax.Eqn) -> bool:
+    """A function of `jax.random` stays whole, because a kernel might round its samples differently."""
+    takes_key = any(
+        jax.dtypes.issubdtype(x.aval.dtype, jax.dtypes.prng_key) for x in eqn.invars if hasattr(x.aval, "dtype")
+    )
+    source = _jax.open_jaxpr(called_jaxpr(eqn))[0].debug_info.func_src_info or ""
+    return takes_key and _jax.JAX_FOLDER in source
+
+
+def _check_groups(call: _jax.Eqn, mark: Mark, eqns: Sequence[_jax.Eqn], results: Sequence[Any]) -> None:
+    """Only another kernel may bring two groups together."""
+    groups = {var: {n} for n, group in enumerate(result_groups(call, mark)) for var in jax.tree.leaves(group)}
+    if mark.owner.prefix.num_leaves < 2:
+        return
+    joints: dict[Any, _jax.Eqn] = {}
+    for eqn in eqns:
+        if (
+            eqn.primitive is call_p
+            or holds_fusible(eqn)
+            or any(map(_automatic.has_kernel, jaxprs_in_params(eqn.params)))
+        ):
+            continue
+        operands = variables(eqn.invars)
+        sources = set[int]().union(*(groups.get(var, ()) for var in operands))
+        groups |= dict.fromkeys(eqn.outvars, sources)
+        if len(sources) > 1:
+            joints |= dict.fromkeys(eqn.outvars, next((joints[var] for var in operands if var in joints), eqn))
+    for var in variables(results):
+        if var in joints:
+            first, second, *_ = sorted(groups[var])
+            raise SpecError(
+                "Outputs must be disjoint in order to use separate output fusions.",
+                _jax.equation_location(joints[var], None),
+                cause=f"A result depends on groups {first} and {second} of the fusible's output_fusion_prefix.",
+                fix="Combine them outside `fuse`, or put them in one group.",
+            )

@@ -1,0 +1,163 @@
+"""Moving blocks through a whole jaxpr, backwards and forwards."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.extend.core import Literal
+
+from tilax import _jax
+from tilax.fuser._blocks import Block, full_shape, same_blocks, whole
+from tilax.fuser._custom import pull_custom, push_custom
+from tilax.fuser._equations import needed
+from tilax.fuser._graph import variables
+from tilax.fuser._marks import CUSTOM, find_mark, scalar_p, split_operands, write_p
+from tilax.fuser._positions import Point, Prefetch
+from tilax.fuser._pull_rules import Site, pull_rule
+from tilax.fuser._push_rules import push_rule
+from tilax.fuser._refusals import Misfit, NoRule
+from tilax.language.elementwise import is_elementwise
+
+Piece = tuple[Any, Block]  # A block of a variable or literal.
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Why a block is needed: for which result, and through which op that moved it."""
+
+    result: int
+    mover: _jax.Eqn | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    operands: Sequence[Piece]
+    results: Sequence[Piece]
+    compute: Callable[..., Any]
+
+
+class Pull:
+    """Which block of each input the given blocks of a jaxpr's results need, and how to compute them."""
+
+    def __init__(self, closed: _jax.ClosedJaxpr, outs: Sequence[Block], prefetch: Prefetch, *, strict: bool) -> None:
+        self.jaxpr, constants = _jax.open_jaxpr(closed)
+        self.outs, self.prefetch = outs, prefetch
+        self.constants = dict(zip(self.jaxpr.constvars, constants, strict=True))
+        self.eqns = needed(self.jaxpr.eqns, self.jaxpr.outvars)
+        self.scalars = _scalars(self.eqns)
+        self.wanted: dict[Any, dict[Block, Origin]] = {}
+        self.steps: list[Step] = []
+        for result, piece in enumerate(zip(self.jaxpr.outvars, outs, strict=True)):
+            self._want(piece, Origin(result))
+        for eqn in reversed(self.eqns):
+            self._pull(eqn)
+        if any(var.aval.shape and var in self.wanted for var in self.constants):
+            raise Misfit(None, "It captures an array.", "Pass it through get_fusion_values first.")
+        self.inputs = [self._only_block(var, strict) for var in self.jaxpr.invars]
+
+    def run(self, point: Point, blocks: Sequence[Any]) -> list[Any]:
+        given = self.constants | dict(zip(self.jaxpr.invars, blocks, strict=True))
+        made: dict[Piece, Any] = {}
+
+        def value(atom: Any, block: Block) -> Any:
+            return atom.val if isinstance(atom, Literal) else given[atom] if atom in given else made[atom, block]
+
+        for step in reversed(self.steps):
+            results = step.compute(point, *(value(*piece) for piece in step.operands))
+            made.update(zip(step.results, results if isinstance(results, list) else [results], strict=True))
+        return list(map(value, self.jaxpr.outvars, self.outs))
+
+    def _want(self, piece: Piece, origin: Origin) -> None:
+        atom, block = piece
+        if not isinstance(atom, Literal):
+            self.wanted.setdefault(atom, {}).setdefault(block, origin)
+
+    def _add(self, eqn: _jax.Eqn, step: Step, origin: Origin) -> None:
+        self.steps.append(step)
+        for piece in step.operands:
+            self._want(piece, origin if is_elementwise(eqn) else Origin(origin.result, eqn))
+
+    def _pull(self, eqn: _jax.Eqn) -> None:
+        wanted = [(n, *entry) for n, var in enumerate(eqn.outvars) for entry in self.wanted.get(var, {}).items()]
+        if not wanted and not eqn.effects:
+            return
+        if wanted and (mark := find_mark(CUSTOM, eqn)):
+            first, block, origin = wanted[0]
+            if len(eqn.outvars) > 1 and len({n for n, _, _ in wanted}) < len(wanted):
+                raise Misfit(eqn, "Two paths need different blocks of one of its results.")
+            shapes, known = [var.aval.shape for var in eqn.outvars], {n: block for n, block, _ in wanted}
+            together = [known.get(n, block if x == shapes[first] else whole(x)) for n, x in enumerate(shapes)]
+            for outs in [together] if len(shapes) > 1 else [[block] for _, block, _ in wanted]:
+                sources, compute = pull_custom(eqn, mark, outs, self.outs, self.prefetch)
+                operands = list(zip(split_operands(eqn, mark)[1], sources, strict=True))
+                self._add(eqn, Step(operands, list(zip(eqn.outvars, outs, strict=True)), compute), origin)
+            return
+        if (rule := pull_rule(eqn)) is None:
+            raise NoRule(eqn, "A block of its result cannot be computed from blocks of its operands.")
+        for result, block, origin in wanted:
+            pulled, compute = rule(Site(eqn, self.scalars), block, result)
+            self._add(
+                eqn, Step(list(zip(eqn.invars, pulled, strict=False)), [(eqn.outvars[result], block)], compute), origin
+            )
+
+    def _only_block(self, var: Any, strict: bool) -> tuple[Block, Origin] | None:
+        if var not in self.wanted:
+            return None
+        (block, origin), *others = self.wanted[var].items()
+        for other, path in others:
+            if not same_blocks(block, other, strict=strict):
+                movers = [eqn for eqn in (path.mover, origin.mover) if eqn]
+                cause = f"Two paths need different blocks of one input, of type {var.aval.str_short()}."
+                raise Misfit(min(movers, key=lambda eqn: eqn.primitive is write_p, default=None), cause)
+        return block, origin
+
+
+def push(
+    closed: _jax.ClosedJaxpr, ins: Sequence[Block | None], prefetch: Prefetch, *, strict: bool
+) -> list[Block | None]:
+    """The block of each result that these blocks of the inputs determine. None stands for a side input."""
+    jaxpr, _ = _jax.open_jaxpr(closed)
+    eqns = needed(jaxpr.eqns, jaxpr.outvars)
+    scalars, used = _scalars(eqns), {var for eqn in eqns for var in variables(eqn.invars)}
+    known = {var: block for var, block in zip(jaxpr.invars, ins, strict=True) if block is not None}
+
+    def blocks_of(atoms: Sequence[Any]) -> list[Block | None]:
+        return [None if isinstance(atom, Literal) else known.get(atom) for atom in atoms]
+
+    for eqn in eqns:
+        blocks, site = blocks_of(eqn.invars), Site(eqn, scalars)
+        if eqn.primitive is write_p and site.shape(1) != site.shape(0):
+            # Its blocks leave out the rest of the Ref, which only the alias preserves.
+            is_alone = eqn.invars[0] in jaxpr.invars and eqn.outvars[0] not in used
+            site.require(is_alone, "It writes a part of a Ref that the fusion also writes elsewhere, or reads later.")
+        if all(block is None for block in blocks):
+            continue
+        if mark := find_mark(CUSTOM, eqn):
+            known.update(zip(eqn.outvars, push_custom(eqn, mark, blocks, prefetch), strict=True))
+        elif rule := push_rule(eqn):
+            known.update(zip(eqn.outvars, rule(site, blocks), strict=True))
+        else:
+            raise NoRule(eqn, "A block of its operand does not determine a block of its result.")
+
+    outs = blocks_of(jaxpr.outvars)
+    complete = [whole(x.aval.shape) if block is None else block for x, block in zip(jaxpr.outvars, outs, strict=True)]
+    for given, pulled in zip(
+        ins, Pull(_without_captures(closed), complete, prefetch, strict=strict).inputs, strict=False
+    ):
+        if given is not None and pulled and not same_blocks(given, pulled[0], strict=strict):
+            cause = f"It needs a block {full_shape(pulled[0])} other than the block {full_shape(given)} that is given."
+            raise Misfit(pulled[1].mover, cause)
+    return outs
+
+
+def _scalars(eqns: Sequence[_jax.Eqn]) -> dict[Any, int]:
+    return {eqn.outvars[0]: eqn.params["position"] for eqn in eqns if eqn.primitive is scalar_p}
+
+
+def _without_captures(closed: _jax.ClosedJaxpr) -> _jax.ClosedJaxpr:
+    """The same function, with its constants as further inputs."""
+    jaxpr, constants = _jax.open_jaxpr(closed)
+    count = len(jaxpr.invars)
+    avals = [var.aval for var in (*jaxpr.invars, *jaxpr.constvars)]
+    return jax.make_jaxpr(lambda *xs: _jax.run_jaxpr(closed, xs[count:], xs[:count]))(*avals) if constants else closed

@@ -1,0 +1,236 @@
+"""For each op, the blocks of its operands that a block of its result needs, and how to compute it from them."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Literal
+
+from tilax import _jax
+from tilax.fuser._blocks import Block, Span, full_shape, whole
+from tilax.fuser._marks import scalar_p, write_p
+from tilax.fuser._positions import Point, Position, Scalar
+from tilax.fuser._refusals import Misfit, NoRule
+from tilax.fuser._reshape import reshaped
+from tilax.language.elementwise import is_elementwise
+
+REDUCTIONS = "reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or argmax argmin"
+SCANS = "cumsum cumprod cummax cummin cumlogsumexp"
+
+
+@dataclass(frozen=True)
+class Site:
+    """An equation, and which variables of its jaxpr are prefetched scalars."""
+
+    eqn: _jax.Eqn
+    scalars: dict[Any, int]
+
+    def shape(self, operand: int = 0) -> tuple[int, ...]:
+        return tuple(self.eqn.invars[operand].aval.shape)
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return tuple(self.eqn.outvars[0].aval.shape)
+
+    def bind(self, point: Point, *blocks: Any) -> Any:
+        return _jax.bind_equation(self.eqn, blocks)[0]
+
+    def require(self, condition: Any, cause: str) -> None:
+        if not condition:
+            raise Misfit(self.eqn, cause)
+
+    def starts(self, sizes: Sequence[int]) -> list[Position]:
+        """Where a dynamic window starts, clamped as XLA does."""
+        starts = []
+        for atom, length, size in zip(
+            self.eqn.invars[len(self.eqn.invars) - len(sizes) :], self.shape(), sizes, strict=True
+        ):
+            is_known = isinstance(atom, Literal)
+            self.require(is_known or atom in self.scalars, "Its start is not known before the kernel runs.")
+            start = Position(int(atom.val)) if is_known else Position.of(Scalar(self.scalars[atom]))
+            starts.append(start.clamped(length - size))
+        return starts
+
+    def shifted(self, block: Block, offsets: Sequence[Position]) -> Block:
+        pairs = list(zip(block, offsets, strict=True))
+        self.require(all(x.is_numeric or by == Position() for x, by in pairs), "This kind of block cannot be moved.")
+        return tuple(replace(span, start=span.start + offset) for span, offset in pairs)
+
+    def reshaped(self, block: Block, old: Sequence[int], new: Sequence[int]) -> Block:
+        if self.eqn.params.get("dimensions") is not None and self.eqn.primitive.name == "reshape":
+            raise NoRule(self.eqn, "It also transposes.")
+        if (result := reshaped(block, old, new)) is None:
+            raise Misfit(self.eqn, f"A block {full_shape(block)} of {tuple(old)} is no rectangle of {tuple(new)}.")
+        return result
+
+
+# The operands' blocks, where trailing operands need none, and a function of a point and those blocks.
+Pulled = tuple[Sequence[Block], Callable[..., Any]]
+Rule = Callable[[Site, Block, int], Pulled]  # The last argument says which result.
+_RULES: dict[str, Rule] = {}
+
+
+def pull_rule(eqn: _jax.Eqn) -> Rule | None:
+    return _elementwise if is_elementwise(eqn) else _RULES.get(eqn.primitive.name)
+
+
+def _rule(names: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(names.split(), rule))
+        return rule
+
+    return register
+
+
+def with_span(block: Block, axis: int, span: Span) -> Block:
+    return (*block[:axis], span, *block[axis + 1 :])
+
+
+def _unstretched(span: Span, length: int, out_length: int) -> Span:
+    return span if length == out_length else Span(1, squeezed=span.squeezed)
+
+
+def _elementwise(site: Site, block: Block, _: int) -> Pulled:
+    return [tuple(map(_unstretched, block, x.aval.shape, site.out_shape)) for x in site.eqn.invars], site.bind
+
+
+@_rule("broadcast_in_dim")
+def _broadcast(site: Site, block: Block, _: int) -> Pulled:
+    axes = site.eqn.params["broadcast_dimensions"]
+    source = tuple(_unstretched(block[k], n, site.out_shape[k]) for k, n in zip(axes, site.shape(), strict=True))
+    return [source], lambda _, x: lax.broadcast_in_dim(x, full_shape(block), axes)
+
+
+@_rule("transpose")
+def _transpose(site: Site, block: Block, _: int) -> Pulled:
+    order = list(site.eqn.params["permutation"])
+    return [tuple(block[order.index(axis)] for axis in range(len(order)))], site.bind
+
+
+@_rule("reshape squeeze")
+def _reshape(site: Site, block: Block, _: int) -> Pulled:
+    return [site.reshaped(block, site.out_shape, site.shape())], lambda _, x: lax.reshape(x, full_shape(block))
+
+
+@_rule("slice")
+def _slice(site: Site, block: Block, _: int) -> Pulled:
+    if any(stride != 1 for stride in site.eqn.params["strides"] or ()):
+        raise NoRule(site.eqn, "Its stride is not 1.")
+    return [site.shifted(block, [Position(int(n)) for n in site.eqn.params["start_indices"]])], lambda _, x: x
+
+
+@_rule("dynamic_slice")
+def _dynamic_slice(site: Site, block: Block, _: int) -> Pulled:
+    return [site.shifted(block, site.starts(site.out_shape))], lambda _, x: x
+
+
+@_rule(write_p.name)
+def _write(site: Site, block: Block, _: int) -> Pulled:
+    source = site.shifted(block, [start * -1 for start in site.starts(site.shape(1))])
+    for span, length, out_length in zip(source, site.shape(1), site.out_shape, strict=True):
+        inside = length == out_length or span.start.lies_in(0, length - span.size)
+        site.require(inside, "A block reaches past the part of the Ref that is written.")
+    # Asking for the old block, though it is unused, refuses a fusion that reads what another point overwrites.
+    return [block, source], lambda _, old, new: new
+
+
+@_rule(scalar_p.name)
+def _scalar(site: Site, block: Block, _: int) -> Pulled:
+    return [], lambda point: point.scalar(site.eqn.params["position"])
+
+
+@_rule("iota")
+def _iota(site: Site, block: Block, _: int) -> Pulled:
+    axis, dtype = site.eqn.params["dimension"], site.eqn.params["dtype"]
+    site.require(block[axis].is_numeric, "This kind of block has no first position.")
+
+    def compute(point: Point) -> Any:
+        return (lax.broadcasted_iota(jnp.int32, full_shape(block), axis) + block[axis].start.at(point)).astype(dtype)
+
+    return [], compute
+
+
+@_rule("rev")
+def _reverse(site: Site, block: Block, _: int) -> Pulled:
+    for axis in site.eqn.params["dimensions"]:
+        span, length = block[axis], site.out_shape[axis]
+        site.require(span.is_aligned and length % span.size == 0, "The blocks do not divide a reversed axis.")
+        block = with_span(block, axis, replace(span, start=span.start * -1 + (length - span.size)))
+    return [block], site.bind
+
+
+@_rule("split")
+def _split(site: Site, block: Block, result: int) -> Pulled:
+    axis, sizes = site.eqn.params["axis"], [int(n) for n in site.eqn.params["sizes"]]
+    first = sum(sizes[:result])
+    if block[axis].covers(sizes[result]):  # Then all the pieces can share one block.
+        source = with_span(block, axis, Span(sum(sizes)))
+        return [source], lambda _, x: lax.slice_in_dim(x, first, first + sizes[result], axis=axis)
+    return [site.shifted(block, [Position(first * (k == axis)) for k in range(len(block))])], lambda _, x: x
+
+
+@_rule("concatenate")
+def _concatenate(site: Site, block: Block, _: int) -> Pulled:
+    axis = site.eqn.params["dimension"]
+    span, lengths = block[axis], [x.aval.shape[axis] for x in site.eqn.invars]
+    if span.covers(sum(lengths)):
+        return [with_span(block, axis, Span(length)) for length in lengths], site.bind
+    divides = span.is_aligned and all(length and length % span.size == 0 for length in lengths)
+    site.require(divides, "A block neither spans the joined axis nor divides every piece.")
+    index, counts = span.start // span.size, [length // span.size for length in lengths]
+    firsts = [0, *itertools.accumulate(counts[:-1])]
+
+    def compute(point: Point, result: Any, *pieces: Any) -> Any:
+        for first, piece in zip(firsts[1:], pieces, strict=True):
+            result = jnp.where(index.at(point) >= first, piece, result)
+        return result
+
+    starts = [(index - first).clamped(count - 1) * span.size for first, count in zip(firsts, counts, strict=True)]
+    return [with_span(block, axis, replace(span, start=start)) for start in starts], compute
+
+
+@_rule("tile")
+def _tile(site: Site, block: Block, _: int) -> Pulled:
+    source = []
+    for span, length, out_length in zip(block, site.shape(), site.out_shape, strict=True):
+        if length == out_length:
+            source.append(span)
+        elif span.is_aligned and length % span.size == 0:
+            source.append(replace(span, start=span.start // span.size % (length // span.size) * span.size))
+        else:
+            repeats = span.is_plain and span.size % length == 0 and span.start.is_multiple_of(length)
+            site.require(repeats, "A block is neither a part of one repeat nor a whole number of them.")
+            source.append(Span(length))
+    counts = [span.size // part.size for span, part in zip(block, source, strict=True)]
+    return [tuple(source)], lambda _, x: jnp.tile(x, counts)
+
+
+@_rule(REDUCTIONS)
+def _reduce(site: Site, block: Block, _: int) -> Pulled:
+    kept, axes = iter(block), site.eqn.params["axes"]
+    return [tuple(Span(n) if k in axes else next(kept) for k, n in enumerate(site.shape()))], site.bind
+
+
+@_rule(SCANS)
+def _scan(site: Site, block: Block, _: int) -> Pulled:
+    axis = site.eqn.params["axis"]
+    site.require(block[axis].covers(site.shape()[axis]), "A block does not span the axis that it runs along.")
+    return [block], site.bind
+
+
+@_rule("dot_general")
+def _dot(site: Site, block: Block, _: int) -> Pulled:
+    contracted, batched = site.eqn.params["dimension_numbers"]
+    free, sources = iter(block[len(batched[0]) :]), []
+    for side in (0, 1):
+        source = list(whole(site.shape(side)))
+        for axis in range(len(source)):
+            if axis in batched[side]:
+                source[axis] = block[list(batched[side]).index(axis)]
+            elif axis not in contracted[side]:
+                source[axis] = next(free)
+        sources.append(tuple(source))
+    return sources, site.bind

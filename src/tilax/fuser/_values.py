@@ -1,0 +1,153 @@
+"""Parting a fusion into a pure function, and the values that a kernel must be given for it."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import jaxprs_in_params
+
+from tilax import _jax
+from tilax.fuser._equations import needed, rebind, run_some, trace_fusion
+from tilax.fuser._graph import read, variables
+from tilax.fuser._marks import CUSTOM, marking, scalar_p, write_p
+from tilax.fuser._refs import READ, access, is_access, is_ref_type
+from tilax.fuser._refusals import Misfit, NoRule
+
+Function = Callable[..., Any]
+Values = tuple[Any, ...]
+
+
+def get_fusion_values(fusion: Function, *args: Any, **kwargs: Any) -> tuple[Function, Values, Values]:
+    """`(fn, values, scalars)`, where `fn(values, *args, **kwargs)` computes the fusion. `args` are example types.
+
+    `scalars` set the position of a block, and are for scalar prefetch. `values` are the other captured arrays.
+    """
+    return _part(fusion, args, kwargs, reads=False, writes=False)[:3]
+
+
+def get_stateful_input_fusion_values(fusion: Function, *args: Any, **kwargs: Any) -> tuple[Function, Values, Values]:
+    """Like `get_fusion_values`, but `values` may hold Refs that the fusion reads. `fn` takes arrays in their place."""
+    return _part(fusion, args, kwargs, reads=True, writes=False)[:3]
+
+
+def get_stateful_output_fusion_values(
+    fusion: Function, *args: Any, **kwargs: Any
+) -> tuple[Function, Values, Values, dict[int, int]]:
+    """`(fn, values, scalars, aliases)`. If the fusion writes Refs, `fn` returns `(out, new_contents)`.
+
+    `aliases` maps the flat position of each such extra output to the position of its Ref in `values`.
+    """
+    return _part(fusion, args, kwargs, reads=True, writes=True)
+
+
+def evaluate(f: Function, *, allow_transpose: bool = True) -> Function:
+    """`f`, with a check that it has no loop or branch, and no transpose unless that is allowed."""
+
+    @functools.wraps(f)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        closed, types = jax.make_jaxpr(lambda: f(*args, **kwargs), return_shape=True)()
+        for eqn in _every_equation(closed):
+            if eqn.primitive.name in ("scan", "while", "cond"):
+                raise NoRule(eqn, "`evaluate` takes no loops or branches.")
+            if eqn.primitive.name == "transpose" and not allow_transpose:
+                raise Misfit(eqn, "The kernel's author set allow_transpose=False.")
+        return jax.tree.structure(types).unflatten(_jax.run_jaxpr(closed, closed.consts, []))
+
+    return checked
+
+
+def _every_equation(jaxpr: Any) -> Iterator[_jax.Eqn]:
+    for eqn in _jax.open_jaxpr(jaxpr)[0].eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from _every_equation(inner)
+
+
+def _part(
+    fusion: Function, args: Any, kwargs: Any, *, reads: bool, writes: bool
+) -> tuple[Function, Values, Values, dict[int, int]]:
+    closed, types = trace_fusion(fusion, args, kwargs, keep_derivatives=True)
+    captured, out_tree = list(closed.consts), jax.tree.structure(types)
+    pure, written = _without_refs(closed, reads=reads, writes=writes)
+    jaxpr, constants = _jax.open_jaxpr(pure)
+    sources = dict(zip(jaxpr.invars, captured, strict=False)) | dict(zip(jaxpr.constvars, constants, strict=True))
+    params = jaxpr.invars[len(captured) :]
+
+    early = {var: x for var, x in sources.items() if not _jax.is_ref(x)}
+    starts = _early_starts(needed(jaxpr.eqns, jaxpr.outvars), set(early))
+    run_some(needed([eqn for eqn in jaxpr.eqns if not eqn.effects], starts), early, rebind)
+    scalars = tuple(early[var] for var in starts)
+
+    eqns = needed(jaxpr.eqns, jaxpr.outvars, known=starts)
+    used = {*variables(jaxpr.outvars), *(var for eqn in eqns for var in variables(eqn.invars))}
+    passed = [var for var in sources if var in used and var not in starts]
+
+    def fn(values: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        known = dict(zip([*passed, *params], [*values, *jax.tree.leaves((args, kwargs))], strict=True))
+        for position, (var, scalar) in enumerate(zip(starts, scalars, strict=True)):
+            known[var] = scalar_p.bind(scalar, position=position) if CUSTOM in marking.value else scalar
+        run_some(eqns, known, _apply)
+        results = read(known, jaxpr.outvars)
+        out = out_tree.unflatten(results[: out_tree.num_leaves])
+        return (out, tuple(results[out_tree.num_leaves :])) if written else out
+
+    aliases = {out_tree.num_leaves + n: passed.index(jaxpr.invars[k]) for n, k in enumerate(written)}
+    return fn, tuple(sources[var] for var in passed), scalars, aliases
+
+
+def _apply(eqn: _jax.Eqn, operands: list[Any]) -> Sequence[Any]:
+    if eqn.primitive is write_p and CUSTOM not in marking.value:
+        return [lax.dynamic_update_slice(operands[0], operands[1], operands[2:])]
+    return rebind(eqn, operands)
+
+
+def _without_refs(closed: _jax.ClosedJaxpr, *, reads: bool, writes: bool) -> tuple[_jax.ClosedJaxpr, list[int]]:
+    """A pure function of the constants, then the arguments. It also returns the constants at the given positions."""
+    jaxpr, _ = _jax.open_jaxpr(closed)
+    inputs = [*jaxpr.constvars, *jaxpr.invars]
+    refs = {var for var in jaxpr.constvars if is_ref_type(var.aval)}
+    written: list[int] = []
+    for eqn in jaxpr.eqns:
+        if refs.isdisjoint(variables(eqn.invars)):
+            continue
+        if not reads:
+            raise Misfit(eqn, "It uses a Ref, and the kernel takes only arrays.", _STATEFUL_FIX)
+        if not is_access(eqn):
+            raise NoRule(eqn, "It uses a Ref other than to read or write it.")
+        if eqn.primitive.name != READ and not writes:
+            raise Misfit(eqn, "It writes a Ref in an input fusion.", _STATEFUL_FIX)
+        if eqn.primitive.name != READ and inputs.index(eqn.invars[0]) not in written:
+            written.append(inputs.index(eqn.invars[0]))
+
+    def pure(*args: Any) -> list[Any]:
+        values = dict(zip(inputs, args, strict=True))
+
+        def apply(eqn: _jax.Eqn, operands: list[Any]) -> Sequence[Any]:
+            if not (is_access(eqn) and eqn.invars[0] in refs):
+                return _jax.bind_equation(eqn, operands)
+            results, values[eqn.invars[0]] = access(eqn, operands[0], operands)
+            return results
+
+        run_some(jaxpr.eqns, values, apply)
+        return read(values, [*jaxpr.outvars, *(inputs[k] for k in written)])
+
+    avals = [var.aval.inner_aval if var in refs else var.aval for var in inputs]
+    return trace_fusion(pure, avals, {}, keep_derivatives=True)[0], written
+
+
+_STATEFUL_FIX = (
+    "Use get_stateful_input_fusion_values to read Refs, and get_stateful_output_fusion_values to write them."
+)
+
+
+def _early_starts(eqns: Sequence[_jax.Eqn], early: set[Any]) -> list[Any]:
+    """The starts of dynamic windows that follow from `early` alone."""
+    starts = []
+    for eqn in eqns:
+        if eqn.primitive.name in ("dynamic_slice", write_p.name):
+            starts += [var for var in variables(eqn.invars[2 if eqn.primitive is write_p else 1 :]) if var in early]
+        if not eqn.effects and early.issuperset(variables(eqn.invars)):
+            early.update(eqn.outvars)
+    return list(dict.fromkeys(starts))
