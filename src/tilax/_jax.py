@@ -67,6 +67,13 @@ def bind_equation(eqn: Eqn, operands: Sequence[Any], **changes: Any) -> list[Any
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
+def inlined_jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """A `jit` that leaves its equations, rather than a call, in a trace around it."""
+    modes = getattr(jax, "Inline", None)
+    inline: Any = modes.JAX_EARLY if modes else True
+    return jax.jit(function, inline=inline, **options)
+
+
 def shard_like(eqn: Eqn, function: Callable[..., tuple[Any, ...]]) -> Callable[..., Any]:
     """A `shard_map` of `function`, with the mesh and specs of the one in `eqn`."""
     params = eqn.params

@@ -38,7 +38,7 @@ class Expansion:
         self.outputs: list[Region] = []
         self.applied: set[int] = set()
 
-    def equations(self) -> list[_jax.Eqn]:
+    def equations(self, outer: Sequence[Any]) -> list[_jax.Eqn]:
         around = self.around
         while True:
             self.inputs = [around.input_region(atom) for atom in split_operands(self.eqn, self.mark)[1]]
@@ -48,7 +48,7 @@ class Expansion:
             if not (members := self._members()):
                 return list(self.eqns)
             try:
-                call = self._trace()
+                call = self._trace(outer)
                 break
             except Refusal as refusal:
                 blamed = [n for n in members if f"{self.scope}{n}" in refusal.scopes]
@@ -83,7 +83,7 @@ class Expansion:
         own = {*region.params, *(var for eqn in eqns for var in eqn.outvars)}
         return [var for var in variables([*(x for eqn in eqns for x in eqn.invars), *region.results]) if var not in own]
 
-    def _trace(self) -> _jax.Eqn:
+    def _trace(self, outer: Sequence[Any]) -> _jax.Eqn:
         """An equation for the fusible together with its fusions."""
         captured = [var for region in (*self.inputs, *self.outputs) for var in self._captured(region)]
         operands = list(dict.fromkeys([*captured, *variables(split_operands(self.eqn, self.mark)[0])]))
@@ -100,6 +100,8 @@ class Expansion:
 
         with self.eqn.ctx.manager:
             closed = jax.make_jaxpr(call)(*(var.aval for var in operands))
+        if any(isinstance(x, jax.core.Tracer) and all(x is not y for y in outer) for x in closed.consts):
+            raise jax.errors.UnexpectedTracerError("The fusible captures a tracer of a trace that has ended.")
         if ignored := [n for region in self.outputs for n in region.members if n not in self.applied]:
             raise _NotApplied(*ignored)
         self._check(closed.out_avals, [var.aval for var in results])

@@ -52,11 +52,13 @@ def fuse(
                 fix="Put the kernel's call inside the function, or use jax.jit.",
             )
         with marking(()), jax.disable_jit(False):
-            expanded = jax.make_jaxpr(lambda: _Fuser(debug, strict_mode).run(closed, []))()
+            expanded = jax.make_jaxpr(lambda: _Fuser(debug, strict_mode, closed.consts).run(closed, []))()
             lifted = jax.make_jaxpr(lambda *xs: _jax.run_jaxpr(expanded, xs, []))(*expanded.consts)
-            return jax.tree.structure(types).unflatten(_automatic.run_fused(lifted, expanded.consts, debug=debug))
+            return jax.tree.unflatten(
+                jax.tree.structure(types), _automatic.run_fused(lifted, expanded.consts, debug=debug)
+            )
 
-    jitted = jax.jit(fused, inline=True, static_argnums=static_argnums, static_argnames=static_argnames)
+    jitted = _jax.inlined_jit(fused, static_argnums=static_argnums, static_argnames=static_argnames)
 
     @functools.wraps(f)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -69,6 +71,7 @@ def fuse(
 class _Fuser:
     debug: bool
     strict: bool
+    outer: Sequence[Any]  # What the whole function captures. No other tracer outlives its first trace.
 
     def run(self, closed: Any, args: Sequence[Any]) -> list[Any]:
         """Apply a jaxpr, with what surrounds each of its fusibles fused into it."""
@@ -82,7 +85,7 @@ class _Fuser:
         for eqn, mark in calls:
             if (position := next((n for n, other in enumerate(eqns) if other is eqn), None)) is not None:
                 expansion = Expansion(eqns, jaxpr.outvars, position, mark, self.strict)
-                eqns = needed(expansion.equations(), jaxpr.outvars)
+                eqns = needed(expansion.equations(self.outer), jaxpr.outvars)
                 if self.debug:
                     print(expansion.report())
         values = arguments(flat, args)

@@ -166,7 +166,7 @@ def _key(position: Position) -> Hashable:
             case Mapped():
                 sums[_computation(term)] += n
             case Quotient(inner, number) | Clamped(inner, number):
-                sums[type(term), _key(inner), number] += n
+                sums[type(term).__name__, _key(inner), number] += n
             case _:
                 sums[term] += n
     return position.constant, frozenset(sums.items())

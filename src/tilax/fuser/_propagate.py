@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 from jax.extend.core import Literal
 
 from tilax import _jax
@@ -40,7 +39,7 @@ class Step:
 class Pull:
     """Which block of each input the given blocks of a jaxpr's results need, and how to compute them."""
 
-    def __init__(self, closed: _jax.ClosedJaxpr, outs: Sequence[Block], prefetch: Prefetch, *, strict: bool) -> None:
+    def __init__(self, closed: _jax.ClosedJaxpr, outs: Sequence[Block], prefetch: Prefetch) -> None:
         self.jaxpr, constants = _jax.open_jaxpr(closed)
         self.outs, self.prefetch = outs, prefetch
         self.constants = dict(zip(self.jaxpr.constvars, constants, strict=True))
@@ -52,9 +51,6 @@ class Pull:
             self._want(piece, Origin(result))
         for eqn in reversed(self.eqns):
             self._pull(eqn)
-        if any(var.aval.shape and var in self.wanted for var in self.constants):
-            raise Misfit(None, "It captures an array.", "Pass it through get_fusion_values first.")
-        self.inputs = [self._only_block(var, strict) for var in self.jaxpr.invars]
 
     def run(self, point: Point, blocks: Sequence[Any]) -> list[Any]:
         given = self.constants | dict(zip(self.jaxpr.invars, blocks, strict=True))
@@ -101,7 +97,8 @@ class Pull:
                 eqn, Step(list(zip(eqn.invars, pulled, strict=False)), [(eqn.outvars[result], block)], compute), origin
             )
 
-    def _only_block(self, var: Any, strict: bool) -> tuple[Block, Origin] | None:
+    def input_block(self, var: Any, *, strict: bool) -> tuple[Block, Origin] | None:
+        """The one block of an input that is needed, if any is."""
         if var not in self.wanted:
             return None
         (block, origin), *others = self.wanted[var].items()
@@ -142,10 +139,13 @@ def push(
 
     outs = blocks_of(jaxpr.outvars)
     complete = [whole(x.aval.shape) if block is None else block for x, block in zip(jaxpr.outvars, outs, strict=True)]
-    for given, pulled in zip(
-        ins, Pull(_without_captures(closed), complete, prefetch, strict=strict).inputs, strict=False
-    ):
-        if given is not None and pulled and not same_blocks(given, pulled[0], strict=strict):
+    back = Pull(closed, complete, prefetch)
+    for var, given in zip(jaxpr.invars, ins, strict=True):
+        if (
+            given is not None
+            and (pulled := back.input_block(var, strict=strict))
+            and not same_blocks(given, pulled[0], strict=strict)
+        ):
             cause = f"It needs a block {full_shape(pulled[0])} other than the block {full_shape(given)} that is given."
             raise Misfit(pulled[1].mover, cause)
     return outs
@@ -153,11 +153,3 @@ def push(
 
 def _scalars(eqns: Sequence[_jax.Eqn]) -> dict[Any, int]:
     return {eqn.outvars[0]: eqn.params["position"] for eqn in eqns if eqn.primitive is scalar_p}
-
-
-def _without_captures(closed: _jax.ClosedJaxpr) -> _jax.ClosedJaxpr:
-    """The same function, with its constants as further inputs."""
-    jaxpr, constants = _jax.open_jaxpr(closed)
-    count = len(jaxpr.invars)
-    avals = [var.aval for var in (*jaxpr.invars, *jaxpr.constvars)]
-    return jax.make_jaxpr(lambda *xs: _jax.run_jaxpr(closed, xs[count:], xs[:count]))(*avals) if constants else closed

@@ -16,7 +16,7 @@ def reshaped(block: Block, old: Sequence[int], new: Sequence[int]) -> Block | No
         spans: list[Span] | None = [block[sources[0]]]
         if len(sources) > 1 or len(targets) > 1:
             run = _merged([block[k] for k in sources], [old[k] for k in sources])
-            spans = run and _divided(run, [new[k] for k in targets])
+            spans = _divided(run, [new[k] for k in targets]) if run else None
         if spans is None:
             return None
         for axis, span in zip(targets, spans, strict=True):

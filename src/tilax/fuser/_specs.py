@@ -41,20 +41,25 @@ def pull_block_spec(
         closed, types = trace_fusion(f, args, kwargs)
         specs = _spread(out_block_specs, types, "results")
         outs = [from_spec(spec, aval.shape) for spec, aval in zip(specs, closed.out_avals, strict=True)]
-        plan = Pull(closed, outs, prefetch, strict=strict_mode)
+        plan = Pull(closed, outs, prefetch)
+        inputs = [plan.input_block(var, strict=strict_mode) for var in plan.jaxpr.invars]
+        if any(var.aval.shape and var in plan.wanted for var in plan.constants):
+            raise Misfit(None, "It captures an array.", "Pass it through get_fusion_values first.")
         if plan.scalars and (prefetch.handler is None or prefetch.grid_len is None):
             user = next((eqn for eqn in plan.eqns if not plan.scalars.keys().isdisjoint(variables(eqn.invars))), None)
             raise Misfit(user, "Its start is traced, and the kernel prefetches no scalars for it.", _PREFETCH_FIX)
-        in_tree, out_tree = jax.tree.structure((args, kwargs)), jax.tree.structure(types)
+        in_tree: Any = jax.tree.structure((args, kwargs))
+        out_tree: Any = jax.tree.structure(types)
 
         def block_fn(program_ids: Sequence[Any], scalar_prefetch: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-            given = zip(in_tree.flatten_up_to((args, kwargs)), plan.inputs, strict=True)
+            given = zip(in_tree.flatten_up_to((args, kwargs)), inputs, strict=True)
             blocks = [pulled and _unsqueezed(x, pulled[0]) for x, pulled in given]
             results = plan.run(Point((*program_ids, *(scalar_prefetch or ())), prefetch), blocks)
             return out_tree.unflatten(map(jnp.reshape, results, map(kernel_shape, outs)))
 
-        in_specs = [to_spec(x[0], prefetch, specs[x[1].result]) if x and x[0] else no_block_spec for x in plan.inputs]
-        return block_fn, *in_tree.unflatten(in_specs)
+        in_specs = [to_spec(x[0], prefetch, specs[x[1].result]) if x and x[0] else no_block_spec for x in inputs]
+        arg_specs, kwarg_specs = in_tree.unflatten(in_specs)
+        return block_fn, arg_specs, kwarg_specs
 
     return pull
 
@@ -82,7 +87,7 @@ def push_block_spec(
         like = next((spec for spec in given if spec is not no_block_spec), None)
         outs = push(closed, ins, prefetch, strict=strict_mode)
         flat = [no_block_spec if block is None else to_spec(block, prefetch, like) for block in outs]
-        result = jax.tree.structure(types).unflatten(flat)
+        result = jax.tree.unflatten(jax.tree.structure(types), flat)
         return (result, types) if return_out_type else result
 
     return pushed
@@ -137,7 +142,8 @@ def block_spec_with_prefetch(specs: Any, refs: Sequence[Any]) -> Any:
 
 def _spread(specs: Any, arrays: Any, noun: str) -> list[Any]:
     """A spec for each array. `specs` has as many leaves, or is a prefix."""
-    leaves, tree = jax.tree.flatten(specs)
+    leaves = jax.tree.leaves(specs)
+    tree: Any = jax.tree.structure(specs)
     try:
         parts = tree.flatten_up_to(arrays)
     except ValueError:

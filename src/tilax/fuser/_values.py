@@ -53,7 +53,7 @@ def evaluate(f: Function, *, allow_transpose: bool = True) -> Function:
                 raise NoRule(eqn, "`evaluate` takes no loops or branches.")
             if eqn.primitive.name == "transpose" and not allow_transpose:
                 raise Misfit(eqn, "The kernel's author set allow_transpose=False.")
-        return jax.tree.structure(types).unflatten(_jax.run_jaxpr(closed, closed.consts, []))
+        return jax.tree.unflatten(jax.tree.structure(types), _jax.run_jaxpr(closed, closed.consts, []))
 
     return checked
 
@@ -69,7 +69,8 @@ def _part(
     fusion: Function, args: Any, kwargs: Any, *, reads: bool, writes: bool
 ) -> tuple[Function, Values, Values, dict[int, int]]:
     closed, types = trace_fusion(fusion, args, kwargs, keep_derivatives=True)
-    captured, out_tree = list(closed.consts), jax.tree.structure(types)
+    captured = list(closed.consts)
+    out_tree: Any = jax.tree.structure(types)
     pure, written = _without_refs(closed, reads=reads, writes=writes)
     jaxpr, constants = _jax.open_jaxpr(pure)
     sources = dict(zip(jaxpr.invars, captured, strict=False)) | dict(zip(jaxpr.constvars, constants, strict=True))
