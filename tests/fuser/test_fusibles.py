@@ -206,6 +206,18 @@ def test_custom_fusions_use_their_rules():
     assert_close(jax.grad(lambda a: flip(a)[0, 1])(A), jnp.zeros_like(A).at[1, 0].set(1))
 
 
+def test_a_custom_fusion_sees_its_default_arguments():
+    columns = fuser.custom_fusion(lambda start=2.0: jnp.zeros((16, 1)) + jnp.arange(16.0) + start)
+    columns.def_pull_block_spec(lambda outs: [None])
+
+    @columns.def_eval_rule
+    def _(ctx, start):
+        shape = ctx.out_block_specs[0].block_shape
+        return [lax.broadcasted_iota(jnp.float32, shape, 1) + ctx.out_block_indices[0][1] * shape[1] + start]
+
+    assert outside(lambda a: matmul(a, B) + columns(), A) == ["kernel"]
+
+
 def test_transformations_go_through_the_body():
     def f(x):
         return jax.nn.relu(square(jnp.sin(x)) - 0.5).sum()

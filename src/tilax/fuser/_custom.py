@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
@@ -87,7 +88,9 @@ class custom_fusion:
                 fix="Call def_eval_rule and def_pull_block_spec first.",
             )
         if is_marking(CUSTOM):
-            return marked_call(CUSTOM, self, lambda args, kwargs: self.fun(*args, **kwargs), (args, kwargs))
+            bound = inspect.signature(self.fun).bind(*args, **kwargs)
+            bound.apply_defaults()  # The rules see every parameter, in order.
+            return marked_call(CUSTOM, self, lambda a, k: self.fun(*a, **k), (bound.args, bound.kwargs))
         in_kernel = current_grid.value is not None
         return (self.pallas_impl if in_kernel and self.pallas_impl else self.fun)(*args, **kwargs)
 
@@ -121,7 +124,7 @@ def pull_custom(
 
     def block_of(entry: Any, shape: Sequence[int]) -> Block:
         if not isinstance(entry, BlockIndexTransform):
-            return from_spec(entry, shape)
+            return from_spec(no_block_spec if entry is None else entry, shape)
         transform = entry.block_index_transform
         if isinstance(transform, _Transform):
             return from_spec(to_spec(transform.block, prefetch).replace(block_shape=entry.block_shape), shape)

@@ -52,7 +52,10 @@ def pull_block_spec(
         out_tree: Any = jax.tree.structure(types)
 
         def block_fn(program_ids: Sequence[Any], scalar_prefetch: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-            given = zip(in_tree.flatten_up_to((args, kwargs)), inputs, strict=True)
+            leaves = jax.tree.leaves((args, kwargs))
+            if len(leaves) != len(inputs):  # None may stand for an unused input.
+                leaves = in_tree.flatten_up_to((args, kwargs))
+            given = zip(leaves, inputs, strict=True)
             blocks = [pulled and _unsqueezed(x, pulled[0]) for x, pulled in given]
             results = plan.run(Point((*program_ids, *(scalar_prefetch or ())), prefetch), blocks)
             return out_tree.unflatten(map(jnp.reshape, results, map(kernel_shape, outs)))
