@@ -74,6 +74,16 @@ class UnsupportedError(LoweringException, NotImplementedError):
     """A valid program that uses something which Tilax or the chosen backend lacks."""
 
 
+def no_derivative(what: str, loc: Location | None, alternative: str = "") -> UnsupportedError:
+    fix = "give the call its own derivative with jax.custom_vjp."
+    return UnsupportedError(
+        f"{what} has no derivative.",
+        loc,
+        cause="Tilax cannot work out how it passes a change from the kernel's inputs to its outputs.",
+        fix=f"{alternative}, or {fix}" if alternative else fix.capitalize(),
+    )
+
+
 class LimitError(LoweringException, ValueError):
     """A kernel past a documented limit."""
 

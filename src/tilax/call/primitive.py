@@ -7,11 +7,11 @@ which each result varies. It lowers to a launch of the program's IR.
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 from jax.extend.core import Primitive, jaxprs_in_params
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import batching, mlir
 
 from tilax import _jax
 from tilax.call.batching import batch_program
@@ -19,7 +19,7 @@ from tilax.call.fingerprint import fingerprint
 from tilax.call.launch import KernelEffect, Launch, launch
 from tilax.call.selection import INTERPRETER
 from tilax.call.teams import Seating, launch_team
-from tilax.errors import Location, UnsupportedError, warn
+from tilax.errors import Location, warn
 from tilax.frontend import build_kernel
 from tilax.frontend.host import refusal
 from tilax.ir import Kernel, to_text
@@ -34,7 +34,7 @@ call_p.multiple_results = True
 _launches: weakref.WeakKeyDictionary[Program, Launch] = weakref.WeakKeyDictionary()
 
 
-def _prepare(program: Program) -> Launch:
+def prepare(program: Program) -> Launch:
     if program not in _launches:
         if program.debug:
             print(f"The jaxpr of {program.name}:\n{program.body}\n")
@@ -55,7 +55,7 @@ def _prepare(program: Program) -> Launch:
 
 def _backend_for(program: Program, requested: str) -> str:
     """The interpreter takes over what no backend has, but only under `interpret=True`."""
-    error = _prepare(program).refusal
+    error = prepare(program).refusal
     if error is None or requested == INTERPRETER:
         return requested
     if not program.may_interpret:
@@ -96,7 +96,7 @@ def _launch(prepared: Launch, backend: str, seating: Seating | None, *operands: 
 
 
 def _plan(program: Program, backend: str) -> tuple[Launch, str, Seating | None]:
-    prepared = _prepare(program)
+    prepared = prepare(program)
     return prepared, _backend_for(program, backend), Seating.of(program) if prepared.kernel.team else None
 
 
@@ -125,18 +125,8 @@ def _batch(
     return call_p.bind(*operands, program=program, **params), [0] * len(program.outputs)
 
 
-def _refuse_derivative(*_: Any, program: Program, **__: Any) -> NoReturn:
-    raise UnsupportedError(
-        f"{program.name} cannot be differentiated.",
-        program.loc,
-        cause="Tilax does not derive one kernel from another.",
-        fix="Give the call its derivative with jax.custom_vjp or jax.custom_jvp.",
-    )
-
-
 mlir.register_lowering(call_p, mlir.lower_fun(_lower, multiple_results=True))
 batching.fancy_primitive_batchers[call_p] = _batch
-ad.primitive_jvps[call_p] = _refuse_derivative
 
 
 def trace_kernels(f: Callable[..., Any], *args: Any) -> list[Kernel]:

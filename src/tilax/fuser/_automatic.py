@@ -8,8 +8,8 @@ import jax
 from jax.extend.core import jaxprs_in_params
 
 from tilax import _jax
+from tilax.call.jaxprs import arguments, flattened, read, run_equations, variables
 from tilax.call.primitive import call_p
-from tilax.fuser._graph import arguments, flattened, read, run_equations, variables
 from tilax.fuser._plan import Plan, plan_fusion
 from tilax.language.program import Fused, Operand, Program
 from tilax.language.specs import Blocked

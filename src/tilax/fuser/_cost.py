@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from tilax import _jax
 from tilax.analysis.dimensions import run_counts
+from tilax.call.jaxprs import variables
 from tilax.frontend import build_kernel
-from tilax.fuser._graph import variables
 from tilax.ir import Buffer, ops
 from tilax.language.elementwise import is_elementwise
 from tilax.language.program import Program

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from tilax import _jax
-from tilax.fuser._graph import arguments, called_jaxpr, read, variables
+from tilax.call.jaxprs import arguments, called_jaxpr, read, variables
 from tilax.fuser._marks import CUSTOM, find_mark, mark_p, marking
 from tilax.language.elementwise import is_elementwise
 

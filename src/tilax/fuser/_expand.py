@@ -7,11 +7,11 @@ from typing import Any
 import jax
 
 from tilax import _jax
+from tilax.call.jaxprs import read, variables
 from tilax.call.tracing import function_name
 from tilax.errors import SpecError
 from tilax.fuser._equations import rebind, run_some, type_of
 from tilax.fuser._fusible import Fusion
-from tilax.fuser._graph import read, variables
 from tilax.fuser._marks import FUSIBLE, Mark, split_operands
 from tilax.fuser._refusals import Refusal
 from tilax.fuser._regions import Neighbourhood, Region

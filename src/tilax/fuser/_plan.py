@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from tilax import _jax
+from tilax.call.jaxprs import variables
 from tilax.frontend.converter import RULES
 from tilax.frontend.fused import RESHAPES
 from tilax.frontend.staging import Use
 from tilax.frontend.team import needs_team
 from tilax.fuser._cost import reads_per_element, repeating_pays
-from tilax.fuser._graph import variables
 from tilax.language.elementwise import is_elementwise
 from tilax.language.program import Program
 

@@ -7,10 +7,10 @@ from typing import Any
 from jax.extend.core import Literal
 
 from tilax import _jax
+from tilax.call.jaxprs import variables
 from tilax.fuser._blocks import Block, full_shape, same_blocks, whole
 from tilax.fuser._custom import pull_custom, push_custom
 from tilax.fuser._equations import needed
-from tilax.fuser._graph import variables
 from tilax.fuser._marks import CUSTOM, find_mark, scalar_p, split_operands, write_p
 from tilax.fuser._positions import Point, Prefetch
 from tilax.fuser._pull_rules import Site, pull_rule

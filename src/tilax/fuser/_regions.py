@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from tilax import _jax
-from tilax.fuser._graph import called_jaxpr, variables
+from tilax.call.jaxprs import called_jaxpr, variables
 from tilax.fuser._marks import CUSTOM, FUSIBLE, find_mark, is_call_of
 from tilax.fuser._pull_rules import pull_rule
 from tilax.fuser._push_rules import push_rule

@@ -5,7 +5,7 @@ if its programs do not otherwise talk to each other. Sums are reordered, as atom
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import cast
 
@@ -34,7 +34,7 @@ def privatise_atomics(kernel: Kernel, threads: int, *, least_updates: int = _UPD
         if not (tables := _tables(body)) or effects(body.ops).synchronises:
             return None
         if _never_meet(kernel, nest, tables):
-            return [nested(nest, _plain(body, {table: table for table in tables}, zeros).ops)]
+            return [nested(nest, without_atomics(body, {table: table for table in tables}, zeros).ops)]
         count = math.prod(map(trip_count, nest))
         atomics = ((op, runs) for op, runs in run_counts(body) if isinstance(op, ops.Atomic) and op.buffer in tables)
         updates = sum(runs * math.prod(space(op)) for op, runs in atomics)
@@ -50,7 +50,7 @@ def privatise_atomics(kernel: Kernel, threads: int, *, least_updates: int = _UPD
         if work > shared_time:
             return None
         in_order = [replace(loop, order=Order.SEQUENTIAL) for loop in nest]
-        return [nested(in_order, _plain(body, {table: table for table in tables}, zeros).ops)]
+        return [nested(in_order, without_atomics(body, {table: table for table in tables}, zeros).ops)]
 
     return map_nests(kernel, rewrite)
 
@@ -92,7 +92,7 @@ def _in_groups(nest: list[ops.For], tables: Mapping[Buffer, Combiner], groups: i
                 b.emit(ops.Index(loop.counter, loop.lower + b.apply("rem", rest, size)))
                 rest = b.apply("div", rest, size)
             b.emit(ops.Index(nest[0].counter, nest[0].lower + rest))
-            b.ops += _plain(nest[-1].body, own, zeros).ops
+            b.ops += without_atomics(nest[-1].body, own, zeros).ops
 
         for table, kind in tables.items():
             b.store(own[table], None, neutral(b, kind, table.shape, table.dtype))
@@ -109,13 +109,13 @@ def _in_groups(nest: list[ops.For], tables: Mapping[Buffer, Combiner], groups: i
     return b.ops
 
 
-def _plain(block: Block, own: Mapping[Buffer, Buffer], zeros: set[Value]) -> Block:
+def without_atomics(block: Block, own: Mapping[Buffer, Buffer], zeros: Collection[Value] = ()) -> Block:
     """Send the atomics to memory that no other program touches. Where lanes may meet, they stay atomics."""
     b = Builder()
     for op in block.ops:
         b.loc = op.loc
         if not (isinstance(op, ops.Atomic) and op.buffer in own):
-            b.emit(traverse.map_blocks(op, lambda inner: _plain(inner, own, zeros)))
+            b.emit(traverse.map_blocks(op, lambda inner: without_atomics(inner, own, zeros)))
         elif op.kind in ("add", "or", "xor") and op.value in zeros and not dtypes.is_float(op.buffer.dtype):
             continue
         elif is_injective(op.window):
