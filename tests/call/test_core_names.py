@@ -77,10 +77,8 @@ def test_name_and_metadata_reach_the_module():
 @pytest.mark.parametrize(
     ("use", "error", "message"),
     [
-        (lambda: jax.grad(lambda x: pl.pallas_call(double, X)(x).sum())(X), NotImplementedError, "custom_vjp"),
-        (lambda: jax.jvp(pl.pallas_call(double, X), (X,), (X,)), NotImplementedError, "cannot be differentiated"),
         (lambda: pl.core_map(None), NotImplementedError, "must be a mesh of TensorCores"),
-        (lambda: pl.kernel(double, X, mesh=None), NotImplementedError, "mesh of cores"),
+        (lambda: pl.kernel(double, X, mesh=None), NotImplementedError, "mesh of TensorCores"),
         (lambda: pl.mosaic_gpu.SMEM((2,), np.int32), NotImplementedError, "Triton dialect"),
         (lambda: pl.tpu_sc.VectorSubcoreMesh(), NotImplementedError, "SparseCore"),
         (

@@ -213,3 +213,13 @@ def test_a_grid_size_may_be_the_one_element_of_an_smem_operand(backend):
 
     n = jax.numpy.array([5])
     assert pl.pallas_call(kernel, pltpu.SMEM((1,), np.int32), grid=(n,))(n) == 9
+
+
+@pytest.mark.parametrize("backend", ["interpreter"], indirect=True)
+def test_both_sides_of_a_branch_may_use_one_semaphore(backend):
+    def kernel(x_ref, out_ref, sem):
+        sides = [lambda row=row: pltpu.async_copy(x_ref.at[row], out_ref, sem).wait() for row in (0, 1)]
+        jax.lax.cond(x_ref[0, 0] > 0, *sides)
+
+    x = np.int32([[0, 1], [2, 3]])
+    assert pl.pallas_call(kernel, x[0], scratch_shapes=[DMA])(x).tolist() == [2, 3]

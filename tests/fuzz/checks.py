@@ -4,10 +4,11 @@ import functools
 import warnings
 from unittest import mock
 
+import jax
 import numpy as np
 from fuzz import model
 
-from tilax import TilaxWarning
+from tilax import TilaxWarning, UnsupportedError
 from tilax.backends import cpu, interpreter
 from tilax.backends.interpreter import interpret
 from tilax.call import use_backend
@@ -17,6 +18,7 @@ from tilax.passes.pipeline import OPTIONAL
 from tilax.passes.target import Target
 
 MANY_THREADS = 64
+STEP = 1e-7
 _launches = []
 
 
@@ -86,6 +88,37 @@ class Trial:
                 optimize(kernel, target, without=without, verify_each=True), x, reverse_parallel=True
             )
         )
+
+    def derivatives(self, backend):
+        """`jvp` against central differences, and `vjp` against `jvp`. Noise moves the inputs off every kink."""
+        rng = np.random.default_rng(0)
+        with jax.enable_x64(True), use_backend(backend):
+            call, operands = self.case.load()
+            floats = {n: x + rng.uniform(0.1, 0.4, x.shape) for n, x in enumerate(operands) if x.dtype == np.float64}
+
+            def function(floats):
+                return [y for y in call(*(floats.get(n, x) for n, x in enumerate(operands))) if y.dtype == np.float64]
+
+            direction = {n: rng.normal(size=x.shape) for n, x in floats.items()}
+            try:
+                values, slopes = jax.jvp(function, (floats,), (direction,))
+            except UnsupportedError as error:
+                assert "atomic" in str(error).partition("\n")[0]
+                return
+            ahead, behind = (
+                function({n: x + step * direction[n] for n, x in floats.items()}) for step in (STEP, -STEP)
+            )
+            for value, slope, a, b in zip(values, slopes, ahead, behind, strict=True):
+                np.testing.assert_allclose(
+                    slope, (a - b) / (2 * STEP), rtol=1e-4, atol=1e-5 * (1 + np.abs(value).max())
+                )
+            weights = [rng.normal(size=value.shape) for value in values]
+            (pulled,) = jax.vjp(function, floats)[1](weights)
+            terms = [np.ravel(slope * weight) for slope, weight in zip(slopes, weights, strict=True)]
+            total = sum(np.vdot(pulled[n], direction[n]) for n in floats)
+            np.testing.assert_allclose(
+                total, sum(map(np.sum, terms)), atol=1e-10 * (1 + sum(np.abs(x).sum() for x in terms))
+            )
 
     def standalone(self, machine):
         """As a program for another instruction set or compiler, with one optional pass left out or none."""

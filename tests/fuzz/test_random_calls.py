@@ -12,7 +12,7 @@ import textwrap
 import pytest
 from cpu.standalone import every_machine
 from fuzz.checks import Trial
-from fuzz.kernels import cases
+from fuzz.kernels import FEATURES, cases
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis.database import InMemoryExampleDatabase
 
@@ -61,6 +61,12 @@ def test_backends_agree_with_the_model(pytestconfig):
 
 def test_interpreter_agrees_with_jax(pytestconfig):
     search(pytestconfig, lambda trial: trial.check("jax"), 6)
+
+
+@pytest.mark.parametrize(("runner", "count"), [("interpreter", 10), ("compiled", 4)])
+def test_derivatives_agree_with_differences_and_each_other(pytestconfig, runner, count):
+    smooth = cases(dtypes=["f64"] * 7 + ["i32"], features=FEATURES - {"bitcasts", "while"})
+    search(pytestconfig, lambda trial: trial.check("derivatives", runner), count, smooth)
 
 
 @pytest.mark.slow

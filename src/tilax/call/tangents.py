@@ -292,9 +292,8 @@ class _Pusher:
         carry = _Carry(self, eqn.outvars, xs[end:], ts[end:])
 
         def test(state: Any) -> Any:
-            return _jax.run_jaxpr(
-                jaxpr := eqn.params["cond_jaxpr"], jaxpr.consts, [*xs[:split], *carry.unpack(state)[0]]
-            )[0]
+            values, slopes = carry.unpack(state)
+            return self.run(eqn.params["cond_jaxpr"], [*xs[:split], *values], [*ts[:split], *slopes])[0][0]
 
         def step(state: Any) -> Any:
             values, slopes = carry.unpack(state)

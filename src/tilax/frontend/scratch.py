@@ -119,12 +119,12 @@ class _Scope:
             check_drained(cx, self.semaphore, kept)
         return replace(block, ops=(ops.Allocate(self.buffer), *kept, *cx.ops))
 
-    def _uses(self, root: Op) -> bool:
+    def _uses(self, root: Op | Block) -> bool:
         return any(isinstance(op, ops.Access) and op.buffer is self.buffer for op in traverse.walk(root))
 
     def _enters(self, op: Op) -> bool:
         if not isinstance(op, ops.For):
-            return isinstance(op, ops.If)
+            return isinstance(op, ops.If) and not (self._uses(op.then) and self._uses(op.otherwise))
         return self._is_balanced(op.body) or (op.order is Order.DECLARED and not self._is_primed(op))
 
     def _is_balanced(self, block: Block) -> bool:

@@ -17,6 +17,7 @@ from tilax.passes.pipeline import optimize
 from tilax.passes.privatise_atomics import privatise_atomics, without_atomics
 from tilax.passes.remove_dead_code import remove_dead_code
 from tilax.passes.rewriter import replace_ops
+from tilax.passes.simplify import simplify
 from tilax.passes.split_dimensions import parallel_nest
 from tilax.passes.target import Target
 
@@ -41,7 +42,7 @@ def backward_kernels(kernel: Kernel, linear: Sequence[int], seeded: Sequence[int
     """
     kernel = _without(kernel, ops.Print)
     _refuse_reversal(kernel)
-    checks = remove_dead_code(replace(kernel, outputs=())).body
+    checks = remove_dead_code(replace(simplify(kernel, Target(can_stop=True)), outputs=())).body
     forward = optimize(kernel, _UNCHECKED)
     transposed = _Transposed(forward, linear, seeded)
     goal = min(_ENOUGH_PROGRAMS, _programs(forward))
