@@ -43,9 +43,8 @@ def main():
                 value_and_grad(f, case.inputs).memory_analysis().temp_size_in_bytes
                 for f in (case.kernel, case.reference)
             ]
-            print(
-                f"  at length {case.inputs[0].shape[1]}, XLA's temporaries take {sizes[0] / 1e6:.0f} MB and {sizes[1] / 1e6:.0f} MB"
-            )
+            ours, theirs = (f"{size / 1e6:.0f} MB" for size in sizes)
+            print(f"  at length {case.inputs[0].shape[1]}, XLA's temporaries take {ours} and {theirs}")
     return 0 if all_agree else 1
 
 
