@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 
 from tilax.ir import Kernel, verify
@@ -40,6 +42,20 @@ OPTIONAL = (
 )
 _ROUNDS = 3  # Each can free one more level of a loop nest from its guards.
 
+History = list[tuple[str, Kernel]]  # The kernel as it came, and then after each pass that made a new one.
+_histories: ContextVar[list[History] | None] = ContextVar("histories", default=None)
+
+
+@contextmanager
+def recorded_passes() -> Iterator[list[History]]:
+    """Collect the history of each `optimize` that this thread runs."""
+    histories: list[History] = []
+    token = _histories.set(histories)
+    try:
+        yield histories
+    finally:
+        _histories.reset(token)
+
 
 def optimize(kernel: Kernel, target: Target, *, without: Collection[str] = (), verify_each: bool = False) -> Kernel:
     """Prepare a kernel for a backend. `without` names `OPTIONAL` passes to leave out.
@@ -51,6 +67,9 @@ def optimize(kernel: Kernel, target: Target, *, without: Collection[str] = (), v
     """
     if unknown := sorted(set(without) - set(OPTIONAL)):
         raise ValueError(f"{unknown} are not among the optional passes, {OPTIONAL}")
+    history: History = [("frontend", kernel)]
+    if (histories := _histories.get()) is not None:
+        histories.append(history)
 
     def run(step: Callable[[Kernel], Kernel]) -> bool:
         """Run a pass, and say whether it made a new kernel."""
@@ -59,6 +78,8 @@ def optimize(kernel: Kernel, target: Target, *, without: Collection[str] = (), v
         kernel = old if getattr(step, "__name__", None) in without else step(old)
         if verify_each and kernel is not old:
             verify(kernel)
+        if histories is not None and kernel is not old:
+            history.append((getattr(step, "func", step).__name__, kernel))
         return kernel is not old
 
     def tidy() -> None:

@@ -1,0 +1,266 @@
+"""`explain` finds each kernel, tells the truth about it, and its page works in a browser."""
+
+import ast
+import html
+import importlib.util
+import inspect
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import tilax as pl
+from tilax import tpu
+from tilax.tools.explain import explain
+
+needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
+HOSTILE = "a\"b'c %n %s */ </script><script>document.title='run'</script> \\"
+X = jnp.ones((64, 128))
+
+
+def shape(*sizes):
+    return jax.ShapeDtypeStruct(sizes, jnp.float32)
+
+
+def matmul_kernel(x_ref, y_ref, o_ref, acc_ref):
+    @pl.when(pl.program_id(2) == 0)
+    def _():
+        acc_ref[...] = jnp.zeros_like(acc_ref)
+
+    acc_ref[...] += x_ref[...] @ y_ref[...]
+
+    @pl.when(pl.program_id(2) == pl.num_programs(2) - 1)
+    def _():
+        o_ref[...] = acc_ref[...]
+
+
+def matmul(x, y, size=64):
+    return pl.pallas_call(
+        matmul_kernel,
+        out_shape=shape(len(x), y.shape[1]),
+        grid=(len(x) // size, y.shape[1] // size, len(y) // size),
+        in_specs=[
+            pl.BlockSpec((size, size), lambda i, j, k: (i, k)),
+            pl.BlockSpec((size, size), lambda i, j, k: (k, j)),
+        ],
+        out_specs=pl.BlockSpec((size, size), lambda i, j, k: (i, j)),
+        scratch_shapes=[tpu.VMEM((size, size), jnp.float32)],
+    )(x, y)
+
+
+def scale(x, factor=2.0, name="scale", text=None):
+    def kernel(x_ref, o_ref):
+        if text:
+            pl.debug_print(text)
+        o_ref[...] = x_ref[...] * factor
+
+    spec = pl.BlockSpec((8, 128), lambda i: (i, 0))
+    grid = (pl.cdiv(len(x), 8),)
+    return pl.pallas_call(kernel, out_shape=shape(*x.shape), grid=grid, in_specs=[spec], out_specs=spec, name=name)(x)
+
+
+def gather(order, x):
+    def kernel(order_ref, x_ref, o_ref):
+        o_ref[...] = x_ref[...]
+
+    spec = tpu.PrefetchScalarGridSpec(
+        num_scalar_prefetch=1,
+        grid=(len(order),),
+        in_specs=[pl.BlockSpec((16, 128), lambda i, order_ref: (order_ref[i], 0))],
+        out_specs=pl.BlockSpec((16, 128), lambda i, _: (i, 0)),
+    )
+    return pl.pallas_call(kernel, out_shape=shape(*x.shape), grid_spec=spec)(order, x)
+
+
+def source_line(loc):
+    return inspect.getsource(sys.modules[__name__]).splitlines()[loc.line - 1].strip()
+
+
+def test_a_matmul():
+    report = explain(matmul)(jnp.ones((128, 256)), jnp.ones((256, 192)))
+    [kernel] = report.kernels
+    assert [(axis.size, axis.parallel) for axis in kernel.axes] == [(2, True), (3, True), (4, False)]
+    assert "acc_ref" in kernel.axes[2].reason
+    assert source_line(kernel.axes[2].loc).startswith("acc_ref[...] +=")
+    assert (kernel.work.flops, kernel.work.exact) == (2 * 128 * 256 * 192, True)
+    assert kernel.work.bytes == 4 * (128 * 256 + 256 * 192 + 128 * 192)
+    assert kernel.checks == [] and kernel.speed is not None
+    assert kernel.passes[0][0] == "frontend" and "promote_memory" in dict(kernel.passes)
+    assert "of the roofline" in str(report) and "sums in registers" in str(report)
+    whole = report.text(passes=True, code=True)
+    assert "IR after promote_memory" in whole and kernel.code.strip().splitlines()[0] in whole
+
+
+def test_an_unproven_index_is_a_check_and_a_doubt():
+    def kernel(at_ref, o_ref):
+        o_ref[at_ref[pl.program_id(0)]] = 1.0
+
+    at = jax.ShapeDtypeStruct((8,), jnp.int32)
+    [found] = explain(pl.pallas_call(kernel, out_shape=shape(8), grid=(8,)))(at).kernels
+    assert [(check.kind, source_line(check.loc)[:12]) for check in found.checks] == [("stops", "o_ref[at_ref")]
+    assert not found.axes[0].parallel and "could not be proven" in found.axes[0].reason
+    assert found.speed is None and "shapes" in found.unmeasured
+
+
+def test_work_follows_branches_on_the_grid_point():
+    def kernel(x_ref, o_ref):
+        @pl.when(pl.program_id(1) <= pl.program_id(0))
+        def _():
+            o_ref[...] = jnp.exp(x_ref[...])
+
+    spec = pl.BlockSpec((8, 8), lambda i, j: (i, j))
+    f = pl.pallas_call(kernel, out_shape=shape(32, 32), grid=(4, 4), in_specs=[spec], out_specs=spec)
+    work = explain(f)(shape(32, 32)).kernels[0].work
+    assert (work.flops, work.exact) == (10 * 64, True)
+
+
+@jax.custom_vjp
+def with_rule(x):
+    return scale(x)
+
+
+with_rule.defvjp(lambda x: (scale(x), None), lambda _, g: (scale(g, 3.0, "backward"),))
+
+
+def sharded(x):
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), ("d",))
+    return jax.shard_map(scale, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"), check_vma=False)(x)
+
+
+@pytest.mark.parametrize(
+    ("f", "count"),
+    [
+        (jax.jit(lambda x: scale(scale(x))), 1),
+        (lambda x: jax.lax.scan(lambda c, _: (scale(c), None), x, length=3)[0], 1),
+        (lambda x: jax.vmap(scale)(x.reshape(2, 32, 128)), 1),
+        (sharded, 1),
+        (with_rule, 1),
+        (jax.value_and_grad(lambda x: with_rule(x).sum()), 2),
+        (lambda x: jax.vjp(scale, x)[1](x), None),
+    ],
+    ids=["jit", "scan", "vmap", "shard_map", "custom_vjp", "its gradient", "derived gradient"],
+)
+def test_kernels_are_found_under_transformations(f, count):
+    kernels = explain(f)(X).kernels
+    if count is None:
+        kernels = [kernel for kernel in kernels if kernel.walk is None]
+    assert len(kernels) == (count or 1)
+    assert all(kernel.speed and kernel.axes and all(axis.parallel for axis in kernel.axes) for kernel in kernels)
+
+
+def test_a_branch_that_is_not_taken_is_reported_but_not_timed():
+    report = explain(lambda x: jax.lax.cond(x[0, 0] > 0, scale, lambda x: scale(x, 3.0, "other"), x))(X)
+    assert {kernel.name: kernel.speed is not None for kernel in report.kernels} == {"scale": True, "other": False}
+    assert "Not measured: it did not run" in str(report)
+
+
+@needs_triton
+@pytest.mark.parametrize(("target", "name"), [("cuda", "sm_90"), ("sm_80", "sm_80")])
+def test_triton_code_without_a_gpu(target, name):
+    if jax.default_backend() != "cpu":
+        pytest.skip("There is a GPU")
+    report = explain(matmul, target)(X, X.T)
+    assert report.target == name and report.kernels[0].speed is None
+    assert all(part in str(report) for part in ("tl.dot", "warps", "Not measured: there is no GPU"))
+
+
+def test_bad_arguments():
+    with pytest.raises(pl.TilaxError, match="no target named 'tpu'"):
+        explain(scale, "tpu")
+    with pytest.raises(TypeError, match="takes a function"):
+        explain(X)
+    assert str(explain(jnp.sin)(X)) == "No kernel was called."
+
+
+def test_a_big_grid_makes_a_small_page():
+    report = explain(matmul)(shape(1 << 15, 1 << 15), shape(1 << 15, 1 << 15))
+    [kernel] = report.kernels
+    assert kernel.work.flops == 2 << 45
+    assert [(steps[0], steps[-1]) for steps in kernel.walk.steps] == [(0, 511)] * 3
+    assert len(report.html()) < 300_000
+
+
+def test_text_stays_text_in_c(capfd):
+    report = explain(scale, "cpu")(X[:16], name=HOSTILE, text=HOSTILE)
+    assert capfd.readouterr().out.splitlines() == [HOSTILE] * 2
+    assert "print" in report.kernels[0].axes[0].reason and report.kernels[0].unmeasured == "it prints"
+    assert html.unescape(re.search('srcdoc="([^"]*)"', report._repr_html_())[1]) == report.html()
+
+
+@needs_triton
+@pytest.mark.parametrize("backend", ["triton-interpreter"], indirect=True)
+def test_text_stays_text_in_triton(backend, capfd):
+    def structure(text):
+        code = explain(scale, "sm_90")(X[:16], name=text, text=text).kernels[0].code
+        return [type(node) for node in ast.walk(ast.parse(code))]
+
+    assert structure(HOSTILE + '"""\nimport os') == structure("plain")
+    scale(X[:16], name=HOSTILE, text=HOSTILE).block_until_ready()
+    assert capfd.readouterr().out.splitlines() == [HOSTILE] * 2
+
+
+def test_the_command(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import os, sys\n"
+        "os.environ['JAX_ENABLE_X64'] = '1'\n"
+        "import jax, jax.numpy as jnp\n"
+        "from jax.experimental import pallas as pl\n"
+        "def kernel(x_ref, o_ref):\n"
+        "    o_ref[...] = x_ref[...] + 1\n"
+        "f = lambda x: pl.pallas_call(kernel, out_shape=jax.ShapeDtypeStruct(x.shape, x.dtype))(x)\n"
+        "print(f(jnp.ones(8)).sum(), jax.jit(f)(jnp.ones(16)).dtype, sys.argv[1:])\n"
+        "sys.exit(3)\n"
+    )
+    command = [sys.executable, "-m", "tilax", "explain", "--html", "page.html", "script.py", "--flag"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 3, done.stderr
+    assert done.stdout.startswith("16.0 float64 ['--flag']") and done.stdout.count("of the roofline") == 2
+    assert (tmp_path / "page.html").read_text().count("<article") == 2
+
+
+DRIVER = """<script>
+const seen = {title: document.title, name: document.querySelector("h1").textContent, steps: []};
+seen.scripts = document.scripts.length;
+seen.ir = document.querySelector(".passes pre:not([hidden])").textContent;
+const walk = document.querySelectorAll(".walk")[1], figure = walk.querySelectorAll("figure")[1];
+function look() {
+  const [array, block] = [".array", ".block"].map((x) => figure.querySelector(x).getBoundingClientRect());
+  const place = [block.top - array.top, block.height].map((x) => Math.round(64 * x / array.height));
+  seen.steps.push([walk.querySelector("output").textContent, figure.querySelector("code").textContent, ...place]);
+}
+look();
+walk.querySelector(".next").click();
+look();
+walk.dispatchEvent(new KeyboardEvent("keydown", {key: "ArrowRight"}));
+look();
+Object.assign(walk.querySelector("input"), {value: 3}).dispatchEvent(new Event("input"));
+look();
+document.body.textContent = JSON.stringify(seen);
+</script>"""
+
+
+def test_the_page_in_a_browser(tmp_path):
+    browser = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    if browser is None:
+        pytest.skip("Chromium is not installed")
+    order, page = [2, 0, 3, 1], tmp_path / "page.html"
+    explain(lambda order, x: gather(order, scale(x, name=HOSTILE, text=HOSTILE)))(jnp.array(order), X).save(page)
+    assert not re.search(r"""(src|href)=["'][^#]|url\(|@import""", page.read_text())
+    page.write_text(page.read_text().replace("</body>", f"{DRIVER}</body>"))
+    flags = ["--headless", "--disable-gpu", "--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)  # Chromium has no sandbox for root.
+    command = [browser, *flags, f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom", page.as_uri()]
+    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+    seen = json.loads(html.unescape(re.search(r"<body>(\{.*\})", dom)[1]))
+    assert seen["name"] == HOSTILE and HOSTILE in seen["title"] and seen["scripts"] == 2
+    assert "</script><script>" in seen["ir"]
+    assert seen["steps"] == [
+        [f"grid point ({i})", f"[{16 * n}:{16 * n + 16}, 0:128]", 16 * n, 16] for i, n in enumerate(order)
+    ]
