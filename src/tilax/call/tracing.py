@@ -23,6 +23,9 @@ from tilax.language.peers import RemoteEffect, current_cores
 from tilax.language.program import Axis, Cores, Operand, Program
 from tilax.language.specs import Blocked, BlockSpec, GridSpec
 
+# `Program.choices` for calls that are traced in a `with` block. JAX's caches see it.
+compiler_choices = jax.make_user_context(default_value=())
+
 
 @dataclass(frozen=True)
 class Request:
@@ -93,6 +96,7 @@ def trace_program(request: Request, args: tuple[Any, ...]) -> tuple[Program, lis
         outer_axes=tuple(sorted(tracer.outer_axes | {name for name, _ in mesh}, key=str)),
         checks=enable_debug_checks.value,
         poison=enable_poison_buffers.value,
+        choices=compiler_choices.value,
         may_interpret=request.may_interpret,
         cores=request.cores,
         mesh=mesh,

@@ -81,6 +81,7 @@ class Program:
     batches: tuple[Batch, ...] = ()  # The outermost first.
     checks: bool = False  # Whether `enable_debug_checks` was on.
     poison: bool = False  # Whether `enable_poison_buffers` was on.
+    choices: tuple[tuple[str, int], ...] = ()  # The compiler's, where `autotune` departs from the defaults.
     may_interpret: bool = False  # Whether the interpreter may run what no backend can.
     cores: Cores | None = None
     mesh: tuple[

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from tilax import passes
+from tilax.backends.choices import DEFAULTS, Choices
 from tilax.backends.compiled import Compiled
 from tilax.backends.cpu.c_program import prelude, print_program
 from tilax.backends.cpu.fuse import fuse_rows
@@ -55,9 +56,9 @@ def optimize(kernel: Kernel, threads: int, without: Collection[str] = ()) -> Ker
     return kernel if kernel is whole else simplify(kernel, _TARGET)  # Not sooner: it unwraps loops of one trip.
 
 
-def compile_kernel(kernel: Kernel) -> Compiled:
-    isa = native()
-    optimized = optimize(kernel, host.usable_cpus())
+def compile_kernel(kernel: Kernel, *, choices: Choices = DEFAULTS) -> Compiled:
+    isa = replace(native(), choices=choices)
+    optimized = optimize(kernel, host.usable_cpus() * choices.task_factor)
     source = generate(optimized, isa)
     library = toolchain.build_library(prelude(isa) + source, [*FLAGS, *isa.flags])
     return Compiled(cpu.payload(library, isa.features), source, optimized)

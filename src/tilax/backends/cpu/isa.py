@@ -4,6 +4,7 @@ import os
 import platform
 from dataclasses import dataclass, replace
 
+from tilax.backends.choices import DEFAULTS, Choices
 from tilax.errors import SetupError
 from tilax.runtime import host
 
@@ -16,6 +17,7 @@ class Isa:
     registers: int
     features: tuple[str, ...]  # Named as in /proc/cpuinfo.
     extensions: tuple[str, ...] = ()  # Used where the processor has them.
+    choices: Choices = DEFAULTS  # How to suit the caches, which the instruction set does not tell.
 
     @property
     def flags(self) -> list[str]:

@@ -74,11 +74,13 @@ def _multiply(scope: Scope, op: ops.Dot, format: DotFormat, out: Buffer, batch: 
     diagonal = scope.demand.limit(op.result, len(batch) + 1, rising_with=len(batch))
     depth = max(Matrix.first_of(op.lhs).transpose().nonzero_rows(scope), Matrix.first_of(op.rhs).nonzero_rows(scope))
     tile = dot_formats.register_tile(columns.size, format.lanes(scope.isa), scope.isa)
+    deepest = scope.isa.choices.dot_depth or _DEEPEST_WORDS
+    packed_bytes = scope.isa.choices.dot_panel_kib << 10 or _PACKED_BYTES
     reused = rows.size > 2 * tile[0]
     # With few rows the right operand streams from memory, so it is best taken a few of its own rows at a time.
-    streams = not reused and depth >= _DEEPEST_WORDS and not Matrix.first_of(op.rhs).is_column_major(scope)
-    deep = _even_chunk(depth, (_STREAMED_WORDS if streams else _DEEPEST_WORDS) * format.group, 16 * format.group)
-    wide = _even_chunk(columns.size, _PACKED_BYTES // (deep * format.element.itemsize), tile[1])
+    streams = not reused and depth >= deepest and not Matrix.first_of(op.rhs).is_column_major(scope)
+    deep = _even_chunk(depth, (_STREAMED_WORDS if streams else deepest) * format.group, 16 * format.group)
+    wide = _even_chunk(columns.size, packed_bytes // (deep * format.element.itemsize), tile[1])
 
     def block(column: Affine, width: Extent, accumulate: bool, k: Affine, length: int) -> None:
         rhs = Matrix(op.rhs, batch, (k, column), Extent(length), width)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING
 
+from tilax.backends.choices import DEFAULTS, Choices
 from tilax.backends.compiled import Compiled
 from tilax.backends.cuda.cores import as_programs, refuse_team, run_together
 from tilax.backends.cuda.device import Device, describe
@@ -55,9 +56,11 @@ class Built:
         return max((binary.shared_bytes for binary in self.binaries), default=0)
 
 
-def compile_kernel(kernel: Kernel, capability: int, *, sms: int | None = None, checks: bool = False) -> Compiled:
+def compile_kernel(
+    kernel: Kernel, capability: int, *, sms: int | None = None, checks: bool = False, choices: Choices = DEFAULTS
+) -> Compiled:
     """Compile for GPUs of compute capability `capability`, such as 90. With `checks`, a failed Assert raises."""
-    built = build(kernel, capability, sms=sms, checks=checks)
+    built = build(kernel, capability, sms=sms, checks=checks, choices=choices)
     module = built.module
     functions = [_packaged(*pair, module) for pair in zip(module.functions, built.binaries, strict=True)]
     sites, log_words = (cuda_log.encode(module.log.sites), module.log.buffer.size) if module.log else (b"", 0)
@@ -82,7 +85,9 @@ def simulate(kernel: Kernel, *, checks: bool = False, capability: int = 90) -> C
     return run
 
 
-def build(kernel: Kernel, capability: int, *, sms: int | None = None, checks: bool = False) -> Built:
+def build(
+    kernel: Kernel, capability: int, *, sms: int | None = None, checks: bool = False, choices: Choices = DEFAULTS
+) -> Built:
     """The first tiling that fits in shared memory and in registers, or else the one tried that spills least."""
     if capability < OLDEST_CAPABILITY:
         raise SetupError(
@@ -102,7 +107,7 @@ def build(kernel: Kernel, capability: int, *, sms: int | None = None, checks: bo
 
     device = describe(capability, sms)
     available, spilling, lines = device.shared_bytes, [], 0
-    for tiling, module in _candidates(kernel, device, checks):
+    for tiling, module in _candidates(kernel, device, checks, choices):
         built = attempt(tiling, module)
         lines += sum(function.source.count("\n") for function in module.functions)
         if built.shared_bytes <= available:
@@ -125,7 +130,9 @@ def build(kernel: Kernel, capability: int, *, sms: int | None = None, checks: bo
     return built
 
 
-def _candidates(kernel: Kernel, device: Device, checks: bool) -> Iterator[tuple[Tiling, Module]]:
+def _candidates(
+    kernel: Kernel, device: Device, checks: bool, choices: Choices = DEFAULTS
+) -> Iterator[tuple[Tiling, Module]]:
     """At least one tiling, with its source."""
     refuse_team(kernel, device)
     together = run_together(kernel)
@@ -135,7 +142,7 @@ def _candidates(kernel: Kernel, device: Device, checks: bool) -> Iterator[tuple[
     else:
         kernel = _optimize(as_programs(kernel, Order.DECLARED) if kernel.team else kernel, target)
     refusals, found = [], False
-    for tiling in tilings(kernel, target, device):
+    for tiling in tilings(kernel, target, device, choices):
         try:
             module = lower(tiling.kernel, device.capability, together=together)
         except LimitError as refusal:

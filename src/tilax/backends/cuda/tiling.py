@@ -11,6 +11,7 @@ from functools import partial
 
 from tilax.analysis.axes import space
 from tilax.analysis.dimensions import Cuts, Dimension, Program
+from tilax.backends.choices import DEFAULTS, Choices
 from tilax.backends.cuda.device import Device
 from tilax.backends.cuda.epilogues import halve_epilogues
 from tilax.ir import Block, Kernel, Op, Value, dtypes, ops, to_text, traverse
@@ -42,12 +43,12 @@ class Tiling:
     num_stages: int
 
 
-def tilings(kernel: Kernel, target: Target, device: Device) -> Iterator[Tiling]:
+def tilings(kernel: Kernel, target: Target, device: Device, choices: Choices = DEFAULTS) -> Iterator[Tiling]:
     """Ways to run an optimised kernel, best first. Each later one needs fewer registers or less shared memory."""
     seen = set()
     has_dot = any(isinstance(op, ops.Dot) for op in traverse.walk(kernel.body))
     operand_bytes = next_power_of_two(device.shared_bytes // 6) // 2  # Three stages of two operands fit.
-    for shrink in _SHRINKS:
+    for shrink in _SHRINKS[_SHRINKS.index(choices.tile_shrink) :]:
         limits = Limits(
             tile=(device.accumulator if has_dot else 4 * _STREAMING_TILE) // shrink,
             operand_bytes=max(operand_bytes // shrink, 4 * _KIB),
@@ -58,8 +59,8 @@ def tilings(kernel: Kernel, target: Target, device: Device) -> Iterator[Tiling]:
             continue
         cut = simplify(order_programs(cut, device.sms), target)
         # After a failure, more warps share the registers out, and fewer stages leave shared memory.
-        warps = _warps(cut, has_dot) if shrink == 1 else 8
-        stages = max(1, _stages(cut, device) - shrink // 4)
+        warps = choices.num_warps or (_warps(cut, has_dot) if shrink == choices.tile_shrink else 8)
+        stages = max(1, (choices.num_stages or _stages(cut, device)) - shrink // choices.tile_shrink // 4)
         for form in _forms(cut, limits.tile if has_dot and shrink == 1 else None, target):
             if (key := (to_text(form), warps, stages)) not in seen:
                 seen.add(key)

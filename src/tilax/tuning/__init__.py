@@ -1,0 +1,5 @@
+"""Searching for the fastest block sizes and compiler choices."""
+
+from tilax.tuning.decorator import autotune
+
+__all__ = ["autotune"]

@@ -1,0 +1,161 @@
+"""Finding the config for a call: in memory, in the file, or by a search."""
+
+import inspect
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from tilax import _jax
+from tilax.backends.choices import CANDIDATES
+from tilax.call.checking import requested_checks
+from tilax.call.selection import COMPILED, current_backend
+from tilax.errors import ArgumentTypeError, SpecError, warn
+from tilax.runtime import cache
+from tilax.tuning import keys, results
+from tilax.tuning.config import Config, Space, frozen, is_storable
+from tilax.tuning.decorator import Options
+from tilax.tuning.progress import Progress
+from tilax.tuning.results import Key
+from tilax.tuning.search import Search
+from tilax.tuning.trials import Trials, is_array
+
+
+class Tuner:
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        self._function, self._options = function, options
+        self._signature = inspect.signature(function)
+        self._name = options.name or keys.describe_function(function)
+        # Not in the cache's own folder, from which any file may be evicted.
+        self._path = options.file or Path(f"{cache.directory()}-tuning.json")
+        self._known: dict[Key, Config] = {}
+        self._can_save = True
+
+    def config(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Config:
+        bound = self._signature.bind_partial(*args, **kwargs)
+        space = {name: x for name, x in self._options.space.items() if name not in {*bound.arguments, *kwargs}}
+        if self._options.space and not space:
+            return Config((), ())
+        bound.apply_defaults()
+        device = keys.find_device((args, kwargs))
+        inputs = keys.describe_inputs({name: x for name, x in bound.arguments.items() if name not in space})
+        key = Key(self._name, keys.describe_device(device), inputs)
+        if key in self._known:
+            return self._known[key]
+
+        defaults = {name: bound.arguments.get(name, values[0]) for name, values in space.items()}
+        start = Config.of({name: x if is_storable(x) else space[name][0] for name, x in defaults.items()}, {})
+        candidates = {name: json.dumps(values) for name, values in space.items()}
+        entry = results.load(self._path, key) or {}
+        is_current = entry.get("candidates", candidates) == candidates
+        stored = self._stored(entry, space) if entry and is_current else None
+        if stored and "unfinished" not in entry:
+            self._known[key] = stored
+            return stored
+        # An interpreter's timings say nothing about the device.
+        if not self._options.budget or current_backend() != COMPILED or requested_checks(False):
+            return stored or start
+
+        tried = [results.to_config(fields) for fields in entry.get("unfinished", ())] if stored else []
+        choices = CANDIDATES.get(device.platform, {}) if self._options.compiler else {}
+        with (
+            jax.core.eval_context(),
+            jax.sharding.use_abstract_mesh(_mesh()),
+            jax.default_device(device),
+            jax.disable_jit(False),
+        ):
+            trials = Trials(self._function, (self._examples(args), kwargs), self._options.tolerance)
+            search = Search(space, choices, trials.build)
+            self._known[key] = self._search(
+                key, search, [start, stored or _still_listed(entry, space) or start], tried, candidates
+            )
+        return self._known[key]
+
+    def _stored(self, entry: dict[str, Any], space: Space) -> Config:
+        """Any value will do, listed or not, if it has the type of one that is."""
+        arguments = entry["arguments"]
+        if arguments.keys() != space.keys():
+            cause = f"It gives {sorted(arguments)}, and {self._name} is tuned over {sorted(space)}."
+            raise results.broken(self._path, arguments, cause)
+        for name, value in arguments.items():
+            default = getattr(self._signature.parameters.get(name), "default", space[name][0])
+            types = {type(frozen(x)) for x in (*space[name], default)}
+            if type(frozen(value)) not in types | ({int} if float in types else set()):
+                cause = f"{name} is {json.dumps(value)}, and its candidates are like {json.dumps(space[name][0])}."
+                raise results.broken(self._path, arguments, cause)
+        return results.to_config(entry)
+
+    def _examples(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        if self._options.inputs is None:
+            return args
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype) if is_array(x) else x, args)
+        examples = self._options.inputs(*shapes)
+        wanted = keys.describe_inputs({"args": args})
+        if (found := keys.describe_inputs({"args": examples})) != wanted:
+            cause, fix = f"It returns {found}, and the call has {wanted}.", "Return a tuple, with one for each."
+            raise ArgumentTypeError("`inputs` does not match the call.", self._options.loc, cause=cause, fix=fix)
+        return tuple(examples)
+
+    def _search(self, key: Key, search: Search, starts: list[Config], tried: list[Config], candidates: Any) -> Config:
+        def save(**more: Any) -> None:
+            if search.best:
+                facts = {"microseconds": round(1e6 * search.seconds, 1), "candidates": candidates}
+                self._save(key, results.to_fields(search.best) | facts | more)
+
+        progress, is_finished = (
+            Progress(self._name.rpartition(".")[2], self._options.budget, self._options.progress),
+            False,
+        )
+        try:
+            for _ in search.steps(starts, tried, self._options.budget):
+                save(unfinished=list(map(results.to_fields, search.tried)))
+                progress.update(search)
+            save()
+            is_finished = True
+        finally:
+            progress.close(search, is_finished)
+        if search.best is None:
+            config, error = next(iter(search.dropped.items()))
+            raise SpecError(
+                f"None of the {len(search.dropped)} candidates for {self._name} runs.",
+                _jax.error_location(error) or self._options.loc,
+                cause=f"With {config}: {type(error).__name__}: {error}",
+                fix="Mend that. The function must run alone: pass it every array, and keep collectives outside it.",
+            ) from error
+        if wrong := search.wrong:
+            config, error = next(iter(wrong.items()))
+            reference = next(config for config in search.tried if config not in search.dropped)
+            warn(
+                f"autotune dropped {len(wrong)} of the candidates for {self._name}, which give another answer.",
+                self._options.loc,
+                cause=f"With {config}, {error}, compared with {reference}.",
+                fix="Check the kernel with both. If the difference is only rounding, raise `tolerance`.",
+            )
+        return search.best
+
+    def _save(self, key: Key, fields: dict[str, Any]) -> None:
+        try:
+            if self._can_save:
+                results.save(self._path, key, fields)
+        except OSError as error:
+            self._can_save = False
+            warn(
+                f"autotune cannot save to {self._path}, so each new process will search again.",
+                cause=f"{error.strerror or error}.",
+                fix="Give `file` a path in a folder that you can write to.",
+            )
+
+
+def _still_listed(entry: dict[str, Any], space: Space) -> Config | None:
+    """The winner among other candidates, if it is one of these too."""
+    arguments = entry.get("arguments", {})
+    is_listed = entry and arguments.keys() == space.keys() and all(frozen(arguments[n]) in space[n] for n in space)
+    return results.to_config(entry) if is_listed else None
+
+
+def _mesh() -> Any:
+    """Inside a `shard_map`, the search runs one shard's work on one device."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return jax.sharding.AbstractMesh((), ()) if mesh.manual_axes else mesh
