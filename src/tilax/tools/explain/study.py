@@ -18,7 +18,7 @@ from tilax.errors import TilaxWarning
 from tilax.ir import Kernel, ops, to_text, traverse
 from tilax.tools import measure
 from tilax.tools.explain.axes import report_axes
-from tilax.tools.explain.blocks import unfused, walk_grid
+from tilax.tools.explain.blocks import Values, unfused, walk_grid
 from tilax.tools.explain.build import build_cpu, build_cuda
 from tilax.tools.explain.calls import Call, Calls
 from tilax.tools.explain.report import Check, KernelReport, Report, Speed
@@ -35,7 +35,7 @@ def study_function(f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[s
 
     def of_arrays(*traced: Any) -> Any:
         given = dict(zip(arrays, traced, strict=True))
-        positional, named = tree.unflatten([given.get(n, x) for n, x in enumerate(leaves)])
+        positional, named = jax.tree.unflatten(tree, [given.get(n, x) for n, x in enumerate(leaves)])
         return f(*positional, **named)
 
     calls = Calls()
@@ -86,8 +86,9 @@ def _has_moving_blocks(call: Call) -> bool:
 
 def _study(call: Call, gpu: Gpu | None, unmeasured: str) -> KernelReport:
     kernel, program = call.prepared.kernel, call.program
-    values = call.operands or [None] * len(kernel.inputs)
-    walk = program and walk_grid(program, values)
+    unknown: Values = [None] * len(kernel.inputs)
+    values = call.operands or unknown
+    walk = walk_grid(program, values) if program else None
     if refusal := call.prepared.refusal:
         reason = f"only the interpreter can run it. {str(refusal).splitlines()[0]}"
         stages = [("frontend", to_text(kernel))]
