@@ -64,5 +64,14 @@ def _main() -> None:
         runpy.run_path(sys.argv[0], run_name="__main__")
 
 
+def _main_under_checker() -> None:
+    """Show a fault alone, as the checker found it, and not wrapped in XLA's traceback."""
+    try:
+        _main()
+    finally:
+        if checking := sys.modules.get("tilax.call.checking"):
+            checking.exit_on_fault(sys.exception())
+
+
 if __name__ == "__main__":
-    _main()
+    _main() if os.environ.get("TILAX_CHECK", "0") == "0" else _main_under_checker()

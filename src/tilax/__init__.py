@@ -1,11 +1,12 @@
 """Tilax: Pallas kernels, compiled for CPUs and NVIDIA GPUs."""
 
 from tilax._install import install
+from tilax.call.checking import checked
 from tilax.call.cores import core_map, kernel
 from tilax.call.export import lower_as_mlir, pallas_export_experimental
 from tilax.call.pallas_call import pallas_call
 from tilax.call.primitive import call_p as pallas_call_p
-from tilax.errors import BoundsError, KernelError, TilaxError, TilaxWarning, UnsupportedError
+from tilax.errors import BoundsError, KernelError, RaceError, TilaxError, TilaxWarning, UnsupportedError
 from tilax.language.access import Slice, ds, dslice, load, store, swap
 from tilax.language.arithmetic import (
     align_to,
@@ -62,6 +63,8 @@ from tilax.language.views import pad_ref, select_ref
 
 # isort: split
 from tilax import compute_on, fuser, mosaic_gpu, ops, tpu, tpu_sc, triton  # These are built on the names above.
+from tilax.tools.explain import explain
+from tilax.tuning import autotune
 
 __all__ = [
     "ANY",
@@ -81,6 +84,7 @@ __all__ = [
     "KernelError",
     "MemoryRef",
     "MemorySpace",
+    "RaceError",
     "RevisitMode",
     "Slice",
     "Squeezed",
@@ -96,8 +100,10 @@ __all__ = [
     "atomic_or",
     "atomic_xchg",
     "atomic_xor",
+    "autotune",
     "broadcast_to",
     "cdiv",
+    "checked",
     "compute_on",
     "core_map",
     "debug_check",
@@ -113,6 +119,7 @@ __all__ = [
     "enable_debug_checks",
     "enable_poison_buffers",
     "estimate_cost",
+    "explain",
     "fuser",
     "get_global",
     "install",

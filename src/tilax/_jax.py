@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.extend.core
-from jax._src import hardware_utils, pretty_printer, util, xla_bridge, xla_metadata_lib
+from jax._src import dispatch, hardware_utils, pretty_printer, util, xla_bridge, xla_metadata_lib
 from jax._src.config import _check_vma, mutable_array_checks
 from jax._src.core import aval_method, extend_axis_env_nd
 from jax._src.effects import custom_derivatives_allowed_effects, remat_allowed_effects
@@ -206,6 +206,11 @@ def emit_callback(ctx: LoweringContext, function: Callable[..., Any], operands: 
         ctx, function, None, list(operands), ctx.avals_in, ctx.avals_out, has_side_effect=True, returns_token=False
     )
     return results
+
+
+def forget_failed_effects() -> None:
+    """JAX would raise the error of a failed callback again at each barrier, and at exit."""
+    dispatch.runtime_tokens.clear()
 
 
 def expected_platform() -> str:

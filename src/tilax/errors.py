@@ -96,6 +96,10 @@ class BoundsError(KernelError, IndexError, ValueError):
     """An access outside the Ref or view that it indexes."""
 
 
+class RaceError(KernelError):
+    """Two accesses to one element, at least one a write, that nothing orders."""
+
+
 class SetupError(TilaxError, RuntimeError):
     """Something that Tilax needs from the machine is missing or broken."""
 

@@ -9,6 +9,7 @@ import tilax as pl
 from tilax.backends import cuda
 from tilax.backends.cuda import simulator
 from tilax.backends.cuda.backend import _candidates, build
+from tilax.backends.cuda.device import describe
 from tilax.call import trace_kernels
 
 
@@ -82,5 +83,5 @@ def test_a_long_loop_body_is_not_repeated_to_remove_its_branches():
 
     x = jnp.arange(32 * 32).reshape(32, 32) % 21
     (traced,) = trace_kernels(pl.pallas_call(kernel, x, input_output_aliases={0: 0}), x)
-    _, module = next(_candidates(traced, 90, checks=False))
+    _, module = next(_candidates(traced, describe(90), checks=False))
     assert sum(function.source.count("tl.store") for function in module.functions) < 2 * 20

@@ -10,6 +10,7 @@ from jax import lax
 
 import tilax as pl
 from tilax import tpu as pltpu
+from tilax.language.tpu_random import KEY_IMPL
 
 WORDS = np.random.default_rng(0).integers(0, 2**32, (4, 6), np.uint32)
 
@@ -122,8 +123,7 @@ def test_the_generator_lasts_across_the_grid_and_equal_seeds_give_equal_streams(
     assert len(np.unique(each)) == each[:3].size
     assert_all_equal([each[0], each[3]], [once[0], once[0]])
     # The stream is the same everywhere: draw n is that of the seeds, and then n, folded into a key of zeros.
-    kind = jax.random.key_impl(pltpu.to_pallas_key(jax.random.key(0)))
-    key = jax.random.wrap_key_data(np.zeros((1, 2), np.uint32), impl=kind)
+    key = jax.random.wrap_key_data(np.zeros((1, 2), np.uint32), impl=KEY_IMPL)
     for word in (3, 0, 5):
         key = jax.random.fold_in(key, word)
     np.testing.assert_array_equal(once[2, 1].view(np.uint32), jax.random.bits(key, (5, 9), np.uint32))

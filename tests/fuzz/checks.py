@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from fuzz import model
 
-from tilax import TilaxWarning, UnsupportedError
+from tilax import TilaxWarning, UnsupportedError, checked
 from tilax.backends import cpu, interpreter
 from tilax.backends.interpreter import interpret
 from tilax.call import use_backend
@@ -16,6 +16,7 @@ from tilax.ir import dtypes
 from tilax.passes import optimize
 from tilax.passes.pipeline import OPTIONAL
 from tilax.passes.target import Target
+from tilax.tpu import InterpretParams, force_tpu_interpret_mode
 
 MANY_THREADS = 64
 STEP = 1e-7
@@ -69,6 +70,17 @@ class Trial:
     def cpu(self):
         with use_backend("compiled"):
             assert_equal(self.case.run(), self._interpreted[0])
+
+    def checker(self):
+        with checked():
+            results = self.case.run()
+        assert_equal(results, self._interpreted[0])
+
+    def races(self):
+        """With zeros for what Pallas leaves undefined, the checker looks only at the order of accesses."""
+        with force_tpu_interpret_mode(InterpretParams(detect_races=True, uninitialized_memory="zero")):
+            results = self.case.run()
+        assert_equal(results, self._interpreted[0])
 
     def triton(self):
         from tilax.backends.cuda import simulate

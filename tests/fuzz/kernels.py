@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 FEATURES = frozenset(
     {"views", "bitcasts", "masks", "gathers", "atomics", "copies", "scoped", "while", "scan", "aliases", "vmap"}
     | {"prefetch", "dynamic grid", "declarations", "written inputs"}
+    | {"zeros"}  # Reads of edge padding and of fresh scratch, which Tilax defines and Pallas does not.
 )
 DTYPES = ("f32", "i32", "f32", "i32", "bf16", "i8", "bool", "u32", "f16", "u8", "i16", "f8", "i4", "f64", "i64")
 _SMALL_SIZES = (2, 1, 3, 4, 5, 7, 8, 9, 16, 17, 24, 33)
@@ -88,8 +89,8 @@ def _operand(s, name, grid, has_table, *, is_output):
             index = (forms | {"mixed": f"({g} + g0) % {count}", "table": f"table[{g}] % {count}"})[kind]
             axes |= {axis} if kind in ("plain", "reversed") else set()
             is_regular &= kind in ("plain", "reversed")
-        extent = count * (size or 1) - (s.number(0, size - 1) if size and s.one_in(3) else 0)
-        if size and kind == "plain" and not is_output and s.one_in(6):
+        extent = count * (size or 1) - (s.number(0, size - 1) if size and s.may("zeros", 3) else 0)
+        if size and kind == "plain" and not is_output and s.may("zeros", 6):
             step, low = s.number(1, size), s.number(0, size - 1)
             entry, index, extent = f"pl.Element({size}, ({low}, {size}))", f"{index} * {step}", count * step
         shape, entries, indices = [*shape, extent], [*entries, entry], [*indices, index]
@@ -149,7 +150,7 @@ def cases(draw, dtypes=DTYPES, features=FEATURES):
         parallel = {axis for axis in parallel if parallel >= {*range(axis)}}
     fresh = [(out.memory, set(range(len(grid))) - out.axes) for out in unset]
     for memory in scratch:
-        if parallel or s.one_in(2):
+        if parallel or "zeros" not in features or s.one_in(2):
             fresh.append((memory, set(range(s.number(len(parallel), len(grid)), len(grid)))))
         else:
             s.memories.append(memory)

@@ -223,6 +223,8 @@ class Statements(Values):
         scratch, name = Memory(self.fresh("t"), self.shape(), self.dtype()), self.fresh("scope")
         with self._function(f"def {name}({scratch.name}):"):
             target = self._target()
+            if "zeros" not in self.features:
+                self.fill(scratch, 0)
             self.memories.append(scratch)
             self.block(depth)
             self.observe(self.contents(scratch), target)

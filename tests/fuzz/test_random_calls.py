@@ -59,6 +59,11 @@ def test_backends_agree_with_the_model(pytestconfig):
     search(pytestconfig, check, 25)
 
 
+@pytest.mark.parametrize(("name", "features"), [("checker", FEATURES - {"zeros"}), ("races", FEATURES)])
+def test_the_checker_reports_nothing(pytestconfig, name, features):
+    search(pytestconfig, lambda trial: trial.check(name), 12, cases(features=features))
+
+
 def test_interpreter_agrees_with_jax(pytestconfig):
     search(pytestconfig, lambda trial: trial.check("jax"), 6)
 

@@ -20,6 +20,7 @@ from tilax import _jax
 from tilax.call.fingerprint import fingerprint
 from tilax.call.launch import Launch, launch
 from tilax.call.primitive import call_p, prepare
+from tilax.call.selection import INTERPRETER
 from tilax.call.tangents import tangent_program
 from tilax.errors import no_derivative
 from tilax.ir import to_text
@@ -116,7 +117,8 @@ class _Request:
 
     @staticmethod
     def of(map: _Map) -> "_Request":
-        return _Request(prepare(map.program), map.backend, map.linear, map.seeded, tuple(x.dtype for x in map.types))
+        backend = map.backend if isinstance(map.backend, str) else INTERPRETER  # The checker saw the forward pass.
+        return _Request(prepare(map.program), backend, map.linear, map.seeded, tuple(x.dtype for x in map.types))
 
 
 @_jax.cache(256)

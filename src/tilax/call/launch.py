@@ -20,8 +20,11 @@ from jax.extend.core import Effect, Primitive
 from jax.interpreters import mlir
 
 from tilax import _jax
+from tilax.backends.checks import Checks
+from tilax.backends.choices import Choices
 from tilax.backends.compiled import Compiled
-from tilax.call.selection import COMPILED, INTERPRETER
+from tilax.call.checking import run_checked
+from tilax.call.selection import COMPILED, INTERPRETER, Backend
 from tilax.call.stored import Executable, stored
 from tilax.errors import LimitError, SetupError, UnsupportedError
 from tilax.ir import Buffer, DType, Kernel, dtypes, to_text
@@ -55,11 +58,12 @@ class Launch:
     has_side_effects: bool
     checks: bool  # Whether a GPU reports faults, at the price of waiting for the kernel.
     debug: bool
+    choices: Choices
     # Why only the interpreter can run it, if that is so.
     refusal: UnsupportedError | None = field(compare=False, repr=False)
 
 
-def launch(prepared: Launch, backend: str, operands: Sequence[jax.Array]) -> list[jax.Array]:
+def launch(prepared: Launch, backend: Backend, operands: Sequence[jax.Array]) -> list[jax.Array]:
     kernel = prepared.kernel
     held = [_to_storage(x, buffer) for x, buffer in zip(operands, kernel.inputs, strict=True)]
     if backend == COMPILED:
@@ -146,18 +150,20 @@ def _executable(prepared: Launch, gpu: Gpu | None) -> Executable:
     else:
         versions = [package.version for package in metadata.distributions(name="triton")]
         machine = [f"{gpu.capability} {gpu.sms}", f"checks={prepared.checks}", *versions]
-    return stored([prepared.fingerprint, *machine], lambda: _compile(prepared, gpu))
+    return stored([prepared.fingerprint, repr(prepared.choices), *machine], lambda: _compile(prepared, gpu))
 
 
 def _compile(prepared: Launch, gpu: Gpu | None) -> Compiled:
     if gpu is None:
         from tilax.backends import cpu
 
-        compiled = cpu.compile_kernel(prepared.kernel)
+        compiled = cpu.compile_kernel(prepared.kernel, choices=prepared.choices)
     else:
         from tilax.backends import cuda
 
-        compiled = cuda.compile_kernel(prepared.kernel, gpu.capability, sms=gpu.sms, checks=prepared.checks)
+        compiled = cuda.compile_kernel(
+            prepared.kernel, gpu.capability, sms=gpu.sms, checks=prepared.checks, choices=prepared.choices
+        )
     if prepared.debug:
         name = prepared.kernel.name
         print(f"The optimised IR of {name}:\n{to_text(compiled.optimized)}\n\nThe code of {name}:\n{compiled.source}")
@@ -278,7 +284,9 @@ def _viewed(x: Any, like: Any) -> np.ndarray:
 
 
 @_jax.cache(256)
-def _interpreter(prepared: Launch, backend: str) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
+def _interpreter(prepared: Launch, backend: Backend) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
+    if isinstance(backend, Checks):
+        return functools.partial(run_checked, prepared.kernel, backend)
     if backend == INTERPRETER:
         from tilax.backends.interpreter import interpret
         from tilax.passes import refuse_bad_accesses
@@ -290,7 +298,7 @@ def _interpreter(prepared: Launch, backend: str) -> Callable[[Sequence[np.ndarra
     return simulate(prepared.kernel, checks=prepared.checks)
 
 
-def _lower_callback(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch, backend: str) -> Sequence[Any]:
+def _lower_callback(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch, backend: Backend) -> Sequence[Any]:
     run, result_types = _interpreter(prepared, backend), ctx.avals_out
 
     def callback(*words: np.ndarray) -> tuple[np.ndarray, ...]:

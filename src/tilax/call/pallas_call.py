@@ -13,12 +13,13 @@ from jax.extend.core import jaxpr_as_fun
 
 from tilax import _jax
 from tilax.call.arguments import parse_grid
+from tilax.call.checking import requested_checks
 from tilax.call.primitive import call_p
-from tilax.call.selection import INTERPRETER, current_backend
+from tilax.call.selection import Backend, current_backend
 from tilax.call.tracing import Request, trace_program
 from tilax.errors import SpecError, UnsupportedError
 from tilax.language.debug import enable_debug_checks, enable_poison_buffers
-from tilax.language.interpret import wants_interpreter
+from tilax.language.interpret import checks_promises
 from tilax.language.params import CompilerParams, CostEstimate
 from tilax.language.specs import BlockSpec, GridSpec, no_block_spec
 
@@ -54,7 +55,7 @@ def pallas_call(
         input_output_aliases: Maps an input to the output that starts with its values, by flattened position.
         debug: Print the kernel's intermediate forms as it compiles.
         interpret: `True` compiles the kernel all the same, unless it uses what only the interpreter can run.
-            `pltpu.InterpretParams()` selects the interpreter.
+            `pltpu.InterpretParams()` selects the checker.
         name: The kernel's name in messages and profiles.
         compiler_params: A dialect's `CompilerParams`, which may declare grid axes parallel.
         cost_estimate: A hint.
@@ -82,10 +83,11 @@ def make_call(
 ) -> Callable[..., Any]:
     labels = {"kernel_metadata": json.dumps(dict(metadata), default=str)} if metadata else {}
 
-    def bind(settings: tuple[str, bool, bool], sizes: list[jax.Array], args: tuple[Any, ...]) -> Any:
+    def bind(settings: tuple[Backend, bool, bool], sizes: list[jax.Array], args: tuple[Any, ...]) -> Any:
         """The results, and by position the new values of the arguments that the kernel updates."""
         backend, checks, poison = settings
-        with enable_debug_checks(checks), enable_poison_buffers(poison):
+        is_checked = not isinstance(backend, str)
+        with enable_debug_checks(checks or is_checked), enable_poison_buffers(poison), checks_promises(is_checked):
             program, captured, updated = trace_program(request, args)
         scalars = [jnp.asarray(x, np.int32) for x in (*sizes, *map(jax.lax.axis_index, program.outer_axes))]
         inputs = [*jax.tree.leaves(args), *(x[...] if _jax.is_ref(x) else x for x in captured)]
@@ -108,7 +110,7 @@ def make_call(
         given, tree = jax.tree.flatten(args)
         leaves = [x[...] if request.cores and _jax.is_ref(x) else x for x in given]
         _check_arrays(leaves)
-        chosen = INTERPRETER if wants_interpreter(interpret) else current_backend()
+        chosen = requested_checks(interpret) or current_backend()
         settings = chosen, enable_debug_checks.value, enable_poison_buffers.value
         sizes = list(map(jnp.asarray, dynamic_sizes))
         jaxpr, shapes = trace(settings, sizes, jax.tree.unflatten(tree, leaves))

@@ -7,17 +7,22 @@ which each result varies. It lowers to a launch of the program's IR.
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import jax
 from jax.extend.core import Primitive, jaxprs_in_params
-from jax.interpreters import batching, mlir
+from jax.interpreters import batching, mlir, partial_eval
 
 from tilax import _jax
+from tilax.backends.checks import Checks
+from tilax.backends.choices import Choices
 from tilax.call.batching import batch_program
+from tilax.call.checking import raising_faults
 from tilax.call.fingerprint import fingerprint
 from tilax.call.launch import KernelEffect, Launch, launch
-from tilax.call.selection import INTERPRETER
+from tilax.call.selection import INTERPRETER, Backend
 from tilax.call.teams import Seating, launch_team
 from tilax.errors import Location, warn
 from tilax.frontend import build_kernel
@@ -26,37 +31,43 @@ from tilax.ir import Kernel, to_text
 from tilax.language.debug import CheckEffect
 from tilax.language.memory import array_type
 from tilax.language.params import SideEffectType, side_effects
-from tilax.language.program import Program
+from tilax.language.program import Fused, Program
 
 call_p = Primitive("tilax_call")
 call_p.multiple_results = True
 
-_launches: weakref.WeakKeyDictionary[Program, Launch] = weakref.WeakKeyDictionary()
+_launches: weakref.WeakKeyDictionary[Program, dict[bool, Launch]] = weakref.WeakKeyDictionary()
 
 
-def prepare(program: Program) -> Launch:
-    if program not in _launches:
+def prepare(program: Program, *, checking: bool = False) -> Launch:
+    known = _launches.setdefault(program, {})
+    if checking not in known:
         if program.debug:
             print(f"The jaxpr of {program.name}:\n{program.body}\n")
-        kernel = build_kernel(program)
+        kernel = build_kernel(program, checking=checking)
         if program.debug:
             print(f"The IR of {program.name}:\n{to_text(kernel)}\n")
-        _launches[program] = Launch(
+        known[checking] = Launch(
             kernel,
             fingerprint(kernel),
             result_types=tuple(output.dtype for output in program.outputs),
             has_side_effects=_is_kept(program) or side_effects(program.compiler_params) is not SideEffectType.PURE,
             checks=program.checks,
             debug=program.debug,
+            choices=_choices(program),
             refusal=refusal(kernel),
         )
-    return _launches[program]
+    return known[checking]
 
 
-def _backend_for(program: Program, requested: str) -> str:
+def _choices(program: Program) -> Choices:
+    """A fused call has those of the call within it."""
+    return _choices(next(_programs(program.graph))) if isinstance(program, Fused) else Choices(**dict(program.choices))
+
+
+def _backend_for(program: Program, requested: Backend) -> Backend:
     """The interpreter takes over what no backend has, but only under `interpret=True`."""
-    error = prepare(program).refusal
-    if error is None or requested == INTERPRETER:
+    if isinstance(requested, Checks) or requested == INTERPRETER or (error := prepare(program).refusal) is None:
         return requested
     if not program.may_interpret:
         raise error
@@ -79,7 +90,7 @@ def _is_kept(program: Program) -> bool:
 
 @call_p.def_effectful_abstract_eval
 def _result_types(
-    *operands: _jax.Aval, program: Program, backend: str, varying: tuple[frozenset[Hashable], ...]
+    *operands: _jax.Aval, program: Program, backend: Backend, varying: tuple[frozenset[Hashable], ...]
 ) -> tuple[list[_jax.Aval], set[KernelEffect]]:
     results = []
     for position, (output, axes) in enumerate(zip(program.outputs, varying, strict=True), len(operands)):
@@ -91,12 +102,12 @@ def _result_types(
     return results, {KernelEffect()} if _is_kept(program) else set()
 
 
-def _launch(prepared: Launch, backend: str, seating: Seating | None, *operands: jax.Array) -> list[jax.Array]:
+def _launch(prepared: Launch, backend: Backend, seating: Seating | None, *operands: jax.Array) -> list[jax.Array]:
     return launch_team(prepared, backend, seating, operands) if seating else launch(prepared, backend, operands)
 
 
-def _plan(program: Program, backend: str) -> tuple[Launch, str, Seating | None]:
-    prepared = prepare(program)
+def _plan(program: Program, backend: Backend) -> tuple[Launch, Backend, Seating | None]:
+    prepared = prepare(program, checking=isinstance(backend, Checks))
     return prepared, _backend_for(program, backend), Seating.of(program) if prepared.kernel.team else None
 
 
@@ -107,12 +118,12 @@ def _jitted(*plan: Any) -> Callable[..., Any]:
 
 
 @call_p.def_impl
-def _run(*operands: Any, program: Program, backend: str, varying: Any) -> Any:
-    with jax.disable_jit(False):
+def _run(*operands: Any, program: Program, backend: Backend, varying: Any) -> Any:
+    with jax.disable_jit(False), raising_faults() if isinstance(backend, Checks) else nullcontext():
         return _jitted(*_plan(program, backend))(*operands)
 
 
-def _lower(*operands: jax.Array, program: Program, backend: str, varying: Any) -> list[jax.Array]:
+def _lower(*operands: jax.Array, program: Program, backend: Backend, varying: Any) -> list[jax.Array]:
     return _launch(*_plan(program, backend), *operands)
 
 
@@ -125,6 +136,18 @@ def _batch(
     return call_p.bind(*operands, program=program, **params), [0] * len(program.outputs)
 
 
+def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], _jax.Eqn | None]:
+    """The checker lets a result that nothing reads hold anything."""
+    eqn = rest[-1]  # JAX 0.12 passes the live operands before it.
+    if not any(used) and not eqn.effects:
+        return [False] * len(eqn.invars), None
+    if isinstance(checks := eqn.params["backend"], Checks):
+        unused = frozenset(n for n, is_used in enumerate(used) if not is_used)
+        eqn = eqn.replace(params={**eqn.params, "backend": replace(checks, unused=unused)})
+    return [True] * len(eqn.invars), eqn
+
+
+partial_eval.dce_rules[call_p] = _drop_unused
 mlir.register_lowering(call_p, mlir.lower_fun(_lower, multiple_results=True))
 batching.fancy_primitive_batchers[call_p] = _batch
 

@@ -2,11 +2,14 @@
 
 import os
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 
+from tilax.backends.checks import Checks
 from tilax.errors import SetupError
+
+Backend: TypeAlias = str | Checks
 
 COMPILED = "compiled"
 INTERPRETER = "interpreter"

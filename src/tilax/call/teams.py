@@ -10,7 +10,7 @@ from jax import lax
 
 from tilax.call.fingerprint import fingerprint
 from tilax.call.launch import Launch, launch
-from tilax.call.selection import COMPILED
+from tilax.call.selection import COMPILED, Backend
 from tilax.errors import UnsupportedError
 from tilax.language.program import Program
 
@@ -27,7 +27,7 @@ class Seating:
         return Seating(tuple((name, size, first + program.outer_axes.index(name)) for name, size in program.mesh))
 
 
-def launch_team(prepared: Launch, backend: str, seating: Seating, operands: Sequence[jax.Array]) -> list[jax.Array]:
+def launch_team(prepared: Launch, backend: Backend, seating: Seating, operands: Sequence[jax.Array]) -> list[jax.Array]:
     """Supply the kernel's further operands: its rank, and the zeros that its shared memory starts as."""
     kernel, team = prepared.kernel, prepared.kernel.team
     assert team is not None

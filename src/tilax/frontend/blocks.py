@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tilax.frontend.converter import Converter
-from tilax.frontend.views import Clipped, View
+from tilax.frontend.views import GridBlock, View
 from tilax.ir import Affine, Window, ops
 from tilax.language.program import Operand
 from tilax.language.specs import BlockDim, Blocked, Element, Squeezed
@@ -42,7 +42,7 @@ def block_index(cx: Converter, operand: Operand, prefetched: Sequence[View]) -> 
 def block_view(operand: Operand, array: View, index: Sequence[Affine]) -> View:
     starts = tuple(map(_start, operand.dims, index))
     kept = tuple(not isinstance(dim, Squeezed) for dim in operand.dims)
-    return Clipped(operand.name, operand.block_shape, operand.dtype, array, starts, kept)
+    return GridBlock(operand.name, operand.block_shape, operand.dtype, array, starts, kept)
 
 
 def overhangs(operand: Operand) -> bool:

@@ -16,7 +16,7 @@ from tilax._jax import Aval
 from tilax.errors import LimitError, Location, UnsupportedError
 from tilax.frontend.host import HostFunction
 from tilax.frontend.values import Array, Bundle, Kind, assemble, kind_of, part_types, parts
-from tilax.ir import Affine, Buffer, Builder, DType, Op, Value, dtypes, ops, traverse
+from tilax.ir import Affine, Buffer, Builder, DType, Op, Value, Window, broadcast_shapes, dtypes, ops, traverse
 
 EVERY_KIND: tuple[Kind, ...] = get_args(Kind)
 _MAX_CONSTANT_SIZE = 4096
@@ -112,11 +112,26 @@ class Converter(Builder):
         self._outermost = self.ops  # What is appended here comes before any loop that is being emitted.
         self._lasting: dict[str, Buffer] = {}
         self.talks = False  # Whether other cores or devices may signal this one's semaphores.
+        self.checking = False  # Whether the IR is for the checker, which needs notes.
         self._caller: Location | None = None
 
     def emit(self, op: Op) -> None:
         super().emit(op)
         self.definitions.update(dict.fromkeys(traverse.results(op), op))
+
+    def note(
+        self, kind: ops.NoteKind, buffer: Buffer | None = None, window: Window | None = None, *values: Value
+    ) -> None:
+        if self.checking:
+            self.emit(ops.Note(kind, buffer, window or Window.whole(buffer.shape if buffer else ()), values))
+
+    def undefined(self, item: Array, defined: Value, kind: ops.UndefinedKind, name: str) -> Array:
+        """`item`, of which the checker is told that only some lanes mean anything."""
+        if isinstance(item, Bundle):
+            return item
+        result = Value(broadcast_shapes(item.shape, defined.shape), item.dtype)
+        self.emit(ops.Undefined(result, item, defined, kind, name))
+        return result
 
     def inline(self, jaxpr: Any, operands: Sequence[Item]) -> list[Item]:
         """Emit a jaxpr's equations, leaving out those that are pure and unused. The results may be compact."""

@@ -13,9 +13,10 @@ from tilax.ir import Affine, Block, Buffer, Kernel, Order, Value, dtypes, verify
 from tilax.language.program import Batch, Fused, Program
 
 
-def build_kernel(program: Program) -> Kernel:
+def build_kernel(program: Program, *, checking: bool = False) -> Kernel:
     """The kernel's operands are the call's in their storage types, and widened where sub-byte ones may be written."""
     cx, arrays = Converter(program.loc), _arrays(program)
+    cx.checking = checking
     member = Member(cx, program) if needs_team(program) else None
     if all(batch.size for batch in program.batches):
         _emit_batches(cx, program, program.batches, arrays, member)

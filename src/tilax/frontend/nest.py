@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilax.frontend.blocks import block_index, block_view
-from tilax.frontend.converter import Converter, GridPoint
+from tilax.frontend.converter import Closure, Converter, GridPoint
 from tilax.frontend.staging import plan_staging
 from tilax.frontend.views import Memory, View
 from tilax.ir import Affine, Buffer, Order, Value, Window, dtypes
 from tilax.language.debug import is_poisonable, poison_value
+from tilax.language.memory import holds_semaphores
 from tilax.language.program import Program
 
 
@@ -47,6 +48,8 @@ class Nest:
             return
         for name, aval in zip(program.scratch_names, program.scratch, strict=True):
             self.scratch.append(Memory.allocate(cx, name, aval.shape, aval.dtype))
+            if not holds_semaphores(aval.memory_space):
+                cx.note("scratch", self.scratch[-1].buffer_below)
             if program.poison and is_poisonable(aval):
                 poison = cx.constant(poison_value(aval.dtype), aval.dtype)
                 self.scratch[-1].write(cx, self.scratch[-1].whole(), poison)
@@ -66,6 +69,8 @@ class Nest:
             if stage.depth != depth:
                 continue
             self.staged[n] = Memory.allocate(cx, operand.name, operand.block_shape, operand.dtype, zeroed=False)
+            if stage.writes_back:
+                cx.note("block", self.staged[n].buffer)
             if stage.moves:
                 self.last_index[n] = cx.allocate(f"{operand.name} index", (len(operand.dims) + 1,), dtypes.INDEX)
             else:
@@ -105,6 +110,8 @@ class Nest:
                         self._fill_if_moved(n, index)
                     if stage.writes_through:
                         homes[n] = self._block(n, index)
+        if not isinstance(self.program.body, Closure):  # Which it is in a grid within a kernel.
+            self.cx.note("step", None, None, *self.cx.point.ids[: len(self.sizes)])
         self.cx.inline(self.program.body, refs + self.scratch)
         for n, home in homes.items():
             self._copy(self.staged[n], home)
@@ -130,4 +137,7 @@ class Nest:
         return block_view(self.program.operands[n], self.arrays[n], index)
 
     def _copy(self, source: View, destination: View) -> None:
-        destination.write(self.cx, destination.whole(), source.read(self.cx, source.whole()))
+        cx, loc = self.cx, self.cx.loc
+        cx.loc = None if cx.checking else loc  # So the checker knows that these accesses are not the user's.
+        destination.write(cx, destination.whole(), source.read(cx, source.whole()))
+        cx.loc = loc

@@ -137,7 +137,7 @@ class _Sharer:
             cx.loc = op.loc
             if isinstance(op, Reach):
                 self._attach(cx, op)
-            elif isinstance(op, ops.Access | ops.Signal | ops.Wait):
+            elif isinstance(op, ops.Access | ops.Signal | ops.Wait | ops.Note):
                 op = replace(op, volatile=True) if isinstance(op, ops.Load) and op.buffer in self.counted else op
                 cx.emit(traverse.within(op, *self.homes[op.buffer]) if op.buffer in self.homes else op)
             elif not (isinstance(op, ops.Allocate) and op.buffer in self.shared):

@@ -183,6 +183,19 @@ class Clipped(Step):
 
 
 @dataclass(frozen=True)
+class GridBlock(Clipped):
+    """A block of an operand. Pallas leaves the lanes outside the array undefined."""
+
+    def read(self, cx: Converter, window: Window, volatile: bool = False) -> Item:
+        place = self.on_parent(cx, window)
+        item = self.parent.read(cx, place, volatile)
+        if not cx.checking or len(place.guards) == len(window.guards):
+            return item
+        inside = cx.active(Window(window.shape, (), place.guards[len(window.guards) :]))
+        return cx.undefined(item, cx.apply("or", inside, cx.apply("not", cx.active(window))), "padding", self.name)
+
+
+@dataclass(frozen=True)
 class Indexed(Step):
     """`parent[indices]`, as in NumPy. Each is a `Slice` or a compact integer array.
 
@@ -239,6 +252,7 @@ class Indexed(Step):
             return []
         shown: ops.Text
         is_box = active.is_box and position.without_lanes().is_scalar
+        for_each_lane = guards
         if is_box and position.lanes:
             guards = list(map(active.least, guards))
             shown = ("it takes indices ", cx.index(active.least(given)), " to ", cx.index(-active.least(-given)))
@@ -255,7 +269,7 @@ class Indexed(Step):
                 "Keep the index in range, or mask off the lanes that leave it.",
             )
         )
-        return guards
+        return for_each_lane if cx.checking else guards  # The checker may be asked to read the lanes that are inside.
 
 
 class _ActiveLanes:

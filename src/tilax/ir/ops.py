@@ -19,6 +19,8 @@ from tilax.ir.values import Buffer, Value
 
 Precision: TypeAlias = Literal["default", "high", "highest"]
 AtomicKind: TypeAlias = Literal["add", "max", "min", "and", "or", "xor", "xchg", "cas"]
+NoteKind: TypeAlias = Literal["scratch", "block", "step", "copy", "landed", "sent", "signal", "wait"]
+UndefinedKind: TypeAlias = Literal["padding", "masked"]
 Text: TypeAlias = tuple[str | Value, ...]  # Literal pieces, and values to format between them.
 
 
@@ -339,6 +341,38 @@ class HostCall(Op):
     operands: tuple[Value, ...]
     function: Callable[..., Sequence[Any]]
     has_effects: bool = False
+
+
+# For the checker. No other backend, and no pass but `join_devices`, meets these.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Undefined(Op):
+    """`source`, whose lanes hold nothing that the language defines except where `defined` is true."""
+
+    result: Value
+    source: Value
+    defined: Value
+    kind: UndefinedKind
+    name: str
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Note(Op):
+    """What the other ops do not show.
+
+    "scratch", "block": `buffer` is the user's scratch, or stands in for a block of an output.
+    "step": a grid point begins. `values` are its indices.
+    "copy": the accesses from here to the next note belong to an asynchronous copy.
+    "landed", "sent": one more of the signals that follow says that this copy has ended, or has read its source.
+    "signal": the count at `window` gains `values[0]`.
+    "wait": it has been found to hold `values[0]`, and loses `values[1]`.
+    """
+
+    kind: NoteKind
+    buffer: Buffer | None
+    window: Window
+    values: tuple[Value, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, eq=False)

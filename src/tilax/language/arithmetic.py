@@ -8,10 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
 from jax.typing import ArrayLike
 
 from tilax import _jax
 from tilax.errors import SpecError
+from tilax.language.interpret import checks_promises
 
 T = TypeVar("T")
 
@@ -57,9 +60,19 @@ def broadcast_to(a: ArrayLike, shape: Sequence[int]) -> jax.Array:
     return jnp.broadcast_to(a, shape)
 
 
+multiple_of_p = Primitive("tilax_multiple_of")
+multiple_of_p.def_impl(lambda x, *, factors: x)
+multiple_of_p.def_abstract_eval(lambda x, *, factors: x)
+batching.defvectorized(multiple_of_p)
+mlir.register_lowering(multiple_of_p, lambda ctx, x, *, factors: [x])
+
+
 def multiple_of(x: T, values: int | Sequence[int]) -> T:
-    """Return `x`. That it is a multiple of `values` is a hint."""
-    return x
+    """Return `x`. That it is a multiple of `values` is a hint, which the checker tests."""
+    if not checks_promises.value or not isinstance(x, jax.Array) or not jnp.issubdtype(x.dtype, jnp.integer):
+        return x
+    promised: T = multiple_of_p.bind(x, factors=tuple(map(int, np.atleast_1d(values))))
+    return promised
 
 
 def max_contiguous(x: T, values: int | Sequence[int]) -> T:

@@ -35,7 +35,8 @@ class AsyncCopy:
         if priority < 0:
             cause = f"It is {priority}."
             raise SpecError("The priority of a copy is negative.", _jax.caller_location(), cause=cause, fix="Use 0.")
-        _copy(self.src_ref, self.dst_ref, add, self._peer)
+        signals = ("landed",) * (self.dst_sem is not None) + ("sent",) * (self.src_sem is not None)
+        _copy(self.src_ref, self.dst_ref, add, self._peer, signals)
         for sem, peer in ((self.dst_sem, self._peer), (self.src_sem, None)):
             if sem is not None and memory_space_of(sem) is SemaphoreType.REGULAR:
                 signal(sem, jnp.int32(1), peer)
@@ -136,7 +137,8 @@ def async_remote_copy(
     return copy
 
 
-def _copy(source: Any, destination: Any, add: bool, peer: Peer | None = None) -> None:
+def _copy(source: Any, destination: Any, add: bool, peer: Peer | None = None, signals: tuple[str, ...] = ()) -> None:
+    """`signals` tells the checker what each of the signals that follow means."""
     if not may_match(source, destination):
         raise SpecError(
             "The two sides of a copy differ in shape or dtype.",
@@ -144,7 +146,7 @@ def _copy(source: Any, destination: Any, add: bool, peer: Peer | None = None) ->
             cause=f"The source is {describe(source)}, and the destination {describe(destination)}.",
             fix="A copy neither broadcasts nor converts. Make the views agree with .at, .reshape or .bitcast.",
         )
-    bind_remote(copy_p, [source, destination], None, peer, add=add)
+    bind_remote(copy_p, [source, destination], None, peer, add=add, signals=signals)
 
 
 def _wait(argument: str, sem: Any, view: Any) -> None:

@@ -1,4 +1,4 @@
-"""Asking for the interpreter, as TPU code does."""
+"""Asking for the checker, as TPU code does."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -10,6 +10,8 @@ import jax
 from tilax import _jax
 from tilax.errors import SpecError
 
+checks_promises = jax.make_user_context(default_value=False)  # On while a kernel is traced for the checker.
+
 _CHOICES = {
     "on_race": ("raise", "warn"),
     "out_of_bounds_reads": ("raise", "uninitialized"),
@@ -20,7 +22,7 @@ _CHOICES = {
 
 @dataclass(frozen=True, kw_only=True)
 class InterpretParams:
-    """Passed as `interpret=`, it runs the kernel in the NumPy interpreter. The fields do not change how it runs."""
+    """Passed as `interpret=`, it runs the kernel in the checker. The last five fields are hints."""
 
     detect_races: bool = False
     on_race: Literal["raise", "warn"] = "raise"
@@ -65,6 +67,7 @@ def reset_tpu_interpret_mode_state() -> None:
     """A hint. The interpreter keeps nothing from one call to the next."""
 
 
-def wants_interpreter(interpret: Any) -> bool:
-    """Whether a call that is traced now, with this `interpret=`, asks for the interpreter."""
-    return isinstance(_forced.value or interpret, InterpretParams)
+def interpret_params(interpret: Any) -> InterpretParams | None:
+    """What a call that is traced now, with this `interpret=`, asks of the checker."""
+    params = _forced.value or interpret
+    return params if isinstance(params, InterpretParams) else None

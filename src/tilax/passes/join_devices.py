@@ -23,7 +23,7 @@ def join_devices(kernel: Kernel) -> Kernel:
                 homes[op.buffer] = stacked[op.source], Affine.of(op.device)
             elif isinstance(op, ops.Load) and op.buffer is team.rank:
                 new.append(replace(op, buffer=rank))
-            elif isinstance(op, ops.Access | ops.Signal | ops.Wait) and op.buffer in homes:
+            elif isinstance(op, ops.Access | ops.Signal | ops.Wait | ops.Note) and op.buffer in homes:
                 new.append(traverse.within(op, *homes[op.buffer]))
             elif isinstance(op, ops.Print):
                 new.append(ops.If((), speaks, Block(ops=(op,)), loc=op.loc))

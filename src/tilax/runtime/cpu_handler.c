@@ -234,7 +234,7 @@ static XLA_FFI_Error *run_kernel(XLA_FFI_CallFrame *frame, const tx_kernel_info 
     if (output_bytes >= HUGE_OUTPUT_BYTES) ask_for_huge_pages(buffers[i], output_bytes);
   }
   if (kernel->cores) return run_team(frame, kernel, buffers);
-  runner self = {{buffers, parallel, fail, print}, frame, kernel, NULL, XLA_FFI_Error_Code_ABORTED};
+  runner self = {{buffers, parallel, fail, print, NULL, NULL, NULL}, frame, kernel, NULL, XLA_FFI_Error_Code_ABORTED};
   int failed = run_main(&self);
   XLA_FFI_Error *error = failed ? tx_error(frame, self.code, "%s", self.report ? self.report : "A kernel failed.") : NULL;
   free(self.report);

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 from tilax.errors import TilaxError
-from tilax.tools import bench, run
+from tilax.tools import bench, check, explain, run
 
-_SUBCOMMANDS = {"run": run, "bench": bench}
+_SUBCOMMANDS = {"run": run, "check": check, "explain": explain, "bench": bench}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,6 +1,7 @@
 """Walking a kernel's ops."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -12,43 +13,50 @@ from tilax.ir.numerics import Array
 from tilax.ir.verifier import refuse_assembly
 from tilax.runtime.turns import take_turns
 
+Memory: TypeAlias = dict[Buffer, Array]
+
 
 def interpret(kernel: Kernel, inputs: Sequence[Array], *, reverse_parallel: bool = False) -> list[Array]:
     """The kernel's outputs. Memory that the IR leaves unspecified starts as `poison`, and the inputs never change.
 
     With `reverse_parallel`, parallel loops run backwards, which exposes one whose iterations do depend on each other.
     """
-    refuse_assembly(kernel)
-    memory: dict[Buffer, Array] = {}
+    memory = initial_memory(kernel, inputs)
+    run_members(kernel, memory, lambda own, rank: Machine(own, reverse_parallel))
+    return [memory[buffer] for buffer in kernel.outputs]
+
+
+def initial_memory(kernel: Kernel, inputs: Sequence[Array]) -> Memory:
+    memory: Memory = {}
     for buffer, given in zip(kernel.inputs, inputs, strict=True):
         array = np.array(given, order="C", copy=True if buffer in kernel.outputs else None)
         if (array.shape, array.dtype) != (buffer.shape, buffer.dtype):
             raise InternalError(f"{buffer} was given an array of {array.dtype}{list(array.shape)}")
         memory[buffer] = array
-    memory |= {buffer: poison(buffer) for buffer in kernel.outputs if buffer not in memory}
+    return memory | {buffer: poison(buffer) for buffer in kernel.outputs if buffer not in memory}
+
+
+def run_members(kernel: Kernel, memory: Memory, machine_for: Callable[[Memory, int], "Machine"]) -> None:
+    """Run the body on a machine for each member of the kernel's team, or on one if it has none."""
+    refuse_assembly(kernel)
     with np.errstate(all="ignore"):
-        if kernel.team:
-            _run_team(kernel.body, kernel.team, memory)
-        else:
-            _Machine(memory, reverse_parallel).run(kernel.body)
-    return [memory[buffer] for buffer in kernel.outputs]
+        if (team := kernel.team) is None:
+            machine_for(memory, 0).run(kernel.body)
+            return
+        waits = Waits(team)
 
+        def member(rank: int, pause: Callable[[], None]) -> None:
+            machine = machine_for(memory | {team.rank: np.array(rank, dtypes.INT32)}, rank)
+            machine.block_until = lambda op, count, needed: waits.wait(rank, op, count, needed, pause)
+            try:
+                machine.run(kernel.body)
+            except KernelError as error:
+                if not str(error).startswith(DEADLOCK_SUMMARY):
+                    error.args = (f"{error}\nThis happened on {team.name(rank)}.",)
+                raise
+            waits.running -= 1
 
-def _run_team(body: Block, team: ops.Team, memory: dict[Buffer, Array]) -> None:
-    waits = Waits(team)
-
-    def member(rank: int, pause: Callable[[], None]) -> None:
-        machine = _Machine(memory | {team.rank: np.array(rank, dtypes.INT32)}, False)
-        machine.block_until = lambda op, count, needed: waits.wait(rank, op, count, needed, pause)
-        try:
-            machine.run(body)
-        except KernelError as error:
-            if not str(error).startswith(DEADLOCK_SUMMARY):
-                error.args = (f"{error}\nThis happened on {team.name(rank)}.",)
-            raise
-        waits.running -= 1
-
-    take_turns(team.members, member)
+        take_turns(team.members, member)
 
 
 def poison(buffer: Buffer) -> Array:
@@ -57,10 +65,10 @@ def poison(buffer: Buffer) -> Array:
     return np.full(buffer.shape, numerics.from_scalar(value, buffer.dtype))
 
 
-class _Machine:
+class Machine:
     block_until: Callable[[ops.Wait, Array, int], None]  # For a member of a team.
 
-    def __init__(self, memory: dict[Buffer, Array], reverse_parallel: bool) -> None:
+    def __init__(self, memory: Memory, reverse_parallel: bool = False) -> None:
         self.memory = memory
         self.values: dict[Value, Array] = {}  # Never changed in place, so they may be views of each other.
         self.reverse_parallel = reverse_parallel
@@ -92,10 +100,13 @@ class _Machine:
             while again:
                 again, *carried = self.run(op.body, carried)
             return carried
-        counts = range(windows.scalar(op.lower, self.values), windows.scalar(op.upper, self.values))
-        for count in counts[::-1] if self.reverse_parallel and op.order is Order.PARALLEL else counts:
+        for count in self.counts(op):
             carried = self.run(op.body, [np.array(count, dtypes.INDEX), *carried])
         return carried
+
+    def counts(self, op: ops.For) -> Iterable[int]:
+        counts = range(windows.scalar(op.lower, self.values), windows.scalar(op.upper, self.values))
+        return counts[::-1] if self.reverse_parallel and op.order is Order.PARALLEL else counts
 
     def execute(self, op: Op) -> None:
         if isinstance(op, ops.PURE):

@@ -62,13 +62,18 @@ def write(target: Array, window: Window, value: Array, values: Values) -> None:
         target.reshape(-1)[distinct] = value[active][::-1][last]
 
 
-def locate(source_shape: Shape, window: Window, values: Values) -> tuple[Array, Array]:
-    """Which lanes are active, and the offset in the source of each such lane, in row-major order."""
+def active_lanes(window: Window, values: Values) -> Array:
     active = np.ones(window.shape, bool)
     if window.mask is not None:
         active &= values[window.mask]
     for guard in window.guards:
         active &= tile(guard, window.shape, values) >= 0
+    return active
+
+
+def locate(source_shape: Shape, window: Window, values: Values) -> tuple[Array, Array]:
+    """Which lanes are active, and the offset in the source of each such lane, in row-major order."""
+    active = active_lanes(window, values)
     offsets = np.zeros(np.count_nonzero(active), np.int64)
     if offsets.size:
         for axis, (expression, size) in enumerate(zip(window.index, source_shape, strict=True)):

@@ -48,8 +48,16 @@ def _copy(cx: Converter, eq: Equation, *leaves: Item) -> tuple[()]:
     (source, destination), (_, peer) = views_and_values(cx, eq, leaves)
     destination = _on_peer(cx, destination, peer)
     sizes = _common_sizes(cx, source, destination)
-    if any(size.is_constant and size.constant <= 0 for size in sizes):
-        return ()
+    if eq.params["signals"]:
+        cx.note("copy")
+    if not any(size.is_constant and size.constant <= 0 for size in sizes):
+        _move(cx, source, destination, sizes, eq.params["add"])
+    for meaning in eq.params["signals"]:
+        cx.note(meaning)
+    return ()
+
+
+def _move(cx: Converter, source: View, destination: View, sizes: Sequence[Affine], add: bool) -> None:
     piece = [size.constant if size.is_constant else 1 for size in sizes]
     traced = [axis for axis, size in enumerate(sizes) if not size.is_constant]
     for axis in reversed(traced):
@@ -64,13 +72,12 @@ def _copy(cx: Converter, eq: Equation, *leaves: Item) -> tuple[()]:
             return
         index = tuple(x + Affine.of(counters.get(axis, 0)) * shape[axis] for axis, x in enumerate(lanes(shape)))
         window = Window(shape, index, tuple(sizes[axis] - 1 - index[axis] for axis in traced if shape[axis] > 1))
-        if eq.params["add"]:
+        if add:
             add_into(cx, destination, window, source.read(cx, window))
         else:
             destination.write(cx, window, source.read(cx, window))
 
     move({})
-    return ()
 
 
 def _common_sizes(cx: Converter, source: View, destination: View) -> list[Affine]:
@@ -108,10 +115,12 @@ def _bytes(cx: Converter, view: View) -> Value:
 def _signal(cx: Converter, eq: Equation, *leaves: Item) -> tuple[()]:
     (semaphore, *counted), (amount, peer) = views_and_values(cx, eq, leaves)
     buffer, place = _on_peer(cx, semaphore, peer).locate(cx, semaphore.whole())
+    amount = _bytes(cx, *counted) if counted else amount
     if cx.talks:
-        _if_active(cx, ops.Signal(buffer, place, _bytes(cx, *counted) if counted else amount))
+        _if_active(cx, ops.Signal(buffer, place, amount))
     else:
-        cx.store(buffer, place, cx.apply("add", cx.load(buffer, place), _bytes(cx, *counted) if counted else amount))
+        cx.store(buffer, place, cx.apply("add", cx.load(buffer, place), amount))
+        cx.note("signal", buffer, place, amount)
     return ()
 
 
@@ -135,4 +144,5 @@ def _wait(cx: Converter, eq: Equation, *leaves: Item) -> tuple[()]:
         )
     )
     cx.store(buffer, place, cx.apply("sub", count, taken))
+    cx.note("wait", buffer, place, needed, taken)
     return ()

@@ -47,6 +47,8 @@ def _swap(cx: Converter, eq: Equation, ref: View, value: Array, *leaves: Item) -
 def _masked_load(cx: Converter, eq: Equation, ref: View, *leaves: Item) -> Array:
     transforms, mask, other = _unflatten(eq, leaves)
     value = _read(cx, transformed(cx, ref, transforms), mask, eq.params["volatile"])
+    if cx.checking and mask is not None and other is None:
+        return cx.undefined(value, mask, "masked", ref.name)
     if mask is None or other is None or all(_is_zero(cx, part) for part in parts(other)):
         return value
     if isinstance(value, Bundle):
@@ -98,6 +100,8 @@ def _new_ref(cx: Converter, eq: Equation, value: Array | None = None) -> View:
     ref = Memory.allocate(cx, name, eq.output.shape, eq.output.dtype, zeroed=value is None)
     if isinstance(space, Global) and ref.buffer.size:
         cx.ops[-1] = AllocateGlobal(ref.buffer, loc=cx.loc)
+    if value is None and ref.buffer.size and not holds_semaphores(space):
+        cx.note("scratch", ref.buffer)
     if value is not None and ref.buffer.size:
         ref.write(cx, ref.whole(), value)
     return ref

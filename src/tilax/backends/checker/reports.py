@@ -1,0 +1,69 @@
+"""The words of the checker's reports."""
+
+from tilax.backends.checker.order import Event, ParallelLoop
+from tilax.backends.checker.places import lines
+from tilax.backends.checker.undefined import Kind, Origin
+from tilax.errors import KernelError, Location, RaceError
+
+_MASK = "Replace those lanes with jnp.where before they are used. Multiplying by 0 is not enough, as they may be NaN."
+_UNDEFINED: dict[Kind, tuple[str, str, str]] = {
+    "unwritten": (
+        "Unwritten memory",
+        "reads {} before anything has written there",
+        "Write it first, for instance under pl.when(pl.program_id(axis) == 0).",
+    ),
+    "padding": ("Edge padding", "reads lanes of a block of {} that lie past the edge of the array", _MASK),
+    "masked": ("A masked-off lane", "loads {} with a mask and no `other`", "Give the load `other=`, such as 0."),
+    "leftover": (
+        "Another program's scratch",
+        "reads {}, which was last written at another step of a parallel axis",
+        'Write it again at each step of that axis, or declare the axis "arbitrary".',
+    ),
+    "outside": ("Memory out of bounds", "reads past the edge of {}", "Keep the index in range."),
+    "nan": ("A NaN", "meets the first NaN in {}", "Guard that operation, or mend what is given to it."),
+}
+
+
+def undefined(origin: Origin, effect: str, use: Location | None, use_label: str) -> KernelError:
+    noun, deed, fix = _UNDEFINED[origin.kind]
+    cause = f"Here {origin.place} {deed.format(origin.what)}."
+    if use != origin.loc:
+        cause += lines(use_label, use)
+    return KernelError(f"{noun} {effect}.", origin.loc, cause=cause, fix=fix)
+
+
+def never_written(elements: str, loc: Location | None) -> KernelError:
+    return KernelError(
+        f"The kernel never writes {elements}.",
+        loc,
+        cause="No grid point stores to these elements of the output, so they hold whatever the memory held.",
+        fix="Cover the output with the grid and its index_map, or start it from an input with input_output_aliases.",
+    )
+
+
+def race(now: Event, earlier: Event, elements: str, reason: ParallelLoop | str) -> RaceError:
+    if reason == "copy":
+        return RaceError(
+            f"At {now.place}, {'a copy ' * bool(now.copy) or 'the kernel '}{now.verb}s {elements} "
+            f"while a copy that {earlier.verb}s there is in flight.",
+            now.loc,
+            cause="Nothing has waited for that copy." + lines(f"It starts at {earlier.place}", earlier.loc),
+            fix="Wait for the copy first. If another core or device waits for it, wait for a signal from there.",
+        )
+    if now.verb == earlier.verb:
+        summary = f"{earlier.place} and {now.place} both {now.verb} {elements}."
+    else:
+        summary = f"{now.place} {now.verb}s {elements}, which {earlier.place} {earlier.verb}s."
+    if not isinstance(reason, ParallelLoop):
+        cause, fix = (
+            "No semaphore orders the two.",
+            "Signal after the first access, and wait for that before the second.",
+        )
+    elif reason.axis is None:
+        cause, fix = "The elements of a vmap may run at once.", "Give each element its own part of the array."
+    else:
+        cause = f"Grid axis {reason.axis} is declared parallel, so its steps may run at once."
+        fix = f'Give each step its own elements, use atomics, or declare axis {reason.axis} "arbitrary".'
+    if earlier.loc != now.loc:
+        cause += lines("The other access", earlier.loc)
+    return RaceError(f"A race: {summary}", now.loc, cause=cause, fix=fix)

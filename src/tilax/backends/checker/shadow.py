@@ -1,0 +1,89 @@
+"""What the checker keeps beside a kernel's memory."""
+
+import warnings
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tilax.backends.checker import places, reports
+from tilax.backends.checker.order import History
+from tilax.backends.checker.undefined import Origin
+from tilax.backends.checks import Checks, Response
+from tilax.backends.interpreter.machine import Memory
+from tilax.errors import KernelError, Location, TilaxWarning
+from tilax.ir import Buffer, Kernel, dtypes, numerics, ops, traverse
+from tilax.ir.numerics import Array
+
+UNWRITTEN = 1  # The mark of memory that nothing has written or read.
+
+
+@dataclass(frozen=True, slots=True)
+class Stamps:
+    """For each element, the number of its last write, of its last read, and of a read that may run beside that."""
+
+    written: Array
+    read: Array
+    also_read: Array
+
+
+class Shadow:
+    def __init__(self, kernel: Kernel, checks: Checks, memory: Memory) -> None:
+        self.kernel, self.checks, self.history = kernel, checks, History()
+        self.origins = [Origin("unwritten")] * 2
+        self.marks: dict[Buffer, Array] = {}
+        self.stamps: dict[Buffer, Stamps] = {}
+        self._reported: set[tuple[type, Location | None]] = set()
+        notes = [op for op in traverse.walk(kernel.body) if isinstance(op, ops.Note)]
+        self.scratch = {op.buffer: len(op.window.index) - len(op.window.shape) for op in notes if op.kind == "scratch"}
+        self.blocks = {op.buffer for op in notes if op.kind == "block"}
+        counts = {op.buffer for op in traverse.walk(kernel.body) if isinstance(op, ops.Signal | ops.Wait)}
+        self.semaphores = counts | {op.buffer for op in notes if op.kind in ("signal", "wait")}
+        for buffer in kernel.outputs:
+            self.begin(buffer, memory, self.marks, self.stamps, is_fresh=buffer not in kernel.inputs)
+
+    def begin(
+        self, buffer: Buffer, memory: Memory, marks: dict[Buffer, Array], stamps: dict[Buffer, Stamps], is_fresh: bool
+    ) -> None:
+        """Start to watch a buffer that the kernel writes."""
+        is_unwritten = is_fresh or buffer in self.scratch
+        if is_unwritten:
+            memory[buffer] = np.full(buffer.shape, self.garbage(buffer.dtype))
+        if buffer not in self.semaphores:
+            marks[buffer] = np.full(buffer.shape, UNWRITTEN * is_unwritten, np.int32)
+            if buffer in self.scratch or buffer in self.blocks or buffer in self.kernel.outputs:
+                stamps[buffer] = Stamps(*(np.zeros(buffer.shape, np.int32) for _ in range(3)))
+
+    def garbage(self, dtype: dtypes.DType) -> Array:
+        extreme = np.nan if dtypes.is_float(dtype) else dtypes.limits(dtype)[1]
+        return numerics.from_scalar(extreme if self.checks.fills_with_nan else 0, dtype)
+
+    def mark(self, origin: Origin) -> np.int32:
+        self.origins.append(origin)
+        return np.int32(len(self.origins) - 1)
+
+    def elements(self, buffer: Buffer, offsets: Array) -> str:
+        is_stacked = bool(self.kernel.team and self.kernel.team.is_joined) and buffer in self.kernel.operands
+        return places.elements(buffer, offsets, self.scratch.get(buffer, int(is_stacked)))
+
+    def respond(self, response: Response, fault: KernelError) -> None:
+        if response == "raise":
+            raise fault
+        if response == "warn" and (key := (type(fault), fault.loc)) not in self._reported:
+            self._reported.add(key)
+            warnings.warn(str(fault), TilaxWarning, stacklevel=1)
+
+    def check_outputs(self, memory: Memory) -> None:
+        for n, buffer in enumerate(self.kernel.outputs):
+            marks = self.marks.get(buffer)
+            if marks is None or n in self.checks.unused or buffer in self.scratch or not marks.any():
+                continue
+            origin = self.origins[marks[marks > 0].min()]
+            alike = np.array([(x.kind, x.loc) == (origin.kind, origin.loc) for x in self.origins])
+            elements = self.elements(buffer, np.flatnonzero(alike[marks] & (marks > 0)))
+            if origin.loc is None and origin.kind == "unwritten":
+                fault = reports.never_written(elements, self.kernel.loc)
+            else:
+                label = f"It is stored at {origin.stored_at}"
+                origin = replace(origin, loc=origin.loc or self.kernel.loc)
+                fault = reports.undefined(origin, f"reaches {elements}", origin.stored_by, label)
+            self.respond(self.checks.undefined, fault)
