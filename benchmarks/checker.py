@@ -2,7 +2,7 @@
 
     python benchmarks/checker.py [KERNEL.py ...]
 
-Each file imports JAX's Pallas, and defines `run(*arrays)` and `make_args("small")`. With none, JAX's TPU matmul is timed.
+Each file imports JAX's Pallas, and defines `run(*arrays)` and `make_args("small")`. The default is JAX's TPU matmul.
 """
 
 import runpy

@@ -48,7 +48,7 @@ class Accesses:
             earlier = shadow.history.events[number]
             if not (reason := self.timeline.conflict(number)) or event.verb == earlier.verb == "update":
                 continue
-            if isinstance(reason, ParallelLoop) and op.buffer in shadow.scratch:  # Each program has its own.
+            if isinstance(reason, ParallelLoop) and op.buffer in shadow.private:
                 leftover.append(number)
             elif (response := shadow.checks.copies if reason == "copy" else shadow.checks.races) != "ignore":
                 active, offsets = windows.locate(op.buffer.shape, op.window, self.values)

@@ -35,6 +35,7 @@ class Shadow:
         self._reported: set[tuple[type, Location | None]] = set()
         notes = [op for op in traverse.walk(kernel.body) if isinstance(op, ops.Note)]
         self.scratch = {op.buffer: len(op.window.index) - len(op.window.shape) for op in notes if op.kind == "scratch"}
+        self.private = {*self.scratch, *(kernel.outputs[n] for n in checks.unused)}  # Each program has its own.
         self.blocks = {op.buffer for op in notes if op.kind == "block"}
         counts = {op.buffer for op in traverse.walk(kernel.body) if isinstance(op, ops.Signal | ops.Wait)}
         self.semaphores = counts | {op.buffer for op in notes if op.kind in ("signal", "wait")}
@@ -73,9 +74,9 @@ class Shadow:
             warnings.warn(str(fault), TilaxWarning, stacklevel=1)
 
     def check_outputs(self, memory: Memory) -> None:
-        for n, buffer in enumerate(self.kernel.outputs):
+        for buffer in self.kernel.outputs:
             marks = self.marks.get(buffer)
-            if marks is None or n in self.checks.unused or buffer in self.scratch or not marks.any():
+            if marks is None or buffer in self.private or not marks.any():
                 continue
             origin = self.origins[marks[marks > 0].min()]
             alike = np.array([(x.kind, x.loc) == (origin.kind, origin.loc) for x in self.origins])
