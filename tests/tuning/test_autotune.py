@@ -142,10 +142,10 @@ def test_what_runs_no_search(tune, file):
 def test_an_edited_value_is_used_if_it_has_the_right_type(tune, file):
     tune(values=(8,))[0](X)
     text = file.read_text()
-    file.write_text(text.replace('"rows": 8', '"rows": 4'))
+    file.write_text(text.replace('"rows": 8', '"rows": 4.0'))
     tuned, seen = tune(values=(8,))
     tuned(X)
-    assert seen == [4]
+    assert repr(seen) == "[4]"
     file.write_text(text.replace('"rows": 8', '"rows": "4"'))
     with pytest.raises(SetupError, match=r'(?s)tuning.json:8.*rows is "4"'):
         tune(values=(8,))[0](X)

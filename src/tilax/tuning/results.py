@@ -84,7 +84,7 @@ def to_fields(config: Config) -> dict[str, Any]:
 
 
 def to_config(fields: dict[str, Any]) -> Config:
-    return Config.of(fields["arguments"], fields.get("compiler", {}))
+    return Config.of(fields["arguments"], {name: int(value) for name, value in fields.get("compiler", {}).items()})
 
 
 def broken(
@@ -196,6 +196,6 @@ def _check_config(path: Path, fields: Any, where: str, parent: Any) -> None:
     for name, value in compiler.items():
         if name not in _CHOICES:
             raise broken(path, compiler, f'{where}.compiler has "{name}". The choices are {", ".join(_CHOICES)}.')
-        if type(value) is not int or value not in _CHOICES[name]:
+        if isinstance(value, bool) or value not in _CHOICES[name]:
             cause = f"{where}.compiler.{name} is {json.dumps(value)}, and must be one of {list(_CHOICES[name])}."
             raise broken(path, compiler, cause)

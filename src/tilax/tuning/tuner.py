@@ -75,17 +75,18 @@ class Tuner:
 
     def _stored(self, entry: dict[str, Any], space: Space) -> Config:
         """Any value will do, listed or not, if it has the type of one that is."""
-        arguments = entry["arguments"]
+        arguments, values = entry["arguments"], {}
         if arguments.keys() != space.keys():
             cause = f"It gives {sorted(arguments)}, and {self._name} is tuned over {sorted(space)}."
             raise results.broken(self._path, arguments, cause)
         for name, value in arguments.items():
             default = getattr(self._signature.parameters.get(name), "default", space[name][0])
             types = {type(frozen(x)) for x in (*space[name], default)}
-            if type(frozen(value)) not in types | ({int} if float in types else set()):
+            values[name] = value if float in types else _whole(value, space[name])
+            if type(values[name]) not in types | ({int} if float in types else set()):
                 cause = f"{name} is {json.dumps(value)}, and its candidates are like {json.dumps(space[name][0])}."
                 raise results.broken(self._path, arguments, cause)
-        return results.to_config(entry)
+        return results.to_config(entry | {"arguments": values})
 
     def _examples(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         if self._options.inputs is None:
@@ -146,6 +147,13 @@ class Tuner:
                 cause=f"{error.strerror or error}.",
                 fix="Give `file` a path in a folder that you can write to.",
             )
+
+
+def _whole(value: Any, listed: tuple[Any, ...]) -> Any:
+    """Some tools write 256 as 256.0."""
+    if (value := frozen(value)) in listed:
+        return listed[listed.index(value)]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _still_listed(entry: dict[str, Any], space: Space) -> Config | None:
