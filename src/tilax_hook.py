@@ -74,4 +74,7 @@ def _main_under_checker() -> None:
 
 
 if __name__ == "__main__":
-    _main() if os.environ.get("TILAX_CHECK", "0") == "0" else _main_under_checker()
+    if os.environ.get("TILAX_CHECK", "") in ("", "0"):
+        _main()
+    else:
+        _main_under_checker()

@@ -14,10 +14,11 @@ import numpy as np
 
 from tilax import _jax
 from tilax.backends.checks import Checks, Response
-from tilax.errors import KernelError
+from tilax.errors import KernelError, SetupError
 from tilax.ir import Kernel
 from tilax.language.interpret import interpret_params
 
+_SETTINGS = {"0": None, "1": Checks(), "nans": Checks(nans=True)}
 _strict = jax.make_user_context(default_value=None)  # It is part of JAX's cache keys.
 faults: deque[KernelError] = deque(maxlen=64)  # Raised in callbacks, which reach the caller only as text.
 
@@ -74,8 +75,10 @@ def run_checked(kernel: Kernel, checks: Checks, inputs: Sequence[np.ndarray]) ->
 
 def requested_checks(interpret: Any) -> Checks | None:
     """For a call that is traced now, with this `interpret=`."""
-    setting = os.environ.get("TILAX_CHECK", "")
-    strict: Checks | None = _strict.value or (None if setting in ("", "0") else Checks(nans=setting == "nans"))
+    setting = os.environ.get("TILAX_CHECK") or "0"
+    if setting not in _SETTINGS:
+        raise SetupError(f"TILAX_CHECK is {setting!r}.", fix='Set it to 1, to "nans" or to 0.')
+    strict: Checks | None = _strict.value or _SETTINGS[setting]
     if (params := interpret_params(interpret)) is None:
         return strict
     races: Response = params.on_race if params.detect_races else "ignore"

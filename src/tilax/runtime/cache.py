@@ -7,6 +7,7 @@ code that will run, so they are only read from a folder that no other user can w
 
 import hashlib
 import os
+import re
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +24,7 @@ _FORMAT_VERSION = 1
 _DEFAULT_MEGABYTES = 512
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _UNFINISHED = ".part"
+_OWN_NAME = re.compile(r"[0-9a-f]{64}|[0-9a-f]{32}\.part")
 _ABANDONED_AFTER_SECONDS = 3600
 
 _reported: set[Path] = set()
@@ -34,9 +36,24 @@ def directory() -> Path:
     return Path(os.path.expanduser(root), f"v{_FORMAT_VERSION}-user{os.geteuid()}")
 
 
+def limit() -> int:
+    """In bytes."""
+    return settings.integer("TILAX_CACHE_MB", _DEFAULT_MEGABYTES) * 2**20
+
+
+def entries() -> dict[Path, int]:
+    """The size of each file that Tilax has put in this user's folder. Raises `OSError` if that cannot be used."""
+    found = {}
+    with suppress(FileNotFoundError), _private_folder(directory()) as folder:
+        for name in filter(_OWN_NAME.fullmatch, os.listdir(folder)):
+            with suppress(FileNotFoundError):
+                found[directory() / name] = os.stat(name, dir_fd=folder).st_size
+    return found
+
+
 def cached(key_parts: Sequence[str | bytes], make: Callable[[], bytes]) -> bytes:
     """What `make()` returns, from the disk if it has been made under this key before."""
-    capacity = settings.integer("TILAX_CACHE_MB", _DEFAULT_MEGABYTES) * 2**20
+    capacity = limit()
     if not capacity:
         return make()
     path, name = directory(), _entry_name(key_parts)

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 from tilax.errors import TilaxError
-from tilax.tools import bench, check, explain, run
+from tilax.tools import bench, cache, check, doctor, explain, run
 
-_SUBCOMMANDS = {"run": run, "check": check, "explain": explain, "bench": bench}
+_SUBCOMMANDS = {"run": run, "check": check, "explain": explain, "bench": bench, "doctor": doctor, "cache": cache}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,77 @@
+"""Show what Tilax finds on this machine, and whether it works."""
+
+import argparse
+import platform
+import shlex
+import textwrap
+from collections.abc import Callable
+from importlib import metadata
+from typing import Any
+
+import jax
+import numpy as np
+
+from tilax.call.pallas_call import pallas_call
+from tilax.call.selection import current_backend
+from tilax.errors import SetupError, TilaxError
+from tilax.runtime import host, toolchain
+from tilax.tools import cache
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes none."""
+
+
+def run(arguments: argparse.Namespace) -> int:
+    parts: dict[str, Callable[[], str]] = {
+        "Versions": _versions,
+        "Compiler": lambda: ", then ".join(map(shlex.join, toolchain.find_compilers())),
+        "CPU": _cpu,
+        "GPU": _gpu,
+        "Cache": cache.describe,
+        "Kernel": _kernel,
+    }
+    failed = False
+    for name, describe in parts.items():
+        try:
+            text = describe()
+        except (TilaxError, RuntimeError) as error:
+            text, failed = f"FAILED: {error}", True
+        print(f"{name:10}{textwrap.indent(text, ' ' * 10).lstrip()}", flush=True)
+    return int(failed)
+
+
+def _version(package: str) -> str | None:
+    return next((found.version for found in metadata.distributions(name=package)), None)
+
+
+def _versions() -> str:
+    packages = [f"{name} {_version(name) or 'absent'}" for name in ("tilax", "jax", "jaxlib", "triton")]
+    return ", ".join([f"Python {platform.python_version()}", *packages])
+
+
+def _cpu() -> str:
+    from tilax.backends.cpu.isa import native
+
+    isa = native()
+    return f"{host.system()}, {host.usable_cpus()} usable cores, code for {isa.name} ({' '.join(isa.features)})"
+
+
+def _gpu() -> str:
+    try:
+        devices = jax.local_devices(backend="cuda")
+    except RuntimeError:
+        return "JAX finds no NVIDIA GPU. To use one, install JAX's CUDA build and the extra tilax[cuda]."
+    if _version("triton") is None:
+        raise SetupError("JAX has a GPU, but Triton is not installed.", fix="Install the extra tilax[cuda].")
+    return ", ".join(f"{device.device_kind} (compute capability {device.compute_capability})" for device in devices)
+
+
+def _kernel() -> str:
+    def double(x_ref: Any, out_ref: Any) -> None:
+        out_ref[...] = 2 * x_ref[...]
+
+    x = np.arange(256, dtype=np.float32)
+    if not np.array_equal(pallas_call(double, x)(x), 2 * x):
+        raise SetupError("A kernel that doubles an array gave a wrong result.", fix="Try another C compiler in CC.")
+    return f"gives the right result on {jax.default_backend()} ({current_backend()})"
