@@ -1,0 +1,133 @@
+"""A projection onto a vocabulary and its cross-entropy. Only a block of the logits exists at a time."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+import tilax as pl
+from tilax.ops._checks import check_one_dtype, check_shape, floats, integers
+from tilax.ops._tiles import RunningSoftmax, einsum
+
+_BLOCK_TOKENS, _BLOCK_WORDS = 256, 512
+
+
+def cross_entropy(x: ArrayLike, weights: ArrayLike, labels: ArrayLike) -> Array:
+    """`-log_softmax(x @ weights)[label]` for each token, in float32.
+
+    Args:
+        x: `[..., d]`, the features of each token.
+        weights: `[d, vocab]`.
+        labels: `[...]`. A negative one marks padding, with no loss or gradient. One of `vocab` or more gives NaN.
+    """
+    op = "cross_entropy"
+    x, weights = floats(op, "x", x), floats(op, "weights", weights)
+    check_one_dtype(op, x=x, weights=weights)
+    if x.ndim == 0:
+        raise ValueError("cross_entropy takes x of shape [..., d], not a scalar.")
+    check_shape(op, "weights", weights, (x.shape[-1], "vocab"))
+    return _cross_entropy(x, weights, integers(op, "labels", labels, x.shape[:-1]))
+
+
+@jax.jit
+def _cross_entropy(x: Array, weights: Array, labels: Array) -> Array:
+    words = weights.shape[1]
+    if 0 in (x.size, words):
+        loss = jnp.full(labels.shape, jnp.log(words), jnp.float32)
+    else:
+        loss = _loss(x.reshape(labels.size, -1), weights, labels.reshape(-1, 1)).reshape(labels.shape)
+    return jnp.where(labels < 0, 0, jnp.where(labels < words, loss, jnp.nan))
+
+
+# The derived gradient would multiply five times, and share its sums between programs. This one multiplies four times:
+# the forward kernel also finds the gradient of `x`, as that is attention over the vocabulary.
+@jax.custom_vjp
+def _loss(x: Array, weights: Array, labels: Array) -> Array:
+    return _forward(x, weights, labels, with_mean=False)[0]
+
+
+def _loss_forward(x: Array, weights: Array, labels: Array) -> tuple[Array, tuple[Array, ...]]:
+    loss, logsumexp, mean = _forward(x, weights, labels, with_mean=True)
+    return loss, (x, weights, labels, logsumexp, mean)
+
+
+def _loss_backward(saved: tuple[Array, ...], d_loss: Array) -> tuple[Array, Array, None]:
+    x, weights, labels, logsumexp, mean = saved
+    d_x = d_loss * (mean - jnp.take(weights, labels[:, 0], axis=1, mode="clip").T.astype(jnp.float32))
+    block = min(_BLOCK_WORDS, weights.shape[1])
+    spec = pl.BlockSpec((len(weights), block), lambda j: (0, j))
+    d_weights = pl.pallas_call(
+        _backward_kernel,
+        out_shape=weights,
+        grid=pl.cdiv(weights.shape[1], block),
+        in_specs=[spec, *[pl.no_block_spec] * 4],
+        out_specs=spec,
+        name="cross_entropy_backward",
+    )(weights, x, labels, logsumexp, d_loss)
+    return d_x.astype(x.dtype), d_weights, None
+
+
+_loss.defvjp(_loss_forward, _loss_backward)
+
+
+def _forward(x: Array, weights: Array, labels: Array, with_mean: bool) -> list[Array]:
+    """The loss, the logsumexp of the logits, and perhaps the mean of the columns of `weights` under their softmax."""
+    (tokens, depth), block = x.shape, min(_BLOCK_TOKENS, len(x))
+    widths = (1, 1, depth) if with_mean else (1, 1)
+    rows = partial(pl.BlockSpec, index_map=lambda i: (i, 0))
+    return pl.pallas_call(
+        _forward_kernel,
+        out_shape=[jax.ShapeDtypeStruct((tokens, width), jnp.float32) for width in widths],
+        grid=pl.cdiv(tokens, block),
+        in_specs=[rows((block, depth)), pl.no_block_spec, rows((block, 1))],
+        out_specs=[rows((block, width)) for width in widths],
+        name="cross_entropy",
+    )(x, weights, labels)
+
+
+def _over_blocks(size: int, block: int, step: Any, state: Any) -> Any:
+    """`step(start, count, state)` for each block of an axis. The last may be short, so that nothing needs a mask."""
+    whole, rest = divmod(size, block)
+    if whole:
+        state = lax.fori_loop(0, whole, lambda i, state: step(i * block, block, state), state)
+    return step(whole * block, rest, state) if rest else state
+
+
+def _forward_kernel(
+    x_ref: Any, w_ref: Any, labels_ref: Any, loss_ref: Any, logsumexp_ref: Any, mean_ref: Any = None
+) -> None:
+    x, labels = x_ref[...], labels_ref[...]
+
+    def step(start: Array, count: int, state: tuple[RunningSoftmax, Array]) -> tuple[RunningSoftmax, Array]:
+        softmax, chosen = state
+        w = w_ref[:, pl.ds(start, count)]
+        logits = einsum("td,dw->tw", x, w)
+        chosen += jnp.where(start + jnp.arange(count)[None] == labels, logits, 0).sum(1, keepdims=True)
+        return softmax.update(logits, None if mean_ref is None else w, "tw,dw->td"), chosen
+
+    state = RunningSoftmax.empty(*x.shape), jnp.zeros(labels.shape, jnp.float32)
+    softmax, chosen = _over_blocks(w_ref.shape[1], _BLOCK_WORDS, step, state)
+    logsumexp_ref[...] = softmax.logsumexp()
+    loss_ref[...] = softmax.logsumexp() - chosen
+    if mean_ref is not None:
+        mean_ref[...] = softmax.result()
+
+
+def _backward_kernel(
+    w_ref: Any, x_ref: Any, labels_ref: Any, logsumexp_ref: Any, d_loss_ref: Any, out_ref: Any
+) -> None:
+    w = w_ref[...]
+    words = pl.program_id(0) * w.shape[1] + jnp.arange(w.shape[1])[None]
+
+    def step(start: Array, count: int, total: Array) -> Array:
+        rows = pl.ds(start, count)
+        x = x_ref[rows]
+        chances = jnp.exp(einsum("td,dw->tw", x, w) - logsumexp_ref[rows])
+        d_logits = jnp.where(words == labels_ref[rows], chances - 1, chances) * d_loss_ref[rows]
+        return total + einsum("td,tw->dw", x, d_logits.astype(x.dtype))
+
+    total = _over_blocks(x_ref.shape[0], _BLOCK_TOKENS, step, jnp.zeros(w.shape, jnp.float32))
+    out_ref[...] = total.astype(out_ref.dtype)
