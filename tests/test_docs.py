@@ -32,6 +32,11 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []
 
 
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"\]\((docs/[^)#]+)", PAGES["README.md"].read_text()))
+    assert {page for page in PAGES if Path(page).parent == Path("docs")} - listed == set()
+
+
 def test_every_environment_variable_is_documented():
     sources = "".join(path.read_text() for path in ROOT.glob("src/**/*.py"))
     used = set(re.findall(r'"(TILAX_[A-Z_]+)"', sources))
