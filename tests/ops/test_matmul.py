@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import tilax
 from tilax.ops import matmul
 from tilax.tools.measure import random_array
 
@@ -73,6 +74,27 @@ def test_an_infinity_stays_in_its_row(backend):
     x[1, 4] = np.inf
     result = matmul(x, np.ones((5, 2), np.float32), block_shape=(2, 2), block_k=4)
     np.testing.assert_array_equal(result, [[5, 5], [np.inf, np.inf], [5, 5]])
+
+
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+@pytest.mark.parametrize(("rows", "dtype"), [(1, "float32"), (3, "bfloat16"), (8, "float32")])
+def test_few_rows_by_a_wide_matrix(backend, rows, dtype):
+    check((rows, 300, 4100), dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int4"])
+def test_nothing_relies_on_padding(dtype):
+    with tilax.checked():
+        check((37, 75, 51), dtype, block_shape=(32, 32), block_k=32, out_dtype="float32")
+
+
+@pytest.mark.parametrize("sizes", [(37, 75, 51), (1, 64, 40)])
+def test_gradients(backend, sizes):
+    m, k, n = sizes
+    x, y, cotangent = (np.asarray(random_array(s, "float32", i)) for i, s in enumerate([(m, k), (k, n), (m, n)]))
+    d_x, d_y = jax.vjp(lambda x, y: matmul(x, y, block_shape=(32, 32), block_k=32), x, y)[1](cotangent)
+    np.testing.assert_allclose(d_x, cotangent @ y.T, atol=1e-4)
+    np.testing.assert_allclose(d_y, x.T @ cotangent, atol=1e-4)
 
 
 def test_debug_prints_the_kernel(capsys):

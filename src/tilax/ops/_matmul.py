@@ -12,8 +12,8 @@ from jax.typing import DTypeLike
 
 import tilax as pl
 from tilax import tpu as pltpu
+from tilax.ops._checks import FLOATS
 
-_FLOATS = ("float32", "bfloat16", "float16")
 _INTEGERS = ("int8", "uint8", "int4", "uint4")
 
 
@@ -21,7 +21,7 @@ def matmul(
     x: jax.Array,
     y: jax.Array,
     *,
-    block_shape: Sequence[int] = (512, 512),
+    block_shape: Sequence[int] | None = None,
     block_k: int = 256,
     out_dtype: DTypeLike | None = None,
     debug: bool = False,
@@ -33,7 +33,8 @@ def matmul(
     Args:
         x: An `[m, k]` matrix of float32, bfloat16, float16, int8, uint8, int4 or uint4.
         y: A `[k, n]` matrix of one of those types.
-        block_shape: The rows and columns of the result that one program computes.
+        block_shape: The rows and columns of the result that one program computes. The default is 512 by 512,
+            and wider for a few rows.
         block_k: How much of the summed axis a program takes at each step.
         out_dtype: What the sums are converted to. It defaults to the inputs' type, and is required if they differ.
         debug: Print the kernel's intermediate forms while it compiles.
@@ -42,12 +43,18 @@ def matmul(
     if x.ndim != 2 or y.ndim != 2 or x.shape[1] != y.shape[0]:
         raise ValueError(f"matmul takes matrices of shapes [m, k] and [k, n], not {list(x.shape)} and {list(y.shape)}.")
     for dtype in (x.dtype, y.dtype):
-        if dtype.name not in _FLOATS + _INTEGERS:
-            raise TypeError(f"matmul does not take {dtype}. Convert to one of {', '.join(_FLOATS + _INTEGERS)}.")
+        if dtype.name not in FLOATS + _INTEGERS:
+            raise TypeError(f"matmul does not take {dtype}. Convert to one of {', '.join(FLOATS + _INTEGERS)}.")
     if out_dtype is None and x.dtype != y.dtype:
         raise TypeError(f"matmul cannot choose a result type for {x.dtype} and {y.dtype}. Pass out_dtype.")
     result_dtype = jax.dtypes.canonicalize_dtype(x.dtype if out_dtype is None else out_dtype)
-    return _matmul(x, y, _block_sizes(block_shape, block_k), result_dtype, debug)
+    blocks = _block_sizes(default_block_shape(len(x)) if block_shape is None else block_shape, block_k)
+    return blocked_product(x, y, None, blocks, result_dtype, debug=debug)
+
+
+def default_block_shape(rows: int) -> tuple[int, int]:
+    """With few rows the time goes in reading the right operand, and long runs of it are read fastest."""
+    return (512, 512) if rows > 8 else (8, 4096)
 
 
 def _block_sizes(block_shape: Sequence[int], block_k: int) -> tuple[int, ...]:
@@ -61,38 +68,54 @@ def _block_sizes(block_shape: Sequence[int], block_k: int) -> tuple[int, ...]:
     return sizes
 
 
-@partial(jax.jit, static_argnums=(2, 3, 4))
-def _matmul(x: jax.Array, y: jax.Array, blocks: tuple[int, ...], out_dtype: np.dtype, debug: bool) -> jax.Array:
+@partial(jax.jit, static_argnames=("blocks", "out_dtype", "steps_per_scale", "debug"))
+def blocked_product(
+    x: jax.Array,
+    y: jax.Array,
+    scales: jax.Array | None,
+    blocks: tuple[int, ...],
+    out_dtype: np.dtype,
+    *,
+    steps_per_scale: int = 1,
+    debug: bool = False,
+) -> jax.Array:
+    """`x @ y`. With `scales`, each row of them multiplies the columns of `y` for `steps_per_scale` blocks of k."""
     (m, k), n = x.shape, y.shape[1]
     if 0 in (m, n, k):
         return jnp.zeros((m, n), out_dtype)
     block_m, block_n, block_k = map(min, blocks, (m, n, k))
     sum_dtype = jnp.int32 if x.dtype.name in _INTEGERS and y.dtype.name in _INTEGERS else jnp.float32
+    scales_spec = pl.BlockSpec((1, block_n), lambda i, j, step: (step // steps_per_scale, j))
     return pl.pallas_call(
-        _matmul_kernel,
+        partial(_matmul_kernel, k=k),
         out_shape=jax.ShapeDtypeStruct((m, n), out_dtype),
         grid=(pl.cdiv(m, block_m), pl.cdiv(n, block_n), pl.cdiv(k, block_k)),
         in_specs=[
             pl.BlockSpec((block_m, block_k), lambda i, j, step: (i, step)),
             pl.BlockSpec((block_k, block_n), lambda i, j, step: (step, j)),
+            None if scales is None else scales_spec,
         ],
         out_specs=pl.BlockSpec((block_m, block_n), lambda i, j, step: (i, j)),
         scratch_shapes=[pltpu.VMEM((block_m, block_n), sum_dtype)],
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel", "arbitrary")),
-        name="matmul",
+        name="matmul" if scales is None else "quantized_matmul",
         debug=debug,
-    )(x, y)
+    )(x, y, scales)
 
 
-def _matmul_kernel(x_ref: Any, y_ref: Any, out_ref: Any, sum_ref: Any) -> None:
-    step = pl.program_id(2)
+def _matmul_kernel(x_ref: Any, y_ref: Any, scales_ref: Any, out_ref: Any, sum_ref: Any, *, k: int) -> None:
+    step, block_k = pl.program_id(2), x_ref.shape[1]
 
     @pl.when(step == 0)
     def _start() -> None:
         sum_ref[...] = jnp.zeros(sum_ref.shape, sum_ref.dtype)
 
-    # In Tilax the part of a block that is beyond its array reads as zero, so the last step needs no mask.
     x, y = x_ref[...], y_ref[...]
+    if k % block_k:
+        inside = step * block_k + jnp.arange(block_k) < k
+        x, y = jnp.where(inside, x, jnp.zeros_like(x)), jnp.where(inside[:, None], y, jnp.zeros_like(y))
+    if scales_ref is not None:
+        y = (y.astype(jnp.float32) * scales_ref[...]).astype(x.dtype)
     if x.dtype != y.dtype:
         x, y = x.astype(sum_ref.dtype), y.astype(sum_ref.dtype)
     sum_ref[...] += jax.lax.dot(x, y, preferred_element_type=sum_ref.dtype)
