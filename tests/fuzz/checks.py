@@ -6,6 +6,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+from checker.screening import outcome
 from fuzz import model
 
 from tilax import TilaxWarning, UnsupportedError, checked
@@ -75,6 +76,13 @@ class Trial:
         with checked():
             results = self.case.run()
         assert_equal(results, self._interpreted[0])
+
+    def screen(self):
+        """Kernels that read padding or fresh scratch are reported. The screen must miss none."""
+        expected, found = (outcome(self.case.run, screened=screened)[0] for screened in (False, True))
+        assert isinstance(found, str) == isinstance(expected, str), (found, expected)
+        if not isinstance(found, str):
+            assert_equal(found, expected)
 
     def races(self):
         """With zeros for what Pallas leaves undefined, the checker looks only at the order of accesses."""

@@ -64,6 +64,10 @@ def test_the_checker_reports_nothing(pytestconfig, name, features):
     search(pytestconfig, lambda trial: trial.check(name), 12, cases(features=features))
 
 
+def test_the_checkers_screen_misses_nothing(pytestconfig):
+    search(pytestconfig, lambda trial: trial.check("screen"), 6, cases(features=FEATURES - {"atomics"}))
+
+
 def test_interpreter_agrees_with_jax(pytestconfig):
     search(pytestconfig, lambda trial: trial.check("jax"), 6)
 

@@ -18,6 +18,7 @@ from tilax.errors import KernelError, SetupError
 from tilax.ir import Kernel
 from tilax.language.interpret import interpret_params
 
+SCREENED_FROM = 2**17  # Elements, in all operands.
 _SETTINGS = {"0": None, "1": Checks(), "nans": Checks(nans=True)}
 _strict = jax.make_user_context(default_value=None)  # It is part of JAX's cache keys.
 faults: deque[KernelError] = deque(maxlen=64)  # Raised in callbacks, which reach the caller only as text.
@@ -61,6 +62,14 @@ def exit_on_fault(error: BaseException | None) -> None:
                 raise error
     except KernelError as fault:
         raise SystemExit(f"tilax: {fault}") from None
+
+
+def screened(kernel: Kernel, checks: Checks) -> Kernel | None:
+    """The form of `kernel` that tells at compiled speed whether it may have a fault, if that is worth compiling."""
+    from tilax.backends.checker.screen import can_screen, screen
+
+    is_worth = sum(buffer.size for buffer in kernel.operands) >= SCREENED_FROM and jax.default_backend() == "cpu"
+    return screen(kernel, checks) if is_worth and can_screen(kernel, checks) else None
 
 
 def run_checked(kernel: Kernel, checks: Checks, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:

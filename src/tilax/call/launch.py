@@ -8,7 +8,7 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from typing import Any, NamedTuple
 
@@ -23,7 +23,8 @@ from tilax import _jax
 from tilax.backends.checks import Checks
 from tilax.backends.choices import Choices
 from tilax.backends.compiled import Compiled
-from tilax.call.checking import run_checked
+from tilax.call.checking import run_checked, screened
+from tilax.call.fingerprint import fingerprint
 from tilax.call.selection import COMPILED, INTERPRETER, Backend
 from tilax.call.stored import Executable, stored
 from tilax.errors import LimitError, SetupError, UnsupportedError
@@ -66,11 +67,19 @@ class Launch:
 def launch(prepared: Launch, backend: Backend, operands: Sequence[jax.Array]) -> list[jax.Array]:
     kernel = prepared.kernel
     held = [_to_storage(x, buffer) for x, buffer in zip(operands, kernel.inputs, strict=True)]
+
+    def interpreted() -> list[jax.Array]:
+        words = _callback_p.bind(*map(_to_words, held), prepared=prepared, backend=backend)
+        return [_from_words(x, buffer) for x, buffer in zip(words, kernel.outputs, strict=True)]
+
     if backend == COMPILED:
         results = _custom_call_p.bind(*held, prepared=prepared)
+    elif isinstance(backend, Checks) and (screen := screened(kernel, backend)):
+        quick = replace(prepared, kernel=screen, fingerprint=fingerprint(screen))
+        *unsuspected, alarm = _custom_call_p.bind(*held, prepared=quick)
+        results = lax.cond(alarm, interpreted, lambda: unsuspected)
     else:
-        words = _callback_p.bind(*map(_to_words, held), prepared=prepared, backend=backend)
-        results = [_from_words(x, buffer) for x, buffer in zip(words, kernel.outputs, strict=True)]
+        results = interpreted()
     return [_from_storage(x, dtype) for x, dtype in zip(results, prepared.result_types, strict=True)]
 
 

@@ -51,7 +51,9 @@ def prepare(program: Program, *, checking: bool = False) -> Launch:
             kernel,
             fingerprint(kernel),
             result_types=tuple(output.dtype for output in program.outputs),
-            has_side_effects=_is_kept(program) or side_effects(program.compiler_params) is not SideEffectType.PURE,
+            has_side_effects=checking
+            or _is_kept(program)
+            or side_effects(program.compiler_params) is not SideEffectType.PURE,
             checks=program.checks,
             debug=program.debug,
             choices=_choices(program),
@@ -99,7 +101,8 @@ def _result_types(
             whole = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
             aval = aval.update(sharding=whole, manual_axis_type=jax.sharding.ManualAxisType(varying=axes))
         results.append(aval)
-    return results, {KernelEffect()} if _is_kept(program) else set()
+    # A fault is an effect, for which `jax.effects_barrier` waits.
+    return results, {KernelEffect()} if isinstance(backend, Checks) or _is_kept(program) else set()
 
 
 def _launch(prepared: Launch, backend: Backend, seating: Seating | None, *operands: jax.Array) -> list[jax.Array]:

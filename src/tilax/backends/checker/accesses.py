@@ -48,7 +48,7 @@ class Accesses:
             earlier = shadow.history.events[number]
             if not (reason := self.timeline.conflict(number)) or event.verb == earlier.verb == "update":
                 continue
-            if isinstance(reason, ParallelLoop) and op.buffer in shadow.private:
+            if isinstance(reason, ParallelLoop) and op.buffer in shadow.roles.private:
                 leftover.append(number)
             elif (response := shadow.checks.copies if reason == "copy" else shadow.checks.races) != "ignore":
                 active, offsets = windows.locate(op.buffer.shape, op.window, self.values)

@@ -149,7 +149,7 @@ class Watcher(Machine):
         is_atomic = isinstance(op, ops.Atomic) or ops.synchronises(op)
         verb: Any = "update" if is_atomic else "read" if isinstance(op, ops.Load) else "write"
         leftover = self.accesses.record(op, Event(verb, op.loc, self.place, self.timeline.rank, self.timeline.copy))
-        if ops.synchronises(op) and op.buffer not in self.shadow.semaphores:
+        if ops.synchronises(op) and op.buffer not in self.shadow.roles.semaphores:
             self.timeline.acquire()
         super().execute(op)
         if isinstance(op, ops.Store):

@@ -7,11 +7,12 @@ import numpy as np
 
 from tilax.backends.checker import places, reports
 from tilax.backends.checker.order import History
+from tilax.backends.checker.roles import Roles
 from tilax.backends.checker.undefined import Origin
 from tilax.backends.checks import Checks, Response
 from tilax.backends.interpreter.machine import Memory
 from tilax.errors import KernelError, Location, TilaxWarning
-from tilax.ir import Buffer, Kernel, dtypes, numerics, ops, traverse
+from tilax.ir import Buffer, Kernel, dtypes, numerics
 from tilax.ir.numerics import Array
 
 UNWRITTEN = 1  # The mark of memory that nothing has written or read.
@@ -33,12 +34,7 @@ class Shadow:
         self.marks: dict[Buffer, Array] = {}
         self.stamps: dict[Buffer, Stamps] = {}
         self._reported: set[tuple[type, Location | None]] = set()
-        notes = [op for op in traverse.walk(kernel.body) if isinstance(op, ops.Note)]
-        self.scratch = {op.buffer: len(op.window.index) - len(op.window.shape) for op in notes if op.kind == "scratch"}
-        self.private = {*self.scratch, *(kernel.outputs[n] for n in checks.unused)}  # Each program has its own.
-        self.blocks = {op.buffer for op in notes if op.kind == "block"}
-        counts = {op.buffer for op in traverse.walk(kernel.body) if isinstance(op, ops.Signal | ops.Wait)}
-        self.semaphores = counts | {op.buffer for op in notes if op.kind in ("signal", "wait")}
+        self.roles = Roles(kernel, checks)
         for buffer in kernel.outputs:
             self.begin(buffer, memory, self.marks, self.stamps, is_fresh=buffer not in kernel.inputs)
 
@@ -46,12 +42,12 @@ class Shadow:
         self, buffer: Buffer, memory: Memory, marks: dict[Buffer, Array], stamps: dict[Buffer, Stamps], is_fresh: bool
     ) -> None:
         """Start to watch a buffer that the kernel writes."""
-        is_unwritten = is_fresh or buffer in self.scratch
+        is_unwritten = is_fresh or buffer in self.roles.scratch
         if is_unwritten:
             memory[buffer] = np.full(buffer.shape, self.garbage(buffer.dtype))
-        if buffer not in self.semaphores:
+        if buffer not in self.roles.semaphores:
             marks[buffer] = np.full(buffer.shape, UNWRITTEN * is_unwritten, np.int32)
-            if buffer in self.scratch or buffer in self.blocks or buffer in self.kernel.outputs:
+            if buffer in self.roles.raced:
                 stamps[buffer] = Stamps(*(np.zeros(buffer.shape, np.int32) for _ in range(3)))
 
     def garbage(self, dtype: dtypes.DType) -> Array:
@@ -64,7 +60,7 @@ class Shadow:
 
     def elements(self, buffer: Buffer, offsets: Array) -> str:
         is_stacked = bool(self.kernel.team and self.kernel.team.is_joined) and buffer in self.kernel.operands
-        return places.elements(buffer, offsets, self.scratch.get(buffer, int(is_stacked)))
+        return places.elements(buffer, offsets, self.roles.scratch.get(buffer, int(is_stacked)))
 
     def respond(self, response: Response, fault: KernelError) -> None:
         if response == "raise":
@@ -76,7 +72,7 @@ class Shadow:
     def check_outputs(self, memory: Memory) -> None:
         for buffer in self.kernel.outputs:
             marks = self.marks.get(buffer)
-            if marks is None or buffer in self.private or not marks.any():
+            if marks is None or buffer in self.roles.private or not marks.any():
                 continue
             origin = self.origins[marks[marks > 0].min()]
             alike = np.array([(x.kind, x.loc) == (origin.kind, origin.loc) for x in self.origins])

@@ -1,9 +1,10 @@
 """Compiling a kernel as a backend does, and keeping each stage and choice."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilax.backends import cpu
+from tilax.backends.choices import Choices
 from tilax.backends.cpu import statements
 from tilax.backends.cpu.isa import native
 from tilax.backends.cpu.lower import lower
@@ -21,8 +22,8 @@ class Build:
     code: str
 
 
-def build_cpu(kernel: Kernel) -> Build:
-    isa, threads = native(), host.usable_cpus()
+def build_cpu(kernel: Kernel, choices: Choices) -> Build:
+    isa, threads = replace(native(), choices=choices), host.usable_cpus() * choices.task_factor
     with recorded_passes() as histories:
         final = cpu.optimize(kernel, threads)
     stages = list(histories[0])
@@ -32,16 +33,21 @@ def build_cpu(kernel: Kernel) -> Build:
         stages.append((own[-1], final))
     multiplies = (op for op in statements.walk(lower(final.body, isa)) if isinstance(op, statements.Multiply))
     registers = [f"dots keep {_shape(op.tile)} sums in registers" for op in multiplies]
-    tiles = [*_tasks(final, f"on {threads} threads"), *_tiles(final), *registers, f"vectors of {isa.lanes} lanes"]
+    tiles = [
+        *_tasks(final, f"on {host.usable_cpus()} threads"),
+        *_tiles(final),
+        *registers,
+        f"vectors of {isa.lanes} lanes",
+    ]
     return Build(histories[0], stages, list(dict.fromkeys(tiles)), cpu.generate(final, isa))
 
 
-def build_cuda(kernel: Kernel, capability: int, sms: int | None, checks: bool) -> Build:
+def build_cuda(kernel: Kernel, capability: int, sms: int | None, checks: bool, choices: Choices) -> Build:
     from tilax.backends.cuda.backend import build
     from tilax.backends.cuda.printer import IMPORTS
 
     with recorded_passes() as histories:
-        built = build(kernel, capability, sms=sms, checks=checks)
+        built = build(kernel, capability, sms=sms, checks=checks, choices=choices)
     tiling, functions = built.tiling, built.module.functions
     tiles = [
         f"programs in each launch: {', '.join(f'{function.programs:,}' for function in functions) or 'none'}",

@@ -93,7 +93,8 @@ def _study(call: Call, gpu: Gpu | None, unmeasured: str) -> KernelReport:
         reason = f"only the interpreter can run it. {str(refusal).splitlines()[0]}"
         stages = [("frontend", to_text(kernel))]
         return KernelReport(kernel.name, kernel.loc, [], [], [], count_work(kernel), None, reason, stages, "", walk)
-    built = build_cpu(kernel) if gpu is None else build_cuda(kernel, gpu.capability, gpu.sms, call.prepared.checks)
+    checks, choices = call.prepared.checks, call.prepared.choices
+    built = build_cpu(kernel, choices) if gpu is None else build_cuda(kernel, gpu.capability, gpu.sms, checks, choices)
     if program and (inner := unfused(program, values)[0]) is not program:
         program = replace(inner, batches=program.batches + inner.batches)
     work, unmeasured = count_work(built.shared[-1][1]), unmeasured or _why_not_repeatable(kernel)
