@@ -7,7 +7,7 @@ import pytest
 
 import tilax as pl
 from tilax import tpu
-from tilax.call import launch, use_backend
+from tilax.call import callback, use_backend
 from tilax.errors import SetupError, UnsupportedError
 
 X = np.arange(8, dtype=np.float32)
@@ -77,8 +77,8 @@ def test_eager_calls_reuse_traces_and_compiled_code(monkeypatch):
 
         return pl.pallas_call(kernel, X)
 
-    prepare = launch._interpreter
-    monkeypatch.setattr(launch, "_interpreter", lambda *args: lowerings.append(args) or prepare(*args))
+    prepare = callback._interpreter
+    monkeypatch.setattr(callback, "_interpreter", lambda *args: lowerings.append(args) or prepare(*args))
     with use_backend("interpreter"):
         calls = [make(factor) for factor in (3, 3, 5)]
         assert [call(X)[1] for call in calls + calls] == [3, 3, 5] * 2

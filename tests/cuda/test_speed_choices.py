@@ -8,7 +8,7 @@ import pytest
 import tilax as pl
 from tilax import tpu as pltpu
 from tilax.backends.cuda.backend import build
-from tilax.call import launch, trace_kernels
+from tilax.call import custom_call, trace_kernels
 from tilax.errors import LimitError
 from tilax.ir import ops, traverse
 from tilax.ir.dtypes import BFLOAT16
@@ -57,7 +57,7 @@ def test_a_workspace_larger_than_memory_is_refused(monkeypatch):
         table_ref[at_ref[0]] = 1
         out_ref[0] = table_ref[at_ref[0] + 1]
 
-    monkeypatch.setattr(launch, "_local_gpu", lambda: launch.Gpu(memory_bytes=2**20))
+    monkeypatch.setattr(custom_call, "_local_gpu", lambda: custom_call.Gpu(memory_bytes=2**20))
     at = jnp.zeros(1, jnp.int32)
     call = jax.jit(pl.pallas_call(kernel, at, scratch_shapes=[pltpu.VMEM((2**20,), jnp.int32)]))
     with pytest.raises(LimitError, match=r"(?s)more memory than this GPU has.*4,194,304 bytes.*Fix: Use smaller"):

@@ -18,7 +18,8 @@ from jax.interpreters import ad, batching, mlir
 
 from tilax import _jax
 from tilax.call.fingerprint import fingerprint
-from tilax.call.launch import Launch, launch
+from tilax.call.launch import launch
+from tilax.call.prepared import Launch
 from tilax.call.primitive import call_p, prepare
 from tilax.call.selection import INTERPRETER
 from tilax.call.tangents import tangent_program

@@ -21,7 +21,8 @@ from tilax.backends.choices import Choices
 from tilax.call.batching import batch_program
 from tilax.call.checking import raising_faults
 from tilax.call.fingerprint import fingerprint
-from tilax.call.launch import KernelEffect, Launch, launch
+from tilax.call.launch import launch
+from tilax.call.prepared import KernelEffect, Launch
 from tilax.call.selection import INTERPRETER, Backend
 from tilax.call.teams import Seating, launch_team
 from tilax.errors import Location, warn

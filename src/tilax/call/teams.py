@@ -9,7 +9,8 @@ import numpy as np
 from jax import lax
 
 from tilax.call.fingerprint import fingerprint
-from tilax.call.launch import Launch, launch
+from tilax.call.launch import launch
+from tilax.call.prepared import Launch
 from tilax.call.selection import COMPILED, Backend
 from tilax.errors import UnsupportedError
 from tilax.language.program import Program

@@ -10,7 +10,8 @@ import jax
 from tilax.frontend.converter import EVERY_KIND, Converter, Equation, Item, rule
 from tilax.frontend.rules.refs import add_into
 from tilax.frontend.team import Reach
-from tilax.frontend.views import View, storage_type, transformed
+from tilax.frontend.transforms import transformed
+from tilax.frontend.views import View, storage_type
 from tilax.ir import Affine, Value, Window, dtypes, lanes, ops
 from tilax.language.peers import Peer
 

@@ -3,8 +3,9 @@
 import jax
 
 from tilax.frontend.converter import Converter, Equation, Item, rule
+from tilax.frontend.transforms import transformed
 from tilax.frontend.values import Array, Bundle
-from tilax.frontend.views import View, transformed
+from tilax.frontend.views import View
 from tilax.ir import Buffer, Value, dtypes, ops
 
 _GENERATOR = ("generator key 0", "generator key 1", "generator count")

@@ -8,9 +8,11 @@ from typing import Any
 import jax
 
 from tilax.frontend.converter import EVERY_KIND, Converter, Equation, Item, rule
+from tilax.frontend.indexed import Indexed
 from tilax.frontend.scratch import AllocateGlobal, check_drained
+from tilax.frontend.transforms import transformed
 from tilax.frontend.values import Array, Bundle, parts
-from tilax.frontend.views import Indexed, Memory, View, transformed
+from tilax.frontend.views import Memory, View
 from tilax.ir import Affine, Value, Window, dtypes, ops
 from tilax.language.memory import holds_semaphores
 from tilax.language.scoped import Barrier, Global

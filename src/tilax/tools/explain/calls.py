@@ -13,7 +13,7 @@ from jax.interpreters import mlir
 
 from tilax import _jax
 from tilax.call.derivatives import transposed_p
-from tilax.call.launch import Launch
+from tilax.call.prepared import Launch
 from tilax.call.primitive import call_p, prepare
 from tilax.language.program import Program
 

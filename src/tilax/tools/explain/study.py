@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from tilax import _jax
-from tilax.call.launch import Gpu, launch
+from tilax.call.custom_call import Gpu
+from tilax.call.launch import launch
 from tilax.call.primitive import call_p
 from tilax.call.selection import COMPILED, use_backend
 from tilax.errors import TilaxWarning

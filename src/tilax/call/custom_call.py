@@ -1,0 +1,198 @@
+"""Compiling a kernel as XLA lowers it, into a custom call. Backends are imported when first needed."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import metadata
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from tilax import _jax
+from tilax.backends.compiled import Compiled
+from tilax.call.prepared import Launch, effects_of
+from tilax.call.stored import Executable, stored
+from tilax.errors import LimitError, SetupError, UnsupportedError
+from tilax.ir import Kernel, to_text
+from tilax.placement.marks import is_on_host
+from tilax.runtime import host, toolchain
+
+
+class Gpu(NamedTuple):
+    """The defaults serve a machine that has none."""
+
+    capability: int = 90
+    sms: int | None = None
+    memory_bytes: int | None = None
+
+
+custom_call_p = Primitive("tilax_custom_call")
+custom_call_p.multiple_results = True
+custom_call_p.def_effectful_abstract_eval(
+    lambda *_, prepared: (
+        [jax.core.ShapedArray(x.shape, x.dtype) for x in prepared.kernel.outputs],
+        effects_of(prepared),
+    )
+)
+
+
+@functools.cache
+def register_handlers(platform: str) -> None:
+    """Tell XLA of the handlers for "cpu" or "cuda", which are built on first use."""
+    if platform == "cpu":
+        from tilax.runtime import cpu
+
+        addresses = {"tilax_cpu": cpu.handler()}
+    else:
+        from tilax.runtime import cuda
+
+        addresses = {
+            "tilax_cuda": cuda.handler(),
+            "tilax_cuda_synchronous": cuda.handler(synchronous=True),
+            "tilax_cuda_host": cuda.host_handler(),
+        }
+    for target, address in addresses.items():
+        capsule = jax.ffi.pycapsule(ctypes.cast(address, ctypes.CFUNCTYPE(None)))
+        jax.ffi.register_ffi_target(target, capsule, platform="CUDA" if platform == "cuda" else platform)
+
+
+@functools.cache
+def _offer_handlers() -> None:
+    """A program loaded by `jax.export` needs the handlers, though Tilax has lowered none of its kernels."""
+    with suppress(SetupError):  # A program with no kernel must run without a compiler. Lowering one reports this.
+        register_handlers("cpu")
+        if _local_gpu():
+            register_handlers("cuda")
+
+
+_jax.after_lowering(_offer_handlers)
+
+
+@functools.cache
+def _configure_cpu() -> None:
+    """The environment's settings count as they are at the first kernel, which may come after the handler."""
+    from tilax.runtime import cpu
+
+    register_handlers("cpu")
+    cpu.configure()
+
+
+@_jax.cache(256)
+def _executable(prepared: Launch, gpu: Gpu | None) -> Executable:
+    if prepared.debug:
+        compiled = _compile(prepared, gpu)
+        return Executable(compiled.payload, compiled.workspace_bytes)
+    if gpu is None:
+        machine = [toolchain.describe(), str(host.usable_cpus()), os.environ.get("TILAX_CPU_ISA", "")]
+    else:
+        versions = [package.version for package in metadata.distributions(name="triton")]
+        machine = [f"{gpu.capability} {gpu.sms}", f"checks={prepared.checks}", *versions]
+    return stored([prepared.fingerprint, repr(prepared.choices), *machine], lambda: _compile(prepared, gpu))
+
+
+def _compile(prepared: Launch, gpu: Gpu | None) -> Compiled:
+    if gpu is None:
+        from tilax.backends import cpu
+
+        compiled = cpu.compile_kernel(prepared.kernel, choices=prepared.choices)
+    else:
+        from tilax.backends import cuda
+
+        compiled = cuda.compile_kernel(
+            prepared.kernel, gpu.capability, sms=gpu.sms, checks=prepared.checks, choices=prepared.choices
+        )
+    if prepared.debug:
+        name = prepared.kernel.name
+        print(f"The optimised IR of {name}:\n{to_text(compiled.optimized)}\n\nThe code of {name}:\n{compiled.source}")
+    return compiled
+
+
+def _local_gpu() -> Gpu | None:
+    try:
+        device = jax.local_devices(backend="cuda")[0]
+    except RuntimeError:
+        return None
+    major, minor = map(int, device.compute_capability.split("."))
+    return Gpu(
+        10 * major + minor, getattr(device, "core_count", None), (device.memory_stats() or {}).get("bytes_limit")
+    )
+
+
+def _lower_cpu(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch) -> Sequence[Any]:
+    compiled = _executable(prepared, None)
+    _configure_cpu()
+    return _custom_call(ctx, operands, "tilax_cpu", prepared.kernel, compiled, prepared.has_side_effects)
+
+
+def _lower_cuda(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch) -> Sequence[Any]:
+    from tilax.runtime.cuda import is_synchronous
+
+    if is_on_host(_jax.equation_metadata(ctx)):
+        return _lower_on_host(ctx, operands, prepared)
+    present = _local_gpu()
+    compiled = _executable(prepared, present or Gpu())
+    if present and present.memory_bytes and compiled.workspace_bytes > present.memory_bytes:
+        raise LimitError(
+            f"Kernel {prepared.kernel.name!r} needs more memory than this GPU has.",
+            prepared.kernel.loc,
+            cause=f"Its scratch takes {compiled.workspace_bytes:,} bytes, and JAX may use {present.memory_bytes:,}.",
+            fix="Use smaller blocks or scratch shapes, or raise XLA_PYTHON_CLIENT_MEM_FRACTION.",
+        )
+    if present:
+        register_handlers("cuda")
+    # A kernel that prints or checks must wait for the GPU, so XLA may not capture it in a graph.
+    waits = is_synchronous(compiled.payload)
+    target = "tilax_cuda_synchronous" if waits else "tilax_cuda"
+    return _custom_call(ctx, operands, target, prepared.kernel, compiled, waits or prepared.has_side_effects)
+
+
+def _lower_on_host(ctx: _jax.LoweringContext, operands: Sequence[Any], prepared: Launch) -> Sequence[Any]:
+    """CPU code in a GPU program. The call is cut out of its host region later, and its handler stages the buffers."""
+    kernel = prepared.kernel
+    if kernel.team and kernel.team.devices > 1:
+        raise UnsupportedError(
+            f"{kernel.name} cannot run on the host of a GPU program.",
+            kernel.loc,
+            cause="It copies or signals between devices, and here those are GPUs.",
+            fix="Exchange data between kernels with JAX's collectives, or run on CPU devices with JAX_PLATFORMS=cpu.",
+        )
+    compiled = _executable(prepared, None)
+    _configure_cpu()
+    if _local_gpu():
+        register_handlers("cuda")
+    return _custom_call(ctx, operands, "tilax_cuda_host", kernel, compiled, prepared.has_side_effects)
+
+
+def _custom_call(
+    ctx: _jax.LoweringContext,
+    operands: Sequence[Any],
+    target: str,
+    kernel: Kernel,
+    compiled: Executable,
+    has_effect: bool,
+) -> Sequence[Any]:
+    if compiled.workspace_bytes:
+        ctx = ctx.replace(avals_out=[*ctx.avals_out, jax.core.ShapedArray((compiled.workspace_bytes,), np.uint8)])
+    aliases = {i: kernel.outputs.index(x) for i, x in enumerate(kernel.inputs) if x in kernel.outputs}
+    lower = jax.ffi.ffi_lowering(target, operand_output_aliases=aliases, has_side_effect=has_effect)
+    results: Any = lower(ctx, *operands, kernel=compiled.payload)
+    return list(results)[: len(kernel.outputs)]
+
+
+def _refuse_platform(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch) -> Sequence[Any]:
+    raise UnsupportedError(
+        f"{prepared.kernel.name} cannot be compiled for this device.",
+        prepared.kernel.loc,
+        cause="Tilax compiles for CPUs and NVIDIA GPUs only.",
+        fix="Use JAX's own Pallas on this device, or set JAX_PLATFORMS=cpu.",
+    )
+
+
+mlir.register_lowering(custom_call_p, _refuse_platform)
+mlir.register_lowering(custom_call_p, _lower_cpu, platform="cpu")
+mlir.register_lowering(custom_call_p, _lower_cuda, platform="cuda")

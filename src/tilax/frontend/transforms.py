@@ -1,0 +1,77 @@
+"""Turning JAX's transforms of a Ref into views."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tilax.errors import SpecError
+from tilax.frontend.bitcasts import bitcast_view
+from tilax.frontend.converter import Converter
+from tilax.frontend.indexed import Indexed
+from tilax.frontend.views import Clipped, Reshaped, Transposed, View
+from tilax.ir import Affine, Shape, Value, Window, dtypes, ops
+from tilax.language.access import Slice
+
+
+def transformed(cx: Converter, view: View, transforms: Sequence[Any]) -> View:
+    """Apply JAX's transforms, whose leaves have been replaced by compact frontend values."""
+    for transform in transforms:
+        name, shape, dtype = view.name, view.shape, view.dtype
+        match type(transform).__name__:
+            case "NDIndexer":
+                view = _indexed(cx, view, tuple(transform.indices), tuple(transform.int_indexer_shape))
+            case "ReshapeTransform":
+                view = Reshaped(name, tuple(transform.shape), dtype, view)
+            case "TransposeTransform":
+                permutation = tuple(transform.permutation)
+                view = Transposed(name, tuple(shape[axis] for axis in permutation), dtype, view, permutation)
+            case "BitcastTransform":
+                view = bitcast_view(cx, view, np.dtype(transform.dtype))
+            case "Pad":
+                view = _padded(cx, view, transform.shape)
+            case "Relabel" | "MemorySpaceCastTransform":
+                pass
+            case other:
+                raise cx.unsupported(f"A view made by {other}", "Use .at, .reshape, .transpose or .bitcast.")
+    return view
+
+
+def _padded(cx: Converter, view: View, shape: Shape) -> View:
+    for axis, (size, length) in enumerate(zip(view.sizes(cx), shape, strict=True)):
+        if not size.is_constant:
+            cx.emit(
+                ops.Assert(
+                    cx.active(Window((), (), (size, length - size))),
+                    None,
+                    f"A slice of {view.name} does not fit its block.",
+                    ("It has size ", cx.index(size), f" along axis {axis}, where the block has size {length}."),
+                    "Keep the size between 0 and the bound.",
+                )
+            )
+    return Clipped(view.name, shape, view.dtype, view, (Affine(),) * len(shape), (True,) * len(shape))
+
+
+def _indexed(cx: Converter, view: View, indices: tuple[Any, ...], array_shape: Shape) -> View:
+    indices = tuple(i.read(cx, i.whole()) if isinstance(i, View) else i for i in indices)
+    for index in indices:
+        start = index.start if isinstance(index, Slice) else index
+        if isinstance(start, Value) and not dtypes.is_integer(start.dtype):
+            raise SpecError(
+                f"An index of {view.name} is not an integer.",
+                cx.loc,
+                cause=f"It has dtype {start.dtype}.",
+                fix="Convert it with .astype(jnp.int32). To choose lanes by a condition, pass a mask to load or store.",
+            )
+    indices = tuple(
+        Slice(*(x if isinstance(x, Value) else int(x) for x in (i.start, i.size, i.stride)))
+        if isinstance(i, Slice)
+        else i
+        for i in indices
+    )
+    slices = [(i.size, size) for i, size in zip(indices, view.shape, strict=True) if isinstance(i, Slice)]
+    step = Indexed(view.name, (), view.dtype, view, indices, array_shape)
+    return replace(step, shape=step.arrange([bound if isinstance(n, Value) else n for n, bound in slices]))
