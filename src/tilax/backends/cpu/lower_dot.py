@@ -17,11 +17,17 @@ _DEEPEST_WORDS = 512  # The left operand's rows of a register tile should stay i
 _STREAMED_WORDS = 32
 _NARROWEST = 8  # With fewer columns, vectors run better along k.
 _THIN = 2  # With no more rows, packing costs more than the multiplication.
+_FEW = 8  # With no more rows, reading a large right operand costs more than the multiplication.
+_LONG_ROW = 256
+_SWEPT_ROWS = 4  # Of the right operand, read side by side. Each is a stream for the processor to prefetch.
 
 
 def lower_dot(scope: Scope, op: ops.Dot) -> None:
     *batch, rows, columns = op.result.shape
     format = dot_formats.choose(op.lhs.dtype, op.result.dtype, scope.isa)
+    if rows <= _FEW and columns >= _NARROWEST and _is_worth_sweeping(scope, op):
+        _lower_as_sweep(scope, op)
+        return
     if format is None or columns < _NARROWEST or rows <= _THIN:
         _lower_as_reduction(scope, op, along_k=columns < _NARROWEST or Matrix.first_of(op.rhs).is_column_major(scope))
         return
@@ -29,6 +35,45 @@ def lower_dot(scope: Scope, op: ops.Dot) -> None:
     if op.acc:
         scope.assign(out, op.acc, op.result.shape)
     scope.for_each(batch, lambda position: _multiply(scope, op, format, out, position))
+    scope.define(op.result, out)
+
+
+def _is_worth_sweeping(scope: Scope, op: ops.Dot) -> bool:
+    """The length of an input's rows decides, since the tile's are cut to suit the threads."""
+    rhs = Matrix.first_of(op.rhs)
+    if rhs.is_column_major(scope):
+        return False
+    if op.result.shape[-2] <= _THIN:
+        return True
+    inputs = {x.buffer for x in scope.sources.values() if isinstance(x, ops.Load)} - scope.placement.changing
+    loads = [x for x in rhs.probe(scope, op.rhs.dtype) if isinstance(x, ops.Load) and x.buffer in inputs]
+    is_long = any(Region(load.buffer, load.window.index).stride(0) >= _LONG_ROW for load in loads)
+    return is_long and dtypes.is_float(op.result.dtype)
+
+
+def _lower_as_sweep(scope: Scope, op: ops.Dot) -> None:
+    """Read the right operand once, where it lies, and add a few of its rows at a time to every row of the result."""
+    *batch, rows, columns = op.result.shape
+    depth, dtype = op.lhs.shape[-1], op.result.dtype
+    scope.materialize(op.lhs)
+    out = scope.destination(op.result, [op.acc] if op.acc else [], [op.lhs, op.rhs])
+    scope.assign(out, op.acc or scope.constant(0, dtype), op.result.shape)
+    whole, rest = divmod(depth, _SWEPT_ROWS)
+    for start, count, group in ((0, whole, _SWEPT_ROWS), (depth - rest, 1, rest)):
+        if not (count and group):
+            continue
+        nest = scope.expander((*batch, count, columns))
+        *outer, step, column = nest.here
+        ks = [step + start + n * count for n in range(group)]  # Far apart, so that each stream is long.
+        rights = [nest.convert(nest.element(op.rhs, (*outer, k, column)), dtype) for k in ks]
+        for row in map(Affine.of, range(rows)):
+            window = nest.target((*outer, row, column))
+            total = nest.load(out, window)
+            for k, right in zip(ks, rights, strict=True):
+                left = nest.convert(nest.element(op.lhs, (*outer, row, k)), dtype)
+                total = nest.apply("add", total, nest.apply("mul", left, right))
+            nest.store(out, window, total)
+        scope.emit(nest.finish())
     scope.define(op.result, out)
 
 
