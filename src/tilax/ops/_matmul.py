@@ -87,7 +87,7 @@ def blocked_product(
     sum_dtype = jnp.int32 if x.dtype.name in _INTEGERS and y.dtype.name in _INTEGERS else jnp.float32
     scales_spec = pl.BlockSpec((1, block_n), lambda i, j, step: (step // steps_per_scale, j))
     return pl.pallas_call(
-        partial(_matmul_kernel, k=k),
+        partial(_matmul_kernel, k=k, has_groups=scales is not None and len(scales) > 1),
         out_shape=jax.ShapeDtypeStruct((m, n), out_dtype),
         grid=(pl.cdiv(m, block_m), pl.cdiv(n, block_n), pl.cdiv(k, block_k)),
         in_specs=[
@@ -103,7 +103,9 @@ def blocked_product(
     )(x, y, scales)
 
 
-def _matmul_kernel(x_ref: Any, y_ref: Any, scales_ref: Any, out_ref: Any, sum_ref: Any, *, k: int) -> None:
+def _matmul_kernel(
+    x_ref: Any, y_ref: Any, scales_ref: Any, out_ref: Any, sum_ref: Any, *, k: int, has_groups: bool
+) -> None:
     step, block_k = pl.program_id(2), x_ref.shape[1]
 
     @pl.when(step == 0)
@@ -115,11 +117,12 @@ def _matmul_kernel(x_ref: Any, y_ref: Any, scales_ref: Any, out_ref: Any, sum_re
         inside = step * block_k + jnp.arange(block_k) < k
         x, y = jnp.where(inside, x, jnp.zeros_like(x)), jnp.where(inside[:, None], y, jnp.zeros_like(y))
     if scales_ref is not None:
-        y = (y.astype(jnp.float32) * scales_ref[...]).astype(x.dtype)
+        y = (y.astype(jnp.float32) * scales_ref[...] if has_groups else y).astype(x.dtype)
     if x.dtype != y.dtype:
         x, y = x.astype(sum_ref.dtype), y.astype(sum_ref.dtype)
     sum_ref[...] += jax.lax.dot(x, y, preferred_element_type=sum_ref.dtype)
 
     @pl.when(step == pl.num_programs(2) - 1)
     def _finish() -> None:
-        out_ref[...] = sum_ref[...].astype(out_ref.dtype)
+        total = sum_ref[...] if scales_ref is None or has_groups else sum_ref[...] * scales_ref[...]
+        out_ref[...] = total.astype(out_ref.dtype)

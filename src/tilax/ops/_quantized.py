@@ -48,7 +48,7 @@ def quantize(weights: jax.Array, dtype: DTypeLike = "int8", *, group_size: int |
 
 
 def quantized_matmul(x: jax.Array, weights: Quantized, *, out_dtype: DTypeLike | None = None) -> jax.Array:
-    """`x @ weights`, summed in float32. The weights are scaled a block at a time, and rounded to the type of `x`.
+    """`x @ weights`, summed in float32. Weights in groups are first scaled, and rounded to the type of `x`.
 
     Args:
         x: An `[m, k]` matrix of float32, bfloat16 or float16.
