@@ -1,4 +1,4 @@
-"""An installed Tilax runs JAX's own TPU matmul, away from this checkout. Building needs a package index."""
+"""An installed Tilax runs JAX's own TPU matmul and the tutorial, away from this checkout. It needs a package index."""
 
 import os
 import subprocess
@@ -8,6 +8,7 @@ import venv
 from pathlib import Path
 
 import pytest
+from test_docs import examples
 
 pytestmark = pytest.mark.slow
 
@@ -48,6 +49,7 @@ def test_an_install_runs_the_main_job(tmp_path, source):
 
     assert (packages / "tilax/py.typed").exists()
     run(python, "-c", MAIN_JOB)
+    run(python, "-c", "\n".join(examples("docs/tutorial.md")))
     quick = ("bench", "matmul", "--size", "small", "--dtype", "float32", "--seconds", "0.01")
     assert " ok " in run(tmp_path / "env/bin/tilax", *quick)
     assert " ok " in run(python, "-m", "tilax", *quick)
