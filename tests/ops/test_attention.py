@@ -9,7 +9,6 @@ import pytest
 
 import tilax
 from tilax.ops import attention
-from tilax.tools.measure import random_array
 
 on_cpu = pytest.mark.parametrize("backend", ["cpu"], indirect=True)
 T, S = 270, 300
@@ -42,9 +41,10 @@ def reference(q, k, v, bias=None, mask=None, segment_ids=None, **options):
 
 
 @on_cpu
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIONS)
 def test_each_option(backend, agree, name):
-    agree(partial(attention, **OPTIONS[name]), partial(reference, **OPTIONS[name]), *QKV)
+    agree(partial(attention, **OPTIONS[name]), partial(reference, **OPTIONS[name]), *QKV, gradients=True)
 
 
 def test_all_options_together(backend, agree):
@@ -53,7 +53,7 @@ def test_all_options_together(backend, agree):
 
 def test_it_relies_on_no_padding(agree):
     with tilax.checked():
-        agree(partial(attention, **EVERYTHING), partial(reference, **EVERYTHING), *QKV, (2, T, S))
+        agree(partial(attention, **EVERYTHING), partial(reference, **EVERYTHING), *QKV, (2, T, S), gradients=True)
 
 
 @on_cpu
@@ -90,11 +90,20 @@ def test_residual_and_traced_scale(agree):
     agree(residual(attention), residual(jax.nn.dot_product_attention), (2, 5, 4, 8), (2, 7, 2, 8), ())
 
 
-def test_keys_beyond_the_length_are_not_read():
-    q, k = random_array((1, 4, 1, 8), "float32", 0), random_array((1, 9, 1, 8), "float32", 1)
-    spoilt = k.at[:, 6:].set(jnp.nan)
-    actual = attention(q, spoilt, spoilt, key_value_seq_lengths=np.int32([6]))
-    np.testing.assert_allclose(actual, reference(q, k[:, :6], k[:, :6]), atol=5e-3)
+@pytest.mark.slow
+def test_under_vmap_and_checkpoint(agree):
+    def mapped(f):
+        return jax.vmap(jax.checkpoint(lambda q, k: f(q, k, k, is_causal=True)), (0, None))
+
+    agree(mapped(attention), mapped(reference), (3, 5, 2, 8), (7, 1, 8), gradients=True)
+
+
+def test_keys_beyond_the_length_are_not_read(agree):
+    def spoilt(q, k):
+        k = k.at[:, 6:].set(jnp.nan)
+        return attention(q, k, k, key_value_seq_lengths=np.int32([6]))
+
+    agree(spoilt, lambda q, k: reference(q, k[:, :6], k[:, :6]), (1, 4, 1, 8), (1, 9, 1, 8), gradients=True)
 
 
 @pytest.mark.parametrize(
