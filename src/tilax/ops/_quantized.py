@@ -44,7 +44,8 @@ def quantize(weights: jax.Array, dtype: DTypeLike = "int8", *, group_size: int |
     check_shape("quantize", "weights", weights, "kn")
     if dtype.name not in _INTEGERS:
         raise TypeError(f"quantize rounds to int8 or int4, not {dtype}.")
-    return Quantized(*_quantize(weights, dtype, _rows_per_group(len(weights), group_size)), group_size)
+    values, scales = _quantize(weights, dtype, _rows_per_group(len(weights), group_size))
+    return Quantized(values, scales, group_size)
 
 
 def quantized_matmul(x: jax.Array, weights: Quantized, *, out_dtype: DTypeLike | None = None) -> jax.Array:
