@@ -57,6 +57,7 @@ def reciprocal(x: ArrayLike, *, approx: bool = False, full_range: bool = True) -
 
 
 def broadcast_to(a: ArrayLike, shape: Sequence[int]) -> jax.Array:
+    """The same as `jnp.broadcast_to`."""
     return jnp.broadcast_to(a, shape)
 
 

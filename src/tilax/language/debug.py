@@ -39,6 +39,7 @@ enable_poison_buffers = Flag("jax_pallas_poison_buffers")
 
 
 def debug_checks_enabled() -> bool:
+    """Whether a `debug_check` that is traced now has an effect."""
     return enable_debug_checks.value
 
 

@@ -114,6 +114,7 @@ class GpuInfo:
 
 
 def get_gpu_info_from_version(gpu_version: GpuVersion) -> GpuInfo:
+    """The figures of a named GPU."""
     version = GpuVersion(gpu_version)
     return _info(version, next(n for n, names in _CAPABILITIES.items() if version.name in names.split()))
 

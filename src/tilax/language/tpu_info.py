@@ -141,6 +141,7 @@ _OTHER_KINDS = {"TPU v4 lite": "v4i", "TPU v5 lite": "v5e", "TPU v5": "v5p", "TP
 
 
 def get_tpu_info_for_chip(chip_version: ChipVersion, num_tensor_cores_per_logical_device: int) -> TpuInfo:
+    """The figures of a named TPU, from which kernels choose their block sizes."""
     chip, cores = ChipVersion(chip_version), num_tensor_cores_per_logical_device
     if cores not in (1, 2 if chip.supports_megacore else 1):
         raise SpecError(
