@@ -178,3 +178,17 @@ def test_long_chain_needs_no_deep_recursion():
     assert_same_results(kernel, simplified, [np.ones(4, np.int32)] * 2)
     assert to_text(simplify(simplified, CPU)) == to_text(simplified)
     assert len(list(traverse.walk(simplified.body))) < len(list(traverse.walk(kernel.body)))
+
+
+@pytest.mark.parametrize("restored", [0, 1])
+def test_slice_of_a_loaded_row_outlives_the_row(restored):
+    """The row is stored again elsewhere in its buffer, so its value is still there, but not where it was loaded."""
+
+    def body(b, rows, head):
+        first, second = (b.load(rows, block(rows, (1, 8), n, 0)) for n in range(2))
+        b.store(rows, block(rows, (1, 8), 0, 0), second)
+        b.store(rows, block(rows, (1, 8), 1, 0), first)
+        b.store(head, None, b.slice((first, second)[restored], (0, 2), (1, 4)))
+
+    inputs = [np.arange(16, dtype=np.int32).reshape(2, 8), np.zeros((1, 4), np.int32)]
+    checked(build(body, (2, 8), (1, 4), outputs=2), inputs=inputs)

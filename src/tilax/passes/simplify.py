@@ -160,7 +160,8 @@ class _Simplifier(Folder):
     def narrow_load(self, load: ops.Load, window: Window) -> Value | None:
         if load.volatile or (load.other is not None and load.other.shape):
             return None
-        if load.buffer not in self._read_only and load.result not in self._memory.get(load.buffer, {}).values():
+        held = self._memory.get(load.buffer, {}).get((load.window, load.other))
+        if load.buffer not in self._read_only and held is not load.result:  # Its own window may have been overwritten.
             return None
         # A transpose stays an op of its own, and so does a slice that moves, whose load may lie outside a loop.
         order = [axis for x in window.index for axis in x.lanes]
