@@ -8,8 +8,6 @@ from cpu.standalone import Machine, build
 
 from tilax.backends import cpu
 from tilax.backends.cpu import arena, statements
-from tilax.backends.cpu.fuse import fuse_rows
-from tilax.backends.cpu.lower import lower
 from tilax.backends.interpreter import interpret
 from tilax.errors import LimitError
 from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Order, Window, dtypes, lane, ops, traverse
@@ -28,7 +26,7 @@ def numbers(*shape, seed=0):
 
 
 def lowered(kernel):
-    return fuse_rows(lower(kernel.body, cpu.native()))
+    return cpu.to_statements(kernel, cpu.native()).body
 
 
 def scratch_bytes(kernel):

@@ -6,8 +6,6 @@ from cpu.standalone import Machine, build
 
 from tilax.backends import cpu
 from tilax.backends.cpu import arena
-from tilax.backends.cpu.fuse import fuse_rows
-from tilax.backends.cpu.lower import lower
 from tilax.ir import dtypes
 
 
@@ -25,5 +23,5 @@ def test_a_computed_right_operand_is_never_stored(batch, rows, depth, columns):
     inputs = [random.integers(-3, 4, (*batch, *shape)).astype(dtype) for shape, dtype in forms]
     kernel = build(body, inputs)
     Machine(cpu.native()).agrees(kernel, inputs)
-    scratch = arena.lay_out(fuse_rows(lower(kernel.body, cpu.native())), lambda _: False).size
+    scratch = arena.lay_out(cpu.to_statements(kernel, cpu.native()).body, lambda _: False).size
     assert scratch <= 2 * (inputs[0].nbytes + inputs[2].nbytes) + 256

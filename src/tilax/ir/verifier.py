@@ -1,6 +1,6 @@
 """The rules that every kernel obeys, before and after each pass."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from tilax.errors import InternalError, UnsupportedError
 from tilax.ir import dtypes, functions, ops, traverse
@@ -30,6 +30,35 @@ def verify(kernel: Kernel) -> None:
     except _Broken as broken:
         where = f"\n{to_text(verifier.op).splitlines()[0]}" if verifier.op else ""
         raise InternalError(f"invalid IR in kernel {kernel.name!r}: {broken}{where}") from None
+
+
+def verify_scopes(
+    name: str,
+    body: Block,
+    given: Iterable[Value] = (),
+    operands: Callable[[Op], Iterable[Value]] = traverse.operands,
+    blocks: Callable[[Op], Iterable[Block]] = traverse.blocks,
+) -> None:
+    """The one rule that still holds among a backend's own ops: each value is defined before it is used."""
+    visible = set(given)
+
+    def require(values: Iterable[Value], user: str) -> None:
+        if not visible.issuperset(values):
+            raise InternalError(f"invalid IR in kernel {name!r}: {user} uses a value before it is defined")
+
+    def visit(block: Block) -> None:
+        defined = list(block.params)
+        visible.update(defined)
+        for op in block.ops:
+            require(operands(op), type(op).__name__)
+            for inner in blocks(op):
+                visit(inner)
+            defined += traverse.results(op)
+            visible.update(traverse.results(op))
+        require(block.yields, "a yield")
+        visible.difference_update(defined)
+
+    visit(body)
 
 
 def refuse_assembly(kernel: Kernel) -> None:

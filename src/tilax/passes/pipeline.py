@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import partial
+from collections.abc import Callable, Collection
 
 from tilax.ir import Kernel, verify
 from tilax.passes.accumulate_dots import accumulate_dots
@@ -23,6 +20,7 @@ from tilax.passes.privatise_outputs import privatise_outputs
 from tilax.passes.promote_memory import promote_memory
 from tilax.passes.refuse import drop_asserts, refuse_bad_accesses, refuse_long_kernel
 from tilax.passes.remove_dead_code import remove_dead_code
+from tilax.passes.runner import Runner
 from tilax.passes.simplify import simplify
 from tilax.passes.split_loops import split_loops
 from tilax.passes.target import Target
@@ -42,20 +40,6 @@ OPTIONAL = (
 )
 _ROUNDS = 3  # Each can free one more level of a loop nest from its guards.
 
-History = list[tuple[str, Kernel]]  # The kernel as it came, and then after each pass that made a new one.
-_histories: ContextVar[list[History] | None] = ContextVar("histories", default=None)
-
-
-@contextmanager
-def recorded_passes() -> Iterator[list[History]]:
-    """Collect the history of each `optimize` that this thread runs."""
-    histories: list[History] = []
-    token = _histories.set(histories)
-    try:
-        yield histories
-    finally:
-        _histories.reset(token)
-
 
 def optimize(kernel: Kernel, target: Target, *, without: Collection[str] = (), verify_each: bool = False) -> Kernel:
     """Prepare a kernel for a backend. `without` names `OPTIONAL` passes to leave out.
@@ -67,28 +51,21 @@ def optimize(kernel: Kernel, target: Target, *, without: Collection[str] = (), v
     """
     if unknown := sorted(set(without) - set(OPTIONAL)):
         raise ValueError(f"{unknown} are not among the optional passes, {OPTIONAL}")
-    history: History = [("frontend", kernel)]
-    if (histories := _histories.get()) is not None:
-        histories.append(history)
+    runner = Runner("frontend", kernel)
 
-    def run(step: Callable[[Kernel], Kernel]) -> bool:
-        """Run a pass, and say whether it made a new kernel."""
-        nonlocal kernel
-        old = kernel
-        kernel = old if getattr(step, "__name__", None) in without else step(old)
-        if verify_each and kernel is not old:
-            verify(kernel)
-        if histories is not None and kernel is not old:
-            history.append((getattr(step, "func", step).__name__, kernel))
-        return kernel is not old
+    def run(step: Callable[..., Kernel], **options: object) -> bool:
+        changed = step.__name__ not in without and runner.run(step, **options)
+        if changed and verify_each:
+            verify(runner.result)
+        return changed
 
     def tidy() -> None:
-        run(partial(simplify, target=target))
+        run(simplify, target=target)
         run(hoist_scalars)
 
     def parallelise(*, trust_declarations: bool) -> None:
-        run(partial(privatise, trust_declarations=trust_declarations))
-        run(partial(find_parallel_loops, trust_declarations=trust_declarations))
+        run(privatise, trust_declarations=trust_declarations)
+        run(find_parallel_loops, trust_declarations=trust_declarations)
 
     def remove_guards(*, trust_declarations: bool) -> None:
         # Loops that are parallel as they stand are marked first, so that nothing peels or splits them.
@@ -122,5 +99,5 @@ def optimize(kernel: Kernel, target: Target, *, without: Collection[str] = (), v
     run(accumulate_dots)
     if run(confine_tiles):
         run(remove_dead_code)
-    verify(kernel)
-    return kernel
+    verify(runner.result)
+    return runner.result

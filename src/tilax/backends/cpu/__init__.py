@@ -8,15 +8,19 @@ from tilax.backends.choices import DEFAULTS, Choices
 from tilax.backends.compiled import Compiled
 from tilax.backends.cpu.c_program import prelude, print_program
 from tilax.backends.cpu.fuse import fuse_rows
+from tilax.backends.cpu.hoist import hoist_packing
 from tilax.backends.cpu.isa import Isa, native
 from tilax.backends.cpu.lower import lower
-from tilax.ir import Kernel
+from tilax.backends.cpu.reshapes import view_reshapes
+from tilax.backends.cpu.verifier import verify_statements
+from tilax.ir import Kernel, verify
 from tilax.ir.verifier import refuse_assembly
 from tilax.passes import pipeline
 from tilax.passes.join_dot_steps import join_dot_steps
 from tilax.passes.order_programs import start_longest_first
 from tilax.passes.outline_programs import outline_programs
 from tilax.passes.privatise_atomics import privatise_atomics
+from tilax.passes.runner import Runner
 from tilax.passes.share_reductions import share_reductions
 from tilax.passes.simplify import simplify
 from tilax.passes.split_dimensions import split_for_tasks
@@ -27,20 +31,24 @@ from tilax.runtime import cpu, host, toolchain
 FLAGS = ("-O2", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno", "-w", "-Wno-psabi")
 _TARGET = Target(can_stop=True)
 _PROGRAMS = 64  # With fewer, reductions are shared. That reorders sums, so the number is the same on every machine.
-_STEPS: dict[str, Callable[[Kernel, int], Kernel]] = {
-    "join_dot_steps": lambda kernel, _: join_dot_steps(kernel),
-    "outline_programs": lambda kernel, _: outline_programs(kernel, _PROGRAMS),
-    "share_reductions": lambda kernel, _: share_reductions(kernel, _PROGRAMS),
-    "privatise_atomics": privatise_atomics,
-    "split_for_tasks": split_for_tasks,
-    "start_longest_first": lambda kernel, _: start_longest_first(kernel),
-}
-OPTIONAL = (*pipeline.OPTIONAL, *_STEPS)
+_OWN = (join_dot_steps, outline_programs, share_reductions, privatise_atomics, split_for_tasks, start_longest_first)
+OPTIONAL = (*pipeline.OPTIONAL, *(step.__name__ for step in _OWN))
 
 
 def generate(kernel: Kernel, isa: Isa) -> str:
     """The C for `kernel` as it stands, which follows `prelude(isa)`."""
-    return print_program(replace(kernel, body=fuse_rows(lower(kernel.body, isa))), isa)
+    return print_program(to_statements(kernel, isa), isa)
+
+
+def to_statements(kernel: Kernel, isa: Isa) -> Kernel:
+    runner = Runner("statements", kernel.body)
+    runner.run(view_reshapes)
+    runner.run(lower, isa)
+    runner.run(hoist_packing)
+    runner.run(fuse_rows)
+    lowered = replace(kernel, body=runner.result)
+    verify_statements(lowered)
+    return lowered
 
 
 def optimize(kernel: Kernel, threads: int, without: Collection[str] = ()) -> Kernel:
@@ -49,11 +57,24 @@ def optimize(kernel: Kernel, threads: int, without: Collection[str] = ()) -> Ker
     How many threads there are never changes a result, but for the order in which atomics add up floats.
     """
     refuse_assembly(kernel)
-    whole = kernel = passes.optimize(kernel, _TARGET, without=set(without) - _STEPS.keys())
-    for name, step in _STEPS.items():
-        is_idle = kernel.team is not None and name != "join_dot_steps"  # The rest make tasks, and a core is one thread.
-        kernel = kernel if name in without or is_idle else step(kernel, threads)
-    return kernel if kernel is whole else simplify(kernel, _TARGET)  # Not sooner: it unwraps loops of one trip.
+    whole = passes.optimize(kernel, _TARGET, without=set(without) - {step.__name__ for step in _OWN})
+    runner = Runner("tasks", whole)
+
+    def run(step: Callable[..., Kernel], *arguments: int) -> None:
+        if step.__name__ not in without:
+            runner.run(step, *arguments)
+
+    run(join_dot_steps)
+    if kernel.team is None:  # These make tasks, and a core is one thread.
+        run(outline_programs, _PROGRAMS)
+        run(share_reductions, _PROGRAMS)
+        run(privatise_atomics, threads)
+        run(split_for_tasks, threads)
+        run(start_longest_first)
+    if runner.result is not whole:
+        runner.run(simplify, _TARGET)  # Not sooner: it unwraps loops of one trip.
+        verify(runner.result)
+    return runner.result
 
 
 def compile_kernel(kernel: Kernel, *, choices: Choices = DEFAULTS) -> Compiled:

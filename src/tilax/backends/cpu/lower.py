@@ -6,21 +6,18 @@ from dataclasses import replace
 from tilax.analysis.effects import effects
 from tilax.backends.cpu.demand import Demand
 from tilax.backends.cpu.expand import Flat
-from tilax.backends.cpu.hoist import hoist_packing
 from tilax.backends.cpu.isa import Isa
 from tilax.backends.cpu.lower_dot import lower_dot
 from tilax.backends.cpu.lower_scans import lower_cumulative, lower_reduce
 from tilax.backends.cpu.lower_transpose import lower_transpose, moved_axes
 from tilax.backends.cpu.placement import Placement, is_expression
-from tilax.backends.cpu.reshapes import view_reshapes
 from tilax.backends.cpu.scope import Scope
 from tilax.backends.cpu.statements import Show, bounded
 from tilax.ir import Block, Buffer, Op, Value, Window, broadcast_shapes, linearize, ops, traverse
 
 
 def lower(body: Block, isa: Isa) -> Block:
-    body = view_reshapes(body)
-    return hoist_packing(_lower_block(Scope(body, isa, Placement(body), Demand(body), {}), body, []))
+    return _lower_block(Scope(body, isa, Placement(body), Demand(body), {}), body, [])
 
 
 def _scalars(values: Iterable[Value]) -> tuple[Value, ...]:

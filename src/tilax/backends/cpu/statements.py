@@ -174,17 +174,24 @@ def accesses(root: Block | Op) -> Iterator[tuple[Region, bool]]:
                 yield from ((Region(part, ()), False) for part in op.text if isinstance(part, Buffer))
 
 
+def operands(statement: Op) -> list[Value]:
+    """The scalars that `statement` itself uses."""
+    used = traverse.operands(statement)
+    if isinstance(statement, Multiply | Transpose):
+        for part in (getattr(statement, field.name) for field in fields(statement)):
+            if isinstance(part, Region):
+                used += part.offset.values
+            elif isinstance(part, Extent) and part.limit is not None:
+                used += part.limit.values
+    return used
+
+
 def free_values(root: Block | Op) -> list[Value]:
     """The scalars that `root` uses and does not define."""
     used: list[Value] = []
     defined: set[Value] = set(root.params) if isinstance(root, Block) else set()
     for op in walk(root):
-        used += traverse.operands(op)
-        for part in (getattr(op, field.name) for field in fields(op)):
-            if isinstance(part, Region):
-                used += part.offset.values
-            elif isinstance(part, Extent) and part.limit is not None:
-                used += part.limit.values
+        used += operands(op)
         defined.update(traverse.results(op))
         for block in blocks(op):
             used += block.yields

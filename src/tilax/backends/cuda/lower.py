@@ -20,6 +20,8 @@ from tilax.backends.cuda.ranges import Ranges
 from tilax.backends.cuda.reports import log_reports
 from tilax.errors import LimitError
 from tilax.ir import Block, Buffer, Kernel, Value, dtypes, ops, traverse
+from tilax.ir.verifier import verify_scopes
+from tilax.passes.runner import Runner
 
 _MOST_LANES = 2**20  # Triton's limit on a tile.
 _DEEPEST_LOOP = 20  # Python's limit, which Triton source must keep.
@@ -40,7 +42,9 @@ def lower(kernel: Kernel, capability: int, *, descriptors: bool = True, together
     bodies, frames, size = [], [], shared_bytes
     for launch in schedule.launches:
         known = {x: (count.start, count.stop) for x, count in zip(launch.body.params, launch.counts, strict=True)}
-        body = _legalize_tiles(launch.body, capability, packed, known)
+        runner = Runner("launch", launch.body)
+        _legalize_tiles(runner, capability, packed, known)
+        body = runner.result
         fence_atomics = synchronises(launch.body)
         own, own_bytes = scratch.lay_out(op.buffer for op in traverse.walk(body) if isinstance(op, ops.Allocate))
         _check_depth(body)
@@ -48,15 +52,20 @@ def lower(kernel: Kernel, capability: int, *, descriptors: bool = True, together
         if together:
             programs = launches.programs_loop(body).upper.constant
         known[program] = 0, programs - 1
-        body = launches.distribute(body, program, programs)
-        body = drop_unused(narrow_indices(use_quick_math(legalize_numbers(body, capability, known)), known))
-        ranges = Ranges(body, known)
+        runner.run(launches.distribute, program, programs)
+        runner.run(legalize_numbers, capability, known)
+        runner.run(use_quick_math)
+        runner.run(narrow_indices, known)
+        runner.run(drop_unused)
+        ranges = Ranges(runner.result, known)
         if descriptors and capability >= 90 and not fence_atomics:
-            body = drop_unused(use_descriptors(body, kernel.operands, ranges))
-        body = insert_barriers(body, ranges, fence_atomics=fence_atomics)
+            runner.run(use_descriptors, kernel.operands, ranges)
+            runner.run(drop_unused)
+        runner.run(insert_barriers, ranges, fence_atomics=fence_atomics)
+        verify_scopes(kernel.name, runner.result, [program])
         places = {buffer: (offset, 0) for buffer, offset in shared.items()}
         places.update({buffer: (shared_bytes + offset, own_bytes) for buffer, offset in own.items()})
-        bodies.append(body)
+        bodies.append(runner.result)
         frames.append(Frame(capability, program, programs, places, ranges, fence_atomics))
         size = max(size, shared_bytes + programs * own_bytes)
 
@@ -76,13 +85,19 @@ def _bytes_of(buffer: Buffer) -> Buffer:
     return replace(buffer, shape=(-(-buffer.size * dtypes.bits(buffer.dtype) // 8),), dtype=dtypes.UINT8)
 
 
-def _legalize_tiles(body: Block, capability: int, packed: dict[Buffer, Buffer], known: dict[Value, Range]) -> Block:
-    body = clamp_guards(scratch.zero_scratch(body), known)
-    body = legalize_dots(body, capability)
-    body = accesses.legalize_atomics(accesses.order_lanes(body), capability)
-    body = accesses.unpack_loads(body, packed)
-    body = mask_padding(legalize_movement(drop_unused(body)))
-    for op in traverse.walk(body):
+def _legalize_tiles(
+    runner: Runner[Block], capability: int, packed: dict[Buffer, Buffer], known: dict[Value, Range]
+) -> None:
+    runner.run(scratch.zero_scratch)
+    runner.run(clamp_guards, known)
+    runner.run(legalize_dots, capability)
+    runner.run(accesses.order_lanes)
+    runner.run(accesses.legalize_atomics, capability)
+    runner.run(accesses.unpack_loads, packed)
+    runner.run(drop_unused)
+    runner.run(legalize_movement)
+    runner.run(mask_padding)
+    for op in traverse.walk(runner.result):
         shapes = [op.window.shape] if isinstance(op, ops.Access) else [x.shape for x in traverse.results(op)]
         if large := [shape for shape in shapes if math.prod(padded(shape)) > _MOST_LANES]:
             raise LimitError(
@@ -91,7 +106,6 @@ def _legalize_tiles(body: Block, capability: int, packed: dict[Buffer, Buffer], 
                 cause=f"It could not be cut up, and a program holds at most {_MOST_LANES} elements of a value.",
                 fix="Use smaller blocks.",
             )
-    return body
 
 
 def _check_depth(block: Block, depth: int = 0) -> None:

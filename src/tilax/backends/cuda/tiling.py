@@ -14,10 +14,11 @@ from tilax.analysis.dimensions import Cuts, Dimension, Program
 from tilax.backends.choices import DEFAULTS, Choices
 from tilax.backends.cuda.device import Device
 from tilax.backends.cuda.epilogues import halve_epilogues
-from tilax.ir import Block, Kernel, Op, Value, dtypes, ops, to_text, traverse
+from tilax.ir import Block, Kernel, Op, Value, dtypes, ops, to_text, traverse, verify
 from tilax.passes.fit_tiles import Limits, fit_tiles
 from tilax.passes.merge_loops import merge_loops
 from tilax.passes.order_programs import order_programs
+from tilax.passes.runner import Runner
 from tilax.passes.simplify import simplify
 from tilax.passes.spill_tiles import next_power_of_two, padded_size
 from tilax.passes.split_dimensions import Smaller, refine, split_programs
@@ -53,25 +54,34 @@ def tilings(kernel: Kernel, target: Target, device: Device, choices: Choices = D
             tile=(device.accumulator if has_dot else 4 * _STREAMING_TILE) // shrink,
             operand_bytes=max(operand_bytes // shrink, 4 * _KIB),
         )
-        cut = simplify(split_programs(kernel, partial(_choose_cuts, device=device, lanes=limits.tile)), target)
-        cut = merge_loops(simplify(fit_tiles(cut, limits), target))
-        if shrink != _SHRINKS[-1] and _live_products(cut.body) >= _REGISTERS:
+        runner = Runner("tiling", kernel)
+        runner.run(split_programs, partial(_choose_cuts, device=device, lanes=limits.tile))
+        runner.run(simplify, target)
+        runner.run(fit_tiles, limits)
+        runner.run(simplify, target)
+        runner.run(merge_loops)
+        if shrink != _SHRINKS[-1] and _live_products(runner.result.body) >= _REGISTERS:
             continue
-        cut = simplify(order_programs(cut, device.sms), target)
+        runner.run(order_programs, device.sms)
+        runner.run(simplify, target)
+        cut = runner.result
         # After a failure, more warps share the registers out, and fewer stages leave shared memory.
         warps = choices.num_warps or (_warps(cut, has_dot) if shrink == choices.tile_shrink else 8)
         stages = max(1, (choices.num_stages or _stages(cut, device)) - shrink // choices.tile_shrink // 4)
-        for form in _forms(cut, limits.tile if has_dot and shrink == 1 else None, target):
+        for form in _forms(runner, limits.tile if has_dot and shrink == 1 else None, target):
             if (key := (to_text(form), warps, stages)) not in seen:
                 seen.add(key)
+                verify(form)
                 yield Tiling(form, warps, stages)
 
 
-def _forms(kernel: Kernel, accumulator: int | None, target: Target) -> Iterator[Kernel]:
+def _forms(runner: Runner[Kernel], accumulator: int | None, target: Target) -> Iterator[Kernel]:
     """An accumulator that fills the registers is worth keeping, even if it must be finished in halves."""
-    yield kernel
+    yield runner.result
     if accumulator:
-        yield simplify(halve_epilogues(kernel, accumulator), target)
+        runner.run(halve_epilogues, accumulator)
+        runner.run(simplify, target)
+        yield runner.result
 
 
 def _choose_cuts(program: Program, device: Device, lanes: int) -> Cuts:

@@ -11,7 +11,7 @@ from tilax.analysis.points import Points
 from tilax.errors import Location
 from tilax.ir import Block, Kernel, Order, ops, traverse
 from tilax.language.program import Program
-from tilax.passes.pipeline import History
+from tilax.passes.runner import History
 
 _Path = tuple[tuple[ops.Op, Block], ...]  # The ops around a loop, outermost first, each with the block that holds it.
 _Search = Callable[[Kernel], list[tuple[ops.For, _Path]]]

@@ -7,10 +7,8 @@ from tilax.backends import cpu
 from tilax.backends.choices import Choices
 from tilax.backends.cpu import statements
 from tilax.backends.cpu.isa import native
-from tilax.backends.cpu.lower import lower
 from tilax.ir import Block, Kernel, Order, Shape, ops, traverse
-from tilax.passes import pipeline
-from tilax.passes.pipeline import History, recorded_passes
+from tilax.passes.runner import History, recorded_passes
 from tilax.runtime import host
 
 
@@ -26,12 +24,9 @@ def build_cpu(kernel: Kernel, choices: Choices) -> Build:
     isa, threads = replace(native(), choices=choices), host.usable_cpus() * choices.task_factor
     with recorded_passes() as histories:
         final = cpu.optimize(kernel, threads)
-    stages = list(histories[0])
-    if final is not stages[-1][1]:
-        own = [name for name in cpu.OPTIONAL if name not in pipeline.OPTIONAL]
-        stages += [(name, cpu.optimize(kernel, threads, own[n:])) for n, name in enumerate(own[:-1], 1)]
-        stages.append((own[-1], final))
-    multiplies = (op for op in statements.walk(lower(final.body, isa)) if isinstance(op, statements.Multiply))
+    shared, tasks = histories
+    lowered = cpu.to_statements(final, isa)
+    multiplies = (op for op in statements.walk(lowered.body) if isinstance(op, statements.Multiply))
     registers = [f"dots keep {_shape(op.tile)} sums in registers" for op in multiplies]
     tiles = [
         *_tasks(final, f"on {host.usable_cpus()} threads"),
@@ -39,7 +34,7 @@ def build_cpu(kernel: Kernel, choices: Choices) -> Build:
         *registers,
         f"vectors of {isa.lanes} lanes",
     ]
-    return Build(histories[0], stages, list(dict.fromkeys(tiles)), cpu.generate(final, isa))
+    return Build(shared, shared + tasks[1:], list(dict.fromkeys(tiles)), cpu.generate(final, isa))
 
 
 def build_cuda(kernel: Kernel, capability: int, sms: int | None, checks: bool, choices: Choices) -> Build:
@@ -56,9 +51,10 @@ def build_cuda(kernel: Kernel, capability: int, sms: int | None, checks: bool, c
         f"{built.shared_bytes:,} bytes of shared memory, {built.spilled_bytes:,} bytes of registers spilled",
     ]
     # A long kernel is optimised both with and without peeling.
-    stages = [(f"{name} (second try)" if n else name, ir) for n, each in enumerate(histories) for name, ir in each]
+    tries = [history for history in histories if history[0][0] == "frontend"]
+    stages = [(f"{name} (second try)" if n else name, ir) for n, each in enumerate(tries) for name, ir in each]
     code = "\n\n".join([IMPORTS, *(function.source for function in functions)])
-    return Build(histories[-1], [*stages, ("tiling", tiling.kernel)], list(dict.fromkeys(tiles)), code)
+    return Build(tries[-1], [*stages, ("tiling", tiling.kernel)], list(dict.fromkeys(tiles)), code)
 
 
 def _shape(shape: Shape) -> str:
