@@ -2,6 +2,9 @@
 
 Sound where no recipe is blocked. An op only moves down, past pure ops and past loads of what it does not write.
 The uncut operands stay where they were, for dead code removal to take.
+
+A sum of `exp(x - max(x))` joins the loop that finds the maximum, as an online softmax. `Rescaling` says when that
+keeps a finite sum finite. Any other sum waits for a loop of its own.
 """
 
 import math
@@ -11,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from tilax.analysis.axes import Part, operand_parts, reduces, space
 from tilax.analysis.recompute import Dataflow, Recipe
 from tilax.analysis.reductions import Rescaling, Total, find_rescaling, find_total
-from tilax.ir import Affine, Block, Buffer, Builder, Op, Value, functions, ops, traverse
+from tilax.ir import Affine, Block, Buffer, Builder, DType, Op, Value, dtypes, functions, ops, traverse
 from tilax.ir.builder import like
 from tilax.passes.chunks import Chunk, emit_chunk, pad
 
@@ -124,14 +127,15 @@ class _Stage:
         """Emit the loop, and return the next stage."""
         if self.sinks:
             with builder.at(self.sinks[0].op.loc):
-                _Loop(builder, self.sinks).emit(self.later)
+                _Loop(builder, self.flow, self.sinks).emit(self.later)
         builder.ops += self.later
         return _Stage(self.flow)
 
 
 class _Loop:
-    def __init__(self, builder: Builder, sinks: Sequence[Sink]) -> None:
+    def __init__(self, builder: Builder, flow: Dataflow, sinks: Sequence[Sink]) -> None:
         self.builder = builder
+        self.flow = flow
         self.sinks = sinks
         self.totals = {sink.total: sink for sink in sinks if sink.total}
         self.parts: dict[Part, Value] = {}
@@ -175,23 +179,57 @@ class _Loop:
                 if total is None:
                     emit_chunk(b, sink.op, sink.axis, chunk, self.part)
                     continue
-                so_far = before[total]
+                so_far, terms = before[total], [self.part(*term) for term in total.terms]
                 if rescaling:
-                    rise = b.apply("sub", before[rescaling.peak], self.part(rescaling.peak.result, None))
-                    so_far = b.apply("mul", so_far, b.apply(rescaling.exponential, rise))
-                after[total] = self.accumulate(total, chunk, so_far)
+                    so_far = b.apply("mul", so_far, self.decay(rescaling, before[rescaling.peak], counter))
+                if rescaling and rescaling.headroom:
+                    terms[0] = self.scaled_down(total.terms[0], rescaling.headroom, counter)
+                after[total] = self.accumulate(total, chunk, so_far, terms)
         return list(after.values())
+
+    def is_early(self, counter: Value) -> Value:
+        """Whether more chunks follow, so that the maximum may still rise."""
+        return self.builder.holds(self.count - 2 - Affine.of(counter))
 
     def finite(self, peak: Value, counter: Value) -> Value:
         """The maximum so far, to subtract. Leading chunks may be all -inf, which gives NaN only if the rest are too."""
         b = self.builder
-        is_early = b.apply("and", b.apply("eq", peak, -math.inf), b.holds(self.count - 2 - Affine.of(counter)))
-        return b.select(is_early, b.constant(0, peak.dtype), peak)
+        is_empty = b.apply("and", b.apply("eq", peak, -math.inf), self.is_early(counter))
+        return b.select(is_empty, b.constant(0, peak.dtype), peak)
 
-    def accumulate(self, total: Total, chunk: Chunk, so_far: Value) -> Value:
+    def decay(self, rescaling: Rescaling, old_peak: Value, counter: Value) -> Value:
+        """What brings the sum so far to the scale of this chunk's terms."""
+        b, dtype = self.builder, old_peak.dtype
+        has_begun = b.holds(Affine.of(counter) - 1)
+        rise = b.apply("sub", old_peak, self.part(rescaling.peak.result, None))
+        if rescaling.is_masked:
+            # The mask may hide a lane of +inf, after which the maximum stays put, and `inf - inf` is NaN.
+            is_stuck = b.apply("and", b.apply("eq", old_peak, math.inf), has_begun)
+            rise = b.select(is_stuck, b.constant(0, dtype), rise)
+        decay = b.apply(rescaling.exponential, rise)
+        if not rescaling.headroom:
+            return decay
+        # The first step scales the start down and the last scales the sum up, so that no work is left around the loop.
+        undo = b.select(has_begun, b.constant(2.0**rescaling.headroom, dtype), b.constant(1, dtype))
+        return b.apply("mul", decay, b.apply("mul", undo, self.scale(rescaling.headroom, counter, dtype)))
+
+    def scale(self, headroom: int, counter: Value, dtype: DType) -> Value:
+        b = self.builder
+        return b.select(self.is_early(counter), b.constant(2.0**-headroom, dtype), b.constant(1, dtype))
+
+    def scaled_down(self, term: Part, headroom: int, counter: Value) -> Value:
+        """A chunk of terms at the scale of the sum. A power of two changes no digit."""
+        b, (value, axis) = self.builder, term
+        op = self.flow.definitions[value]
+        is_rounded = isinstance(op, ops.Elementwise) and op.function == "convert" and value.dtype not in dtypes.COMPUTE
+        wide = self.part(traverse.operands(op)[0] if is_rounded else value, axis)
+        return b.convert(b.apply("mul", wide, self.scale(headroom, counter, wide.dtype)), value.dtype)
+
+    def accumulate(self, total: Total, chunk: Chunk, so_far: Value, terms: Sequence[Value]) -> Value:
         b, op = self.builder, total.op
         fill = functions.identity(total.combiner, so_far.dtype)
-        terms = [pad(b, self.parts[value, axis], axis, chunk, fill) for value, axis in total.terms if axis is not None]
+        axes = [axis for _, axis in total.terms if axis is not None]
+        terms = [pad(b, term, axis, chunk, fill) for term, axis in zip(terms, axes, strict=True)]
         if isinstance(op, ops.Dot):
             return b.dot(terms[0], terms[1], so_far.dtype, so_far, op.precision)
         return b.apply(op.combiner, so_far, b.reduce(op.combiner, terms[0], op.axes))
