@@ -23,10 +23,8 @@ def _straight(limits: Limits) -> Limits:
 class Demand:
     def __init__(self, body: Block) -> None:
         self._limits: dict[Value, Limits] = {}  # A tile that is absent is not needed at all, as far as is known.
-        self._order: dict[Value, int] = {}
-        for n, op in enumerate(traverse.walk(body)):
-            defined = traverse.results(op) + tuple(param for block in traverse.blocks(op) for param in block.params)
-            self._order.update(dict.fromkeys(defined, n))
+        self._order: dict[Value | Op, int] = {}  # When each op starts, and when each value is known.
+        self._number(body)
         self._facts = Facts()
         self._facts.learn_all(body)
         self._changed = True
@@ -44,8 +42,19 @@ class Demand:
         limits = [limit for limit in limits if [(other, n > 0) for other, n in limit.lanes.items()] == slopes]
         return min(limits, key=lambda limit: (limit.constant, [x.serial for x in limit.values]), default=None)
 
-    def _before(self, limits: Limits, value: Value) -> Limits:
-        return frozenset(cut for cut in limits if all(self._order[x] < self._order[value] for x in cut[1].values))
+    def _number(self, block: Block) -> None:
+        """The results of a branch or a loop are known only after all that is in its blocks."""
+        for param in block.params:
+            self._order[param] = len(self._order)
+        for op in block.ops:
+            self._order[op] = len(self._order)
+            for inner in traverse.blocks(op):
+                self._number(inner)
+            for result in traverse.results(op):
+                self._order[result] = len(self._order)
+
+    def _before(self, limits: Limits, point: Value | Op) -> Limits:
+        return frozenset(cut for cut in limits if all(self._order[x] < self._order[point] for x in cut[1].values))
 
     def _need(self, value: Value | None, limits: Limits | None) -> None:
         if value is None or not value.shape or limits is None:
@@ -62,7 +71,7 @@ class Demand:
                 for result, param, init, value in zip(op.results, op.carried, op.inits, yields, strict=True):
                     for limits in (self._limits.get(result), self._limits.get(param)):
                         # A limit that changes within the loop says nothing about the trip before.
-                        invariant = None if limits is None else self._before(limits, result)
+                        invariant = None if limits is None else self._before(limits, op)
                         self._need(value, invariant)
                         self._need(init, invariant)
             elif isinstance(op, ops.If):
