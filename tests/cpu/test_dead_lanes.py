@@ -5,7 +5,7 @@ import pytest
 from cpu.standalone import Machine, build
 
 from tilax.backends import cpu
-from tilax.ir import Affine, dtypes, lane
+from tilax.ir import Affine, Window, dtypes, lane
 
 F32 = dtypes.FLOAT32
 
@@ -34,4 +34,16 @@ def test_a_row_count_that_comes_out_of_the_branch_or_loop_that_holds_the_dot(tak
         return {n: first_rows(b, *pair) for n, pair in enumerate([branched, nested, looped])}
 
     inputs = [np.array(3 if taken else -3, np.int32), numbers(16, 16)]
+    Machine(cpu.native()).agrees(build(body, inputs), inputs)
+
+
+def test_padding_that_differs_from_one_matrix_of_a_batch_to_the_next():
+    def body(b, x, y):
+        def kept(buffer, guard):
+            return b.load(buffer, Window(buffer.shape, Window.whole(buffer.shape).index, (guard,)))
+
+        growing = [7 + 8 * lane(0) - lane(axis) for axis in (2, 1)]
+        return {"growing": b.dot(kept(x, growing[0]), kept(y, growing[1]), F32)}
+
+    inputs = [numbers(3, 16, 24), numbers(3, 24, 16, seed=1)]
     Machine(cpu.native()).agrees(build(body, inputs), inputs)

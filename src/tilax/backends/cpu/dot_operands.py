@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from tilax.backends.cpu.demand import upper_limits
 from tilax.backends.cpu.dot_formats import DotFormat
-from tilax.backends.cpu.expand import Expander, Position
+from tilax.backends.cpu.expand import Expander, Position, anywhere
 from tilax.backends.cpu.scope import Scope
 from tilax.backends.cpu.statements import Extent, Region, Transpose, bounded
 from tilax.ir import Affine, Buffer, DType, Lane, Value, dtypes, lane, ops
@@ -30,9 +30,12 @@ class Matrix:
     transposed: bool = False
 
     @staticmethod
-    def first_of(value: Value) -> Matrix:
-        *batch, rows, columns = value.shape
-        return Matrix(value, (Affine(),) * len(batch), (Affine(), Affine()), Extent(rows), Extent(columns))
+    def whole(value: Value, batch: Position | None = None) -> Matrix:
+        """Without a `batch` it stands for any matrix of the tile, so that what holds of it holds of all."""
+        *sizes, rows, columns = value.shape
+        if batch is None:
+            batch = anywhere(sizes)
+        return Matrix(value, batch, (Affine(), Affine()), Extent(rows), Extent(columns))
 
     def transpose(self) -> Matrix:
         flipped = not self.transposed

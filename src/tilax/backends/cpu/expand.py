@@ -17,6 +17,7 @@ from tilax.ir import (
     Value,
     Window,
     broadcast_shapes,
+    dtypes,
     lane,
     linearize,
     ops,
@@ -35,6 +36,11 @@ class Flat:
 
 # Where a tile comes from: the op that computes it, or the buffer that holds it.
 Source: TypeAlias = Op | Buffer | Flat
+
+
+def anywhere(shape: Sequence[int]) -> Position:
+    """A position of which nothing is known. At a fixed one, such as the first, guards fold that elsewhere do not."""
+    return tuple(Affine.of(Value((), dtypes.INDEX)) if n > 1 else Affine() for n in shape)
 
 
 def ends_short(shape: Shape) -> bool:

@@ -29,7 +29,7 @@ def lower_dot(scope: Scope, op: ops.Dot) -> None:
         _lower_as_sweep(scope, op)
         return
     if format is None or columns < _NARROWEST or rows <= _THIN:
-        _lower_as_reduction(scope, op, along_k=columns < _NARROWEST or Matrix.first_of(op.rhs).is_column_major(scope))
+        _lower_as_reduction(scope, op, along_k=columns < _NARROWEST or Matrix.whole(op.rhs).is_column_major(scope))
         return
     out = scope.destination(op.result, [op.acc] if op.acc else [], [op.lhs, op.rhs])
     if op.acc:
@@ -40,7 +40,7 @@ def lower_dot(scope: Scope, op: ops.Dot) -> None:
 
 def _is_worth_sweeping(scope: Scope, op: ops.Dot) -> bool:
     """The length of an input's rows decides, since the tile's are cut to suit the threads."""
-    rhs = Matrix.first_of(op.rhs)
+    rhs = Matrix.whole(op.rhs)
     if rhs.is_column_major(scope):
         return False
     if op.result.shape[-2] <= _THIN:
@@ -117,13 +117,13 @@ def _even_chunk(total: int, most: int, multiple: int) -> int:
 def _multiply(scope: Scope, op: ops.Dot, format: DotFormat, out: Buffer, batch: Position) -> None:
     rows, columns = (Extent(op.result.shape[n], scope.demand.limit(op.result, n)) for n in (len(batch), len(batch) + 1))
     diagonal = scope.demand.limit(op.result, len(batch) + 1, rising_with=len(batch))
-    depth = max(Matrix.first_of(op.lhs).transpose().nonzero_rows(scope), Matrix.first_of(op.rhs).nonzero_rows(scope))
+    depth = max(Matrix.whole(op.lhs).transpose().nonzero_rows(scope), Matrix.whole(op.rhs).nonzero_rows(scope))
     tile = dot_formats.register_tile(columns.size, format.lanes(scope.isa), scope.isa)
     deepest = scope.isa.choices.dot_depth or _DEEPEST_WORDS
     packed_bytes = scope.isa.choices.dot_panel_kib << 10 or _PACKED_BYTES
     reused = rows.size > 2 * tile[0]
     # With few rows the right operand streams from memory, so it is best taken a few of its own rows at a time.
-    streams = not reused and depth >= deepest and not Matrix.first_of(op.rhs).is_column_major(scope)
+    streams = not reused and depth >= deepest and not Matrix.whole(op.rhs).is_column_major(scope)
     deep = _even_chunk(depth, (_STREAMED_WORDS if streams else deepest) * format.group, 16 * format.group)
     wide = _even_chunk(columns.size, packed_bytes // (deep * format.element.itemsize), tile[1])
 
