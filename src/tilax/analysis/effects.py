@@ -118,7 +118,7 @@ def are_disjoint(a: Window, b: Window, facts: Inequalities) -> bool:
 def unproven_range_guards(window: Window, shape: Shape, facts: Inequalities) -> list[Affine]:
     """The guards that a window lacks to be provably inside a source of `shape`."""
     with facts.scope():
-        for guard in window.guards:
+        for guard in [guard for guard in window.guards if facts.is_evaluable(guard, window.shape)]:
             facts.assume(guard)
         needed = (guard for x, size in zip(window.index, shape, strict=True) for guard in (x, size - 1 - x))
         return [guard for guard in needed if not facts.proves(guard, window.shape)]

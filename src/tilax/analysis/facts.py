@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TypeAlias
 
 from tilax.analysis.inequalities import Case, Inequalities, Range, in_worst_lane, tightened
 from tilax.ir import Affine, Block, Lane, Op, Shape, Value, Window, dtypes, ops, traverse
@@ -12,6 +13,9 @@ from tilax.ir.functions import Scalar
 INDEX_TYPES = frozenset({dtypes.INT32, dtypes.UINT32, dtypes.INT64, dtypes.UINT64})
 _DEPTH = 6  # How far to look through `and`, `or` and `not`.
 _TERMS = 8  # A longer sum becomes an atom.
+_LARGEST_FACTOR = 1 << 40  # So does one with a larger coefficient or constant, which strides could take past 64 bits.
+
+_Conjuncts: TypeAlias = tuple[list[Affine], list[tuple[Value, bool]]]
 
 
 def through(expression: Affine, window: Window) -> Affine | None:
@@ -61,9 +65,9 @@ class Facts(Inequalities):
         """The result of an integer op as an expression, if it is linear and cannot wrap."""
         result = op.result
         found = self.expand(op.expression, result.shape) if isinstance(op, ops.Index) else self._linear(op)
-        if found is None or len(found.terms) > _TERMS or not self.fits(found, result.shape, result.dtype):
+        if found is None or len(found.terms) > _TERMS or (found.terms and found.largest_number > _LARGEST_FACTOR):
             return None
-        return found
+        return found if self.fits(found, result.shape, result.dtype) else None
 
     def _linear(self, op: ops.Elementwise) -> Affine | None:
         if any(x.dtype not in INDEX_TYPES for x in op.operands):
@@ -156,7 +160,7 @@ class Facts(Inequalities):
         result, first = op.result, op.operands[0]
         if first.dtype == dtypes.BOOL:
             options = [self.form(x) for x in op.operands[1:]] or [Affine.of(1), Affine.of(0)]
-            cases: list[Case] = [(self.implied(first, n == 0), option) for n, option in enumerate(options)]
+            cases: list[Case] = [(self._implied(first, n == 0), option) for n, option in enumerate(options)]
             return self.declare(result, _hull(*(self.range(x, result.shape) for x in options)), cases=cases)
         if first.dtype not in INDEX_TYPES:
             widens = op.function == "convert" and dtypes.is_integer(first.dtype)
@@ -199,20 +203,35 @@ class Facts(Inequalities):
         a, b = op.operands
         return self.form(b) - self.form(a) - int(op.function == "lt") if a.dtype in INDEX_TYPES else None
 
-    def conjuncts(
-        self, condition: Value, truth: bool = True, depth: int = _DEPTH
-    ) -> tuple[list[Affine], list[tuple[Value, bool]]]:
-        """Guards, and other conditions with their values, that together say that `condition` equals `truth`."""
+    def conjuncts(self, condition: Value, truth: bool = True) -> _Conjuncts:
+        """Guards, and other conditions with their values, that together say that `condition` equals `truth`.
+
+        The guards are evaluable, so they may go into the IR. A comparison of wider numbers stays a condition.
+        """
+        return self._conjuncts(condition, truth, evaluable=True)
+
+    def implied(self, condition: Value, truth: bool = True) -> tuple[Affine, ...]:
+        """Evaluable guards that hold wherever `condition` equals `truth`."""
+        return tuple(map(tightened, self.conjuncts(condition, truth)[0]))
+
+    def _implied(self, condition: Value, truth: bool) -> tuple[Affine, ...]:
+        return tuple(map(tightened, self._conjuncts(condition, truth)[0]))
+
+    def _conjuncts(
+        self, condition: Value, truth: bool = True, depth: int = _DEPTH, evaluable: bool = False
+    ) -> _Conjuncts:
         op = self.definitions.get(condition)
         match op:
             case ops.Constant():
                 return [] if op.value == truth else [Affine.of(-1)], []
             case ops.Elementwise(function="not") if depth:
-                return self.conjuncts(op.operands[0], not truth, depth - 1)
+                return self._conjuncts(op.operands[0], not truth, depth - 1, evaluable)
             case ops.Elementwise(function="and" | "or") if depth and truth == (op.function == "and"):
-                first, second = (self.conjuncts(x, truth, depth - 1) for x in op.operands)
+                first, second = (self._conjuncts(x, truth, depth - 1, evaluable) for x in op.operands)
                 return first[0] + second[0], first[1] + second[1]
             case ops.Elementwise() if (gap := self.difference(op)) is not None:
+                if evaluable and not self.is_evaluable(gap, condition.shape):
+                    return [], [(condition, truth)]
                 if op.function in ("lt", "le"):
                     return [gap if truth else -gap - 1], []
                 if truth == (op.function == "eq"):
@@ -221,26 +240,23 @@ class Facts(Inequalities):
                     if self.proves(side) if side.is_scalar else self.range(side, condition.shape)[0] >= 0:
                         return [side - 1], []
             case ops.Reindex() if depth and op.window.is_total:
-                guards, others = self.conjuncts(op.source, truth, depth - 1)
+                guards, others = self._conjuncts(op.source, truth, depth - 1, evaluable)
                 seen = [moved for guard in guards if (moved := through(guard, op.window)) is not None]
                 if len(seen) == len(guards) and not any(value.shape for value, _ in others):
                     return seen, others
                 return seen, [(condition, truth)]
         return [], [(condition, truth)]
 
-    def implied(self, condition: Value, truth: bool = True) -> tuple[Affine, ...]:
-        return tuple(map(tightened, self.conjuncts(condition, truth)[0]))
-
     def suppose(self, condition: Value, truth: bool = True) -> None:
         """Take `condition` to equal `truth` in the lane at hand, until the scope ends."""
-        guards, others = self.conjuncts(condition, truth)
+        guards, others = self._conjuncts(condition, truth)
         for guard in guards:
             self.assume(guard)
         for value, known in (*others, (condition, truth)):
             self.set_in_scope(self._truths, value, known)
 
     def _assume_everywhere(self, condition: Value) -> None:
-        guards, others = self.conjuncts(condition)
+        guards, others = self._conjuncts(condition)
         for guard in guards:
             shapes = {value.shape for value in guard.values if value.shape}
             if not shapes:
@@ -280,7 +296,7 @@ class Facts(Inequalities):
                 if self.proves(gap, shape) and self.proves(-gap, shape):
                     return op.function == "eq"
             case ops.Reindex() if depth:
-                guards, others = self.conjuncts(op.result)
+                guards, others = self._conjuncts(op.result)
                 if not others and all(self.proves(guard, shape) for guard in guards):
                     return True
         return None

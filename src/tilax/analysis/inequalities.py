@@ -12,6 +12,7 @@ from tilax.ir import Affine, Atom, Lane, Shape, Value, dtypes
 Range: TypeAlias = tuple[int, int]  # Both ends are included.
 Case: TypeAlias = tuple[tuple[Affine, ...], Affine]  # What holds in this case, and what the atom then equals.
 
+_EVALUABLE = 1 << 62  # Half of what int64 holds, which leaves a backend room to negate a guard or step past it.
 _STEPS = 48  # Eliminations that one proof may try.
 _BOUNDS_KEPT = 8  # For each atom, so that long kernels take linear time.
 _TILES_AFTER = 1 << 40
@@ -101,6 +102,10 @@ class Inequalities:
             low += n * (least if n > 0 else most)
             high += n * (most if n > 0 else least)
         return low, high
+
+    def is_evaluable(self, guard: Affine, shape: Shape = ()) -> bool:
+        """Whether 64-bit arithmetic gives the sign of `guard`. Any guard may be reasoned with, but only these run."""
+        return max(map(abs, self.range(guard, shape))) < _EVALUABLE
 
     def proves(self, guard: Affine, shape: Shape = ()) -> bool:
         """Whether `guard >= 0` in every lane of `shape`. False means only that no proof was found."""

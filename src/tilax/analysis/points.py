@@ -98,7 +98,7 @@ class Points:
     def expression(self, expression: Affine, shape: Shape = (), depth: int = _DEPTH) -> Array | None:
         if not self._affords(math.prod(shape)):
             return None
-        if any(abs(n) >> 63 for n in (expression.constant, *(n for _, n in expression.terms))):
+        if expression.largest_number >> 63:
             return None
         total = np.full((1,) * (1 + len(shape)), expression.constant, np.int64)
         for atom, n in expression.terms:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tilax.frontend.converter import Converter
-from tilax.frontend.views import GridBlock, View
+from tilax.frontend.views import FAR, GridBlock, View, saturated, shown
 from tilax.ir import Affine, Window, ops
 from tilax.language.program import Operand
 from tilax.language.specs import BlockDim, Blocked, Element, Squeezed
@@ -17,8 +17,10 @@ def block_index(cx: Converter, operand: Operand, prefetched: Sequence[View]) -> 
         index = list(map(cx.affine, cx.inline(operand.index_map, [*cx.point.ids[: len(cx.point.sizes)], *prefetched])))
     if 0 in operand.shape:
         return index
-    for axis, (dim, size, position) in enumerate(zip(operand.dims, operand.shape, index, strict=True)):
+    for axis, (dim, size, given) in enumerate(zip(operand.dims, operand.shape, tuple(index), strict=True)):
         first, last = _valid_indices(dim, size)
+        limit = FAR // dim.block_size + 1 if isinstance(dim, Blocked) else FAR
+        index[axis] = position = saturated(cx, given, limit)
         if position.is_constant and first <= position.constant <= last:
             continue
         cx.emit(
@@ -28,7 +30,7 @@ def block_index(cx: Converter, operand: Operand, prefetched: Sequence[View]) -> 
                 f"The block that the index_map of {operand.name} selects is out of bounds.",
                 (
                     "It returns ",
-                    cx.index(position),
+                    shown(cx, given),
                     f" for axis {axis}, but only {first} to {last} reach the array of shape {operand.shape}.",
                 ),
                 "Shrink the grid, or clamp the index."

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilax.frontend.converter import Converter
-from tilax.frontend.views import Clipped, Step, bounds
+from tilax.frontend.views import Clipped, Step, bounds, saturated, shown
 from tilax.ir import Affine, Shape, Value, Window, dtypes, lane, ops
 from tilax.ir.builder import extent
 from tilax.ir.values import broadcast_shapes
@@ -42,7 +42,8 @@ class Indexed(Step):
         return (*lengths[: self.array_axis], *self.array_shape, *lengths[self.array_axis :])
 
     def sizes(self, cx: Converter) -> tuple[Affine, ...]:
-        return tuple(map(cx.affine, self.arrange([i.size for i in self.indices if isinstance(i, Slice)])))
+        lengths = self.arrange([i.size for i in self.indices if isinstance(i, Slice)])
+        return tuple(saturated(cx, cx.affine(n)) for n in lengths)
 
     def on_parent(self, cx: Converter, window: Window) -> Window:
         first, last = self.array_axis, self.array_axis + len(self.array_shape)
@@ -51,7 +52,10 @@ class Indexed(Step):
         active = _ActiveLanes(cx, window)
         for axis, (index, size) in enumerate(zip(self.indices, self.parent.shape, strict=True)):
             if isinstance(index, Slice):
-                given = position = cx.affine(index.start) + next(offsets) * index.stride
+                start, offset = cx.affine(index.start), next(offsets) * index.stride
+                given, position = start + offset, saturated(cx, start) + offset
+                if any(value.dtype == dtypes.UINT64 for value in start.values):
+                    given = start  # Past the last uint64, the sum would be reported as a small index.
                 is_static = isinstance(index.start, int) and isinstance(index.size, int)
                 is_safe = is_static and 0 <= index.start < size - (index.size - 1) * index.stride
             else:
@@ -71,14 +75,15 @@ class Indexed(Step):
         guards = bounds(position, size, window.shape)
         if not guards:
             return []
-        shown: ops.Text
+        text: ops.Text
         is_box = active.is_box and position.without_lanes().is_scalar
         for_each_lane = guards
         if is_box and position.lanes:
             guards = list(map(active.least, guards))
-            shown = ("it takes indices ", cx.index(active.least(given)), " to ", cx.index(-active.least(-given)))
+        if is_box and given.lanes:
+            text = ("it takes indices ", shown(cx, active.least(given)), " to ", shown(cx, -active.least(-given)))
         else:
-            shown = ("the index is ", cx.index(given, extent(given, window.shape)))
+            text = ("the index is ", shown(cx, given, window.shape))
         is_view = isinstance(self.parent, Step) and not isinstance(self.parent, Clipped)
         target = f"a view of {self.name}" if is_view else self.name
         cx.emit(
@@ -86,7 +91,7 @@ class Indexed(Step):
                 cx.active(Window(window.shape, (), tuple(guards))),
                 None if window.is_total else active.any if is_box else cx.active(window),
                 f"An access to {target} is out of bounds.",
-                (f"Axis {axis} of its shape {self.parent.shape} has size {size}, and ", *shown, "."),
+                (f"Axis {axis} of its shape {self.parent.shape} has size {size}, and ", *text, "."),
                 "Keep the index in range, or mask off the lanes that leave it.",
             )
         )
@@ -126,7 +131,7 @@ class _ActiveLanes:
 
 def _from_end(cx: Converter, index: Value | int, size: int) -> Affine:
     """An integer index, counted from the end if it is negative."""
-    given = cx.affine(index)
+    given = saturated(cx, cx.affine(index))
     if given.is_constant:
         return given + size if given.constant < 0 else given
     (value,) = given.values

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tilax.errors import SpecError
+from tilax.errors import LimitError, SpecError
 from tilax.frontend.bitcasts import bitcast_view
 from tilax.frontend.converter import Converter
 from tilax.frontend.indexed import Indexed
-from tilax.frontend.views import Clipped, Reshaped, Transposed, View
+from tilax.frontend.views import FAR, Clipped, Reshaped, Transposed, View
 from tilax.ir import Affine, Shape, Value, Window, dtypes, ops
 from tilax.language.access import Slice
 
@@ -67,11 +67,25 @@ def _indexed(cx: Converter, view: View, indices: tuple[Any, ...], array_shape: S
                 fix="Convert it with .astype(jnp.int32). To choose lanes by a condition, pass a mask to load or store.",
             )
     indices = tuple(
-        Slice(*(x if isinstance(x, Value) else int(x) for x in (i.start, i.size, i.stride)))
-        if isinstance(i, Slice)
-        else i
-        for i in indices
+        _slice(cx, view, i, size) if isinstance(i, Slice) else i for i, size in zip(indices, view.shape, strict=True)
     )
     slices = [(i.size, size) for i, size in zip(indices, view.shape, strict=True) if isinstance(i, Slice)]
     step = Indexed(view.name, (), view.dtype, view, indices, array_shape)
     return replace(step, shape=step.arrange([bound if isinstance(n, Value) else n for n, bound in slices]))
+
+
+def _slice(cx: Converter, view: View, given: Slice, axis_size: int) -> Slice:
+    """The slice in plain integers, which are small enough that its positions cannot wrap."""
+    start, size = (x if isinstance(x, Value) else int(x) for x in (given.start, given.size))
+    length = axis_size if isinstance(size, Value) else size
+    stride = int(given.stride)
+    if abs(stride) * max(length, 1) <= FAR // 2:
+        return Slice(start, size, stride)
+    if length <= 1 and not isinstance(size, Value):
+        return Slice(start, size, 1)
+    raise LimitError(
+        f"A slice of {view.name} spans too many elements.",
+        cx.loc,
+        cause=f"It takes up to {length:,} at a stride of {stride:,}, and may span at most {FAR // 2:,}.",
+        fix=f"Keep the slice within its axis, which has size {axis_size:,}.",
+    )

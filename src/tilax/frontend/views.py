@@ -20,6 +20,8 @@ from tilax.frontend.values import Bundle, kind_of, part_types, parts
 from tilax.ir import Affine, Buffer, DType, Lane, Shape, Value, Window, dtypes, linearize, ops
 from tilax.ir.builder import extent
 
+FAR = 1 << 40  # Elements. No axis, and no slice of one, is half as long.
+
 
 def writable_type(dtype: DType) -> DType:
     """How elements are kept in memory that is written: never packed."""
@@ -215,6 +217,23 @@ class Reshaped(Step):
 def _least(expression: Affine, shape: Shape) -> Affine:
     """The minimum of `expression` over its lanes."""
     return expression.without_lanes() + sum(min(0, n * (shape[axis] - 1)) for axis, n in expression.lanes.items())
+
+
+def saturated(cx: Converter, position: Affine, limit: int = FAR) -> Affine:
+    """One of the user's integers, moved to within `limit` of 0 if it has 64 bits, so that sums of it cannot wrap."""
+    if position.is_constant:
+        return Affine.of(min(max(position.constant, -limit), limit))
+    (value,) = position.values
+    if dtypes.bits(value.dtype) < 64:
+        return position
+    below = cx.apply("min", value, limit)
+    return Affine.of(cx.apply("max", below, -limit) if dtypes.is_signed(value.dtype) else below)
+
+
+def shown(cx: Converter, position: Affine, shape: Shape = ()) -> Value:
+    """A position as a report prints it."""
+    is_unsigned = any(value.dtype == dtypes.UINT64 for value in position.values) or position.constant >> 63 > 0
+    return cx.index(position, extent(position, shape), dtypes.UINT64 if is_unsigned else dtypes.INDEX)
 
 
 def bounds(position: Affine, size: Affine | int, shape: Shape) -> list[Affine]:

@@ -90,6 +90,11 @@ class Affine:
         """The coefficient of each lane that appears, by axis."""
         return {atom.axis: n for atom, n in self.terms if isinstance(atom, Lane)}
 
+    @property
+    def largest_number(self) -> int:
+        """The greatest magnitude among the constant and the coefficients."""
+        return max([abs(self.constant), *(abs(n) for _, n in self.terms)])
+
     def coefficient(self, atom: Atom) -> int:
         return next((n for other, n in self.terms if other == atom), 0)
 
@@ -139,6 +144,9 @@ class Window:
 
     A lane is active where every guard is at least 0 and `mask` is true. Active lanes are always in range,
     and inactive ones touch nothing.
+
+    Backends evaluate expressions in wrapping int64. That is exact for the index of an active lane. A guard must stay
+    within 2**62 of 0, except in lanes that such a guard switches off.
     """
 
     shape: Shape

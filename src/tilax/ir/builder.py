@@ -72,7 +72,7 @@ class Builder:
         return self._define(ops.Index, shape, dtype, Affine.of(expression))
 
     def holds(self, guard: Affine, shape: Shape = ()) -> Value:
-        """`guard >= 0`, in the least shape that stretches to `shape`."""
+        """`guard >= 0`, in the least shape that stretches to `shape`. The guard must fit in int64."""
         return self.apply("le", 0, self.index(guard, extent(guard, shape)))
 
     def active(self, window: Window) -> Value:

@@ -264,7 +264,8 @@ class Order(enum.Enum):
 class For(Op):
     """Count from `lower` up to `upper`, exclusive. The body takes the counter, then the carried values.
 
-    The counter is a scalar of `dtypes.INDEX`. The body yields the next carried values.
+    The counter is a scalar of `dtypes.INDEX`. The body yields the next carried values. Both bounds, and the number
+    of trips between them, fit in that type.
     """
 
     results: tuple[Value, ...]

@@ -95,10 +95,11 @@ class Folder(Builder):
         guards = [x for x in dict.fromkeys(map(tightened, guards)) if not facts.proves(x, shape)]
         if any(facts.refutes(x, shape) for x in guards) or (mask is not None and facts.decide(mask) is False):
             return Window(shape, index, (Affine.of(-1),))
-        for guard in guards[::-1] if len(guards) > 1 else ():
+        evaluable = {x for x in guards if facts.is_evaluable(x, shape)} if len(guards) > 1 else set()
+        for guard in guards[::-1] if evaluable else ():
             with facts.scope():
                 for other in guards:
-                    if other is not guard:
+                    if other is not guard and other in evaluable:
                         facts.assume(other)
                 if facts.proves(guard, shape):
                     guards.remove(guard)
@@ -147,9 +148,12 @@ class Folder(Builder):
     def _fold_index(self, op: ops.Index) -> Value | None:
         expression, result = op.expression, op.result
         if expression.is_constant:
-            lowest, highest = dtypes.limits(result.dtype)
-            wrapped = (expression.constant - lowest) % (highest - lowest + 1) + lowest
-            return self._define(ops.Constant, (), result.dtype, wrapped)
+            return self._define(ops.Constant, (), result.dtype, _wrapped(expression.constant, result.dtype))
+        if expression.largest_number >> 63:  # The result wraps anyway, and no backend has a literal this long.
+            terms = ((atom, _wrapped(n, dtypes.INDEX)) for atom, n in expression.terms)
+            short = Affine.sum(terms, _wrapped(expression.constant, dtypes.INDEX))
+            if short != expression:
+                return self.index(short, result.shape, result.dtype)
         if (shape := extent(expression, result.shape)) != result.shape:
             return self.index(expression, shape, result.dtype)
         atom = expression.terms[0][0]
@@ -264,6 +268,11 @@ class Folder(Builder):
 def is_empty(window: Window) -> bool:
     """Whether a simplified window is known to have no active lane."""
     return any(guard.is_constant for guard in window.guards)
+
+
+def _wrapped(number: int, dtype: DType) -> int:
+    lowest, highest = dtypes.limits(dtype)
+    return (number - lowest) % (highest - lowest + 1) + lowest
 
 
 def _is_stretch(op: ops.Reindex) -> bool:

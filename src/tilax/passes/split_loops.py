@@ -50,11 +50,15 @@ class _Splitter(Rewriter):
         """Guards that fail early in the loop and hold from then on: those of branches, or else those of lanes."""
         varying = defined_in(loop) - {loop.counter}
         flat = list(_outside_inner_loops(loop.body))
+        counter = Affine.of(loop.counter)
+
+        def is_small(expression: Affine) -> bool:
+            return max(expression.largest_number, *map(abs, self.facts.range(expression))) < _LARGEST
 
         def changing(guards: Iterable[Affine]) -> list[Affine]:
             steady = (x for x in guards if x.coefficient(loop.counter) and x.is_scalar and varying.isdisjoint(x.values))
             rising = dict.fromkeys(tightened(x if x.coefficient(loop.counter) > 0 else -x - 1) for x in steady)
-            small = (x for x in rising if max(map(abs, self.facts.range(x))) < _LARGEST)
+            small = (x for x in rising if is_small(x) and is_small(x - counter * x.coefficient(loop.counter)))
             undecided = (x for x in small if not self.facts.proves(x) and not self.facts.refutes(x))
             return list(itertools.islice(undecided, _CUTS))
 

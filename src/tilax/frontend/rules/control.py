@@ -96,8 +96,11 @@ def _while(cx: Converter, eq: Equation, *operands: Item) -> list[Array]:
             return cx.flatten(results, others)
 
         assert isinstance(bound, Value)
-        results = assemble(others, cx.loop(cx.affine(start), cx.affine(bound), count, cx.flatten(inits, others)))
-        results.insert(position, cx.apply("max", start, bound))
+        end = cx.apply("max", start, bound)
+        # Between 64-bit bounds that are far apart and in the wrong order, the number of trips would wrap.
+        upper = end if start.dtype == dtypes.INT64 else bound
+        results = assemble(others, cx.loop(cx.affine(start), cx.affine(upper), count, cx.flatten(inits, others)))
+        results.insert(position, end)
         return results
 
     def step(*values: Value) -> list[Value]:
