@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tilax.analysis.inequalities import Range
-from tilax.backends.cuda.dialect import rewrite
 from tilax.backends.cuda.ranges import Ranges, fits
-from tilax.ir import Affine, Atom, Block, Builder, Lane, Op, Shape, Value, dtypes, ops, traverse
+from tilax.ir import Affine, Block, Builder, Lane, Op, Value, dtypes, ops, traverse
 from tilax.ir.dtypes import INT32, INT64
 
 _NARROWABLE = frozenset({"add", "sub", "mul", "div", "rem", "min", "max", "and", "eq", "ne", "lt", "le"})
@@ -65,33 +64,3 @@ def narrow_indices(block: Block, known: Mapping[Value, Range]) -> Block:
         return Block(params, tuple(b.ops), old.yields)
 
     return visit(block)
-
-
-def clamp_guards(block: Block, known: Mapping[Value, Range]) -> Block:
-    """Keep guards from overflowing 64 bits, so that a wild index cannot wrap into range.
-
-    An atom is clamped only far beyond the size of any memory, where the guard's sign is already settled.
-    """
-    ranges = Ranges(block, known)
-
-    def clamped(b: Builder, guard: Affine, shape: Shape) -> Affine:
-        if fits(ranges.span(guard * 2, shape), INT64):
-            return guard
-
-        def clamp(atom: Atom) -> Atom:
-            limit = 2**61 // (len(guard.terms) * abs(guard.coefficient(atom)))
-            if isinstance(atom, Lane) or max(map(abs, ranges.of(atom))) <= limit:
-                return atom
-            below = b.apply("min", atom, limit)
-            return b.apply("max", below, -limit) if dtypes.is_signed(atom.dtype) else below
-
-        return guard.substitute(clamp)
-
-    def rule(b: Builder, op: Op) -> tuple[Value, ...] | None:
-        if not isinstance(op, ops.Access | ops.Reindex):
-            return None
-        guards = tuple(clamped(b, guard, op.window.shape) for guard in op.window.guards)
-        b.emit(replace(op, window=replace(op.window, guards=guards)))
-        return ()
-
-    return rewrite(block, rule)

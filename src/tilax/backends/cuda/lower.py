@@ -9,7 +9,8 @@ from tilax.backends.cuda.barriers import insert_barriers, synchronises
 from tilax.backends.cuda.descriptors import use_descriptors
 from tilax.backends.cuda.dialect import drop_unused, padded
 from tilax.backends.cuda.dots import legalize_dots
-from tilax.backends.cuda.indices import clamp_guards, narrow_indices
+from tilax.backends.cuda.guards import clamp_guards
+from tilax.backends.cuda.indices import narrow_indices
 from tilax.backends.cuda.module import Module
 from tilax.backends.cuda.movement import legalize_movement
 from tilax.backends.cuda.numbers import legalize_numbers
