@@ -18,6 +18,9 @@ from tilax.ir.functions import Combiner, Scalar
 from tilax.ir.values import Buffer, Value
 
 Precision: TypeAlias = Literal["default", "high", "highest"]
+# The order of a sum, once a backend has chosen it: one term after another, a partial sum in each lane of a vector, or
+# one of three ways to walk a dot. It does not change what an op means, and stays with the op when that is cut.
+Summation: TypeAlias = Literal["serial", "lanes", "swept", "streamed", "blocked"]
 AtomicKind: TypeAlias = Literal["add", "max", "min", "and", "or", "xor", "xchg", "cas"]
 NoteKind: TypeAlias = Literal["scratch", "block", "step", "copy", "landed", "sent", "signal", "wait"]
 UndefinedKind: TypeAlias = Literal["padding", "masked"]
@@ -103,6 +106,7 @@ class Reduce(Op):
     combiner: Combiner
     source: Value
     axes: tuple[int, ...]
+    summation: Summation | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -114,6 +118,7 @@ class Cumulative(Op):
     source: Value
     axis: int
     reverse: bool = False
+    summation: Summation | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -128,6 +133,7 @@ class Dot(Op):
     rhs: Value
     acc: Value | None = None
     precision: Precision = "default"
+    summation: Summation | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

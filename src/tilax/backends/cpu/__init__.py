@@ -12,6 +12,7 @@ from tilax.backends.cpu.hoist import hoist_packing
 from tilax.backends.cpu.isa import Isa, native
 from tilax.backends.cpu.lower import lower
 from tilax.backends.cpu.reshapes import view_reshapes
+from tilax.backends.cpu.sum_order import fix_sum_orders
 from tilax.backends.cpu.verifier import verify_statements
 from tilax.ir import Kernel, verify
 from tilax.ir.verifier import refuse_assembly
@@ -68,10 +69,14 @@ def optimize(kernel: Kernel, threads: int, without: Collection[str] = ()) -> Ker
     if kernel.team is None:  # These make tasks, and a core is one thread.
         run(outline_programs, _PROGRAMS)
         run(share_reductions, _PROGRAMS)
+    is_reshaped = runner.result is not whole
+    runner.run(fix_sum_orders)  # Before anything that knows the number of threads.
+    uncut = runner.result
+    if kernel.team is None:
         run(privatise_atomics, threads)
         run(split_for_tasks, threads)
         run(start_longest_first)
-    if runner.result is not whole:
+    if is_reshaped or runner.result is not uncut:
         runner.run(simplify, _TARGET)  # Not sooner: it unwraps loops of one trip.
         verify(runner.result)
     return runner.result

@@ -6,11 +6,12 @@ Packing is an ordinary nest, so whatever computes an operand (a conversion, a sc
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from tilax.backends.cpu.demand import upper_limits
 from tilax.backends.cpu.dot_formats import DotFormat
-from tilax.backends.cpu.expand import Expander, Position, anywhere
+from tilax.backends.cpu.expand import Expander, Position, Source, anywhere
 from tilax.backends.cpu.scope import Scope
 from tilax.backends.cpu.statements import Extent, Region, Transpose, bounded
 from tilax.ir import Affine, Buffer, DType, Lane, Value, dtypes, lane, ops
@@ -45,28 +46,28 @@ class Matrix:
         at = (self.origin[0] + row, self.origin[1] + column)
         return nest.convert(nest.element(self.value, self.batch + (at[::-1] if self.transposed else at)), dtype)
 
-    def probe(self, scope: Scope, dtype: DType) -> list[ops.Op]:
+    def probe(self, sources: Mapping[Value, Source], dtype: DType) -> list[ops.Op]:
         """The ops that compute an element, with rows in lane 0 and columns in lane 1."""
-        nest = scope.expander((max(2, self.rows.size), max(2, self.columns.size)))
+        nest = Expander(sources, (max(2, self.rows.size), max(2, self.columns.size)), None, any_order=False)
         self.element(nest, lane(0), lane(1), dtype)
         return nest.ops
 
     def in_memory(self, scope: Scope, dtype: DType) -> Region | None:
         """Where the elements are, if the rows that matter can be read as they lie."""
-        match self.probe(scope, dtype):
+        match self.probe(scope.sources, dtype):
             case [ops.Load(window=window) as load] if window.mask is None:
                 if set(window.guards) <= set(self.rows.guards(lane(0))):
                     return Region(load.buffer, window.index)
         return None
 
-    def is_column_major(self, scope: Scope) -> bool:
-        loads = [op for op in self.probe(scope, self.value.dtype) if isinstance(op, ops.Load)]
+    def is_column_major(self, sources: Mapping[Value, Source]) -> bool:
+        loads = [op for op in self.probe(sources, self.value.dtype) if isinstance(op, ops.Load)]
         regions = [Region(load.buffer, load.window.index) for load in loads]
         return any(region.stride(0) == 1 and abs(region.stride(1)) > 1 for region in regions)
 
     def nonzero_rows(self, scope: Scope) -> int:
         """How many rows come before those that are known to be padding."""
-        match self.probe(scope, self.value.dtype):
+        match self.probe(scope.sources, self.value.dtype):
             case [ops.Load(other=None) as load]:
                 cuts = [n.constant for axis, n in upper_limits(load.window.guards) if axis == 0 and n.is_constant]
                 return max(1, min([self.rows.size, *cuts]))
@@ -93,7 +94,7 @@ def right_operand(scope: Scope, matrix: Matrix, format: DotFormat, panel: int, r
         return Region(region.buffer, tuple(by_panel))
     words = -(-depth // format.group)
     packed = scope.allocate("packed", (-(-columns // panel), words, panel), format.word, zeroed=False)
-    if matrix.is_column_major(scope) and format.word == dtypes.UINT32:
+    if matrix.is_column_major(scope.sources) and format.word == dtypes.UINT32:
         source = _rows_of_words(scope, matrix.transpose(), format)
         target = Region(packed, (lane(0), lane(1), lane(2)))
         scope.emit(Transpose(target, source, matrix.columns, words, panel, format.flip))

@@ -1,13 +1,14 @@
 """A dot as statements: cut to fit the cache, its operands packed, then multiplied."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from tilax.backends.cpu import dot_formats
 from tilax.backends.cpu.dot_formats import DotFormat
 from tilax.backends.cpu.dot_operands import Matrix, left_operand, right_operand
-from tilax.backends.cpu.expand import Expander, Position
-from tilax.backends.cpu.lower_scans import reduce_into
+from tilax.backends.cpu.expand import Expander, Position, Source
+from tilax.backends.cpu.lower_scans import reduce_into, reduce_summation
 from tilax.backends.cpu.scope import Scope
 from tilax.backends.cpu.statements import Extent, Multiply, Region
 from tilax.ir import Affine, Buffer, Lane, Value, dtypes, lane, ops
@@ -18,37 +19,58 @@ _STREAMED_WORDS = 32
 _NARROWEST = 8  # With fewer columns, vectors run better along k.
 _THIN = 2  # With no more rows, packing costs more than the multiplication.
 _FEW = 8  # With no more rows, reading a large right operand costs more than the multiplication.
+_STREAMED_ROWS = 12  # With no more rows, a packed right operand would be used too little to repay a place in the cache.
 _LONG_ROW = 256
 _SWEPT_ROWS = 4  # Of the right operand, read side by side. Each is a stream for the processor to prefetch.
 
 
+class Layouts(NamedTuple):
+    """Where each tile is, and the buffers that the kernel writes."""
+
+    sources: Mapping[Value, Source]
+    changing: set[Buffer]
+
+
+def dot_summation(op: ops.Dot, layouts: Callable[[], Layouts]) -> ops.Summation:
+    """The fastest way to walk `op`. Only a dot of few rows needs to know how its right operand lies."""
+    *_, rows, columns = op.result.shape
+    along_k = (*op.result.shape, op.lhs.shape[-1])
+    if columns < _NARROWEST:
+        return reduce_summation(along_k, [len(along_k) - 1])
+    if rows > max(_STREAMED_ROWS, _FEW, _THIN):
+        return "blocked"
+    if Matrix.whole(op.rhs).is_column_major(layouts().sources):
+        return reduce_summation(along_k, [len(along_k) - 1]) if rows <= _THIN else "blocked"
+    if rows <= _THIN or (rows <= _FEW and dtypes.is_float(op.result.dtype) and _has_long_rows(op.rhs, layouts())):
+        return "swept"
+    return "streamed"
+
+
+def _has_long_rows(value: Value, layouts: Layouts) -> bool:
+    """Whether the tile is read from an input whose rows are long, however few of their elements it takes."""
+    inputs = {x.buffer for x in layouts.sources.values() if isinstance(x, ops.Load)} - layouts.changing
+    probed = Matrix.whole(value).probe(layouts.sources, value.dtype)
+    loads = [x for x in probed if isinstance(x, ops.Load) and x.buffer in inputs]
+    return any(Region(load.buffer, load.window.index).stride(0) >= _LONG_ROW for load in loads)
+
+
 def lower_dot(scope: Scope, op: ops.Dot) -> None:
-    *batch, rows, columns = op.result.shape
+    batch = op.result.shape[:-2]
+    summation = op.summation or dot_summation(op, lambda: Layouts(scope.sources, scope.placement.changing))
     format = dot_formats.choose(op.lhs.dtype, op.result.dtype, scope.isa)
-    if rows <= _FEW and columns >= _NARROWEST and _is_worth_sweeping(scope, op):
+    if summation == "swept":
         _lower_as_sweep(scope, op)
-        return
-    if format is None or columns < _NARROWEST or rows <= _THIN:
-        _lower_as_reduction(scope, op, along_k=columns < _NARROWEST or Matrix.whole(op.rhs).is_column_major(scope))
-        return
-    out = scope.destination(op.result, [op.acc] if op.acc else [], [op.lhs, op.rhs])
-    if op.acc:
-        scope.assign(out, op.acc, op.result.shape)
-    scope.for_each(batch, lambda position: _multiply(scope, op, format, out, position))
-    scope.define(op.result, out)
-
-
-def _is_worth_sweeping(scope: Scope, op: ops.Dot) -> bool:
-    """The length of an input's rows decides, since the tile's are cut to suit the threads."""
-    rhs = Matrix.whole(op.rhs)
-    if rhs.is_column_major(scope):
-        return False
-    if op.result.shape[-2] <= _THIN:
-        return True
-    inputs = {x.buffer for x in scope.sources.values() if isinstance(x, ops.Load)} - scope.placement.changing
-    loads = [x for x in rhs.probe(scope, op.rhs.dtype) if isinstance(x, ops.Load) and x.buffer in inputs]
-    is_long = any(Region(load.buffer, load.window.index).stride(0) >= _LONG_ROW for load in loads)
-    return is_long and dtypes.is_float(op.result.dtype)
+    elif summation in ("serial", "lanes"):
+        _lower_as_reduction(scope, op, summation)
+    elif format is None:
+        is_turned = Matrix.whole(op.rhs).is_column_major(scope.sources)
+        _lower_as_reduction(scope, op, "lanes" if is_turned else "serial")
+    else:
+        out = scope.destination(op.result, [op.acc] if op.acc else [], [op.lhs, op.rhs])
+        if op.acc:
+            scope.assign(out, op.acc, op.result.shape)
+        scope.for_each(batch, lambda position: _multiply(scope, op, format, out, position, summation == "streamed"))
+        scope.define(op.result, out)
 
 
 def _lower_as_sweep(scope: Scope, op: ops.Dot) -> None:
@@ -77,9 +99,10 @@ def _lower_as_sweep(scope: Scope, op: ops.Dot) -> None:
     scope.define(op.result, out)
 
 
-def _lower_as_reduction(scope: Scope, op: ops.Dot, along_k: bool) -> None:
+def _lower_as_reduction(scope: Scope, op: ops.Dot, summation: ops.Summation) -> None:
     *batch, rows, columns = op.result.shape
     depth, dtype = op.lhs.shape[-1], op.result.dtype
+    along_k = summation == "lanes" or columns < _NARROWEST
     if columns > 1 and not (along_k and scope.placement.is_cheap(op.lhs)):
         scope.materialize(op.lhs)
     if rows > 1 and not scope.placement.is_cheap(op.rhs):
@@ -92,7 +115,7 @@ def _lower_as_reduction(scope: Scope, op: ops.Dot, along_k: bool) -> None:
 
     out = scope.temporary(op.result.shape, dtype)
     shape = (*batch, rows, columns, depth) if along_k else (*batch, rows, depth, columns)
-    reduce_into(scope, out, shape, [len(shape) - 2 + along_k], "add", product, keep=False)
+    reduce_into(scope, out, shape, [len(shape) - 2 + along_k], "add", summation, product, keep=False)
     if op.acc:
         nest = scope.expander(op.result.shape)
         window = nest.target(nest.here)
@@ -114,7 +137,7 @@ def _even_chunk(total: int, most: int, multiple: int) -> int:
     return -(-total // (count * multiple)) * multiple
 
 
-def _multiply(scope: Scope, op: ops.Dot, format: DotFormat, out: Buffer, batch: Position) -> None:
+def _multiply(scope: Scope, op: ops.Dot, format: DotFormat, out: Buffer, batch: Position, streamed: bool) -> None:
     rows, columns = (Extent(op.result.shape[n], scope.demand.limit(op.result, n)) for n in (len(batch), len(batch) + 1))
     diagonal = scope.demand.limit(op.result, len(batch) + 1, rising_with=len(batch))
     depth = max(Matrix.whole(op.lhs).transpose().nonzero_rows(scope), Matrix.whole(op.rhs).nonzero_rows(scope))
@@ -123,9 +146,11 @@ def _multiply(scope: Scope, op: ops.Dot, format: DotFormat, out: Buffer, batch: 
     packed_bytes = scope.isa.choices.dot_panel_kib << 10 or _PACKED_BYTES
     reused = rows.size > 2 * tile[0]
     # With few rows the right operand streams from memory, so it is best taken a few of its own rows at a time.
-    streams = not reused and depth >= deepest and not Matrix.whole(op.rhs).is_column_major(scope)
-    deep = _even_chunk(depth, (_STREAMED_WORDS if streams else deepest) * format.group, 16 * format.group)
-    wide = _even_chunk(columns.size, packed_bytes // (deep * format.element.itemsize), tile[1])
+    # Each chunk is summed on its own, so their length must not depend on what a cut changes, as `depth` may.
+    padded_depth = op.lhs.shape[-1]
+    most_words = _STREAMED_WORDS if streamed and padded_depth >= deepest else deepest
+    deep = _even_chunk(padded_depth, most_words * format.group, 16 * format.group)
+    wide = _even_chunk(columns.size, max(1, packed_bytes // (min(deep, depth) * format.element.itemsize)), tile[1])
 
     def block(column: Affine, width: Extent, accumulate: bool, k: Affine, length: int) -> None:
         rhs = Matrix(op.rhs, batch, (k, column), Extent(length), width)

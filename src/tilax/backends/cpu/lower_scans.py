@@ -12,14 +12,40 @@ from tilax.ir.functions import Combiner
 Term: TypeAlias = Callable[[Expander, Position], Value]
 
 
+def reduce_summation(shape: Shape, axes: Sequence[int]) -> ops.Summation:
+    """Partial sums in the lanes of a register suit a reduction of the axis that vectors span."""
+    long_axes = [axis for axis, n in enumerate(shape) if n > 1]
+    is_spanned = bool(long_axes) and long_axes[-1] in axes and not _passes_over(shape, axes)
+    return "lanes" if is_spanned else "serial"
+
+
+def cumulative_summation(op: ops.Cumulative) -> ops.Summation:
+    is_spanned = op.result.shape[op.axis] > 1 and all(n == 1 for n in op.result.shape[op.axis + 1 :])
+    return "lanes" if is_spanned and not op.reverse and op.result.dtype.itemsize <= 4 else "serial"
+
+
+def _passes_over(shape: Shape, axes: Sequence[int]) -> bool:
+    """Vectors may pass over a short last axis only for one that is kept, or their lanes would meet in the result."""
+    return ends_short(shape) and [axis for axis, n in enumerate(shape) if n > 1][-2] not in axes
+
+
 def lower_reduce(scope: Scope, op: ops.Reduce) -> None:
     target = scope.temporary(op.result.shape, op.result.dtype)
-    reduce_into(scope, target, op.source.shape, op.axes, op.combiner, lambda nest, at: nest.element(op.source, at))
+    shape = op.source.shape
+    summation = op.summation or reduce_summation(shape, op.axes)
+    reduce_into(scope, target, shape, op.axes, op.combiner, summation, lambda nest, at: nest.element(op.source, at))
     scope.define(op.result, target)
 
 
 def reduce_into(
-    scope: Scope, target: Buffer, shape: Shape, axes: Sequence[int], combiner: Combiner, term: Term, keep: bool = True
+    scope: Scope,
+    target: Buffer,
+    shape: Shape,
+    axes: Sequence[int],
+    combiner: Combiner,
+    summation: ops.Summation,
+    term: Term,
+    keep: bool = True,
 ) -> None:
     """Combine `term` over `axes` of `shape`. They stay in `target` with size 1 if `keep`."""
     reduced = [axis for axis in axes if shape[axis] > 1]
@@ -28,24 +54,23 @@ def reduce_into(
     def slot(position: Sequence[Affine]) -> list[Affine]:
         return [Affine() if axis in axes else index for axis, index in enumerate(position) if keep or axis not in axes]
 
-    # Vectors may pass over a short last axis only for one that is kept, or their lanes would meet in the result.
-    passes_over = ends_short(shape) and [axis for axis, n in enumerate(shape) if n > 1][-2] in kept
-    if reduced and not passes_over and all(shape[axis] == 1 for axis in kept if axis > max(reduced)):
-        # The contiguous axis is reduced, so the running result is a vector in a register.
+    if reduced and summation == "lanes":
         order = kept + reduced
         nest = scope.expander(tuple(shape[axis] for axis in order))
         position = tuple(nest.here[order.index(axis)] for axis in range(len(shape)))
         first = len(nest.shape) - len(reduced)
         nest.emit(Fold(target, nest.pointing(slot(position)), term(nest, position), combiner, first))
+        scope.emit(nest.finish())
     else:
         start = scope.expander(tuple(1 if axis in axes else n for axis, n in enumerate(shape)))
         identity = start.constant(functions.identity(combiner, target.dtype), target.dtype)
         start.store(target, start.target(slot(start.here)), identity)
         scope.emit(start.finish())
-        nest = scope.expander(shape, any_order=passes_over)
+        nest = scope.expander(shape, any_order=_passes_over(shape, axes))
         window = nest.target(slot(nest.here))
         nest.store(target, window, nest.apply(combiner, nest.load(target, window), term(nest, nest.here)))
-    scope.emit(nest.finish())
+        # A cut may leave no kept axis for vectors to span.
+        scope.emit(nest.finish(scalar=any(len(nest.shape) - 1 in nest.here[axis].lanes for axis in reduced)))
 
 
 def lower_cumulative(scope: Scope, op: ops.Cumulative) -> None:
@@ -58,7 +83,7 @@ def lower_cumulative(scope: Scope, op: ops.Cumulative) -> None:
 
     step = nest.here[axis]
     along_vectors = all(n == 1 for n in shape[axis + 1 :])
-    in_registers = along_vectors and shape[axis] > 1 and not op.reverse and target.dtype.itemsize <= 4
+    in_registers = (op.summation or cumulative_summation(op)) == "lanes"
     if in_registers:
         nest.emit(Scan(total := Value(nest.shape, target.dtype), nest.element(op.source), op.combiner))
     else:
