@@ -8,6 +8,7 @@ from cpu.standalone import Machine, build
 
 from tilax.backends import cpu
 from tilax.backends.cpu import arena, statements
+from tilax.backends.cpu.isa import ISAS
 from tilax.backends.interpreter import interpret
 from tilax.errors import LimitError
 from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Order, Window, dtypes, lane, ops, traverse
@@ -72,9 +73,13 @@ def accumulating(b, x, y, trips, step=16):
     return {"total": b.loop(0, trips, multiply, [b.full((100, 64), 0, F32)])[0]}
 
 
-def test_a_carried_accumulator_is_updated_in_place():
-    inputs = [numbers(100, 64), numbers(64, 64)]
-    assert scratch_bytes(build(lambda b, x, y: accumulating(b, x, y, 4), inputs)) == 100 * 64 * 4
+@pytest.mark.parametrize("isa", ISAS)
+def test_a_carried_accumulator_is_updated_in_place(isa):
+    kernel = build(lambda b, x, y: accumulating(b, x, y, 4), [numbers(100, 64), numbers(64, 64)])
+    body = cpu.to_statements(kernel, ISAS[isa]).body
+    # Narrow registers also pack the right operand.
+    tiles = [op.buffer for op in statements.walk(body) if isinstance(op, ops.Allocate) and op.buffer.name != "packed"]
+    assert [tile.shape for tile in tiles] == [(100, 64)]
 
 
 @pytest.mark.parametrize(("step", "joined"), [(16, True), (8, False), (0, False)])
