@@ -83,7 +83,7 @@ def test_nested_pipelines_shared_by_cores(backend):
 
         def outer(step, refs, block_ref):
             def inner(a_ref, c_ref):
-                c_ref[...] = a_ref[...] + 1000 * core + 100 * step.local_index[0] + 20 * step[0] + pl.program_id(0)
+                c_ref[...] = a_ref[...] + 1000 * core + 100 * step.local_index + 20 * step[0] + pl.program_id(0)
 
             row = pl.BlockSpec((None, 12), lambda r: (r, 0))
             pltpu.emit_pipeline(inner, grid=(4,), in_specs=row, out_specs=row)(refs["x"], block_ref)
@@ -189,3 +189,92 @@ def test_bad_specs(backend, spec, message):
 
     with pytest.raises(Exception, match=f"(?s){message}.*test_pipelines.py"):
         np.asarray(call(kernel, X))
+
+
+def test_explicit_indices_leave_program_id_to_the_enclosing_grid(backend):
+    where = jax.jit(lambda: 10 * pl.program_id(-1) + pl.num_programs(0))  # Cached for each meaning.
+
+    def kernel(_, out_ref):
+        def innermost(cell_ref):
+            cell_ref[...] = jnp.full(1, where(), np.int32)
+
+        def step(indices, cells_ref):
+            pltpu.emit_pipeline(innermost, grid=(2,), out_specs=pl.BlockSpec((1,), lambda n: (n,)))(cells_ref.at[:2])
+            cells_ref[2] = where()
+            cells_ref[3] = indices.local_index
+
+        cells = pl.BlockSpec((None, None, 4), lambda i, j: (i, j, 0))
+        pltpu.emit_pipeline(step, grid=(2, 3), out_specs=cells, _explicit_indices=True)(out_ref.at[pl.program_id(0)])
+
+    expected = [[[[2, 12, 10 * n + 2, 3 * i + j] for j in range(3)] for i in range(2)] for n in range(2)]
+    for grid in 2, (jnp.int32(2),):
+        np.testing.assert_array_equal(call(kernel, np.zeros((2, 2, 3, 4), np.int32), grid=grid), expected)
+
+
+@pytest.mark.parametrize("is_bounded", [False, True])
+@pytest.mark.parametrize("is_explicit", [False, True])
+def test_an_index_map_sees_the_grid_that_the_body_sees(backend, is_bounded, is_explicit):
+    def index_map(i):
+        block = pl.num_programs(0) - 1 - pl.program_id(0)
+        return pl.ds(4 * block, 4) if is_bounded else block, 0
+
+    def kernel(_, x_ref, out_ref):
+        spec = pl.BlockSpec((pl.BoundedSlice(4) if is_bounded else 4, 12), index_map)
+        options = {"in_specs": spec, "out_specs": ROWS, "_explicit_indices": is_explicit}
+        pltpu.emit_pipeline(lambda *refs: refs[-1].set(refs[-2][...]), grid=(5,), **options)(x_ref, out_ref)
+
+    expected = X.reshape(5, 4, 12)[[0] * 5 if is_explicit else [4, 3, 2, 1, 0]]
+    np.testing.assert_array_equal(call(kernel, 0 * X, X, grid=2), expected.reshape(X.shape))
+
+
+@pytest.mark.parametrize(
+    ("spec", "reached"),
+    [
+        (pl.BlockSpec((pl.BoundedSlice(4), 12), lambda i, k: (pl.ds(8 * i, 1 + i), 0)), [0, 8, 9]),
+        (pl.BlockSpec((pl.Indirect(4), 16), lambda i, k: (8 * i + jnp.arange(4), 0)), [0, 1, 2, 3, 8, 9, 10, 11]),
+    ],
+)
+def test_an_irregular_output_block_is_a_whole_buffer(backend, spec, reached):
+    """Its last lane never reaches the array, lasts from step to step, and starts again with the next block."""
+
+    def kernel(_, out_ref):
+        def step(block_ref):
+            block_ref[...] += 1
+            out_ref[19, 3 * pl.program_id(0) + pl.program_id(1)] = block_ref[-1, -1]
+
+        pltpu.emit_pipeline(step, grid=(2, 3), out_specs=spec)(out_ref)
+
+    expected = X.copy()
+    expected[reached] += 3
+    expected[19, :6] = 1, 2, 3, 1, 2, 3
+    np.testing.assert_array_equal(call(kernel, X), expected)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_an_irregular_input_block_is_loaded_only_when_it_moves(backend, in_place):
+    def step(x_ref, out_ref):
+        if not in_place:
+            x_ref[...] += 1
+        out_ref[...] = 2 * x_ref[...]
+
+    def kernel(_, x_ref, out_ref):
+        spec = pl.BlockSpec((pl.BoundedSlice(10), 12), lambda i, k: (pl.ds(10 * i, 10), 0))
+        pltpu.emit_pipeline(step, grid=(2, 3), in_specs=spec, out_specs=spec)(out_ref if in_place else x_ref, out_ref)
+
+    np.testing.assert_array_equal(call(kernel, X, X), 2 * X if in_place else 2 * (X + 3))
+
+
+@pytest.mark.parametrize("accumulates", [False, True])
+def test_bounded_slices_leave_a_pipeline_parallel(backend, accumulates):
+    def step(x_ref, out_ref):
+        out_ref[...] = x_ref[...] + (out_ref[...] if accumulates else 1)
+
+    def kernel(_, x_ref, n_ref, out_ref):
+        n = n_ref[0]
+        spec = pl.BlockSpec((pl.BoundedSlice(4), 12), lambda i, k: (pl.ds(4 * i, jnp.minimum(4, n - 4 * i)), 0))
+        pltpu.emit_pipeline(step, grid=(5, 3), in_specs=spec, out_specs=spec)(x_ref, out_ref)
+
+    (built,) = trace_kernels(functools.partial(call, kernel), X, X, np.int32([18]))
+    everything = list(traverse.walk(optimize(built, Target(can_stop=True)).body))
+    assert any(isinstance(op, ops.For) and op.order is Order.PARALLEL for op in everything)
+    assert accumulates or not any(isinstance(op, ops.Allocate) for op in everything)

@@ -14,14 +14,15 @@ from tilax import _jax
 from tilax.call.arguments import parse_dims
 from tilax.errors import Location
 from tilax.language.buffered import checked_block_index
-from tilax.language.grid import current_grid
+from tilax.language.grid import current_grid, num_programs, pipeline_grid, program_id, program_id_p
 from tilax.language.memory import TpuMemorySpace, array_type, ref_type
 from tilax.language.program import Axis, Operand, Program
 from tilax.language.semaphores import bind_views
 from tilax.language.specs import BlockSpec
 
 # Its views are the operands of `program`. Its values are the sizes of the grid, the start and the length of this
-# core's share of each axis, and what the body and each index map close over. Those jaxprs take that first.
+# core's share of each axis, the indices and the sizes of the enclosing grid, and what the body and each index map
+# close over. Those jaxprs take that first.
 nested_p = Primitive("tilax_nested")
 nested_p.multiple_results = True
 
@@ -48,27 +49,38 @@ def run_nested(
     lengths: Sequence[Any],
     windows: Sequence[Window],
     loc: Location | None,
+    *,
+    keeps_grid: bool,
 ) -> None:
-    """Call `step` on the blocks of `windows`, at each point from `starts` to `starts + lengths` of the grid."""
+    """Call `step` on each point from `starts` to `starts + lengths` of the grid, and its blocks of `windows`.
+
+    With `keeps_grid`, `program_id` and `num_programs` go on describing the enclosing grid.
+    """
     ordered = sorted(windows, key=lambda window: window.is_output)
+    outer_sizes = current_grid.value or ()
+    visible = outer_sizes if keeps_grid else tuple(axis.size for axis in axes)
     operands, captured = [], []
     for window in ordered:
         name, shape, spec = f"operand {windows.index(window)} of the pipeline", tuple(window.ref.shape), window.spec
         dims = parse_dims(name, spec, shape)
         indices = functools.partial(checked_block_index, spec, len(shape))
-        index_map, closure = _converted(lambda *point, f=indices: f(point), [array_type((), np.int32)] * len(axes))
+        with pipeline_grid(visible, is_enclosing=keeps_grid):
+            index_map, closure = _converted(lambda *point, f=indices: f(point), [array_type((), np.int32)] * len(axes))
         operands.append(Operand(name, shape, window.ref.dtype, dims, index_map, None, spec._loc))
         captured.append(closure)
 
     def body(*blocks: Any) -> None:
-        step(*(blocks[ordered.index(window)] for window in windows))
+        point = tuple(program_id_p.bind(axis=k) for k in range(len(axes)))
+        step(point, *(blocks[ordered.index(window)] for window in windows))
 
-    with current_grid(tuple(axis.size for axis in axes)):
+    with pipeline_grid(visible, is_enclosing=keeps_grid):
         jaxpr, closure = _converted(body, [ref_type(x.block_shape, x.dtype, TpuMemorySpace.VMEM) for x in operands])
     count = sum(not window.is_output for window in windows)
     grid = tuple(replace(axis, size=n if isinstance(n, int) else None) for axis, n in zip(axes, lengths, strict=True))
     program = Program("pipeline", jaxpr, grid, tuple(operands[:count]), tuple(operands[count:]), loc=loc)
-    bounds = [[jnp.asarray(n, np.int32) for n in numbers] for numbers in (sizes, starts, lengths)]
+    outer_axes = range(len(outer_sizes))
+    enclosing = list(map(program_id, outer_axes)), list(map(num_programs, outer_axes))
+    bounds = [[jnp.asarray(n, np.int32) for n in numbers] for numbers in (sizes, starts, lengths, *enclosing)]
     bind_views(nested_p, [window.ref for window in ordered], (*bounds, closure, captured), program=program)
 
 

@@ -1,13 +1,13 @@
 """`emit_pipeline`: a `pallas_call` within a kernel, over Refs.
 
 It is traced into a `Program` of its own, which the frontend turns into loops and windows as it does the outer one.
-Nothing is double-buffered. Blocks that a `Program` cannot describe are prepared by code around the body.
+Nothing is double-buffered. Blocks that a `Program` cannot describe are prepared in `pipeline_blocks.py`.
 """
 
 import enum
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -17,22 +17,18 @@ from jax import lax
 from tilax import _jax
 from tilax.call.arguments import parse_grid
 from tilax.call.nested import Window, run_nested
+from tilax.call.pipeline_blocks import Blocks, PipelineOperand, Share
 from tilax.errors import SpecError, UnsupportedError
 from tilax.language.buffered import (
     BufferedRef,
     BufferedRefBase,
     BufferType,
-    block_index,
-    block_of,
-    block_shape,
     makes_own_copies,
 )
-from tilax.language.control import when
 from tilax.language.grid import num_programs, program_id
-from tilax.language.memory import TpuMemorySpace, stays_in_place
+from tilax.language.memory import stays_in_place
 from tilax.language.params import GridDimensionSemantics
-from tilax.language.scoped import empty_ref_like
-from tilax.language.specs import BlockSpec, BoundedSlice, Indirect, no_block_spec
+from tilax.language.specs import BlockSpec, no_block_spec
 from tilax.language.views import require_ref, with_chosen
 
 
@@ -44,51 +40,18 @@ class Tiling(enum.Enum):
 
 
 class PipelineStep(tuple[Any, ...]):
-    """The grid indices of a step. `local_index` counts from the first step of this core."""
+    """The grid indices of a step. `local_index` is the number of steps that this core has made before it."""
 
-    local_index: tuple[Any, ...]
+    local_index: Any
 
-    def __new__(cls, index: Sequence[Any], local_index: Sequence[Any]) -> "PipelineStep":
+    def __new__(cls, index: Sequence[Any], local_index: Any) -> "PipelineStep":
         step = super().__new__(cls, index)
-        step.local_index = tuple(local_index)
+        step.local_index = local_index
         return step
 
     @property
     def index(self) -> tuple[Any, ...]:  # type: ignore[override]
         return tuple(self)
-
-
-@dataclass(frozen=True, eq=False)
-class _Operand:
-    ref: Any
-    spec: BlockSpec | None  # None hands the Ref to the body as it is.
-    kind: BufferType
-    buffer: BufferedRef | None
-
-    @property
-    def is_window(self) -> bool:
-        """Whether `pallas_call` could select this block."""
-        if self.spec is None or makes_own_copies(self.buffer):
-            return False
-        return not any(isinstance(dim, BoundedSlice | Indirect) for dim in self.spec.block_shape or ())
-
-
-@dataclass(frozen=True)
-class _Share:
-    """The part of the grid that one core walks."""
-
-    starts: tuple[Any, ...]
-    sizes: tuple[Any, ...]
-
-    def is_edge(self, spec: BlockSpec, point: Sequence[Any], direction: int) -> Any:
-        """Whether the step before (-1) or after (1) `point` has another block, or does not exist."""
-        neighbour, wraps = [], jnp.bool_(True)
-        for index, start, size in reversed(list(zip(point, self.starts, self.sizes, strict=True))):
-            near, far = (start, start + size - 1)[::direction]
-            neighbour.append(jnp.where(wraps, jnp.where(index == far, near, index + direction), index))
-            wraps &= index == far
-        here, there = (jax.tree.leaves(block_index(spec, at, 0)) for at in (point, neighbour[::-1]))
-        return functools.reduce(jnp.logical_or, (jnp.any(a != b) for a, b in zip(here, there, strict=True)), wraps)
 
 
 def emit_pipeline(
@@ -110,7 +73,7 @@ def emit_pipeline(
     """Return `run(*refs)`, which walks `grid` in row-major order and calls `body` on the blocks of `refs`.
 
     `core_axis` or `core_axis_name` names the cores that share one `PARALLEL` axis. The last four options are hints,
-    except that `_explicit_indices` passes a `PipelineStep` first.
+    except that `_explicit_indices` passes a `PipelineStep` first, and leaves `program_id` to the enclosing grid.
     """
     loc = _jax.caller_location()
     axes, dynamic = parse_grid(grid, None)
@@ -145,72 +108,36 @@ def emit_pipeline(
         share = _share(sizes, core_axis, core_axis_name, dimension_semantics)
         nested = _match(refs, _as_tuple(in_specs), _as_tuple(out_specs), allocations, should_accumulate_out)
         operands, tree = jax.tree.flatten(nested)
-        totals = {
-            x: empty_ref_like(TpuMemorySpace.VMEM(block_shape(x.spec, x.ref.shape), x.ref.dtype))
-            for x in operands
-            if x.kind is BufferType.ACCUMULATOR
-        }
+        blocks = Blocks(operands, share)
         windows = [x for x in operands if x.is_window]
 
-        def step(*blocks: Any) -> None:
-            point = tuple(map(program_id, range(len(sizes))))
-            homes = dict(zip(windows, blocks, strict=True))
-            homes.update((x, _enter(x, share, point)) for x in operands if x not in homes)
-            for x, total in totals.items():
-                when(share.is_edge(x.spec, point, -1))(
-                    functools.partial(total.set, jnp.zeros(total.shape, total.dtype))
-                )
-            if body_prologue is not None:
-                body_prologue()
-            local = (index - start for index, start in zip(point, share.starts, strict=True))
-            first = [PipelineStep(point, tuple(local))] if _explicit_indices else []
-            given = jax.tree.unflatten(tree, [totals.get(x, homes[x]) for x in operands])
-            if (result := body(*first, *given, *_as_tuple(scratches))) is not None:
-                raise SpecError(
-                    "The body of a pipeline must return None.",
-                    _jax.function_location(body) or loc,
-                    cause=f"This one returns a value of type {type(result).__name__}.",
-                    fix="Write results to the output blocks.",
-                )
-            for x, total in totals.items():
-                when(share.is_edge(x.spec, point, 1))(functools.partial(_add, homes[x], total, init_accumulators))
-            for x in operands:
-                if makes_own_copies(x.buffer) and x.buffer.is_output:
-                    _run_hooks(x, x.buffer.copy_out, x.buffer.wait_out, point, share.is_edge(x.spec, point, 1))
+        def step(point: Sequence[Any], *of_windows: Any) -> None:
+            first = [PipelineStep(point, share.steps_before(point))] if _explicit_indices else []
+
+            def run_body(given: Sequence[Any]) -> None:
+                if body_prologue is not None:
+                    body_prologue()
+                result = body(*first, *jax.tree.unflatten(tree, given), *_as_tuple(scratches))
+                if result is not None:
+                    raise SpecError(
+                        "The body of a pipeline must return None.",
+                        _jax.function_location(body) or loc,
+                        cause=f"This one returns a value of type {type(result).__name__}.",
+                        fix="Write results to the output blocks.",
+                    )
+
+            blocks.run_step(run_body, dict(zip(windows, of_windows, strict=True)), point, init_accumulators)
 
         def launch(*chosen: Any) -> None:
             given = [
                 Window(ref, x.spec, x.kind is not BufferType.INPUT or stays_in_place(x.spec.memory_space))
                 for x, ref in zip(windows, chosen, strict=True)
             ]
-            run_nested(step, axes, sizes, share.starts, share.sizes, given, loc)
+            run_nested(step, axes, sizes, share.starts, share.sizes, given, loc, keeps_grid=_explicit_indices)
 
         with_chosen(launch, *(x.ref for x in windows))
 
     return run
-
-
-def _enter(operand: _Operand, share: _Share, point: Sequence[Any]) -> Any:
-    """The Ref that the body gets for a block that is not a plain window."""
-    if operand.spec is None:
-        return operand.ref
-    if (buffer := operand.buffer) is not None and makes_own_copies(buffer):
-        if buffer.is_input:
-            _run_hooks(operand, buffer.copy_in, buffer.wait_in, point, share.is_edge(operand.spec, point, -1))
-        return buffer.current_ref
-    block = block_of(operand.ref, operand.spec, point)
-    return jax.new_ref(block[...]) if operand.kind is BufferType.INPUT else block
-
-
-def _run_hooks(operand: _Operand, start: Any, wait: Any, point: Sequence[Any], condition: Any) -> None:
-    @when(condition)
-    def _() -> None:
-        start(operand.ref, point)
-        wait(operand.ref, point)
-
-
-def _add(home: Any, total: Any, overwrites: Any) -> None:
-    home[...] = total[...] if overwrites is True else jnp.where(overwrites, total[...], home[...] + total[...])
 
 
 def _as_tuple(items: Any) -> tuple[Any, ...]:
@@ -225,7 +152,7 @@ def _kinds(in_specs: Sequence[Any], out_specs: Sequence[Any], accumulates: Any) 
 def _match(
     refs: Sequence[Any], in_specs: Sequence[Any], out_specs: Sequence[Any], allocations: Any, accumulates: Any
 ) -> list[Any]:
-    """`refs` with an `_Operand` in place of each Ref, or of each pytree that one custom buffer serves."""
+    """`refs` with a `PipelineOperand` in place of each Ref, or of each pytree that one custom buffer serves."""
     buffers = _as_tuple(allocations) or (None,) * len(refs)
     specs, kinds = [*in_specs, *out_specs], _kinds(in_specs, out_specs, accumulates)
     if not specs and allocations is not None:
@@ -242,7 +169,7 @@ def _match(
         if isinstance(buffer, BufferedRef):
             spec, kind = spec or buffer.spec, kind if kind is BufferType.ACCUMULATOR else buffer.buffer_type
             if makes_own_copies(buffer):
-                return _Operand(ref, spec, kind, buffer)
+                return PipelineOperand(ref, spec, kind, buffer)
             buffer = None
         elif isinstance(buffer, BufferedRefBase):
             fix = "Subclass BufferedRef, and override its copy and wait methods."
@@ -269,12 +196,12 @@ def _children(tree: Any) -> tuple[list[Any], Any]:
     return jax.tree.flatten(tree, is_leaf=lambda node: tree is not node)
 
 
-def _operand(ref: Any, spec: Any, kind: BufferType) -> _Operand:
+def _operand(ref: Any, spec: Any, kind: BufferType) -> PipelineOperand:
     require_ref("A pipeline", ref)
-    return _Operand(ref, BlockSpec() if spec is no_block_spec else spec, kind, None)
+    return PipelineOperand(ref, BlockSpec() if spec is no_block_spec else spec, kind, None)
 
 
-def _share(sizes: tuple[Any, ...], core_axis: Any, core_axis_name: Any, semantics: Sequence[Any] | None) -> _Share:
+def _share(sizes: tuple[Any, ...], core_axis: Any, core_axis_name: Any, semantics: Sequence[Any] | None) -> Share:
     core: Any = 0
     count: Any = 1
     for axis in _as_tuple(core_axis):
@@ -285,7 +212,7 @@ def _share(sizes: tuple[Any, ...], core_axis: Any, core_axis_name: Any, semantic
         cause = f"It has {len(semantics)} entries, and the grid {len(sizes)} axes."
         fix = "Give one for each axis."
         raise SpecError("dimension_semantics does not match the grid.", _jax.caller_location(), cause=cause, fix=fix)
-    whole = _Share((0,) * len(sizes), sizes)
+    whole = Share((0,) * len(sizes), sizes)
     if isinstance(count, int) and count == 1:
         return whole
     parallel = [k for k, x in enumerate(semantics or ()) if x in ("parallel", GridDimensionSemantics.PARALLEL)]
@@ -311,7 +238,7 @@ def make_pipeline_allocations(
 ) -> tuple[Any, ...]:
     """A `BufferedRef` for each of `refs`, to pass through `run_scoped` as `allocations`."""
 
-    def describe(x: _Operand) -> BufferedRef | None:
+    def describe(x: PipelineOperand) -> BufferedRef | None:
         return None if x.spec is None else BufferedRef.create(x.spec, x.ref, x.kind)
 
     nested = _match(refs, _as_tuple(in_specs), _as_tuple(out_specs), None, should_accumulate_out)

@@ -1,6 +1,8 @@
 """A program's place in the grid."""
 
 import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -14,23 +16,37 @@ from tilax.errors import SpecError, UnsupportedError
 # The sizes of the grid being traced, with None for a dynamic one. JAX makes this part of its cache keys, so a
 # function that two kernels share is traced again for each grid.
 current_grid = jax.make_user_context(default_value=None)
+_is_enclosing = jax.make_user_context(default_value=False)
 
 program_id_p = Primitive("tilax_program_id")
 num_programs_p = Primitive("tilax_num_programs")
 for _primitive in (program_id_p, num_programs_p):
     _primitive.def_abstract_eval(lambda *, axis: jax.core.ShapedArray((), np.int32))
 
+# The same two, of the grid around the innermost pipeline. `what` is "index" or "size".
+enclosing_grid_p = Primitive("tilax_enclosing_grid")
+enclosing_grid_p.def_abstract_eval(lambda *, what, axis: jax.core.ShapedArray((), np.int32))
+
+
+@contextmanager
+def pipeline_grid(sizes: tuple[int | None, ...], *, is_enclosing: bool) -> Iterator[None]:
+    """Within a pipeline, let `program_id` and `num_programs` describe its own grid, or the one around it."""
+    with current_grid(sizes), _is_enclosing(is_enclosing):
+        yield
+
 
 def program_id(axis: int) -> jax.Array:
     """This program's index along an axis of the grid, as an int32 scalar."""
-    return program_id_p.bind(axis=_checked_axis("program_id", axis))
+    axis = _checked_axis("program_id", axis)
+    return enclosing_grid_p.bind(what="index", axis=axis) if _is_enclosing.value else program_id_p.bind(axis=axis)
 
 
 def num_programs(axis: int) -> int | jax.Array:
     """The size of an axis of the grid: a Python int, or an int32 scalar if the axis is dynamic."""
     axis = _checked_axis("num_programs", axis)
-    size = current_grid.value[axis]
-    return num_programs_p.bind(axis=axis) if size is None else size
+    if (size := current_grid.value[axis]) is not None:
+        return size
+    return enclosing_grid_p.bind(what="size", axis=axis) if _is_enclosing.value else num_programs_p.bind(axis=axis)
 
 
 @dataclass(frozen=True)

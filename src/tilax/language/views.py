@@ -1,4 +1,4 @@
-"""The views that JAX's own Refs lack: padding, and a choice between Refs."""
+"""The views that JAX's own Refs lack: padding, mirroring, and a choice between Refs."""
 
 import functools
 import operator
@@ -41,6 +41,20 @@ class Relabel:
 
     def pretty_print(self, context: Any) -> Any:
         return _jax.pretty_text(f"{{{self.space}}}")
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Mirror:
+    """A transform that sends reads to `buffer`, a Ref of the same shape, and writes to both."""
+
+    buffer: Any
+
+    def transform_type(self, aval: _jax.Aval) -> _jax.Aval:
+        return aval
+
+    def pretty_print(self, context: Any) -> Any:
+        return _jax.pretty_text("{mirror}")
 
 
 def _transformed(view: Any, transform: Any) -> Any:
@@ -161,3 +175,10 @@ def pad_ref(ref: Any, shape: Sequence[int]) -> Any:
             fix="Give each axis at least its present size.",
         )
     return _transformed(ref, Pad(shape))
+
+
+def mirror_ref(ref: Any, buffer: Any) -> Any:
+    """`buffer`, with each write passed on to `ref`."""
+    if isinstance(ref, Choice):
+        return ref.map(lambda each: mirror_ref(each, buffer))
+    return _transformed(ref, Mirror(buffer))

@@ -5,11 +5,13 @@ from dataclasses import replace
 from tilax.frontend.converter import EVERY_KIND, Closure, Converter, Equation, Item, rule
 from tilax.frontend.nest import Nest
 from tilax.frontend.rules.copies import views_and_values
+from tilax.ir import Value
 
 
 @rule("tilax_nested", kinds=EVERY_KIND, compact=True)
 def _nested(cx: Converter, eq: Equation, *leaves: Item) -> tuple[()]:
-    views, (sizes, starts, lengths, captured, captured_by_maps) = views_and_values(cx, eq, leaves)
+    views, values = views_and_values(cx, eq, leaves)
+    sizes, starts, lengths, outer_indices, outer_sizes, captured, captured_by_maps = values
     program, count = eq.params["program"], len(eq.params["program"].inputs)
     operands = tuple(
         replace(operand, name=view.name, index_map=Closure(operand.index_map, items))
@@ -28,8 +30,17 @@ def _nested(cx: Converter, eq: Equation, *leaves: Item) -> tuple[()]:
         aliases=aliases,
     )
     outer = cx.point
+    # A `Nest` keeps named axes in view, so the enclosing grid goes in under names that no user can give.
+    named = {(_enclosing, "index", axis): x for axis, x in enumerate(outer_indices)}
+    named |= {(_enclosing, "size", axis): x for axis, x in enumerate(outer_sizes)}
+    cx.point = replace(outer, ids=(*outer.ids, *named.values()), names=(*outer.names, *named))
     nest = Nest(cx, program, views, lengths, starts)
     cx.point = replace(cx.point, sizes=tuple(sizes))
     nest.emit()
     cx.point = outer
     return ()
+
+
+@rule("tilax_enclosing_grid")
+def _enclosing(cx: Converter, eq: Equation) -> Value:
+    return cx.point.ids[cx.point.names.index((_enclosing, eq.params["what"], eq.params["axis"]))]

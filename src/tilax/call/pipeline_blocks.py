@@ -1,0 +1,166 @@
+"""The blocks of a pipeline that a `Program` cannot describe, as code around the body of each step."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from tilax import _jax
+from tilax.language.buffered import BufferType, block_index, block_of, block_shape, makes_own_copies
+from tilax.language.control import when
+from tilax.language.memory import TpuMemorySpace
+from tilax.language.scoped import empty_ref_like
+from tilax.language.specs import BlockSpec, BoundedSlice, Indirect
+from tilax.language.views import Choice, mirror_ref
+
+
+@dataclass(frozen=True, eq=False)
+class PipelineOperand:
+    ref: Any
+    spec: Any  # A `BlockSpec`, or None to hand the Ref to the body as it is.
+    kind: BufferType
+    buffer: Any  # A `BufferedRef` that makes its own copies, or None.
+
+    @property
+    def is_irregular(self) -> bool:
+        """Whether its block has a `BoundedSlice` or `Indirect` axis, and is copied by the pipeline."""
+        if self.spec is None or makes_own_copies(self.buffer):
+            return False
+        return any(isinstance(dim, BoundedSlice | Indirect) for dim in self.spec.block_shape or ())
+
+    @property
+    def is_window(self) -> bool:
+        """Whether `pallas_call` could select this block."""
+        return not (self.spec is None or makes_own_copies(self.buffer) or self.is_irregular)
+
+
+@dataclass(frozen=True)
+class Share:
+    """The part of the grid that one core walks."""
+
+    starts: tuple[Any, ...]
+    sizes: tuple[Any, ...]
+
+    def steps_before(self, point: Sequence[Any]) -> Any:
+        count = jnp.int32(0)
+        for index, start, size in zip(point, self.starts, self.sizes, strict=True):
+            count = count * jnp.int32(size) + (index - jnp.int32(start))
+        return count
+
+    def is_edge(self, spec: BlockSpec, point: Sequence[Any], direction: int) -> Any:
+        """Whether the step before (-1) or after (1) `point` has another block, or does not exist.
+
+        There is a case for each axis that could move, so that it folds to a test of the counters if the map is affine.
+        """
+        ends = [(start, start + size - 1)[::direction] for start, size in zip(self.starts, self.sizes, strict=True)]
+
+        def differs(axis: int) -> Any:
+            neighbour = [*point[:axis], point[axis] + direction, *(jnp.int32(near) for near, _ in ends[axis + 1 :])]
+            here, there = (jax.tree.leaves(block_index(spec, at, 0)) for at in (point, neighbour))
+            changes = (jnp.any(a != b) for a, b in zip(here, there, strict=True))
+            return functools.reduce(jnp.logical_or, changes, jnp.bool_(False))
+
+        found = jnp.bool_(True)
+        for axis, (_, far) in enumerate(ends):
+            found = lax.cond(point[axis] == far, lambda found=found: found, functools.partial(differs, axis))
+        return found
+
+
+class Blocks:
+    """As on a TPU, a block is a whole buffer, which lasts while its index is unchanged."""
+
+    def __init__(self, operands: Sequence[PipelineOperand], share: Share) -> None:
+        self.operands, self.share = operands, share
+        self.buffers = {
+            x: empty_ref_like(TpuMemorySpace.VMEM(block_shape(x.spec, x.ref.shape), x.ref.dtype))
+            for x in operands
+            if x.is_irregular or x.kind is BufferType.ACCUMULATOR
+        }
+
+    def run_step(
+        self,
+        body: Callable[[Sequence[Any]], None],
+        windows: dict[PipelineOperand, Any],
+        point: Sequence[Any],
+        overwrites: Any,
+    ) -> None:
+        """Call `body` on a Ref for each operand. An accumulator replaces its block if `overwrites`."""
+        homes = {x: windows[x] if x in windows else self._home(x, point) for x in self.operands}
+        given = [self._enter(x, homes[x], point) for x in self.operands]
+        inputs = [x for x in self.buffers if x.kind is BufferType.INPUT]
+        if inputs:
+            # Loading again what has not changed is harmless, and lets the passes remove the buffer.
+            traced = _jax.trace(lambda: body(given), [])
+            outputs = [x.ref for x in self.operands if x.kind is not BufferType.INPUT]
+            changed = [*_written_refs(traced), *_roots(outputs)]
+            for x in inputs:
+                load = functools.partial(_assign, self.buffers[x], homes[x])
+                if any(ref is other for ref in (self.buffers[x], *_roots(x.ref)) for other in changed):
+                    when(self.share.is_edge(x.spec, point, -1))(load)
+                else:
+                    load()
+            _jax.run_jaxpr(traced, traced.consts, [])
+        else:
+            body(given)
+        for x in self.operands:
+            if x.kind is BufferType.ACCUMULATOR:
+                add = functools.partial(_add, homes[x], self.buffers[x], overwrites)
+                when(self.share.is_edge(x.spec, point, 1))(add)
+            if makes_own_copies(x.buffer) and x.buffer.is_output:
+                self._run_hooks(x, x.buffer.copy_out, x.buffer.wait_out, point, 1)
+
+    def _home(self, x: PipelineOperand, point: Sequence[Any]) -> Any:
+        if x.spec is None:
+            return x.ref
+        if not makes_own_copies(x.buffer):
+            return block_of(x.ref, x.spec, point)
+        if x.buffer.is_input:
+            self._run_hooks(x, x.buffer.copy_in, x.buffer.wait_in, point, -1)
+        return x.buffer.current_ref
+
+    def _enter(self, x: PipelineOperand, home: Any, point: Sequence[Any]) -> Any:
+        """The Ref that the body gets."""
+        buffer = self.buffers.get(x)
+        if buffer is None:
+            return home
+        if x.kind is BufferType.INPUT:
+            return buffer
+        on_arrival = when(self.share.is_edge(x.spec, point, -1))
+        if x.kind is BufferType.ACCUMULATOR:
+            on_arrival(lambda: buffer.set(jnp.zeros(buffer.shape, buffer.dtype)))
+            return buffer
+        on_arrival(functools.partial(_assign, buffer, home))
+        return mirror_ref(home, buffer)
+
+    def _run_hooks(self, x: PipelineOperand, start: Any, wait: Any, point: Sequence[Any], direction: int) -> None:
+        @when(self.share.is_edge(x.spec, point, direction))
+        def _() -> None:
+            start(x.ref, point)
+            wait(x.ref, point)
+
+
+def _assign(destination: Any, source: Any) -> None:
+    destination[...] = source[...]
+
+
+def _add(home: Any, total: Any, overwrites: Any) -> None:
+    home[...] = total[...] if overwrites is True else jnp.where(overwrites, total[...], home[...] + total[...])
+
+
+def _roots(views: Any) -> list[Any]:
+    """The Refs under a pytree of views."""
+    found = []
+    for view in jax.tree.leaves(views, is_leaf=_jax.is_ref):
+        found += _roots(view.refs) if isinstance(view, Choice) else [_jax.split_view(view)[0]]
+    return found
+
+
+def _written_refs(traced: _jax.ClosedJaxpr) -> list[Any]:
+    """Those that a function without arguments closes over, and may write."""
+    jaxpr, constants = _jax.open_jaxpr(traced)
+    written = {x.input for x in jaxpr.effects if hasattr(x, "input") and not isinstance(x, _jax.ReadEffect)}
+    return [ref for var, ref in zip(jaxpr.constvars, constants, strict=True) if var in written]
