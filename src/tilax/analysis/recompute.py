@@ -1,4 +1,8 @@
-"""What it takes to compute a chunk of a tile again at a later point."""
+"""Rematerialisation: what it takes to compute a chunk of a tile again at a later point.
+
+A load can be repeated if nothing between the two points may change its buffer: neither a write of this program nor,
+once this program has synchronised with it, a write of another.
+"""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -32,6 +36,14 @@ class Dataflow:
         self._end: dict[Op, int] = {}  # The position of the last op in its blocks.
         self._writes: dict[Buffer, list[int]] = defaultdict(list)
         self._visit(body, ())
+        if any(map(ops.synchronises, self.position)):
+            self._add_writes_of_others(traverse.scratch(body))
+
+    def _add_writes_of_others(self, private: set[Buffer]) -> None:
+        """Even an atomic whose result is unused may release a lock, after which any shared buffer may change."""
+        fences = [n for op, n in self.position.items() if ops.synchronises(op) or isinstance(op, ops.Atomic)]
+        for buffer in self._writes.keys() - private:
+            self._writes[buffer] = sorted({*self._writes[buffer], *fences})
 
     def _visit(self, block: Block, loops: tuple[Op, ...]) -> None:
         for op in block.ops:
