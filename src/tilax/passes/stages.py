@@ -1,6 +1,7 @@
 """Gathering reductions and effects into loops over chunks, which compute their operands as they go.
 
 Sound where no recipe is blocked. An op only moves down, past pure ops and past loads of what it does not write.
+An assert does not move at all, since the ops that follow it may rely on it to stay in range.
 The uncut operands stay where they were, for dead code removal to take.
 
 A sum of `exp(x - max(x))` joins the loop that finds the maximum, as an online softmax. `Rescaling` says when that
@@ -62,6 +63,8 @@ def emit_stages(flow: Dataflow, block: Block, sinks: Mapping[Op, Sink]) -> Block
             if not stage.join(sink):
                 stage = stage.emit(builder)
                 stage.add(sink)
+            if isinstance(sink.op, ops.Assert):
+                stage = stage.emit(builder)
         elif isinstance(op, ops.PURE) or (isinstance(op, ops.Load) and not op.volatile):
             if isinstance(op, ops.Load) and op.buffer in stage.writes:
                 stage = stage.emit(builder)
@@ -100,9 +103,7 @@ class _Stage:
         self.waiting.update(traverse.results(sink.place))
 
     def join(self, sink: Sink) -> bool:
-        if not self.sinks or sink.cut != self.sinks[0].cut:
-            return False
-        if any(isinstance(member.op, ops.Assert) for member in (sink, self.sinks[0])):
+        if not self.sinks or sink.cut != self.sinks[0].cut or isinstance(sink.op, ops.Assert):
             return False
         if sink.writes & (self.reads | self.writes) or sink.recipe.reads & self.writes:
             return False
