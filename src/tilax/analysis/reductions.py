@@ -67,6 +67,8 @@ class _Product:
 def find_total(flow: Dataflow, op: ops.Reduce | ops.Dot, axis: int) -> Total:
     """Take in the op that combines a reduction with an earlier total, if nothing else uses the reduction."""
     alone = Total(op, axis, op, op.acc if isinstance(op, ops.Dot) else None)
+    if alone.combiner == "mul" and dtypes.is_float(op.result.dtype):
+        return alone  # The earlier total times the first chunks may overflow, where the whole product does not.
     match flow.users[op.result]:
         case [ops.Elementwise(result, function, operands) as user] if (
             alone.start is None
