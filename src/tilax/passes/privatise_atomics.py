@@ -1,7 +1,8 @@
 """Letting groups of programs accumulate in tables of their own, with plain arithmetic in place of atomics.
 
 Sound for a buffer that a parallel nest only updates, with one commutative kind of atomic whose results are unused,
-if its programs do not otherwise talk to each other. Sums are reordered, as atomics allow.
+if its programs do not otherwise talk to each other. Sums are reordered, as atomics allow. A parallel loop within a
+program was parallel only thanks to the atomics, so it then runs in order.
 """
 
 import math
@@ -17,7 +18,7 @@ from tilax.analysis.facts import Facts
 from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Op, Order, Value, dtypes, ops, traverse
 from tilax.ir.functions import Combiner
 from tilax.passes.partials import MOST_PARTIAL_BYTES, combine_parts, even_share, neutral, power_of_two_within, slot
-from tilax.passes.split_dimensions import map_nests, nested
+from tilax.passes.split_dimensions import is_parallel, map_nests, nested, rectangular
 
 _COMMUTATIVE = {"add", "max", "min", "and", "or", "xor"}
 _MOST_GROUPS = 128
@@ -77,6 +78,7 @@ def _never_meet(kernel: Kernel, nest: list[ops.For], tables: Mapping[Buffer, Com
 
 
 def _in_groups(nest: list[ops.For], tables: Mapping[Buffer, Combiner], groups: int, zeros: set[Value]) -> list[Op]:
+    nest = rectangular(nest)
     b = Builder(nest[0].loc)
     partials = {table: b.allocate("partials", (groups, *table.shape), table.dtype, zeroed=False) for table in tables}
     trips = [b.apply("max", b.index(loop.upper - loop.lower), 0) for loop in nest]
@@ -114,6 +116,8 @@ def without_atomics(block: Block, own: Mapping[Buffer, Buffer], zeros: Collectio
     b = Builder()
     for op in block.ops:
         b.loc = op.loc
+        if isinstance(op, ops.For) and is_parallel(op) and not effects([op]).writes.isdisjoint(own):
+            op = replace(op, order=Order.SEQUENTIAL)
         if not (isinstance(op, ops.Atomic) and op.buffer in own):
             b.emit(traverse.map_blocks(op, lambda inner: without_atomics(inner, own, zeros)))
         elif op.kind in ("add", "or", "xor") and op.value in zeros and not dtypes.is_float(op.buffer.dtype):

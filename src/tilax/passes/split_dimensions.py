@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from typing import TypeAlias
 
 from tilax.analysis.axes import Part
@@ -109,6 +110,12 @@ def parallel_nest(op: Op) -> list[ops.For]:
     if not (isinstance(op, ops.For) and is_parallel(op)):
         return []
     return [op, *(parallel_nest(op.body.ops[0]) if len(op.body.ops) == 1 else [])]
+
+
+def rectangular(nest: list[ops.For]) -> list[ops.For]:
+    """The outer loops of a nest, as far as no bound depends on a counter."""
+    counters = {loop.counter for loop in nest}
+    return list(takewhile(lambda loop: counters.isdisjoint(loop.lower.values + loop.upper.values), nest))
 
 
 def nested(loops: Sequence[ops.For], body: tuple[Op, ...]) -> Op:
