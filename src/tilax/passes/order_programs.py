@@ -1,6 +1,7 @@
 """Ordering parallel programs, so that those which run together share their operands and none runs on alone.
 
-Always sound: parallel loops may run in any order.
+Sound because parallel loops may run in any order. Programs that may wait for each other keep theirs all the same,
+since one that waits for a program which has yet to start would hang.
 """
 
 import itertools
@@ -16,6 +17,8 @@ from tilax.passes.split_dimensions import map_nests, nested, parallel_nest
 
 def order_programs(kernel: Kernel, at_once: int) -> Kernel:
     """For a machine that starts programs in order, and runs `at_once` of them at a time."""
+    if effects(kernel.body.ops).synchronises:
+        return kernel
     nests = map(_longest_first, kernel.body.ops)
     return replace(kernel, body=Block(ops=tuple(_banded(op, at_once) or op for op in nests)))
 
@@ -38,9 +41,11 @@ def _longest_first(op: Op) -> Op:
     if not nest:
         return op
     spans = [inner.upper - inner.lower for inner in traverse.walk(nest[-1].body) if isinstance(inner, ops.For)]
+    # A reversed counter is defined in the innermost body, where the nest's own bounds cannot see it.
+    in_bounds = {value for loop in nest for value in loop.lower.values + loop.upper.values}
     positions = []
     for n, loop in enumerate(nest):
-        if sum(span.coefficient(loop.counter) for span in spans) > 0:
+        if loop.counter not in in_bounds and sum(span.coefficient(loop.counter) for span in spans) > 0:
             (counter,) = like([loop.counter])
             positions.append(ops.Index(loop.counter, loop.lower + loop.upper - 1 - counter, loc=loop.loc))
             nest[n] = replace(loop, body=replace(loop.body, params=(counter,)))
