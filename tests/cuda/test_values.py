@@ -167,3 +167,11 @@ def test_indices_wrap_only_when_asked(check):
         return [b.index(big, (5,), dtype) for dtype in (dtypes.INT32, dtypes.UINT32, dtypes.INT64, dtypes.UINT64)]
 
     check(body, np.array(3, np.int32))
+
+
+def test_padding_is_masked_again_after_a_type_that_has_no_zero(check):
+    def body(b, x):
+        scales = b.convert(b.convert(b.load(x), np.dtype(ml_dtypes.float8_e8m0fnu)), dtypes.FLOAT32)
+        return [b.reduce("add", scales, [0])]
+
+    check(body, np.array([1, 2, 8], np.float32))

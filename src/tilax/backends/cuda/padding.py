@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+import ml_dtypes
+
 from tilax.backends.cuda.dialect import padded, rewrite
-from tilax.ir import Affine, Block, Builder, Op, Shape, Value, Window, functions, lane, ops, traverse
+from tilax.ir import Affine, Block, Builder, DType, Op, Shape, Value, Window, dtypes, functions, lane, ops, traverse
 
 
 def mask_padding(block: Block) -> Block:
@@ -46,10 +48,15 @@ def _guards(shape: Shape, axes: Iterable[int]) -> tuple[Affine, ...]:
     return tuple(shape[axis] - 1 - lane(axis) for axis in axes if shape[axis] != padded(shape)[axis])
 
 
+def _has_zero(dtype: DType) -> bool:
+    """A float of powers of two has none."""
+    return not dtypes.is_float(dtype) or float(ml_dtypes.finfo(dtype).min) < 0
+
+
 def _copied(op: Op) -> Value | None:
-    """The tile that `op` converts or permutes."""
+    """The tile that `op` converts or permutes, if a zero stays a zero."""
     if isinstance(op, ops.Elementwise) and op.function == "convert":
-        return op.operands[0]
+        return op.operands[0] if _has_zero(op.operands[0].dtype) and _has_zero(op.result.dtype) else None
     if isinstance(op, ops.Reindex) and op.source.size == op.result.size:
         walked = [(n, axis) for n, index in zip(op.source.shape, op.window.index, strict=True) for axis in index.lanes]
         return op.source if all(n == op.result.shape[axis] for n, axis in walked) else None
