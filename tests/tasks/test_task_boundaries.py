@@ -1,0 +1,111 @@
+"""Kernels just beyond the conditions of the passes that make tasks."""
+
+from dataclasses import replace
+
+import pytest
+from split.kernels import I32, assert_same_results, build, find
+
+from tilax.ir import Affine, Order, Window, lane, ops
+from tilax.passes.join_dot_steps import join_dot_steps
+from tilax.passes.order_programs import start_longest_first
+from tilax.passes.privatise_atomics import privatise_atomics
+from tilax.passes.share_reductions import share_reductions
+
+
+def row(i, size=8):
+    return Window((size,), (Affine.of(i), lane(0)))
+
+
+@pytest.mark.parametrize("rows_meet", [True, False])
+def test_an_inner_loop_that_loses_its_atomics_is_no_longer_parallel(rows_meet):
+    def body(b, i, x, table):
+        values, own = b.load(x, row(i)), row(0 if rows_meet else i)
+        b.loop(0, 5, lambda _: b.emit(ops.Atomic(None, "add", table, own, values)), order=Order.PARALLEL)
+
+    kernel = build(body, [((2, 8), I32)], [((500, 8), I32)], (2,))
+    private = privatise_atomics(kernel, 2)
+    assert not find(private, ops.Atomic)
+    assert find(private, ops.For)[-1].order is Order.SEQUENTIAL
+    assert_same_results(kernel, private)
+
+
+def test_a_triangle_of_programs_gets_private_tables():
+    def body(b, i, x, table):
+        b.loop(
+            0, i + 1, lambda j: b.emit(ops.Atomic(None, "add", table, row(0), b.load(x, row(j)))), order=Order.PARALLEL
+        )
+
+    kernel = build(body, [((6, 8), I32)], [((1, 8), I32)], (6,))
+    private = privatise_atomics(kernel, 2)
+    assert not find(private, ops.Atomic) and find(private, ops.Allocate)
+    assert_same_results(kernel, private)
+
+
+def test_a_triangle_of_growing_programs_can_be_reordered():
+    def body(b, i, x, out):
+        def program(j):
+            (total,) = b.loop(0, i + j, lambda k, t: [b.apply("add", t, b.load(x, row(k)))], [b.full((8,), 0, I32)])
+            b.store(out, Window((8,), (i, Affine.of(j), lane(0))), total)
+
+        b.loop(0, i + 1, program, order=Order.PARALLEL)
+
+    kernel = build(body, [((8, 8), I32)], [((4, 4, 8), I32)], (4,))
+    assert_same_results(kernel, start_longest_first(kernel))
+
+
+STEPS = {
+    "adds": lambda b, total, term, i, out: b.apply("add", term, total),
+    "is subtracted": lambda b, total, term, i, out: b.apply("sub", term, total),
+    "doubles": lambda b, total, term, i, out: b.apply("add", b.apply("add", total, total), term),
+    "mixes": lambda b, total, term, i, out: b.apply("max", b.apply("add", total, term), 0),
+    "is stored": lambda b, total, term, i, out: b.store(out, row(i), total) or b.apply("add", total, term),
+    "passes through memory": lambda b, total, term, i, out: (
+        b.store(out, row(i + 1), term) or b.apply("add", total, b.load(out, row(i)))
+    ),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_loop_is_shared_only_if_it_is_a_plain_total(name):
+    def body(b, _, x, out):
+        def step(i, total):
+            return [STEPS[name](b, total, b.load(x, row(i)), Affine.of(i), out)]
+
+        b.store(out, row(0), b.load(x, row(0)))
+        b.store(out, row(15), b.loop(0, 13, step, [b.load(x, row(14))])[0])
+
+    kernel = build(body, [((16, 8), I32)], [((16, 8), I32)], (1,))
+    shared = share_reductions(kernel, 64, least_part=0)
+    assert (shared is not kernel) == (name == "adds")
+    assert_same_results(kernel, shared)
+
+
+def test_what_follows_a_shared_sum_does_not_reread_what_was_overwritten():
+    def body(b, _, x, out):
+        old = b.load(out)
+        b.store(out, None, b.load(x))
+        b.store(out, None, b.apply("add", old, b.reduce("add", b.apply("add", old, b.load(x)), [0])))
+
+    kernel = build(body, [((100,), I32)], [((100,), I32)], (1,))
+    kernel = replace(kernel, inputs=kernel.inputs + kernel.outputs)
+    assert_same_results(kernel, share_reductions(kernel, 64, least_part=0))
+
+
+@pytest.mark.parametrize(
+    "stride, limit, joins",
+    [(4, lambda k: 9 - lane(1) - 4 * k, True), (3, lambda k: Affine(), False), (4, lambda k: 2 - lane(1), False)],
+    ids=["ragged end", "overlapping steps", "a guard on each step"],
+)
+def test_dot_steps_join_only_along_one_long_axis(stride, limit, joins):
+    def body(b, x, y, out):
+        def step(counter, acc):
+            k = Affine.of(counter)
+            lhs = b.load(x, Window((2, 4), (lane(0), lane(1) + stride * k), (limit(k),)))
+            return [b.dot(lhs, b.load(y, Window((4, 2), (lane(0) + 4 * k, lane(1)))), I32, acc)]
+
+        b.store(out, None, b.loop(1, 3, step, [b.full((2, 2), 1, I32)])[0])
+
+    kernel = build(body, [((2, 12), I32), ((12, 2), I32)], [((2, 2), I32)])
+    joined = join_dot_steps(kernel)
+    assert bool(find(joined, ops.For)) != joins
+    assert_same_results(kernel, joined)
