@@ -52,6 +52,16 @@ def test_math_is_quick_only_where_its_result_is_rounded(check, narrow):
     assert ("tl.exp2" in function.source, "div_rn" in function.source) == (narrow, not narrow)
 
 
+@pytest.mark.parametrize("cancels", [False, True])
+def test_an_exponential_that_may_cancel_is_not_quick(check, cancels):
+    def body(b, x, nearby):
+        return [b.convert(b.apply("sub", b.apply("exp", b.load(x)), b.load(nearby) if cancels else 1), BFLOAT16)]
+
+    x = np.linspace(60, 80, 32, dtype=np.float32)
+    (function,) = check(body, x, np.exp(x) * np.float32(1 - 1e-5), tolerance=2**-7).functions
+    assert ("tl.exp2" in function.source) != cancels
+
+
 def test_a_workspace_larger_than_memory_is_refused(monkeypatch):
     def kernel(at_ref, out_ref, table_ref):
         table_ref[at_ref[0]] = 1

@@ -1,6 +1,7 @@
 """The machine's quick exponential and division, where the digits that they lose are about to be rounded away.
 
-Both are within 2 ulps of float32, and the exponential also rounds its argument once.
+Both are within 2 ulps of float32. `exp` also rounds its argument once, which costs about as many ulps as the argument
+is large. A subtraction could bring those digits to the front, so what feeds one keeps the slow `exp`.
 """
 
 import math
@@ -12,7 +13,7 @@ _SMOOTH = frozenset({"add", "sub", "mul", "div", "neg", "select", "exp", "exp2"}
 
 
 def use_quick_math(block: Block) -> Block:
-    exact = _needed_exactly(block)
+    exact, cancelling = _needed_exactly(block), _may_cancel(block)
 
     def quick(b: Builder, function: str, like: Value, *operands: Value) -> Value:
         result = Value(like.shape, like.dtype)
@@ -22,7 +23,7 @@ def use_quick_math(block: Block) -> Block:
     def rule(b: Builder, op: Op) -> Value | None:
         if not isinstance(op, ops.Elementwise) or op.result.dtype != dtypes.FLOAT32 or op.result in exact:
             return None
-        if op.function == "exp":
+        if op.function == "exp" and op.result not in cancelling:
             return quick(b, "quick_exp2", op.result, b.apply("mul", op.operands[0], math.log2(math.e)))
         return quick(b, f"quick_{op.function}", op.result, *op.operands) if op.function in ("exp2", "div") else None
 
@@ -53,6 +54,26 @@ def _needed_exactly(block: Block) -> set[Value]:
             case _:
                 exact.update(operands)
     return exact
+
+
+def _may_cancel(block: Block) -> set[Value]:
+    """The values that reach an addition or a subtraction before they are rounded."""
+    definitions, found = traverse.definitions(block), set[Value]()
+
+    def is_harmless(x: Value, y: Value) -> bool:
+        """`exp(x) - 1` cancels only where `x` is small, and `exp(x) + 1` never does."""
+        match definitions.get(x), definitions.get(y):
+            case ops.Elementwise(function="exp"), ops.Constant(value=1 | -1):
+                return True
+        return False
+
+    for op in reversed(list(traverse.walk(block))):
+        if isinstance(op, ops.Elementwise) and op.function in ("add", "sub"):
+            if op.result in found or not (is_harmless(*op.operands) or is_harmless(*op.operands[::-1])):
+                found.update(op.operands)
+        elif isinstance(op, ops.Elementwise | ops.Reindex) and _is_smooth(op) and op.result in found:
+            found.update(traverse.operands(op))
+    return found
 
 
 def _is_smooth(op: ops.Elementwise | ops.Reindex) -> bool:
