@@ -98,7 +98,7 @@ def find_rescaling(flow: Dataflow, total: Total, peak: Total) -> Rescaling | Non
         # A running maximum cannot tell, unless the start has made the sum NaN already.
         if product.is_masked and start is None:
             return None
-        count = math.prod(term.shape[n] for n in axes)
+        count = term.size // peak.op.result.size
         bound = count * product.bound * math.prod(_bound(flow, value) for value, _ in factors)
         headroom = _headroom(bound, total.result.dtype)
         if headroom > _MOST_HEADROOM:
