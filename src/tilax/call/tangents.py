@@ -21,6 +21,7 @@ from jax.interpreters import ad
 
 from tilax import _jax
 from tilax.call.jaxprs import arguments, called_jaxpr, read, variables
+from tilax.call.linear_jaxprs import is_linear
 from tilax.errors import Location, no_derivative
 from tilax.language.grid import current_grid
 from tilax.language.memory import ref_type
@@ -207,7 +208,7 @@ class _Pusher:
         return results, [t if _is_float(var.aval) and type(t) is not ad.Zero else None for t, var in pairs]
 
     def _custom_vjp(self, eqn: _jax.Eqn, xs: list[Any], ts: list[Tangent]) -> tuple[Any, Any]:
-        """The user's backward rule is linear, so its transpose is the forward rule."""
+        """If the user's backward rule is linear, its transpose is the forward rule. No tangent stands for any other."""
         live = {n: t for n, t in enumerate(ts) if t is not None}
 
         def floats(varied: dict[int, Any]) -> tuple[dict[int, Any], list[Any]]:
@@ -215,10 +216,13 @@ class _Pusher:
             return {n: x for n, x in enumerate(results) if _is_float(jax.typeof(x))}, results
 
         outputs, pull, results = jax.vjp(floats, {n: xs[n] for n in live}, has_aux=True)
+        what = "Within a kernel, a custom_vjp whose backward rule is not linear in the cotangent"
+        if not is_linear(jax.make_jaxpr(pull)(outputs)):
+            self._refuse(what)
         try:
             (pushed,) = jax.linear_transpose(pull, outputs)((live,))
         except (NotImplementedError, AssertionError):
-            self._refuse("Within a kernel, a custom_vjp whose backward rule is not linear")
+            self._refuse(what)
         return results, [pushed.get(n) for n in range(len(results))]
 
     # Refs.

@@ -1,0 +1,56 @@
+"""Derivatives that are easy to get wrong in silence, against those of plain JAX."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from derivatives.test_derivatives import as_kernel, assert_close, loss, on_interpreter
+from jax import lax
+
+import tilax as pl
+
+pytestmark = [on_interpreter, pytest.mark.usefixtures("backend")]
+
+X = np.float32([0.5, -1.5, 2, 3])
+
+
+def with_backward_rule(rule):
+    function = jax.custom_vjp(jnp.sin)
+    function.defvjp(lambda x: (jnp.sin(x), x), lambda x, g: (rule(x, g),))
+    return lambda x: function(x * x - 1) + x
+
+
+LINEAR_RULES = {
+    "nothing": lambda x, g: None,
+    "zeros": lambda x, g: jnp.zeros_like(x),
+    "masked": lambda x, g: jnp.where(x > 0, g / x, 0) + 0 * x,
+    "moved": lambda x, g: jnp.zeros(4).at[1:].add(jnp.pad(g[::2], (0, 1))) * jnp.exp(x),
+    "branched": lambda x, g: lax.cond(x[0] < 0, lambda: g, lambda: jnp.zeros(4)),
+    "looped": lambda x, g: lax.fori_loop(0, 3, lambda _, total: total * x + g, jnp.zeros(4)),
+}
+OTHER_RULES = {
+    "a penalty": lambda x, g: g + x / 2,
+    "no cotangent": lambda x, g: x,
+    "a constant": lambda x, g: jnp.ones(4),
+    "selected": lambda x, g: jnp.where(x > 0, g, 1.0),
+    "padded": lambda x, g: jnp.pad(g[1:], (0, 1), constant_values=2),
+    "joined": lambda x, g: jnp.concatenate([g[:2], x[:2]]),
+    "filled": lambda x, g: g.at[jnp.arange(4) + 1].get(mode="fill", fill_value=1),
+    "branched": lambda x, g: lax.cond(x[0] < 0, lambda: x, lambda: g),
+    "looped": lambda x, g: lax.fori_loop(0, 3, lambda _, total: total + g, x),
+    "scaled after": lambda x, g: (g + 1) * x,
+    "its sign": lambda x, g: jnp.where(g > 0, x, 0),
+    "quantised": lambda x, g: g.astype(jnp.float8_e4m3fn).astype(np.float32),
+}
+
+
+@pytest.mark.parametrize("name", LINEAR_RULES)
+def test_a_linear_backward_rule_is_honoured(name):
+    function = with_backward_rule(LINEAR_RULES[name])
+    assert_close(*(jax.jit(jax.grad(loss(f)))(X) for f in (as_kernel(function), function)))
+
+
+@pytest.mark.parametrize("name", OTHER_RULES)
+def test_any_other_backward_rule_is_refused(name):
+    with pytest.raises(pl.UnsupportedError, match=r"(?s)custom_vjp.*not linear.*test_hard_cases.py"):
+        jax.eval_shape(jax.grad(loss(as_kernel(with_backward_rule(OTHER_RULES[name])))), X)
