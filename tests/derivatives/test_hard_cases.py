@@ -8,10 +8,12 @@ from derivatives.test_derivatives import as_kernel, assert_close, loss, on_inter
 from jax import lax
 
 import tilax as pl
+from tilax import triton as plgpu
 
 pytestmark = [on_interpreter, pytest.mark.usefixtures("backend")]
 
 X = np.float32([0.5, -1.5, 2, 3])
+ROWS = np.random.default_rng(0).uniform(1, 2, (7, 4)).astype(np.float32)
 
 
 def with_backward_rule(rule):
@@ -54,3 +56,19 @@ def test_a_linear_backward_rule_is_honoured(name):
 def test_any_other_backward_rule_is_refused(name):
     with pytest.raises(pl.UnsupportedError, match=r"(?s)custom_vjp.*not linear.*test_hard_cases.py"):
         jax.eval_shape(jax.grad(loss(as_kernel(with_backward_rule(OTHER_RULES[name])))), X)
+
+
+@pytest.mark.parametrize(
+    "term", [lambda x, w: jnp.log(x) * w, lambda x, w: w / x, lambda x, w: (1 / x) @ jnp.outer(w, w)]
+)
+@pytest.mark.parametrize("padded_by", ["the block", "a mask"])
+def test_padding_that_is_masked_out_of_a_sum_passes_no_gradient(term, padded_by):
+    def kernel(x_ref, w_ref, out_ref):
+        step = pl.program_id(0)
+        is_real = (4 * step + jnp.arange(4) < 7)[:, None]
+        x = x_ref[...] if padded_by == "the block" else plgpu.load(x_ref.at[pl.ds(4 * step, 4)], mask=is_real, other=0)
+        out_ref[...] = jnp.where(step == 0, 0, out_ref[...]) + jnp.where(is_real, term(x, w_ref[...]), 0).sum(0)
+
+    spec = pl.BlockSpec((4, 4), lambda i: (i, 0)) if padded_by == "the block" else pl.no_block_spec
+    call = pl.pallas_call(kernel, X, grid=2, in_specs=[spec, pl.no_block_spec])
+    assert_close(*(jax.jit(jax.grad(loss(f), (0, 1)))(ROWS, X) for f in (call, lambda x, w: term(x, w).sum(0))))

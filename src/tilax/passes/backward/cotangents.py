@@ -14,7 +14,7 @@ class Cotangents(Builder):
     def __init__(self, linear: Collection[Value | Buffer], *, has_padding: bool) -> None:
         super().__init__()
         self.linear = linear
-        # Lanes that are never stored may hold infinities. Their cotangents are zero, and must stay so when multiplied.
+        # Padding that is masked out or never stored may hold infinities. Its cotangents are zero, and must stay so.
         self.has_padding = has_padding
         self.primals: dict[Value, Value] = {}  # The latest recomputation of each value that is not linear.
         self.shadows: dict[Buffer, Buffer] = {}

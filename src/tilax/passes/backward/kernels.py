@@ -103,9 +103,7 @@ class _Transposed:
         seeds = {forward.outputs[n]: replace(forward.outputs[n]) for n in seeded}
         dependent = dependent_items(body, [forward.inputs[n] for n in linear])
         _refuse_nonlinear(body, dependent)
-        groups = accesses(body.ops)
-        has_padding = any(not op.window.is_total for output in seeds for op in groups.get(output, ()))
-        r = Reverser(body, dependent, has_padding=has_padding)
+        r = Reverser(body, dependent, has_padding=_has_padding(body, dependent))
         r.loc, memory = forward.loc, {}
         self.primals = [
             replace(x) if x in forward.outputs else x for n, x in enumerate(forward.inputs) if n not in linear
@@ -145,6 +143,14 @@ class _Transposed:
         return remove_dead_code(
             Kernel(f"{self.forward.name}_transposed", (*self.primals, *self.seeds), outputs, body, self.forward.loc)
         )
+
+
+def _has_padding(body: Block, dependent: set[Value | Buffer]) -> bool:
+    """Whether some lanes are computed from padding, or are left out of a write. A linear load pads with true zeros."""
+    return any(
+        isinstance(op, ops.Access) and not op.window.is_total and isinstance(op, ops.Load) != (op.buffer in dependent)
+        for op in traverse.walk(body)
+    )
 
 
 def _refuse_nonlinear(body: Block, dependent: set[Value | Buffer]) -> None:
