@@ -72,3 +72,12 @@ def test_padding_that_is_masked_out_of_a_sum_passes_no_gradient(term, padded_by)
     spec = pl.BlockSpec((4, 4), lambda i: (i, 0)) if padded_by == "the block" else pl.no_block_spec
     call = pl.pallas_call(kernel, X, grid=2, in_specs=[spec, pl.no_block_spec])
     assert_close(*(jax.jit(jax.grad(loss(f), (0, 1)))(ROWS, X) for f in (call, lambda x, w: term(x, w).sum(0))))
+
+
+@pytest.mark.parametrize(("kind", "places"), [("max", [1, 9, 1, 2]), ("min", [-9, 3, 3, 0]), ("max", [9])])
+def test_scatter_of_an_extreme_with_ties_and_dropped_updates(kind, places):
+    def scatter(x, updates, places):
+        return getattr(x.at[places], kind)(updates)
+
+    args = X, np.float32([1, 1, 1, 2])[: len(places)], np.int32(places)
+    assert_close(*(jax.jit(jax.grad(loss(f), (0, 1)))(*args) for f in (as_kernel(scatter), scatter)))

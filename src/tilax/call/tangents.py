@@ -185,6 +185,8 @@ class _Pusher:
             return self._access(eqn, xs, ts)
         if any(map(_jax.is_ref, xs)):
             self._refuse(f"`{name}` on a Ref")
+        if name in ("scatter-max", "scatter-min"):
+            return _scatter_extreme(eqn, xs, ts)
         return self._custom_vjp(eqn, xs, ts) if name == "custom_vjp_call" else self._arithmetic(eqn, xs, ts)
 
     def _refuse(self, what: str) -> NoReturn:
@@ -334,6 +336,23 @@ class _Carry:
     def unpack(self, state: Any) -> tuple[list[Any], list[Tangent]]:
         pairs = [self.refs.get(n, pair) for n, pair in enumerate(zip(*state, strict=True))]
         return [x for x, _ in pairs], [t for _, t in pairs]
+
+
+def _scatter_extreme(eqn: _jax.Eqn, xs: list[Any], ts: list[Tangent]) -> tuple[Any, Any]:
+    """The mean tangent of whatever equals the result. JAX's rule divides by zero for an update that is dropped."""
+    x, indices, updates = xs
+    slope, update_slope = (_zeros(xs[n]) if ts[n] is None else ts[n] for n in (0, 2))
+    (result,) = _jax.bind_equation(eqn, xs)
+
+    def add(total: Any, terms: Any) -> Any:
+        return lax.scatter_add(total, indices, terms, eqn.params["dimension_numbers"], mode=eqn.params["mode"])
+
+    (reached,) = jax.vjp(functools.partial(add, x), updates)[1](result)  # The gather that undoes the scatter.
+    is_kept, wins = (x == result) | jnp.isnan(result), updates == reached
+    wide = x.dtype if x.dtype.itemsize > 2 else jnp.float32
+    count = add(is_kept.astype(wide), wins.astype(wide))
+    total = add(jnp.where(is_kept, slope, 0).astype(wide), jnp.where(wins, update_slope, 0).astype(wide))
+    return [result], [(total / count).astype(x.dtype)]
 
 
 def _switch(index: Any, branches: Sequence[Any]) -> tuple[Any, Any]:
