@@ -8,7 +8,11 @@ from derivatives.test_derivatives import as_kernel, assert_close, loss, on_inter
 from jax import lax
 
 import tilax as pl
+from tilax import tpu as pltpu
 from tilax import triton as plgpu
+from tilax.backends.interpreter import interpret
+from tilax.call import trace_kernels
+from tilax.passes.backward import backward_kernels
 
 pytestmark = [on_interpreter, pytest.mark.usefixtures("backend")]
 
@@ -81,3 +85,60 @@ def test_scatter_of_an_extreme_with_ties_and_dropped_updates(kind, places):
 
     args = X, np.float32([1, 1, 1, 2])[: len(places)], np.int32(places)
     assert_close(*(jax.jit(jax.grad(loss(f), (0, 1)))(*args) for f in (as_kernel(scatter), scatter)))
+
+
+def test_an_exchange_that_overwrites_a_tangent_is_refused_backwards():
+    def kernel(x_ref, out_ref):
+        out_ref[...] = x_ref[...]
+        plgpu.atomic_xchg(out_ref, (0,), 1.0)
+
+    assert_close(jax.jvp(pl.pallas_call(kernel, X), (X,), (X,))[1], X * [0, 1, 1, 1])
+    with pytest.raises(pl.UnsupportedError, match="no derivative"):
+        jax.grad(loss(pl.pallas_call(kernel, X)))(X)
+
+
+def test_a_pipeline_within_a_bounded_block():
+    def inner(x_ref, out_ref):
+        out_ref[...] = x_ref[...] ** 2
+
+    def step(x_ref, out_ref):
+        row = pl.BlockSpec((None, 4), lambda i: (i, 0))
+        pltpu.emit_pipeline(inner, grid=(4,), in_specs=row, out_specs=row)(x_ref, out_ref)
+        out_ref[...] *= x_ref[...]
+
+    def kernel(x_ref, out_ref):
+        spec = pl.BlockSpec((pl.BoundedSlice(4), 4), lambda i: (pl.ds(4 * i, 4 - i), 0))
+        pltpu.emit_pipeline(step, grid=(2,), in_specs=spec, out_specs=spec)(x_ref, out_ref)
+
+    assert_close(*(jax.jit(jax.value_and_grad(loss(f)))(ROWS) for f in (pl.pallas_call(kernel, ROWS), lambda x: x**3)))
+
+
+def test_the_checker_passes_the_tangent_of_a_copy():
+    def kernel(x_ref, out_ref, sem):
+        pltpu.async_copy(x_ref, out_ref, sem).wait()
+        out_ref[...] *= 2
+
+    with pl.checked():
+        call = pl.pallas_call(kernel, X, scratch_shapes=[pltpu.SemaphoreType.DMA])
+        assert_close(jax.jvp(call, (X,), (X,))[1], 2 * X)
+
+
+INTEGER_MAPS = {
+    "sums": lambda x: 4 * x - jnp.cumsum(x[::-1], dtype=x.dtype),
+    "gathers": lambda x: x[jnp.arange(6) // 2] + x[1] * 3,
+    "dots": lambda x: (x.reshape(2, 3) @ jnp.arange(9, dtype=x.dtype).reshape(3, 3)).reshape(6),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint8])
+@pytest.mark.parametrize("name", INTEGER_MAPS)
+def test_the_transpose_of_an_integer_kernel(name, dtype):
+    seed, function = np.arange(90, 96, dtype=dtype), INTEGER_MAPS[name]
+    matrix = np.stack([function(jnp.array(row)) for row in np.eye(6, dtype=dtype)])
+    (backward,) = backward_kernels(*trace_kernels(as_kernel(function), seed), [0], [0], 1)
+    np.testing.assert_array_equal(interpret(backward.kernel, [seed])[0].astype(dtype), matrix @ seed)
+
+
+def test_integer_division_has_no_transpose():
+    with pytest.raises(pl.UnsupportedError, match="not linear"):
+        backward_kernels(*trace_kernels(as_kernel(lambda x: lax.div(x, 3)), np.int32([1, 2])), [0], [0], 1)

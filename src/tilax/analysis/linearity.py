@@ -39,19 +39,25 @@ def _flows(op: Op) -> Iterator[tuple[Value | Buffer, Value | Buffer]]:
 def is_linear(op: Op, dependent: Collection[Value | Buffer]) -> bool:
     """Whether `op` is linear in those of its operands that are `dependent`. A term that is not counts as zero."""
     varied = [value in dependent for value in traverse.operands(op)]
+    if isinstance(op, ops.Atomic) and op.buffer in dependent and op.kind != "add":
+        return False
     if not any(varied):
         return True
     if isinstance(op, ops.Access | ops.Reindex) and any(value in dependent for value in window_values(op.window)):
         return False
     match op:
         case ops.Elementwise(function="convert"):
-            return dtypes.is_float(op.result.dtype)
+            return dtypes.is_float(op.result.dtype) or all(
+                dtypes.is_integer(x.dtype) for x in (op.result, *op.operands)
+            )
         case ops.Elementwise(function="mul") | ops.Dot():
             return not all(varied[:2])
         case ops.Elementwise(function="div"):
-            return not varied[1]
+            return not varied[1] and dtypes.is_float(op.result.dtype)
         case ops.Elementwise():
             return op.function in ("add", "sub", "neg") or (op.function == "select" and not varied[0])
+        case ops.Index():
+            return True
         case ops.Reduce() | ops.Cumulative():
             return op.combiner == "add"
         case ops.Atomic():

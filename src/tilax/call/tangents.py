@@ -250,7 +250,9 @@ class _Pusher:
         operands = [
             t if t is not None else _zeros(x) if _is_float(jax.typeof(x)) else x for x, t in zip(xs, ts, strict=True)
         ]
-        return results, _jax.bind_equation(eqn, operands)
+        # The signals of a copy are sent once, so the checker must take that of the tangents as finished.
+        unsignalled = {"signals": ()} if "signals" in eqn.params else {}
+        return results, _jax.bind_equation(eqn, operands, **unsignalled)
 
     def _refuse_bitcasts(self, eqn: _jax.Eqn, xs: list[Any]) -> None:
         def is_bitcast(node: Any) -> bool:
@@ -268,9 +270,19 @@ class _Pusher:
         primals, slopes = [*closure, *refs], [*ts[end - len(closure) : end], *ts[: len(refs)]]
         if any(map(_is_live, ts)):
             self._refuse_bitcasts(eqn, xs)
+        # A mirror is a Ref among the transforms of a view. It has a tangent if and only if the Ref under it does.
+        rest = iter(ts[len(refs) :])
+        of_transforms = [[next(rest) for _ in jax.tree.leaves(steps)] for steps in transforms]
+        for group in ([t, *more] for t, more in zip(ts, of_transforms, strict=False)):
+            self.active.update(t.key for t in group if isinstance(t, _Idle) and any(map(_is_live, group)))
+        _, pushed, _ = eqn.params["tree"].unflatten([t if _is_live(t) else x for x, t in zip(xs, ts, strict=True)])
         widened, order = self.widen(program, [_is_live(t) or t for t in slopes])
         chosen = [(n - len(closure), (slopes if is_tangent else primals)[n]) for n, is_tangent in order]
-        views = [_jax.TransformedRef(x, tuple(transforms[n])) for n, x in chosen if n >= 0]
+        views = [
+            _jax.TransformedRef(x, tuple((pushed if is_tangent else transforms)[n]))
+            for (n, x), (_, is_tangent) in zip(chosen, order, strict=True)
+            if n >= 0
+        ]
         values = *bounds, [x for n, x in chosen if n < 0], [of_maps[n] for n, _ in chosen if n >= 0]
         bind_views(eqn.primitive, views, values, program=widened)
         return [], []

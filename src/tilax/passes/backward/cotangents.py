@@ -52,6 +52,10 @@ class Cotangents(Builder):
                     self.give(op.source, self._scattered(op.source, op.window, cotangent))
                 elif isinstance(op, ops.Load) and op.buffer in self.linear:
                     self.add_to(self.shadows[op.buffer], op.window, cotangent)
+            case ops.Index():
+                for atom, factor in op.expression.terms:
+                    if isinstance(atom, Value) and atom in self.linear:
+                        self.give(atom, self.index(Affine.of(cotangent) * factor, cotangent.shape, cotangent.dtype))
             case ops.Reshape():
                 self.give(op.source, self.reshape(cotangent, op.source.shape))
             case ops.Concatenate():
