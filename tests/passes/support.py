@@ -3,6 +3,7 @@
 import numpy as np
 
 from tilax.backends.interpreter import interpret
+from tilax.call import trace_kernels
 from tilax.ir import Buffer, Builder, Kernel, Order, Window, lanes, ops, traverse
 from tilax.ir.dtypes import INT32
 from tilax.passes import optimize
@@ -78,3 +79,14 @@ def checked(kernel, target=CPU, inputs=None, **options):
     assert_final_form(optimized)
     assert_same_results(kernel, optimized, inputs)
     return optimized
+
+
+def checked_call(call, *args, target=CPU):
+    """As `checked`, for the one kernel that `call(*args)` runs. Also returns its first output."""
+    (kernel,) = trace_kernels(call, *args)
+    optimized = checked(kernel, target, list(args))
+    return optimized, interpret(optimized, args, reverse_parallel=True)[0]
+
+
+def parallel_axes(kernel):
+    return sorted({loop.grid_axis for loop in find(kernel, ops.For) if loop.order is Order.PARALLEL} - {None})

@@ -1,91 +1,215 @@
-"""Whether a block writes scratch before it reads it."""
+"""Definite assignment: whether a block writes each element of scratch before it reads it."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tilax.analysis.effects import accesses, defined_in, fills, is_box, span
 from tilax.analysis.facts import Facts
-from tilax.ir import Affine, Block, Buffer, Op, Window, ops, traverse
+from tilax.analysis.inequalities import tightened
+from tilax.ir import Affine, Block, Buffer, Op, Value, Window, ops, traverse
 
 _Box: TypeAlias = tuple[tuple[Affine, Affine], ...]  # The first and last position along each axis.
+_Premise: TypeAlias = Affine | tuple[Value, bool]  # A guard, or a condition and its value.
 _BOXES_KEPT = 16
-
-
-@dataclass(slots=True)
-class _Written:
-    """Elements that have certainly been written."""
-
-    boxes: list[_Box] = field(default_factory=list)
-    windows: set[Window] = field(default_factory=set)
-
-    def add(self, box: _Box) -> None:
-        for old in self.boxes:
-            differing = [axis for axis, ends in enumerate(box) if ends != old[axis]]
-            if len(differing) == 1:
-                axis = differing[0]
-                for first, second in ((old[axis], box[axis]), (box[axis], old[axis])):
-                    if first[1] + 1 == second[0]:
-                        self.boxes.remove(old)
-                        return self.add((*box[:axis], (first[0], second[1]), *box[axis + 1 :]))
-        self.boxes = [*self.boxes[1 - _BOXES_KEPT :], box]
-        return None
+_VISITS = 4096  # Blocks that one proof may walk. A loop is walked up to three times, so deep nests need a bound.
 
 
 def may_read_unwritten(block: Block, buffer: Buffer, facts: Facts) -> bool:
     """Whether `block` may read an element of `buffer` that it has not written. `facts` has learnt the block."""
-    whole = tuple((Affine(), Affine.of(size - 1)) for size in buffer.shape)
-
-    def box_of(window: Window) -> _Box:
-        return tuple(span(x, window.shape, facts) for x in window.index)
-
-    def contains(outer: _Box, inner: _Box) -> bool:
-        return all(facts.proves(c - a) and facts.proves(b - d) for (a, b), (c, d) in zip(outer, inner, strict=True))
-
-    def reads_early(block: Block, written: _Written) -> bool:
-        for op in block.ops:
-            if whole in written.boxes:
-                return False
-            if isinstance(op, ops.Store) and op.buffer is buffer:
-                written.windows.add(op.window)
-                if is_box(op.window):
-                    written.add(box_of(op.window))
-            elif isinstance(op, ops.Load | ops.Atomic) and op.buffer is buffer and op.window not in written.windows:
-                box = box_of(op.window)
-                if not any(contains(old, box) for old in written.boxes):
-                    return True
-            after = [_Written(list(written.boxes), set(written.windows)) for _ in traverse.blocks(op)]
-            if any(map(reads_early, traverse.blocks(op), after)):
-                return True
-            if isinstance(op, ops.If):
-                written.boxes = [box for box in after[0].boxes if box in after[1].boxes]
-            elif isinstance(op, ops.For):
-                for box in [box for box in after[0].boxes if box not in written.boxes]:
-                    if (swept := _swept(box, op, facts)) is not None:
-                        written.add(swept)
-        return False
-
-    return reads_early(block, _Written())
+    try:
+        _Walk(block, buffer, facts).block(block, [], set())
+    except _EarlyReadError:
+        return True
+    return False
 
 
-def _swept(box: _Box, loop: ops.For, facts: Facts) -> _Box | None:
-    """The box that all iterations of a loop fill, if each fills `box`."""
-    counter, inner = loop.counter, defined_in(loop) - {loop.counter}
-    if not facts.proves(loop.upper - loop.lower - 1) or any(v in inner for ends in box for x in ends for v in x.values):
+class _EarlyReadError(Exception):
+    """A read is not known to follow a write."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Region:
+    """A box that has certainly been written, if all the premises hold."""
+
+    box: _Box
+    premises: frozenset[_Premise] = frozenset()
+
+    @property
+    def values(self) -> Iterator[Value]:
+        yield from (value for ends in self.box for end in ends for value in end.values)
+        for premise in self.premises:
+            yield from premise.values if isinstance(premise, Affine) else premise[:1]
+
+    def given(self, premises: Iterable[_Premise]) -> _Region:
+        return replace(self, premises=self.premises.union(premises))
+
+    def joined(self, other: _Region) -> _Region | None:
+        """One region that says as much as two: boxes side by side, or one box under opposite premises."""
+        if self.box == other.box:
+            mine, theirs = self.premises - other.premises, other.premises - self.premises
+            if not mine or not theirs or (len(mine) == 1 and theirs == set(map(_opposite, mine))):
+                return _Region(self.box, self.premises & other.premises)
+            return None
+        differing = [axis for axis, ends in enumerate(self.box) if ends != other.box[axis]]
+        if len(differing) != 1 or self.premises != other.premises:
+            return None
+        [axis] = differing
+        for first, second in ((self.box[axis], other.box[axis]), (other.box[axis], self.box[axis])):
+            if first[1] + 1 == second[0]:
+                return replace(self, box=(*self.box[:axis], (first[0], second[1]), *self.box[axis + 1 :]))
         return None
+
+
+def _opposite(premise: _Premise) -> _Premise:
+    return -premise - 1 if isinstance(premise, Affine) else (premise[0], not premise[1])
+
+
+def _with(written: list[_Region], regions: Iterable[_Region]) -> list[_Region]:
+    for region in regions:
+        for old in written:
+            if (union := old.joined(region)) is not None:
+                written = _with([x for x in written if x is not old], [union])
+                break
+        else:
+            written = [*written[1 - _BOXES_KEPT :], region]
+    return written
+
+
+class _Walk:
+    """Each method takes what is written before some ops and returns what is after them, or raises `_EarlyReadError`."""
+
+    def __init__(self, root: Block, buffer: Buffer, facts: Facts) -> None:
+        self._buffer, self._facts = buffer, facts
+        self._whole = _Region(tuple((Affine(), Affine.of(size - 1)) for size in buffer.shape))
+        self._users: dict[Block, list[Op]] = {}
+        self._find_users(root)
+        self._visits = 0
+
+    def _find_users(self, block: Block) -> bool:
+        users = self._users[block] = []
+        for op in block.ops:
+            nested = [self._find_users(inner) for inner in traverse.blocks(op)]
+            if any(nested) or (isinstance(op, ops.Access) and op.buffer is self._buffer):
+                users.append(op)
+        return bool(users)
+
+    def block(self, block: Block, written: list[_Region], windows: set[Window]) -> list[_Region]:
+        """`windows` have been stored to, whatever their shape and mask."""
+        self._visits += 1
+        if self._visits > _VISITS + len(self._users):
+            raise _EarlyReadError
+        windows = set(windows)
+        for op in self._users[block]:
+            if self._whole in written:
+                break
+            if isinstance(op, ops.Store):
+                windows.add(op.window)
+                if is_box(op.window):
+                    written = _with(written, [_Region(self._box(op.window))])
+            elif isinstance(op, ops.Load | ops.Atomic):
+                if op.window not in windows and not any(self._covers(x, op.window) for x in written):
+                    raise _EarlyReadError
+            elif isinstance(op, ops.If):
+                written = self._branch(op, written, windows)
+            elif isinstance(op, ops.For):
+                written = self._loop(op, written, windows)
+            elif isinstance(op, ops.While):
+                self.block(op.body, written, windows)
+        return written
+
+    def _box(self, window: Window) -> _Box:
+        return tuple(span(x, window.shape, self._facts) for x in window.index)
+
+    def _covers(self, region: _Region, window: Window) -> bool:
+        """Active lanes are in range, so a region that reaches an edge of the buffer needs no proof there."""
+        proves = self._facts.proves
+        return not region.premises and all(
+            (first == least or proves(low - first)) and (last == most or proves(last - high))
+            for (first, last), (least, most), (low, high) in zip(
+                region.box, self._whole.box, self._box(window), strict=True
+            )
+        )
+
+    def _open(self, premises: Iterable[_Premise]) -> frozenset[_Premise]:
+        """Those of `premises` that are not known to hold here."""
+        facts = self._facts
+        return frozenset(
+            x for x in premises if not (facts.proves(x) if isinstance(x, Affine) else facts.decide(x[0]) is x[1])
+        )
+
+    def _here(self, written: list[_Region]) -> list[_Region]:
+        if not any(region.premises for region in written):
+            return written
+        return _with([], (replace(region, premises=self._open(region.premises)) for region in written))
+
+    def _branch(self, op: ops.If, written: list[_Region], windows: set[Window]) -> list[_Region]:
+        if (known := self._facts.decide(op.condition)) is not None:
+            return self.block(op.then if known else op.otherwise, written, windows)
+        gains = []
+        for truth, block in ((True, op.then), (False, op.otherwise)):
+            with self._facts.scope():
+                self._facts.suppose(op.condition, truth)
+                before = self._here(written)
+                gains.append([x for x in self.block(block, before, windows) if x not in before])
+        both = [region for region in gains[0] if region in gains[1]]
+        for truth, gained in zip((True, False), gains, strict=True):
+            guards, others = self._facts.conjuncts(op.condition, truth)
+            premises = self._open([*map(tightened, guards), *others]) if gained else ()
+            written = _with(written, (x.given(premises) for x in gained if x not in both))
+        return _with(written, both)
+
+    def _loop(self, loop: ops.For, written: list[_Region], windows: set[Window]) -> list[_Region]:
+        """The first trip is walked apart from the rest, since it is often the one that initialises."""
+        facts, counter = self._facts, Affine.of(loop.counter)
+        runs = tightened(loop.upper - loop.lower - 1)
+        premises, inner = self._open([runs]), defined_in(loop) - {loop.counter}
+
+        def trip(before: list[_Region], *guards: Affine) -> list[_Region]:
+            with facts.scope():
+                for guard in guards:
+                    facts.assume(guard)
+                before = self._here(before)
+                gained = [x for x in self.block(loop.body, before, windows) if x not in before]
+            return [x for x in gained if inner.isdisjoint(x.values)]
+
+        first = [_at(x, loop.counter, loop.lower) for x in trip(written, runs, loop.lower - counter)]
+        later = _with(written, first)
+        swept: list[_Region] = []
+        try:
+            swept = [x for gained in trip(later, runs) if (x := _swept(gained, loop)) is not None]
+        except _EarlyReadError:
+            trip(later, runs, counter - loop.lower - 1)
+        return _with(written, (x.given(premises) for x in (*first, *swept)))
+
+
+def _at(region: _Region, counter: Value, position: Affine) -> _Region:
+    def moved(expression: Affine) -> Affine:
+        return expression.substitute(lambda atom: position if atom is counter else atom)
+
+    premises = (moved(x) if isinstance(x, Affine) else x for x in region.premises)
+    return _Region(tuple((moved(first), moved(last)) for first, last in region.box), frozenset(premises))
+
+
+def _swept(region: _Region, loop: ops.For) -> _Region | None:
+    """What all the trips of a loop fill, if there are any and each fills `region`."""
+    counter, box = loop.counter, region.box
     moving = [axis for axis, ends in enumerate(box) if any(x.coefficient(counter) for x in ends)]
-    if len(moving) != 1:
-        return None if moving else box
-    axis = moving[0]
+    if len(moving) > 1 or any(isinstance(x, Affine) and x.coefficient(counter) for x in region.premises):
+        return None
+    if not moving:
+        return region
+    [axis] = moving
     first, last = box[axis]
     step, length = first.coefficient(counter), last - first + 1
     if not length.is_constant or abs(step) > length.constant:
         return None
     early, late = (loop.lower, loop.upper - 1)[:: 1 if step > 0 else -1]
     ends = first + (early - counter) * step, last + (late - counter) * step
-    return (*box[:axis], ends, *box[axis + 1 :])
+    return replace(region, box=(*box[:axis], ends, *box[axis + 1 :]))
 
 
 def leaves_zeros(block: Block, buffer: Buffer, facts: Facts) -> bool:
@@ -98,42 +222,3 @@ def leaves_zeros(block: Block, buffer: Buffer, facts: Facts) -> bool:
         not isinstance(op, ops.Access) and all(leaves_zeros(inner, buffer, facts) for inner in traverse.blocks(op))
         for op in users
     )
-
-
-def read_from_earlier_iteration(loop: ops.For, buffer: Buffer, facts: Facts) -> Op | None:
-    """An access that shows `buffer` to carry state from one iteration of `loop` to the next, if there is one.
-
-    That is a write which only the first iteration makes, or a read which its own iteration cannot have written.
-    """
-    stored: list[list[tuple[int, int]]] = []
-
-    def is_unwritten(window: Window) -> bool:
-        if not stored or not window.is_total or any(x.values for x in window.index):
-            return not stored
-        corners = zip(*(facts.range(x, window.shape) for x in window.index), strict=True)
-        return any(
-            not any(all(low <= at <= high for at, (low, high) in zip(corner, box, strict=True)) for box in stored)
-            for corner in corners
-        )
-
-    def search(block: Block, conditional: bool) -> Op | None:
-        for op in block.ops:
-            if isinstance(op, ops.Access) and op.buffer is buffer:
-                if not isinstance(op, ops.Store) and not conditional and is_unwritten(op.window):
-                    return op
-                if not isinstance(op, ops.Load):
-                    stored.append([facts.range(x, op.window.shape) for x in op.window.index])
-            known = facts.decide(op.condition) if isinstance(op, ops.If) else None
-            for inner in traverse.blocks(op):
-                if isinstance(op, ops.If) and known is (inner is not op.then):
-                    writes = (x for x in accesses(inner.ops).get(buffer, ()) if not isinstance(x, ops.Load))
-                    found: Op | None = next(writes, None)
-                else:
-                    found = search(inner, conditional or (isinstance(op, ops.If) and known is None))
-                if found is not None:
-                    return found
-        return None
-
-    with facts.scope():
-        facts.assume(Affine.of(loop.counter) - loop.lower - 1)
-        return search(loop.body, False)

@@ -43,6 +43,10 @@ class Points:
             lower, upper = self.expression(op.lower), self.expression(op.upper)
             if lower is not None and upper is not None:
                 return self._iterations(op, np.broadcast_to(lower, self.count), np.broadcast_to(upper, self.count))
+        return self.somewhere()
+
+    def somewhere(self) -> Points:
+        """The points of a block within this one, of which nothing is known."""
         inner = Points(self._definitions, self, np.arange(self.count))
         inner.certain = False
         return inner

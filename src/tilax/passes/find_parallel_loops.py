@@ -20,7 +20,8 @@ _ENOUGH_PROGRAMS = 256  # With this many, a loop in the kernel's body stays ther
 def find_parallel_loops(kernel: Kernel, *, trust_declarations: bool = False) -> Kernel:
     """Mark loops whose iterations are proven not to meet, and move them outside sequential ones where that is proven.
 
-    With `trust_declarations`, a declared loop is parallel unless a conflict is proven, and none stays declared.
+    With `trust_declarations`, a declared loop is parallel unless a conflict is proven or its steps may meet in
+    scratch, and none stays declared.
     A parallel loop within another is the only op of its body, and has bounds that do not depend on it.
     """
     facts = Facts()
@@ -30,18 +31,40 @@ def find_parallel_loops(kernel: Kernel, *, trust_declarations: bool = False) -> 
     return replace(kernel, body=_Finder(facts, scratch, trust_declarations).visit(kernel.body, outermost))
 
 
-def warn_of_conflict(loop: ops.For, buffer: Buffer, access: Op) -> None:
+def _warn_of_conflict(loop: ops.For, access: ops.Access) -> None:
+    steps, name = loop.upper - loop.lower, access.buffer.name
+    if steps.is_constant and steps.constant > 1:  # Otherwise there may be no second step to conflict with.
+        _warn(
+            loop,
+            access,
+            f"conflict on {name}",
+            f"one step writes a part of {name} that another reads or writes.",
+            "give each step memory of its own",
+        )
+
+
+def _warn_of_shared_scratch(loop: ops.For, buffers: set[Buffer]) -> None:
+    found = [op for op in traverse.walk(loop) if isinstance(op, ops.Access) and op.buffer in buffers]
+    access = next((op for op in found if not isinstance(op, ops.Store)), found[0])
+    name = access.buffer.name
+    _warn(
+        loop,
+        access,
+        f"may conflict on {name}",
+        f"{name} lasts from step to step, and a step may use what an earlier one left in it.",
+        "have each step write all that it reads, and await all that it starts",
+    )
+
+
+def _warn(loop: ops.For, access: Op, what: str, cause: str, fix: str) -> None:
     if effects([loop]).synchronises:  # The steps may be taking turns, under a lock.
-        return
-    steps = loop.upper - loop.lower
-    if not steps.is_constant or steps.constant < 2:  # There may be no second step to conflict with.
         return
     axis = "a loop" if loop.grid_axis is None else f"grid axis {loop.grid_axis}"
     errors.warn(
-        f"{axis} is declared parallel, but its steps conflict on {buffer.name}, so they run in order.",
+        f"{axis} is declared parallel, but its steps {what}, so they run in order.",
         access.loc,
-        cause=f"one step writes a part of {buffer.name} that another reads or writes.",
-        fix='declare the axis "arbitrary", or give each step memory of its own.',
+        cause=cause,
+        fix=f'declare the axis "arbitrary", or {fix}.',
     )
 
 
@@ -135,9 +158,11 @@ class _Finder:
                 return Order.SEQUENTIAL
         found = dependence(loop, self._facts, place.points)
         if declared and self._trust_declarations:
-            if found.conflict is not None:
-                warn_of_conflict(loop, found.conflict.buffer, found.conflict)
             # A declaration does not vouch for scratch that outlives the loop.
-            return Order.SEQUENTIAL if found.conflict or found.doubts & self._scratch else Order.PARALLEL
+            if shared := found.doubts & self._scratch:
+                _warn_of_shared_scratch(loop, shared)
+            elif found.conflict is not None:
+                _warn_of_conflict(loop, found.conflict)
+            return Order.SEQUENTIAL if shared or found.conflict else Order.PARALLEL
         ordered = any(isinstance(op, ops.Print) or (isinstance(op, ops.Load) and op.volatile) for op in inner_ops)
         return undecided if found.doubts or ordered else Order.PARALLEL

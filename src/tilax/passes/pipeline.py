@@ -15,6 +15,7 @@ from tilax.passes.hoist import hoist_loads, hoist_scalars
 from tilax.passes.merge_checks import merge_checks
 from tilax.passes.narrow_tiles import narrow_tiles
 from tilax.passes.peel_loops import peel_loops
+from tilax.passes.precompute_state import precompute_state
 from tilax.passes.privatise import privatise
 from tilax.passes.privatise_outputs import privatise_outputs
 from tilax.passes.promote_memory import promote_memory
@@ -64,7 +65,7 @@ def optimize(kernel: Kernel, target: Target, *, without: Collection[str] = (), v
         run(hoist_scalars)
 
     def parallelise(*, trust_declarations: bool) -> None:
-        run(privatise, trust_declarations=trust_declarations)
+        run(privatise)
         run(find_parallel_loops, trust_declarations=trust_declarations)
 
     def remove_guards(*, trust_declarations: bool) -> None:
@@ -87,6 +88,8 @@ def optimize(kernel: Kernel, target: Target, *, without: Collection[str] = (), v
         tidy()
     remove_guards(trust_declarations=False)
     if run(privatise_outputs):
+        tidy()
+    if run(precompute_state):
         tidy()
     # Declarations come last, since a guard can make scratch seem to carry state from one step to the next.
     remove_guards(trust_declarations=True)

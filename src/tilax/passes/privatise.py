@@ -1,4 +1,4 @@
-"""Giving scratch to the iterations that use it."""
+"""Array privatisation: giving scratch to the iterations that use it."""
 
 from __future__ import annotations
 
@@ -6,32 +6,29 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilax.analysis.coverage import leaves_zeros, may_read_unwritten, read_from_earlier_iteration
-from tilax.analysis.dependence import is_partitioned
-from tilax.analysis.effects import accesses, defined_in
+from tilax.analysis.coverage import leaves_zeros, may_read_unwritten
+from tilax.analysis.effects import accesses
 from tilax.analysis.facts import Facts
+from tilax.analysis.simulation import writes_before_reading
 from tilax.ir import Block, Buffer, Kernel, Op, Order, ops, traverse
-from tilax.passes.find_parallel_loops import warn_of_conflict
 
 
-def privatise(kernel: Kernel, *, trust_declarations: bool = False) -> Kernel:
+def privatise(kernel: Kernel) -> Kernel:
     """Move each `Allocate` inward, and clear `zeroed` where the zeros are never read.
 
-    Scratch enters a loop if every iteration writes what it reads, or leaves the zeros that it found. With
-    `trust_declarations` it also enters a declared loop, unless it is shown to carry state there: that loop then
-    becomes sequential, with a warning.
+    Scratch enters a loop if every iteration writes what it reads, or leaves the zeros that it found. That takes a proof
+    in a declared loop too, since a TPU with one core keeps scratch from step to step.
     """
     if not any(isinstance(op, ops.Allocate) for op in traverse.walk(kernel.body)):
         return kernel
     facts = Facts()
     facts.learn_all(kernel.body)
-    return replace(kernel, body=_Privatiser(facts, trust_declarations).visit(kernel.body, ()))
+    return replace(kernel, body=_Privatiser(facts).visit(kernel.body, ()))
 
 
 class _Privatiser:
-    def __init__(self, facts: Facts, trust_declarations: bool) -> None:
+    def __init__(self, facts: Facts) -> None:
         self._facts = facts
-        self._trust_declarations = trust_declarations
 
     def visit(self, block: Block, arriving: Sequence[ops.Allocate]) -> Block:
         body = [*arriving, *block.ops]
@@ -62,25 +59,14 @@ class _Privatiser:
             return replace(op, then=self.visit(op.then, first), otherwise=self.visit(op.otherwise, second))
         if not isinstance(op, ops.For | ops.While):
             return op
-        entering = [x for x in candidates if self._starts_afresh(op.body, x)]
-        if isinstance(op, ops.For) and op.order is Order.DECLARED and self._trust_declarations and not op.inits:
-            trusted = self._trusted(op, [x for x in candidates if x not in entering])
-            op = replace(op, order=Order.SEQUENTIAL) if trusted is None else op
-            entering += trusted or ()
+        entering = [x for x in candidates if self._starts_afresh(op, x)]
         moved.update(entering)
         return replace(op, body=self.visit(op.body, entering))
 
-    def _starts_afresh(self, body: Block, allocation: ops.Allocate) -> bool:
-        if not may_read_unwritten(body, allocation.buffer, self._facts):
+    def _starts_afresh(self, loop: ops.For | ops.While, allocation: ops.Allocate) -> bool:
+        body, buffer, facts = loop.body, allocation.buffer, self._facts
+        if not may_read_unwritten(body, buffer, facts) or (allocation.zeroed and leaves_zeros(body, buffer, facts)):
             return True
-        return allocation.zeroed and leaves_zeros(body, allocation.buffer, self._facts)
-
-    def _trusted(self, loop: ops.For, candidates: Sequence[ops.Allocate]) -> list[ops.Allocate] | None:
-        """The scratch that a declared loop's iterations must not share, or None if they do share some."""
-        groups, inner = accesses([loop]), defined_in(loop)
-        shared = [x for x in candidates if not is_partitioned(loop, groups[x.buffer], inner, self._facts)]
-        for allocation in shared:
-            if (access := read_from_earlier_iteration(loop, allocation.buffer, self._facts)) is not None:
-                warn_of_conflict(loop, allocation.buffer, access)
-                return None
-        return shared
+        # This proof is dearer, and is worth it where the user has said that it should succeed.
+        is_declared = isinstance(loop, ops.For) and loop.order is Order.DECLARED
+        return is_declared and writes_before_reading(body, buffer, facts)

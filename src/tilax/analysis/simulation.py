@@ -1,0 +1,95 @@
+"""Definite assignment by listing the accesses in order, for indices such as `n % 2` that are not linear."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+from typing import TypeAlias
+
+import numpy as np
+
+from tilax.analysis.effects import accesses, is_gather
+from tilax.analysis.facts import Facts
+from tilax.analysis.inequalities import in_worst_lane
+from tilax.analysis.points import Points
+from tilax.ir import Affine, Block, Buffer, Op, ops, traverse
+from tilax.ir.numerics import Array
+
+_STEPS = 1 << 14  # Accesses and blocks.
+_ELEMENTS = 1 << 24  # In the buffer. Sixteen times as many may be touched.
+
+_Event: TypeAlias = tuple[ops.Access, Points, int]  # An access, the times that it runs, and which of them this is.
+
+
+def writes_before_reading(block: Block, buffer: Buffer, facts: Facts) -> bool:
+    """Whether `block` surely reads only elements of `buffer` that it has written.
+
+    What depends on memory, or on the block's parameters, is taken at its worst: such a read may touch anything in its
+    range, and such a write does not count.
+    """
+    if buffer.size > _ELEMENTS:
+        return False
+    written, touched = np.zeros(buffer.shape, bool), 0
+
+    @cache
+    def starts(expression: Affine, points: Points) -> Array | None:
+        found = points.expression(expression) if expression.is_scalar else None
+        return None if found is None else np.broadcast_to(found, points.count)
+
+    for steps, event in enumerate(_events(block, buffer, facts)):
+        if steps > _STEPS or touched > 16 * _ELEMENTS:
+            return False
+        if event is None:
+            continue
+        op, points, at = event
+        shape, walked = op.window.shape, [axis for x in op.window.index for axis in x.lanes]
+        is_exact = (
+            points.certain and op.window.is_total and not is_gather(op.window) and len(set(walked)) == len(walked)
+        )
+        place = []
+        for x in op.window.index:
+            first = starts(in_worst_lane(x, shape), points)
+            strides = [abs(n) for n in x.lanes.values()]
+            is_exact &= first is not None and (len(strides) < 2 or set(strides) == {1})
+            if first is None:
+                low, high = facts.range(x, shape)
+            else:
+                low = int(first[at])
+                high = low + sum(abs(n) * (shape[axis] - 1) for axis, n in x.lanes.items())
+            stride = strides[0] if first is not None and len(strides) == 1 and low >= 0 else 1
+            place.append(slice(max(low, 0), max(high + 1, 0), stride))
+        elements = written[(*place, ...)]
+        touched += elements.size
+        if not (isinstance(op, ops.Store) or elements.all()):
+            return False
+        if is_exact:
+            elements[...] = True
+    return True
+
+
+def _events(root: Block, buffer: Buffer, facts: Facts) -> Iterator[_Event | None]:
+    """The accesses to `buffer` in the order that they run, and None for each block that is entered."""
+
+    @cache
+    def users(block: Block) -> list[Op]:
+        return [op for op in block.ops if buffer in accesses([op])]
+
+    @cache
+    def entered(op: Op, block: Block, outer: Points) -> tuple[Points, Array]:
+        """The points of a block, and where those within each outer point begin."""
+        inner = outer.enter(op, block)
+        if not inner.complete:  # Too many to list, so one uncertain point stands for all.
+            inner = outer.somewhere()
+        return inner, np.searchsorted(inner.origins(outer), np.arange(outer.count + 1))
+
+    def run(block: Block, points: Points, at: int) -> Iterator[_Event | None]:
+        yield None
+        for op in users(block):
+            if isinstance(op, ops.Access):
+                yield op, points, at
+            for nested in filter(users, traverse.blocks(op)):
+                inner, begins = entered(op, nested, points)
+                for n in range(begins[at], begins[at + 1]):
+                    yield from run(nested, inner, n)
+
+    return run(root, Points(facts.definitions), 0)
