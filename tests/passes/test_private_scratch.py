@@ -171,6 +171,24 @@ def test_scratch_just_short_of_private_runs_in_order(body):
     assert parallel_axes(optimized) == []
 
 
+@pytest.mark.parametrize(
+    "is_first", [lambda i: i == 0, lambda i: i < 1, lambda i: ~(i > 0), lambda i: 2 * i - 1 < 0, lambda i: i % 7 == 0]
+)
+def test_prologue_of_a_prefetch_however_it_is_spelt(is_first):
+    def body(i, counts, x, slots, sems):
+        def copy(n):
+            return pltpu.make_async_copy(x.at[n, 0], slots.at[n % 2], sems.at[n % 2])
+
+        pl.when(is_first(i))(lambda: copy(0).start())
+        pl.when(i + 1 < STEPS)(lambda: copy(i + 1).start())
+        copy(i).wait()
+        return slots[i % 2]
+
+    with pytest.warns(TilaxWarning, match="declared parallel"):
+        _, out = checked_call(call_of(body, (2, WIDTH), DMA((2,))), COUNTS, X)
+    np.testing.assert_array_equal(out, X[:, 0])
+
+
 def some_rows(i, counts, x, rows, sems, waits=lambda n: n):
     """Copies `counts[i]` rows, and adds up all four. The rest are stale."""
 

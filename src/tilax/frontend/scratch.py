@@ -1,7 +1,8 @@
 """The scopes of semaphores and of global Refs.
 
 A count is read before it is written, so a semaphore that is allocated outside a loop would keep that loop in order.
-It moves inside each grid loop whose steps are declared independent, or surely leave every count as they found it.
+It moves inside each grid loop whose steps surely leave every count as they found it. `precompute_state` frees a
+declared loop from the others.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from dataclasses import dataclass, replace
 from tilax.errors import Location
 from tilax.frontend.converter import Converter
 from tilax.frontend.views import Memory, View
-from tilax.ir import Affine, Block, Buffer, Op, Order, Value, Window, ops, traverse
+from tilax.ir import Affine, Block, Buffer, Op, Value, Window, dtypes, ops, traverse
 from tilax.language.memory import holds_semaphores
 from tilax.language.program import Program
 
@@ -70,7 +71,7 @@ def assert_drained(cx: Converter, name: str, counts: Value, last_signal: Locatio
             None,
             f"The count of {name} is not 0 when its scope ends.",
             ("It is ", counts, ", so a copy or a signal such as this one is never awaited in full."),
-            "Wait for everything that the kernel starts. A parallel grid axis ends the scope at each step.",
+            "Wait for everything that the kernel starts.",
             "check",
             loc=last_signal,
         )
@@ -125,31 +126,52 @@ class _Scope:
     def _enters(self, op: Op) -> bool:
         if not isinstance(op, ops.For):
             return isinstance(op, ops.If) and not (self._uses(op.then) and self._uses(op.otherwise))
-        return self._is_balanced(op.body) or (op.order is Order.DECLARED and not self._is_primed(op))
+        return self._is_balanced(op.body)
 
     def _is_balanced(self, block: Block) -> bool:
         """Whether `block` surely leaves each count as it found it."""
+        return not any(self._changes(block).values())
+
+    def _changes(self, block: Block) -> Counter[Hashable]:
+        """What `block` adds to the counts, as multiples of terms. Equal terms add the same to the same count."""
         totals: Counter[Hashable] = Counter()
         for op in block.ops:
             if isinstance(op, ops.Store) and op.buffer is self.buffer:
                 sign, amount = _change(op, self.definitions)
-                totals[self._key(op.window), self._key(amount)] += sign
                 if not sign:
-                    return False
-            elif not all(map(self._is_balanced, traverse.blocks(op))):
-                return False
-        return not any(totals.values())
+                    totals[op] = 1
+                elif (number := self._number(amount)) is not None:
+                    totals[self._key(op.window), None] += sign * number
+                else:
+                    totals[self._key(op.window), self._key(amount)] += sign
+            for inner in traverse.blocks(op):
+                context, times = self._repeats(op, inner)
+                for term, n in self._changes(inner).items():
+                    totals[term if context is None else (context, term)] += n * times
+        return totals
 
-    def _is_primed(self, loop: ops.For) -> bool:
-        """Whether the first step alone starts something that it does not await, as a hand-written pipeline does."""
-        for op in traverse.walk(loop):
-            if isinstance(op, ops.If) and not self._is_balanced(op.then):
-                test = self.definitions.get(op.condition)
-                if isinstance(test, ops.Elementwise) and test.function == "eq":
-                    match list(map(self.definitions.get, test.operands)):
-                        case [ops.Index(expression=index), ops.Constant(value=0)] if index == Affine.of(loop.counter):
-                            return True
-        return False
+    def _repeats(self, op: Op, block: Block) -> tuple[Hashable, int]:
+        """How often `block` runs: what that depends on, if anything, and a factor.
+
+        A term that varies within a loop names one of the loop's own values, so nothing outside the loop cancels it.
+        """
+        if isinstance(op, ops.If):
+            return (self._key(op.condition), block is op.then), 1
+        if isinstance(op, ops.For):
+            trips = op.upper - op.lower
+            return (None, max(trips.constant, 0)) if trips.is_constant else (self._key(trips), 1)
+        return op, 1
+
+    def _number(self, amount: Value) -> int | None:
+        """The constant that an int32 amount is, or has wrapped from."""
+        match self.definitions.get(amount):
+            case ops.Constant(value=number):
+                return int(number)
+            case ops.Index(expression=expression) if expression.is_constant:
+                return expression.constant
+            case ops.Elementwise(function="convert", operands=(source,)) if source.dtype == dtypes.INDEX:
+                return self._number(source)
+        return None
 
     def _key(self, item: object) -> Hashable:
         """Equal for two items that are surely equal."""
