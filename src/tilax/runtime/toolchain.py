@@ -4,12 +4,13 @@ import ctypes
 import hashlib
 import importlib.util
 import os
+import platform
 import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import TypeAlias
@@ -23,7 +24,17 @@ from tilax.runtime.cache import cached
 Command: TypeAlias = tuple[str, ...]
 
 _SOURCES = Path(__file__).parent
-_COMMON_FLAGS = ("-shared", "-fPIC", "-Werror=implicit-function-declaration")
+# These follow the options in $CC, so -fno-fast-math undoes whichever parts of -ffast-math those turn on.
+_COMMON_FLAGS = ("-shared", "-fPIC", "-Werror=implicit-function-declaration", "-fno-fast-math")
+# For the options that it cannot undo, such as those that a wrapper adds last.
+_FLOAT_GUARD = """
+#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__) || defined(__RECIPROCAL_MATH__) \\
+    || defined(__NO_SIGNED_ZEROS__) || __FLT_EVAL_METHOD__ == 2 || __FLT_EVAL_METHOD__ < 0
+#error "Tilax needs IEEE 754 arithmetic. Remove options such as -ffast-math from CC, or from the script that it names."
+#endif
+_Static_assert(sizeof 1.0 == 8, "Tilax needs IEEE 754 arithmetic. Remove -fsingle-precision-constant from CC.");
+"""
+_FLOAT_ENVIRONMENT_BYTES = 256  # More than any system's fenv_t.
 # Left alone, Zig uses every feature of this CPU, and spends seconds building a support library that nothing here calls.
 _ZIG_ARGUMENTS = ("cc", "-mcpu=baseline", "-rtlib=none", "-g0")
 _PROBE = "#include <math.h>\n#include <stdio.h>\nint probe(void) { return 0; }\n"
@@ -68,7 +79,7 @@ def build_library(source: str, flags: Sequence[str] = ()) -> bytes:
     """Compile C, which may include this folder's headers, to a shared library. A cache hit starts no process."""
     compilers = find_compilers()
     headers = [path.read_bytes() for path in sorted(_SOURCES.glob("*.h"))]
-    key: list[str | bytes] = ["library", source, repr((*_COMMON_FLAGS, *flags)), describe(), *headers]
+    key: list[str | bytes] = ["library", source + _FLOAT_GUARD, repr((*_COMMON_FLAGS, *flags)), describe(), *headers]
     return cached(key, lambda: _build(compilers, source, flags))
 
 
@@ -83,6 +94,18 @@ def build_handler(c_file_name: str) -> ctypes.CDLL:
     )
 
 
+@contextmanager
+def _same_float_mode() -> Iterator[None]:
+    """A library that was linked with crtfastmath.o makes the thread that loads it flush subnormals, for good."""
+    libm = ctypes.CDLL("libm.so.6" if platform.libc_ver()[0] == "glibc" else None)
+    libm.fegetenv(saved := ctypes.create_string_buffer(_FLOAT_ENVIRONMENT_BYTES))
+    try:
+        yield
+    finally:
+        libm.fesetenv(saved)
+
+
+@_same_float_mode()
 def load_library(image: bytes) -> ctypes.CDLL:
     """Load a library from memory where the system allows that, and otherwise through a private file."""
     digest = hashlib.sha256(image).hexdigest()[:32]
@@ -136,7 +159,7 @@ def _build(compilers: Sequence[Command], source: str, flags: Sequence[str]) -> b
 def _compile(compiler: Command, source: str, flags: Sequence[str]) -> bytes:
     try:
         with tempfile.TemporaryDirectory(prefix="tilax-") as folder:
-            Path(folder, "tilax.c").write_text(source, encoding="utf-8", errors="replace")
+            Path(folder, "tilax.c").write_text(source + _FLOAT_GUARD, encoding="utf-8", errors="replace")
             _run([*compiler, *_COMMON_FLAGS, f"-I{_SOURCES}", "tilax.c", "-o", "tilax.so", *flags, "-lm"], folder)
             return Path(folder, "tilax.so").read_bytes()
     except OSError as error:
