@@ -11,7 +11,7 @@ import pytest
 
 import tilax as pl
 from tilax.call import use_backend
-from tilax.errors import SetupError, SpecError
+from tilax.errors import InternalError, SetupError, SpecError
 from tilax.tuning import autotune, search
 
 X = np.arange(256, dtype=np.float32).reshape(32, 8)
@@ -95,6 +95,18 @@ def test_failing_and_wrong_candidates_are_dropped(tune, file):
     with pytest.warns(pl.TilaxWarning, match="rows=32, result 0 differs in 255 of 256"):
         np.testing.assert_array_equal(tune(flawed, (8, 16, 32))[0](X), 2 * X)
     assert entries(file)[0]["arguments"] == {"rows": 8}
+
+
+def test_a_bug_in_tilax_is_never_taken_for_a_bad_candidate(tune):
+    def broken(x, rows):
+        if rows > 8:
+            raise InternalError("invalid IR")
+        return 2 * x
+
+    with pytest.warns(pl.TilaxWarning, match=r"(?s)dropped 1 .* a bug in Tilax.*rows=16: InternalError: invalid IR"):
+        np.testing.assert_array_equal(tune(broken)[0](X), 2 * X)
+    with pytest.raises(InternalError, match="invalid IR"):
+        tune(lambda x, rows: broken(x, 16), name="hopeless")[0](X)
 
 
 def test_no_candidate_runs(tune, file):

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from tilax.errors import InternalError
 from tilax.tuning.config import Config, Space
 from tilax.tuning.trials import Run, WrongAnswer, race
 
@@ -94,3 +95,8 @@ class Search:
     @property
     def wrong(self) -> dict[Config, Exception]:
         return {config: error for config, error in self.dropped.items() if isinstance(error, WrongAnswer)}
+
+    @property
+    def bugs(self) -> dict[Config, Exception]:
+        """The candidates that Tilax failed on, through no fault of theirs."""
+        return {config: error for config, error in self.dropped.items() if isinstance(error, InternalError)}

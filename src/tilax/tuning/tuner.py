@@ -117,6 +117,8 @@ class Tuner:
             is_finished = True
         finally:
             progress.close(search, is_finished)
+        if search.best is None and search.bugs:
+            raise next(iter(search.bugs.values()))
         if search.best is None:
             config, error = next(iter(search.dropped.items()))
             raise SpecError(
@@ -133,6 +135,14 @@ class Tuner:
                 self._options.loc,
                 cause=f"With {config}, {error}, compared with {reference}.",
                 fix="Check the kernel with both. If the difference is only rounding, raise `tolerance`.",
+            )
+        if bugs := search.bugs:
+            config, error = next(iter(bugs.items()))
+            warn(
+                f"autotune dropped {len(bugs)} of the candidates for {self._name}, which met a bug in Tilax.",
+                self._options.loc,
+                cause=f"With {config}: InternalError: {error}",
+                fix="Please report it. The result is the best of the other candidates.",
             )
         return search.best
 
