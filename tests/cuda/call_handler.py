@@ -13,9 +13,10 @@ def run_on_host(mock, job):
     arrays, inputs, payload = job["arrays"], job["inputs"], job["payload"]
     ctypes.c_int.in_dll(mock, "failing_copy").value = job.get("failing_copy", 0)
     mock.call_with_arrays.restype = ctypes.c_char_p
-    mock.call_with_arrays.argtypes = [*mock.call.argtypes, ctypes.c_void_p, ctypes.c_void_p]
+    mock.call_with_arrays.argtypes = [*mock.call.argtypes, *[ctypes.c_void_p] * 3]
     words = ctypes.c_int64 * len(arrays)
-    layout = words(*(x.ctypes.data for x in arrays)), words(*(x.size for x in arrays))
+    facts = [(x.ctypes.data, x.size, x.dtype.kind == "i") for x in arrays]
+    layout = [words(*column) for column in zip(*facts, strict=True)]
     error = mock.call_with_arrays(cuda.host_handler(), payload, len(payload), inputs, len(arrays) - inputs, 7, *layout)
     return {"call": "end", "error": error and error.decode(), "arrays": [x.tolist() for x in arrays]}
 

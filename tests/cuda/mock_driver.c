@@ -128,11 +128,13 @@ const char *call(XLA_FFI_Handler *handler, const char *payload, size_t size, int
   return call_as_xla(handler, payload, size, inputs, results, stream);
 }
 
-/* Calls a handler on arrays of 32-bit elements. */
+/* Calls a handler on arrays of float32 or int32. */
 const char *call_with_arrays(XLA_FFI_Handler *handler, const char *payload, size_t size, int inputs, int results,
-                             size_t stream, const CUdeviceptr *addresses, int64_t *lengths) {
+                             size_t stream, const CUdeviceptr *addresses, int64_t *lengths, const int64_t *is_integer) {
   for (int i = 0; i < inputs + results; i++)
-    buffers[i] = (XLA_FFI_Buffer){
-        .dtype = XLA_FFI_DataType_F32, .data = (void *)(addresses[i] | ON_DEVICE), .rank = 1, .dims = &lengths[i]};
+    buffers[i] = (XLA_FFI_Buffer){.dtype = is_integer[i] ? XLA_FFI_DataType_S32 : XLA_FFI_DataType_F32,
+                                  .data = (void *)(addresses[i] | ON_DEVICE),
+                                  .rank = 1,
+                                  .dims = &lengths[i]};
   return call_as_xla(handler, payload, size, inputs, results, stream);
 }

@@ -91,6 +91,10 @@ def calls(tmp_path_factory):
         "cut short": job | {"payload": payload[:-1]},
         "another version": job | {"payload": payload[:8] + b"\x63" + payload[9:]},
         "wrong buffers": job | {"buffers": (1, 1)},
+        # The mock's buffers are scalars with no type.
+        "signed": job | {"payload": cuda.with_signature(payload, "other[1] other[1] -> other[1] ")},
+        "wrong type": job | {"payload": cuda.with_signature(payload, "other[1] int8[1] -> other[1] ")},
+        "wrong size": job | {"payload": cuda.with_signature(payload, "other[1] other[1] -> other[2] ")},
         "bad cubin": {
             "payload": cuda.payload(90, 0, [cuda.Function("f", b"junk", 1, 32, 0, ())], []),
             "buffers": (0, 0),
@@ -135,6 +139,16 @@ def test_a_kernel_is_loaded_once_for_each_context_and_never_waited_for(calls):
     assert names(calls["first"]) == names(calls["another context"]) == ["load", *names(calls["again"])]
 
 
+def test_a_signature_that_fits_changes_nothing(calls):
+    assert calls["signed"] == calls["again"]
+
+
+def test_lowering_signs_a_payload_with_its_buffers():
+    x = np.zeros((4, 8), np.float16)
+    call = tilax.pallas_call(lambda x_ref, out_ref: out_ref.set(x_ref[0] > 0), x[0] > 0)
+    assert 'float16[32] -> bool[8] "' in tilax.lower_as_mlir(call, x, platforms=["cuda"])
+
+
 def test_steps_pass_their_counters(calls):
     assert [call["words"] for call in calls["steps"] if call["call"] == "launch"] == [[4, 4096, 0, 0], [-5, 4096, 0, 0]]
 
@@ -152,6 +166,8 @@ def test_reports_are_read_after_a_synchronisation(calls):
         ("cut short", "damaged"),
         ("another version", "another version"),
         ("wrong buffers", "damaged"),
+        ("wrong type", "for other[1] int8[1] -> other[1], and the call has other[1] other[1] -> other[1]."),
+        ("wrong size", "compiled for other[1] other[1] -> other[2], and"),
         ("bad cubin", "cuModuleLoadData failed with CUDA error 200: mock failure"),
     ],
 )

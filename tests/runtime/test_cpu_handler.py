@@ -120,6 +120,12 @@ def test_the_lowest_iteration_reports_its_fault():
     assert run(5, HEAVY) == 0
 
 
+def test_a_report_that_is_not_utf8_is_made_so():
+    report = r"caf\351 \303\251 \355\240\200 \360\237\230\200 \342\202"
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"caf\? é \?\?\? \U0001f600 \?\?"):
+        kernel(1, main=f'return call->fail(call, "{report}");')(0)
+
+
 def test_lines_are_printed_whole(capfd):
     kernel(1, 'call->print(call, "a %s line and more", 9);')(500, HEAVY)
     assert capfd.readouterr().out == "a %s line\n" * 500
@@ -136,7 +142,8 @@ def test_many_python_threads_at_once():
 @pytest.fixture(scope="module")
 def fake_xla():
     source = Path(__file__).with_name("fake_xla.c").read_text()
-    image = toolchain.build_library(source, ["-D_GNU_SOURCE", f"-I{jax.ffi.include_dir()}", "-pthread", "-ldl"])
+    flags = ["-D_GNU_SOURCE", "-DMOST_LOADED=2", f"-I{jax.ffi.include_dir()}", "-pthread", "-ldl"]
+    image = toolchain.build_library(source, flags)
     fake = toolchain.load_library(image)
     fake.tx_cpu_configure(host.system().encode(), 100, 1)
     return fake
@@ -163,6 +170,22 @@ def test_concurrent_calls_finish_on_any_pool(fake_xla, pool, task_bytes):
 
     with ThreadPoolExecutor(6) as callers:
         list(callers.map(call, range(60)))
+
+
+def test_idle_kernels_make_room_for_others_while_calls_are_running(fake_xla):
+    main = "static int calls; OUT[1] = __atomic_fetch_add(&calls, 1, 0); usleep(IN[0]); OUT[0] = {}; return 0;"
+    payloads = [cpu.payload(library(main=main.format(n)), []) for n in range(4)]
+
+    def call(n, microseconds=0):
+        given, out = np.int32([microseconds]), np.full(2, -1, np.int32)
+        assert fake_xla.call_with_pool(0, payloads[n], len(payloads[n]), given.ctypes, out.ctypes) == 0
+        assert out[0] == n
+        return out[1]
+
+    # A count starts again once its library has been unloaded.
+    assert [call(n) for n in (0, 1, 0, 2, 0, 1)] == [0, 0, 1, 0, 2, 0]
+    with ThreadPoolExecutor(3) as callers:
+        list(callers.map(lambda n: call(n % 4, 1000 * (n % 5 == 0)), range(300)))
 
 
 @linux_only

@@ -24,7 +24,16 @@ def payload(library: bytes, features: Iterable[str]) -> bytes:
 def handler() -> int:
     """The address of the XLA FFI handler, which is built on first use."""
     configure()
-    address = ctypes.cast(toolchain.build_handler("cpu_handler.c").tx_cpu_handler, ctypes.c_void_p).value
+    return _address("tx_cpu_handler")
+
+
+def instantiator() -> int:
+    """The address of the handler's "instantiate" stage, by which it learns when XLA drops an executable."""
+    return _address("tx_cpu_instantiate")
+
+
+def _address(name: str) -> int:
+    address = ctypes.cast(toolchain.build_handler("cpu_handler.c")[name], ctypes.c_void_p).value
     assert address is not None
     return address
 

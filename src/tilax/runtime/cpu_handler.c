@@ -226,14 +226,15 @@ static int run_main(runner *self) {
 
 #include "cpu_team.h"
 
-static XLA_FFI_Error *run_kernel(XLA_FFI_CallFrame *frame, const tx_kernel_info *kernel) {
+static XLA_FFI_Error *run_kernel(XLA_FFI_CallFrame *frame, known_kernel *loaded) {
+  const tx_kernel_info *kernel = loaded->info;
   void *buffers[tx_buffer_count(frame) + 1];
   for (int64_t i = 0; i < tx_buffer_count(frame); i++) {
     buffers[i] = tx_buffer(frame, i)->data;
     size_t output_bytes = i < frame->args.size ? 0 : tx_buffer_bytes(tx_buffer(frame, i));
     if (output_bytes >= HUGE_OUTPUT_BYTES) ask_for_huge_pages(buffers[i], output_bytes);
   }
-  if (kernel->cores) return run_team(frame, kernel, buffers);
+  if (kernel->cores) return run_team(frame, loaded, buffers);
   runner self = {{buffers, parallel, fail, print, NULL, NULL, NULL}, frame, kernel, NULL, XLA_FFI_Error_Code_ABORTED};
   int failed = run_main(&self);
   XLA_FFI_Error *error = failed ? tx_error(frame, self.code, "%s", self.report ? self.report : "A kernel failed.") : NULL;
@@ -243,11 +244,21 @@ static XLA_FFI_Error *run_kernel(XLA_FFI_CallFrame *frame, const tx_kernel_info 
 
 XLA_FFI_Error *tx_cpu_handler(XLA_FFI_CallFrame *frame) {
   if (tx_answer_metadata(frame, 0)) return NULL;
-  const tx_kernel_info *kernel = NULL;
-  XLA_FFI_Error *error = find_kernel(frame, &kernel);
-  if (!error) error = run_kernel(frame, kernel);
+  known_kernel *kernel = NULL;
+  XLA_FFI_Error *error = use_kernel(frame, &kernel);
+  if (!error) {
+    error = tx_check_buffers(frame, kernel->signature, kernel->signature_bytes);
+    if (!error) error = run_kernel(frame, kernel);
+    remove_user(kernel);
+  }
   if (error) note_failed_run(frame);
   return error;
+}
+
+/* XLA calls this once for each op, as it builds or loads an executable. */
+XLA_FFI_Error *tx_cpu_instantiate(XLA_FFI_CallFrame *frame) {
+  if (!tx_answer_metadata(frame, 0)) add_owner(frame);
+  return NULL;
 }
 
 void tx_cpu_configure(const char *features, int threads, int huge_pages, int patience) {

@@ -1,15 +1,24 @@
-/* From a payload (see cpu.py) to the kernel in it. Each is loaded once, and stays for the life of the process. */
+/* From a payload (see cpu.py) to the kernel in it.
+
+   A library takes five mappings, and Linux allows a process about 65,000. So each is unloaded once XLA has dropped the
+   last executable that holds it. Past MOST_LOADED, the one that has been idle longest goes too: every call brings its
+   payload, so it can be loaded again. A library is never unloaded while a call is using it. */
 #include <dlfcn.h>
 #include <errno.h>
+#include <fenv.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "ffi_support.h"
+#include "ffi_buffers.h"
 #include "kernel_abi.h"
 
 enum { PAYLOAD_VERSION = 1, BUCKETS = 4096, SPELLED_BITS = 128 };
+
+#ifndef MOST_LOADED
+#define MOST_LOADED 2048
+#endif
 
 /* The body follows: what the library needs of the machine, as words with spaces between, then the library. */
 typedef struct {
@@ -20,15 +29,23 @@ typedef struct {
   uint64_t needs_bytes, library_bytes;
 } payload_header;
 
-typedef struct loaded_kernel {
+typedef struct known_kernel {
+  struct known_kernel *next;
   uint8_t digest[32];
+  int64_t owners, users; /* The ops of executables that hold it, and the calls and teams that are running it. */
+  bool was_owned;        /* The host of a GPU program has no owners, and keeps its kernels between calls. */
+  uint64_t last_use;
+  void *library; /* Or NULL. The rest is set with it, and does not change while there are users. */
   const tx_kernel_info *info;
-  const struct loaded_kernel *next;
-} loaded_kernel;
+  const char *signature;
+  size_t signature_bytes;
+} known_kernel;
 
-static _Atomic(const loaded_kernel *) buckets[BUCKETS]; /* Only ever grow, so readers take no lock. */
-static pthread_mutex_t loader_lock = PTHREAD_MUTEX_INITIALIZER;
-static char *offered_features; /* Words with spaces between. Guarded by `loader_lock`. */
+static pthread_mutex_t loader_lock = PTHREAD_MUTEX_INITIALIZER; /* Guards all of these. */
+static known_kernel *buckets[BUCKETS];
+static int64_t loaded_count;
+static uint64_t use_count;
+static char *offered_features; /* Words with spaces between. */
 
 static uint32_t checksum(const char *data, size_t size) {
   uint32_t table[256], crc = ~0u;
@@ -75,8 +92,11 @@ static void *load_through(int file, const char *path, const char *image, size_t 
     if (written < 0 && errno != EINTR) break;
     if (written > 0) image += written, size -= written;
   }
+  fenv_t floats; /* A library that was linked with crtfastmath.o would leave this thread flushing subnormals. */
+  fegetenv(&floats);
   void *library = size ? NULL : dlopen(path, RTLD_NOW | RTLD_LOCAL);
   if (!library) *problem = size ? strerror(errno) : dlerror();
+  fesetenv(&floats);
   close(file);
   return library;
 }
@@ -109,54 +129,146 @@ static void *load_image(const uint8_t *digest, const char *image, size_t size, c
   return library;
 }
 
-static _Atomic(const loaded_kernel *) *bucket_of(const uint8_t *digest) {
-  return &buckets[(digest[0] << 8 | digest[1]) % BUCKETS];
+/* The table. The caller holds `loader_lock`. */
+
+static known_kernel **link_to(const uint8_t *digest) {
+  known_kernel **link = &buckets[(digest[0] << 8 | digest[1]) % BUCKETS];
+  while (*link && memcmp((*link)->digest, digest, sizeof (*link)->digest)) link = &(*link)->next;
+  return link;
 }
 
-static const tx_kernel_info *look_up(const uint8_t *digest) {
-  for (const loaded_kernel *entry = atomic_load(bucket_of(digest)); entry; entry = entry->next)
-    if (!memcmp(entry->digest, digest, sizeof entry->digest)) return entry->info;
-  return NULL;
+/* Returns NULL when memory has run out. */
+static known_kernel *find_or_add(const uint8_t *digest) {
+  known_kernel **link = link_to(digest);
+  if (!*link && (*link = calloc(1, sizeof **link))) memcpy((*link)->digest, digest, sizeof (*link)->digest);
+  return *link;
 }
 
-static XLA_FFI_Error *load_kernel(const XLA_FFI_CallFrame *frame, const payload_header *header, const char *body) {
+static void unload(known_kernel *kernel) {
+  if (kernel->library) dlclose(kernel->library), loaded_count--;
+  kernel->library = NULL;
+}
+
+static void forget_if_unwanted(known_kernel *kernel) {
+  if (kernel->owners || kernel->users || (kernel->library && !kernel->was_owned)) return;
+  unload(kernel);
+  *link_to(kernel->digest) = kernel->next;
+  free(kernel);
+}
+
+static void unload_longest_idle(void) {
+  known_kernel *oldest = NULL;
+  for (int bucket = 0; bucket < BUCKETS; bucket++)
+    for (known_kernel *kernel = buckets[bucket]; kernel; kernel = kernel->next)
+      if (kernel->library && !kernel->users && (!oldest || kernel->last_use < oldest->last_use)) oldest = kernel;
+  if (!oldest) return;
+  unload(oldest);
+  forget_if_unwanted(oldest);
+}
+
+static XLA_FFI_Error *load(const XLA_FFI_CallFrame *frame, const payload_header *header, known_kernel *kernel) {
+  const char *body = tx_payload(frame).ptr + sizeof *header;
   if (checksum(body, header->needs_bytes + header->library_bytes) != header->checksum)
     return unusable(frame, "its code is damaged");
   XLA_FFI_Error *error = check_needs(frame, body, header->needs_bytes);
   if (error) return error;
+  if (loaded_count >= MOST_LOADED) unload_longest_idle();
   const char *problem = "";
-  void *library = load_image(header->digest, body + header->needs_bytes, header->library_bytes, &problem);
-  if (!library)
+  kernel->library = load_image(header->digest, body + header->needs_bytes, header->library_bytes, &problem);
+  if (!kernel->library)
     return tx_error(frame, XLA_FFI_Error_Code_FAILED_PRECONDITION,
                     "Tilax cannot load this compiled kernel.\nCause: %s.\nFix: if it was compiled elsewhere, compile it "
                     "here. Otherwise set TMPDIR to a folder that has free space and allows programs.",
                     problem);
-  const tx_kernel_info *info = dlsym(library, "tx_kernel");
-  if (!info || info->abi_version != TX_ABI_VERSION) return unusable(frame, "another version of Tilax compiled it");
-  loaded_kernel *entry = malloc(sizeof *entry);
-  if (!entry) return tx_error(frame, XLA_FFI_Error_Code_RESOURCE_EXHAUSTED, "Tilax is out of memory.");
-  *entry = (loaded_kernel){.info = info, .next = atomic_load(bucket_of(header->digest))};
-  memcpy(entry->digest, header->digest, sizeof entry->digest);
-  atomic_store(bucket_of(header->digest), entry);
+  loaded_count++;
+  kernel->info = dlsym(kernel->library, "tx_kernel");
+  kernel->signature = dlsym(kernel->library, "tx_signature");
+  kernel->signature_bytes = kernel->signature ? strlen(kernel->signature) : 0;
+  if (kernel->info && kernel->info->abi_version == TX_ABI_VERSION) return NULL;
+  unload(kernel);
+  return unusable(frame, "another version of Tilax compiled it");
+}
+
+/* Users. */
+
+/* Returns what is wrong with the call's payload, or NULL. */
+static const char *read_header(const XLA_FFI_CallFrame *frame, payload_header *header) {
+  XLA_FFI_ByteSpan payload = tx_payload(frame);
+  if (payload.len < sizeof *header || memcmp(payload.ptr, "TILAXCPU", sizeof header->magic))
+    return "it is not a kernel for a CPU";
+  memcpy(header, payload.ptr, sizeof *header);
+  if (header->version != PAYLOAD_VERSION) return "another version of Tilax compiled it";
+  size_t body_bytes = payload.len - sizeof *header;
+  if (header->needs_bytes > body_bytes || header->library_bytes != body_bytes - header->needs_bytes)
+    return "its code is damaged";
   return NULL;
 }
 
-/* After a kernel's first call, this reads only the header. */
-static XLA_FFI_Error *find_kernel(const XLA_FFI_CallFrame *frame, const tx_kernel_info **info) {
-  XLA_FFI_ByteSpan payload = tx_payload(frame);
-  payload_header header;
-  if (payload.len < sizeof header || memcmp(payload.ptr, "TILAXCPU", sizeof header.magic))
-    return unusable(frame, "it is not a kernel for a CPU");
-  memcpy(&header, payload.ptr, sizeof header);
-  if (header.version != PAYLOAD_VERSION) return unusable(frame, "another version of Tilax compiled it");
-  size_t body_bytes = payload.len - sizeof header;
-  if (header.needs_bytes > body_bytes || header.library_bytes != body_bytes - header.needs_bytes)
-    return unusable(frame, "its code is damaged");
-  if ((*info = look_up(header.digest))) return NULL;
-
+static void add_user(known_kernel *kernel) {
   pthread_mutex_lock(&loader_lock);
-  XLA_FFI_Error *error = look_up(header.digest) ? NULL : load_kernel(frame, &header, payload.ptr + sizeof header);
+  kernel->users++;
   pthread_mutex_unlock(&loader_lock);
-  *info = look_up(header.digest);
+}
+
+static void remove_user(known_kernel *kernel) {
+  pthread_mutex_lock(&loader_lock);
+  kernel->users--;
+  forget_if_unwanted(kernel);
+  pthread_mutex_unlock(&loader_lock);
+}
+
+/* Finds the call's kernel, and adds a user to it unless there is an error. Once it is loaded, this reads only the header. */
+static XLA_FFI_Error *use_kernel(const XLA_FFI_CallFrame *frame, known_kernel **found) {
+  payload_header header;
+  const char *problem = read_header(frame, &header);
+  if (problem) return unusable(frame, problem);
+  pthread_mutex_lock(&loader_lock);
+  known_kernel *kernel = *found = find_or_add(header.digest);
+  XLA_FFI_Error *error = NULL;
+  if (!kernel) error = tx_error(frame, XLA_FFI_Error_Code_RESOURCE_EXHAUSTED, "Tilax is out of memory.");
+  else if (!kernel->library && (error = load(frame, &header, kernel))) forget_if_unwanted(kernel);
+  else kernel->users++, kernel->last_use = use_count++;
+  pthread_mutex_unlock(&loader_lock);
   return error;
+}
+
+/* Owners. XLA keeps a state for each op of an executable, and deletes it with the executable. */
+
+static void remove_owner(void *state) {
+  known_kernel *kernel = state;
+  pthread_mutex_lock(&loader_lock);
+  kernel->owners--;
+  forget_if_unwanted(kernel);
+  pthread_mutex_unlock(&loader_lock);
+}
+
+/* Returns NULL if XLA refuses the type. The caller holds `loader_lock`. */
+static XLA_FFI_TypeId *owner_type(const XLA_FFI_CallFrame *frame) {
+  static const XLA_FFI_TypeInfo info = {.struct_size = XLA_FFI_TypeInfo_STRUCT_SIZE, .deleter = remove_owner};
+  static XLA_FFI_TypeId id;
+  static char name[64];
+  if (id.type_id) return &id;
+  /* A process may hold two builds of this handler, and each needs a name of its own. */
+  int size = snprintf(name, sizeof name, "tilax.kernel.%p", (void *)&id);
+  XLA_FFI_Type_Register_Args args = {
+      .struct_size = XLA_FFI_Type_Register_Args_STRUCT_SIZE, .name = {name, size}, .type_id = &id, .type_info = &info};
+  return tx_succeeded(frame, frame->api->XLA_FFI_Type_Register(&args)) ? &id : NULL;
+}
+
+/* Nothing is loaded yet, and nothing reported: a program may be compiled on a machine that cannot run it. */
+static void add_owner(const XLA_FFI_CallFrame *frame) {
+  payload_header header;
+  if (read_header(frame, &header)) return;
+  pthread_mutex_lock(&loader_lock);
+  XLA_FFI_TypeId *type = owner_type(frame);
+  known_kernel *kernel = type ? find_or_add(header.digest) : NULL;
+  if (kernel) kernel->owners++, kernel->was_owned = true;
+  pthread_mutex_unlock(&loader_lock);
+  XLA_FFI_State_Set_Args args = {.struct_size = XLA_FFI_State_Set_Args_STRUCT_SIZE,
+                                 .ctx = frame->ctx,
+                                 .stage = XLA_FFI_ExecutionStage_INSTANTIATE,
+                                 .type_id = type,
+                                 .state = kernel};
+  /* If XLA refuses the state, this owner stays for good, and only MOST_LOADED unloads the kernel. */
+  if (kernel) tx_succeeded(frame, frame->api->XLA_FFI_State_Set(&args));
 }

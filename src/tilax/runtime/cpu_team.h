@@ -25,6 +25,7 @@ typedef struct team {
   int64_t run_id;
   const void *op;
   const XLA_FFI_Api *api;
+  known_kernel *loaded; /* A team may outlast the calls that start it, so it is a user itself. */
   const tx_kernel_info *kernel;
   int64_t size, arrived, references; /* The last two count devices, under `gathering_lock`. */
   pthread_mutex_t lock;              /* Guards the rest, and every semaphore. */
@@ -176,6 +177,7 @@ static void leave_team(team *t) {
   }
   pthread_cond_destroy(&t->stopped);
   pthread_mutex_destroy(&t->lock);
+  remove_user(t->loaded);
   free(t->report);
   free(t);
 }
@@ -242,12 +244,14 @@ static void run_device_for_future(void *data) {
   tx_succeeded(&frame, error ? frame.api->XLA_FFI_Future_SetError(&failure) : frame.api->XLA_FFI_Future_SetAvailable(&success));
 }
 
-static team *new_team(const XLA_FFI_CallFrame *frame, const tx_kernel_info *kernel, int64_t run_id) {
+static team *new_team(const XLA_FFI_CallFrame *frame, known_kernel *loaded, int64_t run_id) {
+  const tx_kernel_info *kernel = loaded->info;
   int64_t size = kernel->cores * kernel->devices;
   team *t = calloc(1, sizeof *t + size * sizeof(member));
   if (!t) return NULL;
-  *t = (team){.run_id = run_id, .op = tx_payload(frame).ptr, .api = frame->api, .kernel = kernel, .size = size,
-              .lock = PTHREAD_MUTEX_INITIALIZER, .stopped = PTHREAD_COND_INITIALIZER, .running = size};
+  *t = (team){.run_id = run_id, .op = tx_payload(frame).ptr, .api = frame->api, .loaded = loaded, .kernel = kernel,
+              .size = size, .lock = PTHREAD_MUTEX_INITIALIZER, .stopped = PTHREAD_COND_INITIALIZER, .running = size};
+  add_user(loaded);
   tx_call services = {NULL, parallel, fail, print, signal_semaphore, await_semaphore, peer_buffer};
   for (int64_t rank = 0; rank < size; rank++)
     t->members[rank] = (member){{services, .kernel = kernel}, t, rank, .may_go_on = PTHREAD_COND_INITIALIZER};
@@ -266,7 +270,8 @@ static bool equip(member *first, void *const *buffers, int64_t count) {
   return true;
 }
 
-static XLA_FFI_Error *run_team(XLA_FFI_CallFrame *frame, const tx_kernel_info *kernel, void *const *buffers) {
+static XLA_FFI_Error *run_team(XLA_FFI_CallFrame *frame, known_kernel *loaded, void *const *buffers) {
+  const tx_kernel_info *kernel = loaded->info;
   int64_t run_id = 0, rank = *(const int32_t *)buffers[kernel->rank_slot];
   if (rank < 0 || rank % kernel->cores || rank / kernel->cores >= kernel->devices)
     return unusable(frame, "it was compiled for another mesh");
@@ -276,7 +281,7 @@ static XLA_FFI_Error *run_team(XLA_FFI_CallFrame *frame, const tx_kernel_info *k
   pthread_mutex_lock(&gathering_lock);
   team *t = kernel->devices > 1 ? gathering : NULL;
   while (t && (t->run_id != run_id || t->op != tx_payload(frame).ptr)) t = t->next;
-  if (!t && (t = new_team(frame, kernel, run_id))) t->next = gathering, gathering = t;
+  if (!t && (t = new_team(frame, loaded, run_id))) t->next = gathering, gathering = t;
   bool is_ready = t && equip(&t->members[rank], buffers, tx_buffer_count(frame));
   if (is_ready && kernel->devices > 1) {
     is_ready = tx_succeeded(frame, frame->api->XLA_FFI_Future_Create(&promised));

@@ -88,6 +88,13 @@ def payload(
     )
 
 
+def with_signature(payload: bytes, signature: str) -> bytes:
+    """Append the signature of the call's buffers, which the handler then checks. A payload of 0.1.0 has none."""
+    magic, version, digest, size, *rest = _HEADER.unpack_from(payload)
+    text = signature.encode()
+    return _HEADER.pack(magic, version, digest, size + len(text), *rest) + payload[_HEADER.size :] + text
+
+
 def _packed(parameter: Parameter) -> bytes:
     match parameter:
         case Pointer():

@@ -3,9 +3,10 @@
 #include <pthread.h>
 #include <stdint.h>
 
-#include "ffi_support.h"
+#include "ffi_buffers.h"
 
-/* The payload, as cuda.py writes it. Offsets count from its start. */
+/* The payload, as cuda.py writes it. Offsets count from its start. Whatever follows the sites and their NUL is the
+   signature of its buffers. */
 
 #define MAGIC "TILAXGPU"
 enum { VERSION = 1, MAX_COUNTERS = 4, MAX_RANK = 3 };
@@ -281,17 +282,24 @@ static XLA_FFI_Error *on_stream(const XLA_FFI_CallFrame *frame, stream_work *wor
   return error;
 }
 
+static XLA_FFI_Error *damaged(const XLA_FFI_CallFrame *frame) {
+  return tx_error(frame, XLA_FFI_Error_Code_INVALID_ARGUMENT,
+                  "tilax.SetupError: This kernel is damaged, or was compiled by another version of Tilax.\n"
+                  "Fix: Trace or export the program again with this version.");
+}
+
 static XLA_FFI_Error *handle(XLA_FFI_CallFrame *frame, bool synchronous) {
   if (tx_answer_metadata(frame, synchronous ? 0 : XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE)) return NULL;
   XLA_FFI_ByteSpan payload = tx_payload(frame);
   header head = {0};
   if (payload.len >= sizeof head) memcpy(&head, payload.ptr, sizeof head);
+  uint64_t signature = (uint64_t)head.sites + head.sites_size + 1;
   if (memcmp(head.magic, MAGIC, sizeof head.magic) || head.version != VERSION || head.size != (int64_t)payload.len ||
-      head.buffers != tx_buffer_count(frame) || (head.log_bytes && !synchronous))
-    return tx_error(frame, XLA_FFI_Error_Code_INVALID_ARGUMENT,
-                    "tilax.SetupError: This kernel is damaged, or was compiled by another version of Tilax.\n"
-                    "Fix: Trace or export the program again with this version.");
-  return on_stream(frame, run_steps);
+      signature > payload.len || (head.log_bytes && !synchronous))
+    return damaged(frame);
+  XLA_FFI_Error *error = tx_check_buffers(frame, payload.ptr + signature, payload.len - signature);
+  if (error) return error;
+  return head.buffers == tx_buffer_count(frame) ? on_stream(frame, run_steps) : damaged(frame);
 }
 
 XLA_FFI_Error *tx_cuda(XLA_FFI_CallFrame *frame) { return handle(frame, false); }

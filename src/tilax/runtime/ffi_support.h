@@ -10,7 +10,26 @@
 
 #include "xla/ffi/api/c_api.h"
 
-/* An error for the handler to return. The message may be of any length. */
+/* The length of the UTF-8 character at `s`, or 0 if there is none. */
+static inline int tx_character_bytes(const unsigned char *s) {
+  int size = *s < 0x80 ? 1 : *s < 0xc2 ? 0 : *s < 0xe0 ? 2 : *s < 0xf0 ? 3 : *s < 0xf5 ? 4 : 0;
+  for (int i = 1; i < size; i++)
+    if ((s[i] & 0xc0) != 0x80) return 0;
+  bool is_overlong = (*s == 0xe0 && s[1] < 0xa0) || (*s == 0xf0 && s[1] < 0x90);
+  bool is_unassignable = (*s == 0xed && s[1] >= 0xa0) || (*s == 0xf4 && s[1] >= 0x90);
+  return is_overlong || is_unassignable ? 0 : size;
+}
+
+/* jaxlib takes a message for UTF-8, and may crash on one that is not. A path need not be, nor a text that was cut. */
+static inline void tx_make_utf8(char *text) {
+  while (*text) {
+    int size = tx_character_bytes((const unsigned char *)text);
+    if (size) text += size;
+    else *text++ = '?';
+  }
+}
+
+/* An error for the handler to return. The message may be of any length, and hold any bytes. */
 __attribute__((format(printf, 3, 4))) static inline XLA_FFI_Error *tx_error(const XLA_FFI_CallFrame *frame,
                                                                             XLA_FFI_Error_Code code,
                                                                             const char *format, ...) {
@@ -19,6 +38,7 @@ __attribute__((format(printf, 3, 4))) static inline XLA_FFI_Error *tx_error(cons
   va_start(values, format);
   if (vasprintf(&message, format, values) < 0) message = NULL;
   va_end(values);
+  if (message) tx_make_utf8(message);
   XLA_FFI_Error_Create_Args args = {
       .struct_size = XLA_FFI_Error_Create_Args_STRUCT_SIZE, .message = message ? message : format, .errc = code};
   XLA_FFI_Error *error = frame->api->XLA_FFI_Error_Create(&args);

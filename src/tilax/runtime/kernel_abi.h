@@ -37,3 +37,5 @@ typedef struct {
      `device * cores` when XLA passes it, and each run sees its core added. */
   int64_t cores, devices, rank_slot;
 } tx_kernel_info;
+
+/* A library may also export `const char tx_signature[]`, which ffi_buffers.h describes. Those of 0.1.0 do not. */

@@ -13,6 +13,7 @@ from tilax.backends.cpu.isa import Isa
 from tilax.backends.cpu.statements import Multiply, Nest, Show, Strips, Transpose
 from tilax.errors import LimitError
 from tilax.ir import Block, Buffer, Kernel, Op, Order, Value, linearize, ops
+from tilax.runtime.signature import signature
 
 MOST_SCRATCH_BYTES = 4 << 30
 _LONG_KERNEL = 400  # In statements and the ops within them.
@@ -64,7 +65,8 @@ class _Program:
         team = kernel.team and f", {kernel.team.cores}, {kernel.team.devices}, {self.slots.index(kernel.team.rank)}"
         facts = f"TX_ABI_VERSION, {self.main.size}, {self.task_bytes}, run{team or ''}"
         info = f"const tx_kernel_info tx_kernel = {{{facts}}};\n"
-        return "\n\n".join([*out.functions, info])
+        buffers = f"const char tx_signature[] = {string(signature(kernel.inputs, kernel.outputs))};"
+        return "\n\n".join([*out.functions, buffers, info])
 
     def declaration(self, item: Value | Buffer) -> str:
         name = self.out.name(item)
