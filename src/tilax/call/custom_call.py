@@ -1,10 +1,8 @@
 """Compiling a kernel as XLA lowers it, into a custom call. Backends are imported when first needed."""
 
-import ctypes
-import functools
 import os
 from collections.abc import Sequence
-from contextlib import suppress
+from dataclasses import replace
 from importlib import metadata
 from typing import Any, NamedTuple
 
@@ -15,12 +13,15 @@ from jax.interpreters import mlir
 
 from tilax import _jax
 from tilax.backends.compiled import Compiled
+from tilax.call.handlers import configure_cpu, register_handlers
+from tilax.call.placed_effects import is_partitioned, lower_replicated
 from tilax.call.prepared import Launch, effects_of
 from tilax.call.stored import Executable, stored
-from tilax.errors import LimitError, SetupError, UnsupportedError
-from tilax.ir import Kernel, to_text
+from tilax.errors import LimitError, UnsupportedError
+from tilax.ir import to_text
 from tilax.placement.marks import is_on_host
 from tilax.runtime import host, toolchain
+from tilax.runtime.signature import signature
 
 
 class Gpu(NamedTuple):
@@ -39,47 +40,6 @@ custom_call_p.def_effectful_abstract_eval(
         effects_of(prepared),
     )
 )
-
-
-@functools.cache
-def register_handlers(platform: str) -> None:
-    """Tell XLA of the handlers for "cpu" or "cuda", which are built on first use."""
-    if platform == "cpu":
-        from tilax.runtime import cpu
-
-        addresses = {"tilax_cpu": cpu.handler()}
-    else:
-        from tilax.runtime import cuda
-
-        addresses = {
-            "tilax_cuda": cuda.handler(),
-            "tilax_cuda_synchronous": cuda.handler(synchronous=True),
-            "tilax_cuda_host": cuda.host_handler(),
-        }
-    for target, address in addresses.items():
-        capsule = jax.ffi.pycapsule(ctypes.cast(address, ctypes.CFUNCTYPE(None)))
-        jax.ffi.register_ffi_target(target, capsule, platform="CUDA" if platform == "cuda" else platform)
-
-
-@functools.cache
-def _offer_handlers() -> None:
-    """A program loaded by `jax.export` needs the handlers, though Tilax has lowered none of its kernels."""
-    with suppress(SetupError):  # A program with no kernel must run without a compiler. Lowering one reports this.
-        register_handlers("cpu")
-        if _local_gpu():
-            register_handlers("cuda")
-
-
-_jax.after_lowering(_offer_handlers)
-
-
-@functools.cache
-def _configure_cpu() -> None:
-    """The environment's settings count as they are at the first kernel, which may come after the handler."""
-    from tilax.runtime import cpu
-
-    register_handlers("cpu")
-    cpu.configure()
 
 
 @_jax.cache(256)
@@ -102,14 +62,23 @@ def _compile(prepared: Launch, gpu: Gpu | None) -> Compiled:
         compiled = cpu.compile_kernel(prepared.kernel, choices=prepared.choices)
     else:
         from tilax.backends import cuda
+        from tilax.runtime.cuda import with_signature
 
         compiled = cuda.compile_kernel(
             prepared.kernel, gpu.capability, sms=gpu.sms, checks=prepared.checks, choices=prepared.choices
         )
+        results = [*prepared.kernel.outputs, *_workspace(compiled.workspace_bytes)]
+        buffers = signature(prepared.kernel.inputs, results)
+        compiled = replace(compiled, payload=with_signature(compiled.payload, buffers))
     if prepared.debug:
         name = prepared.kernel.name
         print(f"The optimised IR of {name}:\n{to_text(compiled.optimized)}\n\nThe code of {name}:\n{compiled.source}")
     return compiled
+
+
+def _workspace(size: int) -> list[Any]:
+    """The result that follows the kernel's own, if it needs one."""
+    return [jax.core.ShapedArray((size,), np.uint8)] if size else []
 
 
 def _local_gpu() -> Gpu | None:
@@ -125,8 +94,8 @@ def _local_gpu() -> Gpu | None:
 
 def _lower_cpu(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch) -> Sequence[Any]:
     compiled = _executable(prepared, None)
-    _configure_cpu()
-    return _custom_call(ctx, operands, "tilax_cpu", prepared.kernel, compiled, prepared.has_side_effects)
+    configure_cpu()
+    return _custom_call(ctx, operands, "tilax_cpu", prepared, compiled, prepared.has_side_effects)
 
 
 def _lower_cuda(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch) -> Sequence[Any]:
@@ -148,7 +117,7 @@ def _lower_cuda(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch) -> 
     # A kernel that prints or checks must wait for the GPU, so XLA may not capture it in a graph.
     waits = is_synchronous(compiled.payload)
     target = "tilax_cuda_synchronous" if waits else "tilax_cuda"
-    return _custom_call(ctx, operands, target, prepared.kernel, compiled, waits or prepared.has_side_effects)
+    return _custom_call(ctx, operands, target, prepared, compiled, waits or prepared.has_side_effects)
 
 
 def _lower_on_host(ctx: _jax.LoweringContext, operands: Sequence[Any], prepared: Launch) -> Sequence[Any]:
@@ -162,22 +131,24 @@ def _lower_on_host(ctx: _jax.LoweringContext, operands: Sequence[Any], prepared:
             fix="Exchange data between kernels with JAX's collectives, or run on CPU devices with JAX_PLATFORMS=cpu.",
         )
     compiled = _executable(prepared, None)
-    _configure_cpu()
+    configure_cpu()
     if _local_gpu():
         register_handlers("cuda")
-    return _custom_call(ctx, operands, "tilax_cuda_host", kernel, compiled, prepared.has_side_effects)
+    return _custom_call(ctx, operands, "tilax_cuda_host", prepared, compiled, prepared.has_side_effects)
 
 
 def _custom_call(
     ctx: _jax.LoweringContext,
     operands: Sequence[Any],
     target: str,
-    kernel: Kernel,
+    prepared: Launch,
     compiled: Executable,
     has_effect: bool,
 ) -> Sequence[Any]:
-    if compiled.workspace_bytes:
-        ctx = ctx.replace(avals_out=[*ctx.avals_out, jax.core.ShapedArray((compiled.workspace_bytes,), np.uint8)])
+    if has_effect and is_partitioned(ctx):
+        return lower_replicated(ctx, custom_call_p.bind, operands, prepared)
+    kernel = prepared.kernel
+    ctx = ctx.replace(avals_out=[*ctx.avals_out, *_workspace(compiled.workspace_bytes)])
     aliases = {i: kernel.outputs.index(x) for i, x in enumerate(kernel.inputs) if x in kernel.outputs}
     lower = jax.ffi.ffi_lowering(target, operand_output_aliases=aliases, has_side_effect=has_effect)
     results: Any = lower(ctx, *operands, kernel=compiled.payload)
