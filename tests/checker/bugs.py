@@ -349,6 +349,33 @@ def histogram_without_atomics(bug):
     return pl.pallas_call(kernel, zeros, grid=4, input_output_aliases={1: 0}, compiler_params=params)(X, zeros)
 
 
+def _total_by_atomics(kernel):
+    zeros, params = jnp.zeros(8), plgpu.CompilerParams()
+    return pl.pallas_call(kernel, zeros, grid=4, input_output_aliases={1: 0}, compiler_params=params)(X, zeros)
+
+
+@reports(r"grid point \(1,\) updates \w+\[0:8\], which grid point \(0,\) writes")
+def atomics_on_what_the_first_program_clears(bug):
+    def kernel(x_ref, _, o_ref):
+        if bug:
+            pl.when(pl.program_id(0) == 0)(lambda: o_ref.set(jnp.zeros(8)))
+        plgpu.atomic_add(o_ref, (slice(None),), x_ref[pl.program_id(0)])  # here
+
+    return _total_by_atomics(kernel)
+
+
+@reports(r"grid point \(3,\) reads \w+\[0:8\], which grid point \(2,\) updates")
+def last_program_reads_the_total_of_atomics(bug):
+    def kernel(x_ref, _, o_ref):
+        plgpu.atomic_add(o_ref, (slice(None),), x_ref[pl.program_id(0)])
+
+        @pl.when(pl.program_id(0) == 3)
+        def _():
+            plgpu.atomic_add(o_ref, (slice(None),), o_ref[...] if bug else x_ref[0])  # here
+
+    return _total_by_atomics(kernel)
+
+
 @reports(r"grid point \(1,\) reads \w+\[0:8\], which grid point \(0,\) writes")
 def update_outside_its_lock(bug):
     def kernel(x_ref, _, __, o_ref, lock):

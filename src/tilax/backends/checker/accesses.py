@@ -9,12 +9,20 @@ from tilax.backends.interpreter import windows
 from tilax.ir import Buffer, ops
 from tilax.ir.numerics import Array
 
+_NONE = np.zeros((), np.int32)
+_RIVALS = {  # The kinds of access that each kind races with.
+    "write": ("write", "update", "read", "volatile read"),
+    "update": ("write", "read"),
+    "read": ("write", "update"),
+    "volatile read": ("write",),
+}
+
 
 class Accesses:
     def __init__(self, shadow: Shadow, timeline: Timeline, values: windows.Values) -> None:
         self.shadow, self.timeline, self.values = shadow, timeline, values
         self.stamps: dict[Buffer, Stamps] = dict(shadow.stamps)
-        self._staged: list[Array] = []
+        self._staged: dict[str, list[Array]] = {}
 
     def record(self, op: ops.Access, event: Event) -> Array | None:
         """Report a race with `op`. Returns the lanes in which it reads scratch that another program wrote."""
@@ -25,19 +33,26 @@ class Accesses:
             return None
         number = np.array(self.shadow.history.now, np.int32)
         self.shadow.history.events.append(event)
-        leftover = self._compare(op, event, self._read(stamps.written, op))
-        last_reads = self._read(stamps.read, op)
-        if isinstance(op, ops.Load):
-            unordered = [n for n in _distinct(last_reads) if self.timeline.conflict(n)]
-            if unordered:
-                kept = np.where(np.isin(last_reads, unordered), last_reads, self._read(stamps.also_read, op))
-                windows.write(stamps.also_read, op.window, kept, self.values)
-            windows.write(stamps.read, op.window, number, self.values)
+        kind, leftover = _kind(op), None
+        for rival in _RIVALS[kind]:
+            for earlier in stamps.by_kind.get(rival, ()):
+                lanes = self._compare(op, event, self._read(earlier, op))
+                if lanes is not None and rival in ("write", "update"):
+                    leftover = lanes if leftover is None else leftover | lanes
+        if kind == "write":
+            for overwritten in stamps.by_kind.get("update", ()):
+                windows.write(overwritten, op.window, _NONE, self.values)
         else:
-            self._compare(op, event, last_reads)
-            self._compare(op, event, self._read(stamps.also_read, op))
-            windows.write(stamps.written, op.window, number, self.values)
+            self._keep_unordered(op, *stamps.of(kind))
+        windows.write(stamps.of(kind)[0], op.window, number, self.values)
         return leftover
+
+    def _keep_unordered(self, op: ops.Access, last: Array, beside: Array) -> None:
+        """`op` is about to replace the last access of its kind, which still matters if nothing orders the two."""
+        replaced = self._read(last, op)
+        if unordered := [n for n in _distinct(replaced) if self.timeline.conflict(n)]:
+            kept = np.where(np.isin(replaced, unordered), replaced, self._read(beside, op))
+            windows.write(beside, op.window, kept, self.values)
 
     def _read(self, stamps: Array, op: ops.Access) -> Array:
         return windows.read(stamps, op.window, None, self.values)
@@ -46,7 +61,7 @@ class Accesses:
         shadow, leftover = self.shadow, []
         for number in _distinct(stamps):
             earlier = shadow.history.events[number]
-            if not (reason := self.timeline.conflict(number)) or event.verb == earlier.verb == "update":
+            if not (reason := self.timeline.conflict(number)):
                 continue
             if isinstance(reason, ParallelLoop) and op.buffer in shadow.roles.private:
                 leftover.append(number)
@@ -58,12 +73,19 @@ class Accesses:
 
     def _stage(self, op: ops.Access, stamps: Stamps | None) -> None:
         """A block that moves to or from its stand-in takes its history along."""
-        every = (stamps.written, stamps.read, stamps.also_read) if stamps else ()
         if isinstance(op, ops.Load):
-            self._staged = [self._read(each, op) for each in every]
-            return
-        for n, each in enumerate(every):
-            windows.write(each, op.window, self._staged[n] if self._staged else np.zeros((), np.int32), self.values)
+            history = stamps.by_kind if stamps else {}
+            self._staged = {kind: [self._read(each, op) for each in arrays] for kind, arrays in history.items()}
+        elif stamps:
+            for kind in {*stamps.by_kind, *self._staged}:
+                for each, moved in zip(stamps.of(kind), self._staged.get(kind, [_NONE] * 2), strict=False):
+                    windows.write(each, op.window, moved, self.values)
+
+
+def _kind(op: ops.Access) -> str:
+    if isinstance(op, ops.Load):
+        return "volatile read" if op.volatile else "read"
+    return "write" if isinstance(op, ops.Store) else "update"
 
 
 def _distinct(stamps: Array) -> list[int]:

@@ -1,7 +1,7 @@
 """What the checker keeps beside a kernel's memory."""
 
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -20,11 +20,19 @@ UNWRITTEN = 1  # The mark of memory that nothing has written or read.
 
 @dataclass(frozen=True, slots=True)
 class Stamps:
-    """For each element, the number of its last write, of its last read, and of a read that may run beside that."""
+    """For each element, the numbers of the accesses that a later one may race with. Zero stands for none.
 
-    written: Array
-    read: Array
-    also_read: Array
+    Accesses of one kind other than "write" do not race with each other. So beside the last of them, one that may run
+    at the same time as it is kept. The arrays of a kind are made at its first access.
+    """
+
+    shape: tuple[int, ...]
+    by_kind: dict[str, list[Array]] = field(default_factory=dict)
+
+    def of(self, kind: str) -> list[Array]:
+        if kind not in self.by_kind:
+            self.by_kind[kind] = [np.zeros(self.shape, np.int32) for _ in range(1 if kind == "write" else 2)]
+        return self.by_kind[kind]
 
 
 class Shadow:
@@ -48,7 +56,7 @@ class Shadow:
         if buffer not in self.roles.semaphores:
             marks[buffer] = np.full(buffer.shape, UNWRITTEN * is_unwritten, np.int32)
             if buffer in self.roles.raced:
-                stamps[buffer] = Stamps(*(np.zeros(buffer.shape, np.int32) for _ in range(3)))
+                stamps[buffer] = Stamps(buffer.shape)
 
     def garbage(self, dtype: dtypes.DType) -> Array:
         extreme = np.nan if dtypes.is_float(dtype) else dtypes.limits(dtype)[1]
