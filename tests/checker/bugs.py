@@ -199,6 +199,15 @@ def masked_load_with_no_other(bug):
     return call(kernel, (8,))
 
 
+@reports(r"An empty array reaches o_ref\[3, 0:8\]")
+def empty_array_that_a_loop_does_not_fill(bug):
+    def kernel(x_ref, o_ref):
+        start = pl.empty((4, 8), jnp.float32)  # here
+        o_ref[...] = jax.lax.fori_loop(0, 4 - bug, lambda i, rows: rows.at[i].set(x_ref[i]), start)
+
+    return call(kernel)
+
+
 @reports(r"Another program's scratch reaches")
 def running_sum_along_a_parallel_axis(bug):
     def kernel(x_ref, o_ref, acc):

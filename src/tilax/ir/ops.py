@@ -23,7 +23,7 @@ Precision: TypeAlias = Literal["default", "high", "highest"]
 Summation: TypeAlias = Literal["serial", "lanes", "swept", "streamed", "blocked"]
 AtomicKind: TypeAlias = Literal["add", "max", "min", "and", "or", "xor", "xchg", "cas"]
 NoteKind: TypeAlias = Literal["scratch", "block", "step", "copy", "landed", "sent", "signal", "wait"]
-UndefinedKind: TypeAlias = Literal["padding", "masked"]
+UndefinedKind: TypeAlias = Literal["padding", "masked", "empty"]
 Text: TypeAlias = tuple[str | Value, ...]  # Literal pieces, and values to format between them.
 
 

@@ -14,6 +14,7 @@ _UNDEFINED: dict[Kind, tuple[str, str, str]] = {
     ),
     "padding": ("Edge padding", "reads lanes of a block of {} that lie past the edge of the array", _MASK),
     "masked": ("A masked-off lane", "loads {} with a mask and no `other`", "Give the load `other=`, such as 0."),
+    "empty": ("An empty array", "makes {} with unspecified contents", "Set every element, or start from jnp.zeros."),
     "leftover": (
         "Another program's scratch",
         "reads {}, which was last written at another step of a parallel axis",

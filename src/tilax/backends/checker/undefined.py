@@ -17,7 +17,7 @@ from tilax.ir import Op, Value, Window, dtypes, ops, traverse
 from tilax.ir.numerics import Array
 
 Marks: TypeAlias = Mapping[Value, Array]
-Kind: TypeAlias = Literal["unwritten", "padding", "masked", "leftover", "outside", "nan"]
+Kind: TypeAlias = Literal["unwritten", "padding", "masked", "empty", "leftover", "outside", "nan"]
 CLEAN: Array = np.zeros((), np.int32)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from tilax.frontend.converter import EVERY_KIND, Converter, Equation, Item, expansion, rule
-from tilax.frontend.values import assemble, part_types
+from tilax.frontend.values import assemble, part_types, parts
 from tilax.ir import Value, dtypes
 
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
@@ -185,6 +185,16 @@ def _tie(cx: Converter, eq: Equation, first: Item, second: Item) -> Item:
     return second
 
 
-@rule("empty empty2 zeros_like", kinds=EVERY_KIND, compact=True)
+@rule("zeros_like", kinds=EVERY_KIND, compact=True)
 def _zeros(cx: Converter, eq: Equation, *_: Item) -> Item:
     return assemble(eq.outputs, (cx.full(shape, 0, dtype) for shape, dtype in part_types(eq.output)))
+
+
+@rule("empty empty2", kinds=EVERY_KIND, compact=True)
+def _empty(cx: Converter, eq: Equation, *_: Item) -> Item:
+    """Zeros, which the checker follows as undefined."""
+    (zeros,) = _zeros(cx, eq)
+    if not cx.checking:
+        return zeros
+    nowhere = cx.constant(False, dtypes.BOOL)
+    return assemble(eq.outputs, [cx.undefined(part, nowhere, "empty", "an array") for part in parts(zeros)])
