@@ -47,7 +47,12 @@ DEADLOCK_FIX = "Match each wait with signals or copies of the same total, aimed 
 def report(summary: str, loc: Location | None = None, cause: str = "", fix: str = "") -> str:
     """Lay out what happened, where, why, and what to do about it."""
     parts = [summary, loc.excerpt() if loc else "", cause and f"Cause: {cause}", fix and f"Fix: {fix}"]
-    return "\n".join(part for part in parts if part)
+    return printable("\n".join(part for part in parts if part))
+
+
+def printable(text: str) -> str:
+    """`text` with escapes for what a UTF-8 C string cannot hold, such as the bytes of a Latin-1 path."""
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
 
 
 class TilaxError(Exception):

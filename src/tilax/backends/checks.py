@@ -20,4 +20,5 @@ class Checks:
     seed: int | None = None  # Shuffles parallel axes.
     cores: int = 1  # Among which the recorder is told that parallel axes are shared.
     recorder: Callable[..., Any] | None = None
+    owner: int | None = None  # The thread whose `checked()` block is told of faults.
     unused: frozenset[int] = frozenset()  # The results that nothing reads, which count as scratch.

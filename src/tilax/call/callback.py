@@ -15,9 +15,10 @@ from jax.interpreters import mlir
 
 from tilax import _jax
 from tilax.backends.checks import Checks
-from tilax.call.checking import run_checked
+from tilax.call import faults
 from tilax.call.prepared import Launch, effects_of
 from tilax.call.selection import INTERPRETER, Backend
+from tilax.errors import KernelError
 from tilax.ir import Buffer, dtypes
 
 callback_p = Primitive("tilax_callback")
@@ -48,7 +49,9 @@ def _viewed(x: Any, like: Any) -> np.ndarray:
 @_jax.cache(256)
 def _interpreter(prepared: Launch, backend: Backend) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
     if isinstance(backend, Checks):
-        return functools.partial(run_checked, prepared.kernel, backend)
+        from tilax.backends import checker
+
+        return lambda inputs: checker.check(prepared.kernel, inputs, backend)
     if backend == INTERPRETER:
         from tilax.backends.interpreter import interpret
         from tilax.passes import refuse_bad_accesses
@@ -64,7 +67,12 @@ def _lower_callback(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch,
     run, result_types = _interpreter(prepared, backend), ctx.avals_out
 
     def callback(*words: np.ndarray) -> tuple[np.ndarray, ...]:
-        return tuple(map(_viewed, run(list(map(_viewed, words, prepared.kernel.inputs))), result_types))
+        try:
+            return tuple(map(_viewed, run(list(map(_viewed, words, prepared.kernel.inputs))), result_types))
+        except BaseException as error:
+            if isinstance(error, KernelError):
+                faults.record(error, backend.owner if isinstance(backend, Checks) else backend)
+            raise faults.for_xla(error) from None
 
     return _jax.emit_callback(ctx, callback, operands)
 

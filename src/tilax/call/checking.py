@@ -1,19 +1,19 @@
-"""Turning the checker on, and bringing its errors back from XLA's threads."""
+"""Turning the checker on."""
 
 import functools
 import inspect
 import os
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from tilax import _jax
 from tilax.backends.checks import Checks, Response
+from tilax.call import faults
 from tilax.errors import KernelError, SetupError
 from tilax.ir import Kernel
 from tilax.language.interpret import interpret_params
@@ -21,7 +21,6 @@ from tilax.language.interpret import interpret_params
 SCREENED_FROM = 2**17  # Elements, in all operands.
 _SETTINGS = {"0": None, "1": Checks(), "nans": Checks(nans=True)}
 _strict = jax.make_user_context(default_value=None)  # It is part of JAX's cache keys.
-faults: deque[KernelError] = deque(maxlen=64)  # Raised in callbacks, which reach the caller only as text.
 
 
 @contextmanager
@@ -31,36 +30,21 @@ def checked(*, nans: bool = False) -> Iterator[None]:
     With `nans`, a NaN in an output is a fault too, and is traced to the operation that made it. Under `jit`, an error
     may surface only when the block ends.
     """
-    faults.clear()
-    with _strict(Checks(nans=nans)), raising_faults():
+    owner = threading.get_ident()
+    with _strict(Checks(nans=nans, owner=owner)), faults.waiting_for_faults(owner, unread=True):
         yield
 
 
-@contextmanager
-def raising_faults() -> Iterator[None]:
-    """Wait for the kernels that the block starts, and raise a fault of theirs as itself."""
-    try:
-        yield
-        jax.effects_barrier()
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if isinstance(error, KernelError) or not faults or "callback" not in str(error):
-            raise
-    if faults:
-        with suppress(jax.errors.JaxRuntimeError):
-            jax.effects_barrier()
-        _jax.forget_failed_effects()
-        fault = faults[0]
-        faults.clear()
-        raise fault.with_traceback(None) from None
+def raising_faults() -> AbstractContextManager[None]:
+    """Wait for the one kernel that the block starts, and raise its fault as itself."""
+    return faults.waiting_for_faults(_strict.value and _strict.value.owner, unread=False)
 
 
 def exit_on_fault(error: BaseException | None) -> None:
     """End a program, which has raised `error` or none, with the report of its first fault if it has one."""
-    try:
-        with raising_faults():
-            if isinstance(error, KernelError):
-                raise error
-    except KernelError as fault:
+    faults.settle()
+    fault = faults.take_unraised(None) or (error and faults.fault_in(error)) or error
+    if isinstance(fault, KernelError):
         raise SystemExit(f"tilax: {fault}") from None
 
 
@@ -70,16 +54,6 @@ def screened(kernel: Kernel, checks: Checks) -> Kernel | None:
 
     is_worth = sum(buffer.size for buffer in kernel.operands) >= SCREENED_FROM and jax.default_backend() == "cpu"
     return screen(kernel, checks) if is_worth and can_screen(kernel, checks) else None
-
-
-def run_checked(kernel: Kernel, checks: Checks, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-    from tilax.backends.checker import check
-
-    try:
-        return check(kernel, inputs, checks)
-    except KernelError as fault:
-        faults.append(fault)
-        raise
 
 
 def requested_checks(interpret: Any) -> Checks | None:

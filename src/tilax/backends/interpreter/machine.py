@@ -7,7 +7,7 @@ import numpy as np
 
 from tilax.backends.interpreter import tiles, windows
 from tilax.backends.interpreter.cores import Waits
-from tilax.errors import DEADLOCK_SUMMARY, BoundsError, InternalError, KernelError
+from tilax.errors import DEADLOCK_SUMMARY, BoundsError, InternalError, KernelError, printable
 from tilax.ir import Block, Buffer, Kernel, Op, Order, Value, broadcast_shapes, dtypes, numerics, ops, to_text, traverse
 from tilax.ir.numerics import Array
 from tilax.ir.verifier import refuse_assembly
@@ -133,7 +133,7 @@ class Machine:
                 self.values.update(zip(op.results, op.function(*self.all(op.operands)), strict=True))
             case ops.Print():
                 pieces = (piece if isinstance(piece, str) else _format(self.values[piece]) for piece in op.text)
-                print("".join(pieces) + "\n", end="", flush=True)
+                print(printable("".join(pieces)) + "\n", end="", flush=True)
             case _:
                 raise InternalError("the interpreter has no rule for this op")
 
