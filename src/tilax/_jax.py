@@ -6,15 +6,16 @@ import importlib.util
 import os
 import sys
 import sysconfig
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from types import CodeType, TracebackType
 from typing import Any, TypeAlias
 
 import jax
 import jax.extend.core
-from jax._src import dispatch, hardware_utils, pretty_printer, util, xla_bridge, xla_metadata_lib
-from jax._src.config import _check_vma, mutable_array_checks
+from jax._src import config, dispatch, hardware_utils, pretty_printer, util, xla_bridge, xla_metadata_lib
 from jax._src.core import aval_method, extend_axis_env_nd
+from jax._src.dtypes import check_and_canonicalize_user_dtype
 from jax._src.effects import custom_derivatives_allowed_effects, remat_allowed_effects
 from jax._src.interpreters import mlir as _mlir
 from jax._src.random import prng
@@ -36,6 +37,56 @@ MemorySpace: TypeAlias = Any
 
 JAX_FOLDER = os.path.dirname(jax.__file__)
 
+# Settings.
+
+Settings: TypeAlias = tuple[tuple[str, Any], ...]  # Values of JAX's options, by name.
+
+# What `trace` sets, whatever surrounds the call.
+_KERNEL_SETTINGS: Settings = (
+    ("check_vma", False),
+    ("jax_disable_jit", False),
+    ("jax_mutable_array_checks", False),  # JAX would not let a loop carry a Ref, or a jitted function take one twice.
+    ("eager_constant_folding", False),  # It would make each `jnp.zeros` a captured array.
+)
+# These say where and how a program runs, and not what it computes.
+_RUN_OPTIONS = {"jax_default_device", "jax_no_execution", *dict(_KERNEL_SETTINGS)}
+
+
+def current_settings() -> Settings:
+    """Each option that JAX says a trace may depend on."""
+    names = (name for name in config.trace_context_names() if name not in _RUN_OPTIONS)
+    return tuple((name, config.config_states[name].value) for name in names if name in config.config_states)
+
+
+@contextmanager
+def using(settings: Settings) -> Iterator[None]:
+    """Set options in a `with` block. Those that this version lacks are left out."""
+    with ExitStack() as stack:
+        for name, value in settings:
+            state = config.config_states.get(name)
+            if state is not None and state.value != value:
+                stack.enter_context(state(value))
+        yield
+
+
+def random_stream_of(eqn: Eqn) -> bool:
+    """`threefry_partitionable`, as it was where `eqn` was traced."""
+    with eqn.ctx.manager:
+        return config.threefry_partitionable.value
+
+
+def stated_dtype(dtype: Any) -> Any:
+    """The dtype of an array that is asked to have `dtype`. 64 bits become 32, unless an option keeps them."""
+    if config.explicit_x64_dtypes.value == config.ExplicitX64Mode.ALLOW and dtype is not None:
+        return check_and_canonicalize_user_dtype(dtype)
+    return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
+
+
+def has_64_bits(aval: Aval) -> bool:
+    """Whether an array or a Ref has a dtype that needs `enable_x64`."""
+    return str(getattr(aval, "dtype", None)) in ("float64", "int64", "uint64", "complex128")
+
+
 # Tracing.
 
 
@@ -43,8 +94,7 @@ def trace(
     function: Callable[..., Any], avals: Sequence[Aval], axes: Sequence[tuple[Hashable, Any]] = ()
 ) -> ClosedJaxpr:
     """Trace `function` afresh, for one device, whatever surrounds the call."""
-    # Without the last, JAX would not let a loop carry a Ref, or a jitted function take one twice.
-    with _check_vma(False), jax.disable_jit(False), mutable_array_checks(False), extend_axis_env_nd(axes):
+    with using(_KERNEL_SETTINGS), extend_axis_env_nd(axes):
         # A new lambda, because JAX caches traces by function.
         return jax.make_jaxpr(lambda *args: function(*args))(*avals)
 

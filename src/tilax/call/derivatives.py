@@ -18,6 +18,7 @@ from jax.interpreters import ad, batching, mlir
 
 from tilax import _jax
 from tilax.call.fingerprint import fingerprint
+from tilax.call.jaxprs import all_equations
 from tilax.call.launch import launch
 from tilax.call.prepared import Launch
 from tilax.call.primitive import call_p, prepare
@@ -33,6 +34,13 @@ _GPU_PROCESSORS = 128
 _tangent_programs: weakref.WeakKeyDictionary[Program, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
+def _tangent_program(program: Program, given: Sequence[int]) -> tuple[Program, list[int]]:
+    """Trace with the settings of the kernel's own trace. A scope within it may have turned on 64-bit types as well."""
+    needs_x64 = any(_jax.has_64_bits(var.aval) for eqn in all_equations(program.body) for var in eqn.outvars)
+    with _jax.using(program.settings), jax.enable_x64(needs_x64 or _jax.option("jax_enable_x64")):
+        return tangent_program(program, given)
+
+
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, program: Program, backend: str, varying: Any) -> Any:
     if isinstance(program, Fused):
         raise no_derivative("A fused function that uses Refs", program.loc, "Differentiate it before fusing")
@@ -40,7 +48,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, program: Program, b
     given = tuple(n for n, tangent in enumerate(tangents[first:]) if type(tangent) is not ad.Zero)
     known = _tangent_programs.setdefault(program, {})
     if given not in known:
-        known[given] = tangent_program(program, given)
+        known[given] = _tangent_program(program, given)
     widened, live = known[given]
     results = call_p.bind(*primals, program=program, backend=backend, varying=varying)
     pushed = {}

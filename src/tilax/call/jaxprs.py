@@ -1,10 +1,10 @@
 """Running and flattening jaxprs, an equation at a time."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Literal
+from jax.extend.core import Literal, jaxprs_in_params
 
 from tilax import _jax
 
@@ -14,6 +14,21 @@ CALLS = ("jit", "closed_call", "call", "custom_jvp_call", "custom_vjp_call", "re
 def called_jaxpr(eqn: _jax.Eqn) -> Any:
     """The jaxpr that `eqn` merely applies to its operands, or None."""
     return eqn.params.get("jaxpr") or eqn.params.get("call_jaxpr") if eqn.primitive.name in CALLS else None
+
+
+def all_equations(jaxpr: Any) -> Iterator[_jax.Eqn]:
+    """The equations of a kernel at any depth, with those of the pipelines in it. A shared jaxpr is visited once."""
+    pending, seen = [jaxpr], set()
+    while pending:
+        current = _jax.open_jaxpr(pending.pop())[0]
+        if id(current) in seen:
+            continue
+        seen.add(id(current))
+        for eqn in current.eqns:
+            yield eqn
+            pending.extend(jaxprs_in_params(eqn.params))
+            if "program" in eqn.params:
+                pending.append(eqn.params["program"].body)
 
 
 def variables(atoms: Iterable[Any]) -> list[Any]:

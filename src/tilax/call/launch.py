@@ -19,6 +19,12 @@ from tilax.ir import Buffer, DType
 
 
 def launch(prepared: Launch, backend: Backend, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    # The call may have been traced in a local `enable_x64`, which is over by now. Every dtype in a launch is stated.
+    with jax.enable_x64(True):
+        return _launch(prepared, backend, operands)
+
+
+def _launch(prepared: Launch, backend: Backend, operands: Sequence[jax.Array]) -> list[jax.Array]:
     kernel = prepared.kernel
     held = [_to_storage(x, buffer) for x, buffer in zip(operands, kernel.inputs, strict=True)]
 

@@ -30,7 +30,6 @@ from tilax.frontend import build_kernel
 from tilax.frontend.host import refusal
 from tilax.ir import Kernel, to_text
 from tilax.language.debug import CheckEffect
-from tilax.language.memory import array_type
 from tilax.language.params import SideEffectType, side_effects
 from tilax.language.program import Fused, Program
 
@@ -45,7 +44,8 @@ def prepare(program: Program, *, checking: bool = False) -> Launch:
     if checking not in known:
         if program.debug:
             print(f"The jaxpr of {program.name}:\n{program.body}\n")
-        kernel = build_kernel(program, checking=checking)
+        with _jax.using(program.settings):
+            kernel = build_kernel(program, checking=checking)
         if program.debug:
             print(f"The IR of {program.name}:\n{to_text(kernel)}\n")
         known[checking] = Launch(
@@ -97,7 +97,7 @@ def _result_types(
 ) -> tuple[list[_jax.Aval], set[KernelEffect]]:
     results = []
     for position, (output, axes) in enumerate(zip(program.outputs, varying, strict=True), len(operands)):
-        aval = array_type(program.batched_shape(position, output.shape), output.dtype)
+        aval = jax.core.ShapedArray(program.batched_shape(position, output.shape), output.dtype)
         if axes:
             whole = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
             aval = aval.update(sharding=whole, manual_axis_type=jax.sharding.ManualAxisType(varying=axes))

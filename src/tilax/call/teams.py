@@ -42,7 +42,8 @@ def launch_team(prepared: Launch, backend: Backend, seating: Seating, operands: 
     device, count = jnp.int32(0), len(prepared.result_types)
     for _, size, position in seating.axes:
         device = device * size + operands[position]
-    zeros = [jnp.zeros(buffer.shape, buffer.dtype) for buffer in kernel.inputs[len(operands) + 1 :]]
+    with jax.enable_x64(True):
+        zeros = [jnp.zeros(buffer.shape, buffer.dtype) for buffer in kernel.inputs[len(operands) + 1 :]]
     given = [*operands, device * np.int32(team.cores), *zeros]
     prepared = replace(prepared, result_types=(*prepared.result_types, *(x.dtype for x in kernel.outputs[count:])))
     if backend == COMPILED or team.devices == 1:

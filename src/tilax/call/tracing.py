@@ -134,7 +134,7 @@ class _Tracer:
 
     def operand(self, name: str, array: Any, spec: BlockSpec) -> Operand:
         check_static(name, array.shape, _jax.caller_location())
-        aval = array_type(array.shape, array.dtype)
+        aval = array_type(array.shape, jax.typeof(array).dtype if isinstance(array, np.ndarray) else array.dtype)
         space = spec.memory_space or (array.memory_space if isinstance(array, MemoryRef) else None)
         operand = Operand(name, aval.shape, aval.dtype, parse_dims(name, spec, aval.shape), None, space, spec._loc)
         if spec.index_map is None:

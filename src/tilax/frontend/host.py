@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
+from tilax import _jax
 from tilax._jax import Aval, key_impl
 from tilax.errors import UnsupportedError
 from tilax.frontend.values import kind_of, part_types
@@ -34,11 +35,14 @@ class HostFunction:
         self, primitive: Primitive, params: dict[str, Any], inputs: Sequence[Aval], outputs: Sequence[Aval]
     ) -> None:
         self._primitive, self._params, self._inputs, self._outputs = primitive, params, inputs, outputs
-        self._has_x64 = jax.config.values["jax_enable_x64"]  # The thread that calls it has settings of its own.
+        # The thread that calls it has settings of its own.
+        self._settings = (*_jax.current_settings(), ("jax_debug_nans", False), ("jax_debug_infs", False))
+        if any(map(_jax.has_64_bits, (*inputs, *outputs))):
+            self._settings += (("jax_enable_x64", True),)
         self._jitted = jax.jit(self._apply)
 
     def __call__(self, *operands: np.ndarray) -> list[np.ndarray]:
-        with jax.enable_x64(self._has_x64), jax.default_device(jax.local_devices(backend="cpu")[0]):
+        with _jax.using(self._settings), jax.default_device(jax.local_devices(backend="cpu")[0]):
             return [np.asarray(x) for x in self._jitted(*operands)]
 
     def _apply(self, *operands: jax.Array) -> list[jax.Array]:

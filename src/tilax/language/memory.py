@@ -140,7 +140,7 @@ def array_type(shape: Sequence[int], dtype: Any) -> _jax.Aval:
             cause="A shape is a sequence of static integers, none of them negative.",
             fix="Write it as a tuple of Python ints, such as (8, 128).",
         )
-    return jax.core.ShapedArray(sizes, jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True))
+    return jax.core.ShapedArray(sizes, _jax.stated_dtype(dtype))
 
 
 def ref_type(shape: Sequence[int], dtype: Any, space: Hashable) -> _jax.Aval:

@@ -87,6 +87,8 @@ class Program:
     mesh: tuple[
         tuple[Hashable, int], ...
     ] = ()  # The axes of the devices, if they reach each other. All are outer axes.
+    # JAX's, when the call was traced. Derivatives and lowering come later, and may find others.
+    settings: _jax.Settings = field(default_factory=_jax.current_settings)
 
     @property
     def num_scalars(self) -> int:
