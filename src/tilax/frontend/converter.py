@@ -20,6 +20,18 @@ from tilax.ir import Affine, Buffer, Builder, DType, Op, Value, Window, broadcas
 
 EVERY_KIND: tuple[Kind, ...] = get_args(Kind)
 _MAX_CONSTANT_SIZE = 4096
+# The user's settings must not change what a rule means. With 64-bit types on, a rule names each dtype it wants.
+_RULE_SETTINGS: _jax.Settings = (
+    ("jax_enable_x64", True),
+    ("jax_numpy_dtype_promotion", "standard"),
+    ("jax_numpy_rank_promotion", "allow"),
+    ("jax_default_matmul_precision", None),
+    ("jax_allow_f16_reductions", True),
+    ("jax_check_static_indices", False),
+    ("jax_error_checking_behavior_nan", "ignore"),
+    ("jax_error_checking_behavior_divide", "ignore"),
+    ("jax_error_checking_behavior_oob", "ignore"),
+)
 
 Item: TypeAlias = Any  # What a variable of a jaxpr stands for: an `Array`, or a `views.View` for a Ref.
 F = TypeVar("F", bound=Callable[..., Any])
@@ -147,7 +159,7 @@ class Converter(Builder):
         caller = self._caller
         for eqn, is_used in _live_equations(jaxpr):
             self._caller = _jax.equation_location(eqn, caller)
-            with self.at(self._caller):
+            with self.at(self._caller), jax.threefry_partitionable(_jax.random_stream_of(eqn)):
                 inputs, outputs = (tuple(atom.aval for atom in atoms) for atoms in (eqn.invars, eqn.outvars))
                 eq = Equation(eqn.primitive, eqn.params, inputs, outputs, is_used, not eqn.effects)
                 results = self.dispatch(eq, list(map(read, eqn.invars)))
@@ -160,8 +172,7 @@ class Converter(Builder):
     ) -> list[Item]:
         """Emit what the JAX code `function(*operands, **params)` computes."""
         types = tuple((aval.shape, aval.dtype) for aval in avals)
-        partitionable = jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
-        return self.inline(_traced(function, types, tuple(params.items()), partitionable), operands)
+        return self.inline(_traced(function, types, tuple(params.items()), _jax.current_settings()), operands)
 
     def dispatch(self, eq: Equation, operands: Sequence[Item]) -> Sequence[Item]:
         """Emit one equation, by its rule."""
@@ -263,13 +274,8 @@ def _live_equations(jaxpr: Any) -> list[tuple[_jax.Eqn, bool]]:
 
 @functools.lru_cache(maxsize=1024)
 def _traced(
-    function: Callable[..., Any], types: tuple[Any, ...], params: tuple[Any, ...], partitionable: bool
+    function: Callable[..., Any], types: tuple[Any, ...], params: tuple[Any, ...], settings: _jax.Settings
 ) -> _jax.ClosedJaxpr:
-    # The user's settings must not change what a rule means. With 64-bit types on, a rule names each dtype it wants.
-    with (
-        jax.enable_x64(True),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-        jax.threefry_partitionable(partitionable),
-    ):
+    """`settings` choose among JAX's random streams, which the rules take from JAX."""
+    with _jax.using(settings), _jax.using(_RULE_SETTINGS):
         return _jax.trace(functools.partial(function, **dict(params)), [jax.core.ShapedArray(*t) for t in types])
