@@ -17,6 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from tilax import _jax
+from tilax.call.eager import run_eagerly
 from tilax.call.fingerprint import fingerprint
 from tilax.call.jaxprs import all_equations
 from tilax.call.launch import launch
@@ -176,10 +177,9 @@ def _jitted(request: _Request, processors: int) -> Callable[..., Any]:
 
 @transposed_p.def_impl
 def _run_eagerly(*operands: Any, map: _Map) -> Any:
-    with jax.disable_jit(False):
-        return _jitted(_Request.of(map), host.usable_cpus() if jax.default_backend() == "cpu" else _GPU_PROCESSORS)(
-            *operands
-        )
+    processors = host.usable_cpus() if jax.default_backend() == "cpu" else _GPU_PROCESSORS
+    name = f"the gradient of {map.program.name.removesuffix('_jvp')}"
+    return run_eagerly(_jitted(_Request.of(map), processors), operands, name, map.program.loc)
 
 
 def _transposed_jvp(operands: Sequence[Any], tangents: Sequence[Any], *, map: _Map) -> Any:

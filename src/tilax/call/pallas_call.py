@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import jaxpr_as_fun
 
 from tilax import _jax
 from tilax.call.arguments import parse_grid
@@ -114,7 +113,8 @@ def make_call(
         settings = chosen, enable_debug_checks.value, enable_poison_buffers.value
         sizes = list(map(jnp.asarray, dynamic_sizes))
         jaxpr, shapes = trace(settings, sizes, jax.tree.unflatten(tree, leaves))
-        results, updates = jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(jaxpr)(*sizes, *leaves))
+        flat = _jax.run_jaxpr(jaxpr, jaxpr.consts, [*sizes, *leaves])  # `jaxpr_as_fun` would turn `debug_nans` off.
+        results, updates = jax.tree.unflatten(jax.tree.structure(shapes), flat)
         for position, value in updates.items():
             if _jax.is_ref(given[position]):
                 given[position][...] = value

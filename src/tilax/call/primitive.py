@@ -20,6 +20,7 @@ from tilax.backends.checks import Checks
 from tilax.backends.choices import Choices
 from tilax.call.batching import batch_program
 from tilax.call.checking import raising_faults
+from tilax.call.eager import run_eagerly
 from tilax.call.fingerprint import fingerprint
 from tilax.call.launch import launch
 from tilax.call.prepared import KernelEffect, Launch
@@ -123,8 +124,8 @@ def _jitted(*plan: Any) -> Callable[..., Any]:
 
 @call_p.def_impl
 def _run(*operands: Any, program: Program, backend: Backend, varying: Any) -> Any:
-    with jax.disable_jit(False), raising_faults() if isinstance(backend, Checks) else nullcontext():
-        return _jitted(*_plan(program, backend))(*operands)
+    with raising_faults() if isinstance(backend, Checks) else nullcontext():
+        return run_eagerly(_jitted(*_plan(program, backend)), operands, program.name, program.loc)
 
 
 def _lower(*operands: jax.Array, program: Program, backend: Backend, varying: Any) -> list[jax.Array]:

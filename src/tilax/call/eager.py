@@ -1,0 +1,42 @@
+"""Running a launch outside `jit`, under JAX's debugging options."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tilax import _jax
+from tilax.errors import Location, TilaxError
+
+
+class InvalidValueError(TilaxError, FloatingPointError):
+    """What `jax.debug_nans` and `jax.debug_infs` raise for a kernel."""
+
+
+def run_eagerly(jitted: Callable[..., Any], operands: Sequence[Any], name: str, loc: Location | None) -> Any:
+    """On a NaN, JAX runs a jitted function again one primitive at a time. A kernel is the last step of that search."""
+    nans, infs = _jax.option("jax_debug_nans"), _jax.option("jax_debug_infs")
+    if not (nans or infs):
+        with jax.disable_jit(False):
+            return jitted(*operands)
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        results = jitted(*operands)
+    for position, result in enumerate(results):
+        for shard in result.addressable_shards if jnp.issubdtype(result.dtype, jnp.inexact) else ():
+            values = np.asarray(shard.data)
+            if nans and np.isnan(values).any():
+                raise _invalid("nan", position, name, loc)
+            if infs and np.isinf(values).any():
+                raise _invalid("inf", position, name, loc)
+    return results
+
+
+def _invalid(kind: str, position: int, name: str, loc: Location | None) -> InvalidValueError:
+    return InvalidValueError(
+        f"invalid value ({kind}) encountered in {name}.",  # JAX's own words.
+        loc,
+        cause=f"Output {position} holds one, and jax_debug_{kind}s is on.",
+        fix="To find the operation that makes a NaN, run the call under tilax.checked(nans=True).",
+    )
