@@ -3,6 +3,7 @@
 import functools
 import importlib.metadata
 import importlib.util
+import operator
 import os
 import sys
 import sysconfig
@@ -13,18 +14,20 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.extend.core
-from jax._src import config, dispatch, hardware_utils, pretty_printer, util, xla_bridge, xla_metadata_lib
+from jax._src import ad_checkpoint, config, core, dispatch, hardware_utils, hijax, pretty_printer, util, xla_bridge, xla_metadata_lib
 from jax._src.core import aval_method, extend_axis_env_nd
 from jax._src.dtypes import check_and_canonicalize_user_dtype
 from jax._src.effects import custom_derivatives_allowed_effects, remat_allowed_effects
 from jax._src.interpreters import mlir as _mlir
+from jax._src.interpreters import partial_eval
 from jax._src.random import prng
 from jax._src.state.types import ReadEffect, WriteEffect
+from jax.custom_derivatives import SymbolicZero
 from jax.experimental.hijax import TransformedRef, control_flow_allowed_effects
 from jax.extend import source_info_util
-from jax.interpreters import mlir
+from jax.interpreters import ad, mlir
 
-from tilax.errors import Location
+from tilax.errors import ArgumentTypeError, Location
 
 __all__ = ["ReadEffect", "TransformedRef", "WriteEffect"]
 
@@ -47,6 +50,7 @@ _KERNEL_SETTINGS: Settings = (
     ("jax_disable_jit", False),
     ("jax_mutable_array_checks", False),  # JAX would not let a loop carry a Ref, or a jitted function take one twice.
     ("eager_constant_folding", False),  # It would make each `jnp.zeros` a captured array.
+    ("jax_scan3", False),  # That loop ignores `reverse`, and does not declare its body's writes to Refs.
 )
 # These say where and how a program runs, and not what it computes.
 _RUN_OPTIONS = {"jax_default_device", "jax_no_execution", *dict(_KERNEL_SETTINGS)}
@@ -93,10 +97,10 @@ def has_64_bits(aval: Aval) -> bool:
 def trace(
     function: Callable[..., Any], avals: Sequence[Aval], axes: Sequence[tuple[Hashable, Any]] = ()
 ) -> ClosedJaxpr:
-    """Trace `function` afresh, for one device, whatever surrounds the call."""
+    """Trace `function` afresh, for one device, whatever surrounds the call. Hijax primitives on arrays are expanded."""
     with using(_KERNEL_SETTINGS), extend_axis_env_nd(axes):
         # A new lambda, because JAX caches traces by function.
-        return jax.make_jaxpr(lambda *args: function(*args))(*avals)
+        return _expand_within(jax.make_jaxpr(lambda *args: function(*args))(*avals), {})
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
@@ -216,6 +220,107 @@ def name_key_kind(spec: Any) -> None:
     impl, register = spec._impl, prng.register_prng
     prng.prngs.setdefault(impl.name, impl)
     vars(prng)["register_prng"] = lambda other: None if other.name == impl.name else register(other)
+
+
+# Hijax: primitives that JAX defines by an expansion into others, with derivatives of their own.
+
+_HI_PRIMITIVE = getattr(hijax, "HiPrim", None) or vars(hijax)["VJPHiPrimitive"]
+_CLASSIC_RULES: Settings = (("jax_custom_jvp3", False), ("jax_custom_vjp3", False))
+
+
+def has_hi_types(eqn: Eqn) -> bool:
+    return any(atom.aval.is_high for atom in (*eqn.invars, *eqn.outvars))
+
+
+def without_hi_types(jaxpr: Any) -> Any:
+    """Split values of hijax types into their arrays. The derivative rules of the primitives on them are lost."""
+    return vars(partial_eval)["lower_jaxpr2"](jaxpr) if jaxpr.is_high and hasattr(jaxpr, "consts") else jaxpr
+
+
+def _expand_within(item: Any, done: dict[int, Any]) -> Any:
+    """A jaxpr, or any parameter of an equation, with a call in place of each hijax primitive on arrays."""
+    if type(item) is tuple:
+        parts = tuple(_expand_within(part, done) for part in item)
+        return item if all(map(operator.is_, parts, item)) else parts
+    if not isinstance(item, jax.extend.core.Jaxpr | jax.extend.core.ClosedJaxpr):
+        return item
+    if id(item) not in done:
+        jaxpr, _ = open_jaxpr(item)
+        eqns = [_expand_equation(eqn, done) for eqn in jaxpr.eqns]
+        if all(map(operator.is_, eqns, jaxpr.eqns)):
+            done[id(item)] = item
+        else:
+            expanded = jaxpr.replace(eqns=eqns, is_high=any(has_hi_types(eqn) or _is_high(eqn) for eqn in eqns))
+            done[id(item)] = expanded if jaxpr is item else item.replace(jaxpr=expanded)
+    return done[id(item)]
+
+
+def _is_high(eqn: Eqn) -> bool:
+    return bool(eqn.primitive.is_high(*(atom.aval for atom in eqn.invars), **eqn.params))
+
+
+def _expand_equation(eqn: Eqn, done: dict[int, Any]) -> Eqn:
+    params = {name: _expand_within(value, done) for name, value in eqn.params.items()}
+    if not all(map(operator.is_, params.values(), eqn.params.values())):
+        return eqn.replace(params=params)
+    if not _is_high(eqn) or has_hi_types(eqn) or list(jax.extend.core.jaxprs_in_params(params)):
+        return eqn
+    needs_x64 = any(has_64_bits(atom.aval) for atom in (*eqn.invars, *eqn.outvars)) or option("jax_enable_x64")
+    with using(_CLASSIC_RULES), jax.enable_x64(needs_x64), eqn.ctx.manager:
+        called = trace(_expansion(eqn), [atom.aval for atom in eqn.invars])
+    declared = [var.aval for var in eqn.outvars]
+    if [(x.shape, x.dtype) for x in called.out_avals] != [(x.shape, x.dtype) for x in declared]:
+        raise ArgumentTypeError(
+            "A hijax primitive expands to other types than it declares.",
+            equation_location(eqn, None),
+            cause=f"It declares {declared}, and gives {list(called.out_avals)}.",
+            fix="Make its `expand` agree with its `out_aval`.",
+        )
+    return eqn.replace(primitive=core.closed_call_p, params={"call_jaxpr": called})
+
+
+def _expansion(eqn: Eqn) -> Callable[..., Any]:
+    """What a hijax primitive expands to, under a `custom_jvp` or `custom_vjp` that keeps its own derivative."""
+
+    def expand(*operands: Any) -> list[Any]:
+        results = eqn.primitive.to_lojax(*operands, **eqn.params)
+        return list(results) if eqn.primitive.multiple_results else [results]
+
+    def of_varied(operands: Sequence[Any]) -> Callable[[dict[int, Any]], list[Any]]:
+        return lambda varied: bind_equation(eqn, [varied.get(n, x) for n, x in enumerate(operands)])
+
+    def push(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        varied = {n: x for n, x in enumerate(tangents) if not isinstance(x, SymbolicZero)}
+        return jax.jvp(of_varied(primals), ({n: primals[n] for n in varied},), (varied,))
+
+    def forward(*primals: Any) -> Any:
+        varied = {n: x.value for n, x in enumerate(primals) if x.perturbed}
+        return jax.vjp(of_varied([x.value for x in primals]), varied)
+
+    def backward(pull: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+        (found,) = pull([ad.zeros_like_aval(x.aval) if isinstance(x, SymbolicZero) else x for x in cotangents])
+        return tuple(found.get(n) for n in range(len(eqn.invars)))
+
+    primitive = eqn.params.get("_prim")
+    while type(primitive).__name__ == "VmapOf":
+        primitive = vars(primitive)["prim"]
+    if isinstance(primitive, ad_checkpoint.RematTraced):  # Its derivative is its body's, which may use Refs.
+        return expand
+    if primitive is not None and _has_reverse_rule(primitive):
+        with_vjp = jax.custom_vjp(expand)
+        with_vjp.defvjp(forward, backward, symbolic_zeros=True)
+        return with_vjp
+    with_jvp = jax.custom_jvp(expand)
+    with_jvp.defjvp(push, symbolic_zeros=True)
+    return with_jvp
+
+
+def _has_reverse_rule(primitive: Any) -> bool:
+    """Whether its gradient is given by a rule that may not be the transpose of a forward one."""
+    kind = type(primitive)
+    if kind.jvp is _HI_PRIMITIVE.jvp:
+        return kind.vjp_fwd is not _HI_PRIMITIVE.vjp_fwd
+    return isinstance(primitive, hijax.CustomVJPTraced) or not kind.vjp_fwd.__module__.startswith("jax.")
 
 
 # Lowering.

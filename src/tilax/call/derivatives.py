@@ -37,7 +37,10 @@ _tangent_programs: weakref.WeakKeyDictionary[Program, dict[Any, Any]] = weakref.
 
 def _tangent_program(program: Program, given: Sequence[int]) -> tuple[Program, list[int]]:
     """Trace with the settings of the kernel's own trace. A scope within it may have turned on 64-bit types as well."""
-    needs_x64 = any(_jax.has_64_bits(var.aval) for eqn in all_equations(program.body) for var in eqn.outvars)
+    eqns = list(all_equations(program.body))
+    if on_hi_types := next(filter(_jax.has_hi_types, eqns), None):
+        raise no_derivative("Within a kernel, a value of a hijax type", _jax.equation_location(on_hi_types, None))
+    needs_x64 = any(_jax.has_64_bits(var.aval) for eqn in eqns for var in eqn.outvars)
     with _jax.using(program.settings), jax.enable_x64(needs_x64 or _jax.option("jax_enable_x64")):
         return tangent_program(program, given)
 

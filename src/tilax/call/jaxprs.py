@@ -8,7 +8,7 @@ from jax.extend.core import Literal, jaxprs_in_params
 
 from tilax import _jax
 
-CALLS = ("jit", "closed_call", "call", "custom_jvp_call", "custom_vjp_call", "remat2")
+CALLS = ("jit", "closed_call", "eval_jaxpr", "call", "custom_jvp_call", "custom_vjp_call", "remat2")
 
 
 def called_jaxpr(eqn: _jax.Eqn) -> Any:

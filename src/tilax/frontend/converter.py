@@ -149,7 +149,7 @@ class Converter(Builder):
         """Emit a jaxpr's equations, leaving out those that are pure and unused. The results may be compact."""
         if isinstance(jaxpr, Closure):
             return self.inline(jaxpr.jaxpr, [*jaxpr.items, *operands])
-        jaxpr, constants = _jax.open_jaxpr(jaxpr)
+        jaxpr, constants = _jax.open_jaxpr(_jax.without_hi_types(jaxpr))
         items: dict[Any, Item] = dict(zip(jaxpr.invars, operands, strict=True))
         items.update((var, self.literal(x, var.aval)) for var, x in zip(jaxpr.constvars, constants, strict=True))
 
