@@ -51,6 +51,7 @@ _KERNEL_SETTINGS: Settings = (
     ("jax_mutable_array_checks", False),  # JAX would not let a loop carry a Ref, or a jitted function take one twice.
     ("eager_constant_folding", False),  # It would make each `jnp.zeros` a captured array.
     ("jax_scan3", False),  # That loop ignores `reverse`, and does not declare its body's writes to Refs.
+    ("jax_debug_key_reuse", False),  # It takes any key that is read from a Ref for one that has been used.
 )
 # These say where and how a program runs, and not what it computes.
 _RUN_OPTIONS = {"jax_default_device", "jax_no_execution", *dict(_KERNEL_SETTINGS)}

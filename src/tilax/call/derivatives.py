@@ -20,6 +20,7 @@ from tilax import _jax
 from tilax.call.eager import run_eagerly
 from tilax.call.fingerprint import fingerprint
 from tilax.call.jaxprs import all_equations
+from tilax.call.keys import fresh_keys
 from tilax.call.launch import launch
 from tilax.call.prepared import Launch
 from tilax.call.primitive import call_p, prepare
@@ -59,7 +60,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, program: Program, b
     if outputs := [n - count for n in live if n >= count]:
         slopes = [ad.instantiate_zeros(tangents[first + n]) for n in live if n < count]
         types = (*varying, *(varying[n] for n in outputs))
-        both = call_p.bind(*primals, *slopes, program=widened, backend=backend, varying=types)
+        both = call_p.bind(*fresh_keys(primals), *slopes, program=widened, backend=backend, varying=types)
         pushed = dict(zip(outputs, both[len(results) :], strict=True))
     return results, [pushed.get(n, ad.Zero(jax.typeof(x).to_tangent_aval())) for n, x in enumerate(results)]
 
@@ -82,7 +83,7 @@ class _Map:
         operands = list(primals)
         for position, value in zip(self.linear, values, strict=True):
             operands.insert(position, value)
-        results = call_p.bind(*operands, program=self.program, backend=self.backend, varying=self.varying)
+        results = call_p.bind(*fresh_keys(operands), program=self.program, backend=self.backend, varying=self.varying)
         return [results[n] for n in self.seeded]
 
     def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -104,7 +105,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, program: Program, back
         x.update(manual_axis_type=jax.sharding.ManualAxisType(varying=axes)) if more else x
         for x, more in zip(avals, extra, strict=True)
     )
-    results = transposed_p.bind(*given, map=_Map(program, backend, varying, linear, seeded, types))
+    results = transposed_p.bind(*fresh_keys(given), map=_Map(program, backend, varying, linear, seeded, types))
     # An operand that all devices share was used by each of them.
     totals = {n: lax.psum(x, tuple(more)) if more else x for n, x, more in zip(linear, results, extra, strict=True)}
     return [totals.get(n) for n in range(len(operands))]

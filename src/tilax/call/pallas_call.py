@@ -13,6 +13,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from tilax import _jax
 from tilax.call.arguments import parse_grid
 from tilax.call.checking import requested_checks
+from tilax.call.keys import fresh_keys, operand_keys
 from tilax.call.primitive import call_p
 from tilax.call.selection import Backend, current_backend
 from tilax.call.tracing import Request, trace_program
@@ -93,7 +94,8 @@ def make_call(
         outputs = [*jax.tree.leaves(request.outputs), *(jax.typeof(inputs[n]) for n in updated)]
         varying = _varying_axes([*scalars, *inputs], outputs)
         with jax.named_scope(program.name), set_xla_metadata(**labels):
-            results = call_p.bind(*scalars, *inputs, program=program, backend=backend, varying=varying)
+            operands = operand_keys(program, [*scalars, *inputs])
+            results = fresh_keys(call_p.bind(*operands, program=program, backend=backend, varying=varying))
         count, first_captured = len(results) - len(updated), len(inputs) - len(captured)
         values = dict(zip(updated, results[count:], strict=True))
         for position, ref in enumerate(captured, first_captured):
