@@ -42,6 +42,13 @@ def parse_grid(grid: Any, params: CompilerParams | None) -> tuple[tuple[Axis, ..
                 cause=f"It is {given!r}.",
                 fix="Give an int or an integer scalar. pl.cdiv(n, block) counts blocks.",
             )
+        elif size < 0:
+            raise SpecError(
+                f"Axis {len(axes)} of the grid has a negative size.",
+                _jax.caller_location(),
+                cause=f"It is {size}.",
+                fix="Give the number of programs along it, which is 0 if none should run.",
+            )
         elif size > _MAX_AXIS_SIZE:
             raise LimitError(
                 f"Axis {len(axes)} of the grid is too long.",
@@ -50,7 +57,7 @@ def parse_grid(grid: Any, params: CompilerParams | None) -> tuple[tuple[Axis, ..
                 fix="Use larger blocks, or two axes.",
             )
         else:
-            axes.append(Axis(max(size, 0), parallel, name))
+            axes.append(Axis(size, parallel, name))
     check_grid_size([axis.size for axis in axes if axis.size is not None])
     return tuple(axes), dynamic
 
