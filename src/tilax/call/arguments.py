@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from tilax import _jax
 from tilax.errors import LimitError, Location, SpecError, UnsupportedError
@@ -33,7 +35,8 @@ def parse_grid(grid: Any, params: CompilerParams | None) -> tuple[tuple[Axis, ..
         name, given = entry if isinstance(entry, tuple) and len(entry) == 2 else (None, entry)
         is_scalar = isinstance(given, jax.Array) and given.size == 1 and jnp.issubdtype(given.dtype, jnp.integer)
         if is_scalar or jax.export.is_symbolic_dim(given):
-            axes.append(Axis(None, parallel, name))
+            may_overflow = _may_overflow(given.dtype) if is_scalar else _jax.option("jax_enable_x64")
+            axes.append(Axis(None, parallel, name, may_overflow))
             dynamic.append(given.reshape(()) if is_scalar else given)
         elif (size := _as_int(given)) is None:
             raise SpecError(
@@ -60,6 +63,22 @@ def parse_grid(grid: Any, params: CompilerParams | None) -> tuple[tuple[Axis, ..
             axes.append(Axis(size, parallel, name))
     check_grid_size([axis.size for axis in axes if axis.size is not None])
     return tuple(axes), dynamic
+
+
+def _may_overflow(dtype: Any) -> bool:
+    return jnp.iinfo(dtype).max > _MAX_AXIS_SIZE
+
+
+def narrow_size(size: Any, axis: Axis) -> jax.Array:
+    """A dynamic size as an int32, without wrapping. If the axis may overflow, -1 stands for a size that does."""
+    size = jnp.asarray(size)
+    if not axis.may_overflow:
+        return lax.convert_element_type(size, np.int32)
+    with jax.enable_x64(True):
+        narrowed = lax.convert_element_type(lax.max(size, lax.full_like(size, 0)), np.int32)
+        if not _may_overflow(size.dtype):
+            return narrowed
+        return lax.select(lax.gt(size, lax.full_like(size, _MAX_AXIS_SIZE)), np.int32(-1), narrowed)
 
 
 def check_grid_size(sizes: Sequence[int]) -> None:

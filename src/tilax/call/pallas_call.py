@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from tilax import _jax
-from tilax.call.arguments import parse_grid
+from tilax.call.arguments import narrow_size, parse_grid
 from tilax.call.checking import requested_checks
 from tilax.call.keys import fresh_keys, operand_keys
 from tilax.call.primitive import call_p
@@ -89,7 +89,8 @@ def make_call(
         is_checked = not isinstance(backend, str)
         with enable_debug_checks(checks or is_checked), enable_poison_buffers(poison), checks_promises(is_checked):
             program, captured, updated = trace_program(request, args)
-        scalars = [jnp.asarray(x, np.int32) for x in (*sizes, *map(jax.lax.axis_index, program.outer_axes))]
+        scalars = list(map(narrow_size, sizes, [axis for axis in program.grid if axis.size is None]))
+        scalars += [jnp.asarray(jax.lax.axis_index(name), np.int32) for name in program.outer_axes]
         inputs = [*jax.tree.leaves(args), *(x[...] if _jax.is_ref(x) else x for x in captured)]
         outputs = [*jax.tree.leaves(request.outputs), *(jax.typeof(inputs[n]) for n in updated)]
         varying = _varying_axes([*scalars, *inputs], outputs)

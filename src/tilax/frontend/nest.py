@@ -8,7 +8,7 @@ from tilax.frontend.blocks import block_index, block_view
 from tilax.frontend.converter import Closure, Converter, GridPoint
 from tilax.frontend.staging import plan_staging
 from tilax.frontend.views import Memory, View
-from tilax.ir import Affine, Buffer, Order, Value, Window, dtypes
+from tilax.ir import Affine, Buffer, Order, Value, Window, dtypes, ops
 from tilax.language.debug import is_poisonable, poison_value
 from tilax.language.memory import holds_semaphores
 from tilax.language.program import Program
@@ -46,6 +46,7 @@ class Nest:
         cx, program = self.cx, self.program
         if any(axis.size == 0 for axis in program.grid):
             return
+        self._check_sizes()
         for name, aval in zip(program.scratch_names, program.scratch, strict=True):
             self.scratch.append(Memory.allocate(cx, name, aval.shape, aval.dtype))
             if not holds_semaphores(aval.memory_space):
@@ -60,6 +61,14 @@ class Nest:
             cx.branch(runs, lambda: self._level(0))
         else:
             self._level(0)
+
+    def _check_sizes(self) -> None:
+        for k, (axis, size) in enumerate(zip(self.program.grid, self.sizes, strict=True)):
+            if axis.may_overflow:
+                summary = f"Axis {k} of the grid is too long."
+                cause = ("It has more than 2**31 - 1 points, and program_id is an int32.",)
+                fits = self.cx.apply("le", 0, size)
+                self.cx.emit(ops.Assert(fits, None, summary, cause, "Use larger blocks, or two axes."))
 
     def _level(self, depth: int) -> None:
         cx, grid = self.cx, self.program.grid

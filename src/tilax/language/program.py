@@ -17,6 +17,7 @@ class Axis:
     size: int | None  # None if an operand of the call gives it.
     parallel: bool = False  # As the user declares.
     name: Hashable = None
+    may_overflow: bool = False  # Whether the size comes from a type wider than int32. It is -1 if it does not fit.
 
 
 @dataclass(frozen=True)
