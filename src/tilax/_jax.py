@@ -7,6 +7,7 @@ import operator
 import os
 import sys
 import sysconfig
+import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import CodeType, TracebackType
@@ -102,6 +103,46 @@ def trace(
     with using(_KERNEL_SETTINGS), extend_axis_env_nd(axes):
         # A new lambda, because JAX caches traces by function.
         return _expand_within(jax.make_jaxpr(lambda *args: function(*args))(*avals), {})
+
+
+_MOST_TRACES = 4  # JAX traces some code several times, as when a loop's carry changes its weak type.
+_counting = threading.local()
+
+
+@contextmanager
+def limiting_length(limit: int, error: Callable[[], Exception]) -> Iterator[None]:
+    """Raise `error()` as soon as what this block traces has over `limit` operations. A literal counts as one too."""
+    lengths: dict[int, int] = {}
+    total = 0
+
+    def count(frame: Any, eqn: Any) -> None:
+        nonlocal total
+        added = 1 + sum(isinstance(x.val, core.Literal) for x in eqn.in_tracers)
+        earlier = lengths.get(id(frame), 0) if len(frame.tracing_eqns) > 1 else 0
+        lengths[id(frame)] = earlier + added
+        total += added
+        if earlier + added > limit or total > _MOST_TRACES * limit:
+            raise error()
+
+    _watch_equations()
+    outer, _counting.count = getattr(_counting, "count", None), count
+    try:
+        yield
+    finally:
+        _counting.count = outer
+
+
+@functools.cache
+def _watch_equations() -> None:
+    frames: Any = partial_eval.JaxprStackFrame
+    add = frames.add_eqn
+
+    def add_and_count(frame: Any, eqn: Any) -> None:
+        add(frame, eqn)
+        if count := getattr(_counting, "count", None):
+            count(frame, eqn)
+
+    frames.add_eqn = add_and_count
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:

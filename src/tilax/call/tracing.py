@@ -14,6 +14,7 @@ import numpy as np
 from tilax import _jax
 from tilax.call.arguments import check_static, match_specs, parse_aliases, parse_dims
 from tilax.errors import ArgumentTypeError, BoundsError, Location, SpecError, TilaxError
+from tilax.frontend import converter
 from tilax.frontend.staging import Use
 from tilax.language.debug import enable_debug_checks, enable_poison_buffers
 from tilax.language.grid import DynamicSize, current_grid
@@ -199,7 +200,8 @@ class _Tracer:
                     fix="Write results to the output Refs, as in out_ref[...] = value.",
                 )
 
-        jaxpr = self.trace(flat, refs)
+        with _jax.limiting_length(converter.MOST_OPS, lambda: converter.too_long(_jax.caller_location())):
+            jaxpr = self.trace(flat, refs)
         for position, constant in enumerate(jaxpr.consts):
             if not (_jax.is_ref(constant) or _is_empty(constant) or (self.cores and not np.ndim(constant))):
                 fix = "Pass it as an argument of the call, or build it in the kernel from Python numbers."

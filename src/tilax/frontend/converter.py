@@ -19,6 +19,7 @@ from tilax.frontend.values import Array, Bundle, Kind, assemble, kind_of, part_t
 from tilax.ir import Affine, Buffer, Builder, DType, Op, Value, Window, broadcast_shapes, dtypes, ops, traverse
 
 EVERY_KIND: tuple[Kind, ...] = get_args(Kind)
+MOST_OPS = 100_000
 _MAX_CONSTANT_SIZE = 4096
 # The user's settings must not change what a rule means. With 64-bit types on, a rule names each dtype it wants.
 _RULE_SETTINGS: _jax.Settings = (
@@ -126,10 +127,14 @@ class Converter(Builder):
         self.talks = False  # Whether other cores or devices may signal this one's semaphores.
         self.checking = False  # Whether the IR is for the checker, which needs notes.
         self._caller: Location | None = None
+        self._length = 0
 
     def emit(self, op: Op) -> None:
         super().emit(op)
         self.definitions.update(dict.fromkeys(traverse.results(op), op))
+        self._length += 1
+        if self._length > MOST_OPS:
+            raise too_long(self.loc)
 
     def note(
         self, kind: ops.NoteKind, buffer: Buffer | None = None, window: Window | None = None, *values: Value
@@ -258,6 +263,16 @@ class Converter(Builder):
             return Affine.of(index)
         known = self.known(index)
         return Affine.of(self.convert(index, dtypes.widened(index.dtype)) if known is None else known)
+
+
+def too_long(loc: Location | None) -> LimitError:
+    """Raised as soon as a kernel passes the limit, as tracing and converting all of it could take minutes."""
+    return LimitError(
+        f"The kernel has too many operations: the limit is {MOST_OPS:,}.",
+        loc,
+        cause="This line passes it. A Python loop repeats its body once for each step.",
+        fix="Write long loops with pl.loop or lax.fori_loop, and do not unroll them.",
+    )
 
 
 def _live_equations(jaxpr: Any) -> list[tuple[_jax.Eqn, bool]]:
