@@ -88,6 +88,11 @@ def stated_dtype(dtype: Any) -> Any:
     return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
 
 
+def checks_varying_axes() -> bool:
+    """Whether this is a `shard_map` whose types say how values vary."""
+    return config._check_vma.value
+
+
 def has_64_bits(aval: Aval) -> bool:
     """Whether an array or a Ref has a dtype that needs `enable_x64`."""
     return str(getattr(aval, "dtype", None)) in ("float64", "int64", "uint64", "complex128")

@@ -5,8 +5,9 @@ Its tangent is another call, on the primals and their tangents. The transpose of
 """
 
 import functools
+import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,8 +24,9 @@ from tilax.call.jaxprs import all_equations
 from tilax.call.keys import fresh_keys
 from tilax.call.launch import launch
 from tilax.call.prepared import Launch
-from tilax.call.primitive import call_p, prepare
+from tilax.call.primitive import call_p, prepare, result_type
 from tilax.call.selection import INTERPRETER
+from tilax.call.shardings import explicit_sharding, resharded
 from tilax.call.tangents import tangent_program
 from tilax.errors import no_derivative
 from tilax.ir import to_text
@@ -97,18 +99,31 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, program: Program, back
     seeded = tuple(n for n, x in enumerate(cotangents) if type(x) is not ad.Zero)
     if not seeded:
         return [None] * len(operands)
-    given = [*(x for x in operands if not ad.is_undefined_primal(x)), *(cotangents[n] for n in seeded)]
-    axes = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in given))
-    avals = [operands[n].aval.to_tangent_aval() for n in linear]
-    extra = [axes - aval.manual_axis_type.varying for aval in avals]
-    types = tuple(
-        x.update(manual_axis_type=jax.sharding.ManualAxisType(varying=axes)) if more else x
-        for x, more in zip(avals, extra, strict=True)
-    )
-    results = transposed_p.bind(*fresh_keys(given), map=_Map(program, backend, varying, linear, seeded, types))
-    # An operand that all devices share was used by each of them.
-    totals = {n: lax.psum(x, tuple(more)) if more else x for n, x, more in zip(linear, results, extra, strict=True)}
+    avals = [x.aval if n in linear else jax.typeof(x) for n, x in enumerate(operands)]
+    if any(avals[n].manual_axis_type.unreduced for n in linear):
+        raise no_derivative("A kernel with an unreduced operand", program.loc, "Add it up with lax.psum first")
+    differing = [x.manual_axis_type.varying | x.manual_axis_type.unreduced for x in avals]
+    axes = frozenset().union(*differing, *(varying[n] for n in seeded))
+    seeds = [_share(cotangents[n], axes - varying[n]) for n in seeded]
+    primals = fresh_keys(x for n, x in enumerate(operands) if n not in linear)
+    types = tuple(result_type(avals[n].shape, avals[n].to_tangent_aval().dtype, axes) for n in linear)
+    results = transposed_p.bind(*primals, *seeds, map=_Map(program, backend, varying, linear, seeded, types))
+    totals = {n: _total(x, avals[n]) for n, x in zip(linear, results, strict=True)}
     return [totals.get(n) for n in range(len(operands))]
+
+
+def _share(seed: jax.Array, axes: frozenset[Hashable]) -> jax.Array:
+    """A device's part of the cotangent of a result that is the same along `axes`. `_total` adds the parts up again."""
+    count = math.prod(map(lax.axis_size, axes))
+    return seed if count == 1 else lax.div(seed, lax.full_like(seed, count))
+
+
+def _total(cotangent: jax.Array, operand: _jax.Aval) -> jax.Array:
+    """An operand that several devices share was used by each of them."""
+    if shared := jax.typeof(cotangent).manual_axis_type.varying - operand.manual_axis_type.varying:
+        cotangent = lax.psum(cotangent, tuple(sorted(shared, key=str)))
+    sharding = explicit_sharding(operand.to_ct_aval())
+    return cotangent if sharding is None else resharded(cotangent, sharding)
 
 
 ad.primitive_jvps[call_p] = _jvp

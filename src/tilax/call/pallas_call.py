@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from tilax import _jax
 from tilax.call.arguments import narrow_size, parse_grid
 from tilax.call.checking import requested_checks
+from tilax.call.devices import cast_operand, cast_result, varying_axes
 from tilax.call.keys import fresh_keys, operand_keys
 from tilax.call.primitive import call_p
 from tilax.call.selection import Backend, current_backend
@@ -93,15 +94,16 @@ def make_call(
         scalars += [jnp.asarray(jax.lax.axis_index(name), np.int32) for name in program.outer_axes]
         inputs = [*jax.tree.leaves(args), *(x[...] if _jax.is_ref(x) else x for x in captured)]
         outputs = [*jax.tree.leaves(request.outputs), *(jax.typeof(inputs[n]) for n in updated)]
-        varying = _varying_axes([*scalars, *inputs], outputs)
+        operands = list(map(cast_operand, operand_keys(program, [*scalars, *inputs])))
+        varying = varying_axes(program, operands, outputs)
         with jax.named_scope(program.name), set_xla_metadata(**labels):
-            operands = operand_keys(program, [*scalars, *inputs])
             results = fresh_keys(call_p.bind(*operands, program=program, backend=backend, varying=varying))
+        results = list(map(cast_result, results, outputs))
         count, first_captured = len(results) - len(updated), len(inputs) - len(captured)
         values = dict(zip(updated, results[count:], strict=True))
         for position, ref in enumerate(captured, first_captured):
             if position in values:
-                ref[...] = values.pop(position)
+                _update(ref, values.pop(position))
         return results[:count], values
 
     # JAX keeps each trace for as long as `bind` lives, and knows which of its settings a trace depends on.
@@ -120,18 +122,24 @@ def make_call(
         results, updates = jax.tree.unflatten(jax.tree.structure(shapes), flat)
         for position, value in updates.items():
             if _jax.is_ref(given[position]):
-                given[position][...] = value
+                _update(given[position], value)
         return jax.tree.unflatten(jax.tree.structure(request.outputs), results)
 
     del call.__wrapped__  # It takes arrays, not the kernel's Refs.
     return call
 
 
-def _varying_axes(operands: list[jax.Array], outputs: list[Any]) -> tuple[frozenset[Hashable], ...]:
-    """The axes of a `shard_map` along which each output varies: as its type says, or else as any operand does."""
-    union = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in operands))
-    stated = [None if isinstance(x, jax.Array) else getattr(x, "manual_axis_type", None) for x in outputs]
-    return tuple(union if given is None else frozenset(given.varying) for given in stated)
+def _update(ref: Any, value: jax.Array) -> None:
+    aval: _jax.Aval = jax.typeof(ref)
+    if axes := jax.typeof(value).manual_axis_type.varying - aval.inner_aval.manual_axis_type.varying:
+        names = tuple(sorted(axes, key=str))
+        raise SpecError(
+            "The kernel writes values that vary between devices to a Ref whose type does not vary.",
+            _jax.caller_location(),
+            cause=f"Its operands vary along {names}, and can reach that Ref.",
+            fix=f"Make the Ref with jax.new_ref(lax.pcast(value, {names}, to='varying')).",
+        )
+    ref[...] = value
 
 
 def _given(grid: Any, in_specs: Any, out_specs: Any, scratch_shapes: Any) -> str:

@@ -92,17 +92,22 @@ def _is_kept(program: Program) -> bool:
     return is_declared or checks or _jax.reaches_host(program.body)
 
 
+def result_type(shape: Sequence[int], dtype: Any, varying: frozenset[Hashable]) -> _jax.Aval:
+    aval = jax.core.ShapedArray(shape, dtype)
+    if not varying:
+        return aval
+    whole = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
+    return aval.update(sharding=whole, manual_axis_type=jax.sharding.ManualAxisType(varying=varying))
+
+
 @call_p.def_effectful_abstract_eval
 def _result_types(
     *operands: _jax.Aval, program: Program, backend: Backend, varying: tuple[frozenset[Hashable], ...]
 ) -> tuple[list[_jax.Aval], set[KernelEffect]]:
-    results = []
-    for position, (output, axes) in enumerate(zip(program.outputs, varying, strict=True), len(operands)):
-        aval = jax.core.ShapedArray(program.batched_shape(position, output.shape), output.dtype)
-        if axes:
-            whole = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
-            aval = aval.update(sharding=whole, manual_axis_type=jax.sharding.ManualAxisType(varying=axes))
-        results.append(aval)
+    results = [
+        result_type(program.batched_shape(position, output.shape), output.dtype, axes)
+        for position, (output, axes) in enumerate(zip(program.outputs, varying, strict=True), len(operands))
+    ]
     # A fault is an effect, for which `jax.effects_barrier` waits.
     return results, {KernelEffect()} if isinstance(backend, Checks) or _is_kept(program) else set()
 
