@@ -25,6 +25,7 @@ from tilax.call.fingerprint import fingerprint
 from tilax.call.launch import launch
 from tilax.call.prepared import KernelEffect, Launch
 from tilax.call.selection import INTERPRETER, Backend
+from tilax.call.shardings import resharded
 from tilax.call.teams import Seating, launch_team
 from tilax.errors import Location, warn
 from tilax.frontend import build_kernel
@@ -140,10 +141,17 @@ def _lower(*operands: jax.Array, program: Program, backend: Backend, varying: An
 def _batch(
     axis: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], *, program: Program, **params: Any
 ) -> tuple[list[jax.Array], list[int | None]]:
+    # Within `vmap(shard_map(...), spmd_axis_name=...)`, the batch is spread over devices that the call did not see.
+    spread = frozenset(axis.spmd_name or ()) & {x for y in operands for x in jax.typeof(y).manual_axis_type.varying}
+    params["varying"] = tuple(own | spread for own in params["varying"])
     if all(position is None for position in axes):
         return call_p.bind(*operands, program=program, **params), [None] * len(program.outputs)
+    mesh = next(jax.typeof(x).sharding.mesh for x, position in zip(operands, axes, strict=True) if position is not None)
     program, operands = batch_program(program, axis.size, operands, axes)
-    return call_p.bind(*operands, program=program, **params), [0] * len(program.outputs)
+    results = call_p.bind(*operands, program=program, **params)
+    if axis.explicit_mesh_axis:
+        results = [resharded(x, jax.NamedSharding(mesh, jax.P(axis.explicit_mesh_axis))) for x in results]
+    return results, [0] * len(program.outputs)
 
 
 def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], _jax.Eqn | None]:
