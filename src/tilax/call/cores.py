@@ -8,7 +8,8 @@ import jax
 from jax import lax
 
 from tilax import _jax
-from tilax.call.pallas_call import make_call, parse_params
+from tilax.call.pallas_call import AlsoCapturedError, make_call, parse_params
+from tilax.call.passed_refs import PassedView, distinct_refs, pack_views, unpacking_views
 from tilax.call.tracing import Request, function_name
 from tilax.errors import ArgumentTypeError, SpecError, UnsupportedError
 from tilax.language.control import when
@@ -52,14 +53,25 @@ def kernel(
         run = _side_by_side(body, meshes)
         title = name or function_name(body[0] if isinstance(body, Sequence) else body)
 
-        @functools.cache
-        def build(tree: Any, spaces: tuple[Any, ...]) -> Callable[..., Any]:
+        def build(function: Callable[..., None], tree: Any, spaces: tuple[Any, ...]) -> Callable[..., Any]:
             outputs = tuple(out_type) if isinstance(out_type, list) else out_type
             in_specs = tree.unflatten([BlockSpec(memory_space=space) for space in spaces])
             out_specs = jax.tree.map(lambda x: BlockSpec(memory_space=_space(x)), outputs)
             spec = GridSpec((), in_specs, out_specs, scratch)
-            request = Request(run, outputs, spec, (), {}, params, title, bool(debug), bool(interpret), loc, cores)
+            request = Request(function, outputs, spec, (), {}, params, title, bool(debug), bool(interpret), loc, cores)
             return make_call(request, (), interpret, metadata)
+
+        build_once, run_on_views = functools.cache(build), unpacking_views(run, {})
+
+        def attempt(tree: Any, leaves: list[Any], captured: dict[int, Any]) -> Any:
+            packed = pack_views(leaves, list(captured))
+            args = tree.unflatten(packed)
+            flat, structure = jax.tree.flatten(args)
+            spaces = tuple(map(_space, flat))
+            if captured:  # A cache would keep the Refs alive.
+                return build(unpacking_views(run, captured), structure, spaces)(*args)
+            has_views = any(isinstance(x, PassedView) for x in packed)
+            return build_once(run_on_views if has_views else run, structure, spaces)(*args)
 
         def call(*args: Any) -> Any:
             leaves, tree = jax.tree.flatten(args)
@@ -67,7 +79,11 @@ def kernel(
             if len(set(map(id, refs))) < len(refs):
                 cause = "The Refs of a kernel do not overlap."
                 raise SpecError("One Ref is passed twice.", _jax.caller_location(), cause=cause, fix="Pass it once.")
-            results = build(tree, tuple(map(_space, leaves)))(*args)
+            try:
+                results = attempt(tree, leaves, {})
+            except AlsoCapturedError as error:  # Then the body reaches these by its closure alone.
+                refs = distinct_refs(leaves)
+                results = attempt(tree, leaves, {n: x for n, x in enumerate(refs) if id(x) in error.ids})
             return list(results) if isinstance(out_type, list) else results
 
         return call

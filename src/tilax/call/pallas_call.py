@@ -25,6 +25,13 @@ from tilax.language.params import CompilerParams, CostEstimate
 from tilax.language.specs import BlockSpec, GridSpec, no_block_spec
 
 
+class AlsoCapturedError(Exception):
+    """The body closes over Refs that are passed to it too. As two operands, one would overwrite the other."""
+
+    def __init__(self, ids: set[int]) -> None:
+        self.ids = ids
+
+
 def pallas_call(
     kernel: Callable[..., None],
     out_shape: Any,
@@ -118,6 +125,8 @@ def make_call(
         settings = chosen, enable_debug_checks.value, enable_poison_buffers.value
         sizes = list(map(jnp.asarray, dynamic_sizes))
         jaxpr, shapes = trace(settings, sizes, jax.tree.unflatten(tree, leaves))
+        if both := {id(x) for x in given if _jax.is_ref(x)} & set(map(id, jaxpr.consts)):
+            raise AlsoCapturedError(both)
         flat = _jax.run_jaxpr(jaxpr, jaxpr.consts, [*sizes, *leaves])  # `jaxpr_as_fun` would turn `debug_nans` off.
         results, updates = jax.tree.unflatten(jax.tree.structure(shapes), flat)
         for position, value in updates.items():
