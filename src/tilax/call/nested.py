@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend.core import Primitive
 
 from tilax import _jax
-from tilax.call.arguments import parse_dims
+from tilax.call.arguments import narrow_size, parse_dims
 from tilax.errors import Location
 from tilax.language.buffered import checked_block_index
 from tilax.language.grid import current_grid, num_programs, pipeline_grid, program_id, program_id_p
@@ -80,6 +80,7 @@ def run_nested(
     program = Program("pipeline", jaxpr, grid, tuple(operands[:count]), tuple(operands[count:]), loc=loc)
     outer_axes = range(len(outer_sizes))
     enclosing = list(map(program_id, outer_axes)), list(map(num_programs, outer_axes))
+    lengths = list(map(narrow_size, lengths, axes))
     bounds = [[jnp.asarray(n, np.int32) for n in numbers] for numbers in (sizes, starts, lengths, *enclosing)]
     bind_views(nested_p, [window.ref for window in ordered], (*bounds, closure, captured), program=program)
 
