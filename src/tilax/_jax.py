@@ -15,7 +15,18 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.extend.core
-from jax._src import ad_checkpoint, config, core, dispatch, hardware_utils, hijax, pretty_printer, util, xla_bridge, xla_metadata_lib
+from jax._src import (
+    ad_checkpoint,
+    config,
+    core,
+    dispatch,
+    hardware_utils,
+    hijax,
+    pretty_printer,
+    util,
+    xla_bridge,
+    xla_metadata_lib,
+)
 from jax._src.core import aval_method, extend_axis_env_nd
 from jax._src.dtypes import check_and_canonicalize_user_dtype
 from jax._src.effects import custom_derivatives_allowed_effects, remat_allowed_effects
@@ -28,7 +39,7 @@ from jax.experimental.hijax import TransformedRef, control_flow_allowed_effects
 from jax.extend import source_info_util
 from jax.interpreters import ad, mlir
 
-from tilax.errors import ArgumentTypeError, Location
+from tilax.errors import ArgumentTypeError, Location, UnsupportedError
 
 __all__ = ["ReadEffect", "TransformedRef", "WriteEffect"]
 
@@ -52,6 +63,7 @@ _KERNEL_SETTINGS: Settings = (
     ("jax_mutable_array_checks", False),  # JAX would not let a loop carry a Ref, or a jitted function take one twice.
     ("eager_constant_folding", False),  # It would make each `jnp.zeros` a captured array.
     ("jax_scan3", False),  # That loop ignores `reverse`, and does not declare its body's writes to Refs.
+    *([("jax_remat3", False)] if jax.__version_info__ < (0, 11) else []),  # Nor does that checkpoint, at first.
     ("jax_debug_key_reuse", False),  # It takes any key that is read from a Ref for one that has been used.
 )
 # These say where and how a program runs, and not what it computes.
@@ -322,6 +334,13 @@ def _expand_equation(eqn: Eqn, done: dict[int, Any]) -> Eqn:
             equation_location(eqn, None),
             cause=f"It declares {declared}, and gives {list(called.out_avals)}.",
             fix="Make its `expand` agree with its `out_aval`.",
+        )
+    if not eqn.effects and any(hasattr(x, "input") and not isinstance(x, ReadEffect) for x in called.effects):
+        raise UnsupportedError(
+            "A hijax primitive writes to a Ref without saying so.",
+            equation_location(eqn, None),
+            cause="It declares no effects, so its writes could be dropped.",
+            fix="Give it `effects`, or return the values and write them outside it.",
         )
     return eqn.replace(primitive=core.closed_call_p, params={"call_jaxpr": called})
 
