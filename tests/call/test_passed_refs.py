@@ -62,6 +62,16 @@ def test_gradient_through_a_view(backend):
     np.testing.assert_array_equal(jax.grad(run)(X), [np.ones(4), 2 * X[1], np.ones(4)])
 
 
+@interpreted
+def test_batch_axis_of_a_ref_stays_where_it_is(backend):
+    def run(x):
+        table = jax.new_ref(x)
+        pl.kernel(lambda ref: ref.set(ref[...] + 1), mesh=MESH)(table)
+        return table[...]
+
+    np.testing.assert_array_equal(jax.vmap(run, 1, 1)(X[:, :3]), X[:, :3] + 1)
+
+
 def test_view_is_not_copied():
     caches = jax.new_ref(jnp.zeros((3, 512, 128)))
 

@@ -148,7 +148,8 @@ def _update(ref: Any, value: jax.Array) -> None:
             cause=f"Its operands vary along {names}, and can reach that Ref.",
             fix=f"Make the Ref with jax.new_ref(lax.pcast(value, {names}, to='varying')).",
         )
-    ref[...] = value
+    # Under `vmap`, JAX 0.10 lines up the batch axes of a value and a Ref only if the write has an index.
+    ref[slice(None) if value.ndim else ...] = value
 
 
 def _given(grid: Any, in_specs: Any, out_specs: Any, scratch_shapes: Any) -> str:

@@ -88,7 +88,7 @@ def debug_nans(f):
 def refs(f):
     def run(x, w):
         state = jax.new_ref(x)
-        state[...] += f(state[...], w)
+        state[:] += f(state[...], w)  # Under vmap, JAX 0.10 misplaces the batch axis of a write to `[...]`.
         return jax.freeze(state)
 
     return run
