@@ -148,3 +148,10 @@ def test_a_rewrite_holds_back(body, long, monkeypatch):
     monkeypatch.setattr(lower_dot, "_DEEPEST_WORDS", 16)
     monkeypatch.setattr(c_program, "_LONG_KERNEL", 0 if long else 10**6)
     agrees(body, numbers(*SQUARE))
+
+
+def test_a_transpose_whose_guard_holds_only_in_the_first_matrix():
+    def body(b, x):
+        return {"turned": b.transpose(b.load(x, Window(x.shape, lanes(x.shape), (1 - lane(0),))), (0, 2, 1))}
+
+    agrees(body, numbers(3, 9, 10))

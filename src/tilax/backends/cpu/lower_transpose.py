@@ -1,6 +1,6 @@
 """A view that moves the contiguous axis, as transposes of squares in registers rather than as gathers."""
 
-from tilax.backends.cpu.expand import Position
+from tilax.backends.cpu.expand import Position, anywhere
 from tilax.backends.cpu.scope import Scope
 from tilax.backends.cpu.statements import Extent, Region, Transpose
 from tilax.ir import Affine, DType, Lane, Value, dtypes, lane, lanes, ops
@@ -52,7 +52,7 @@ def lower_transpose(scope: Scope, op: ops.Reindex, was: int, will_be: int) -> No
         assert region is not None
         scope.emit(Transpose(Region(target, placed(others, lane(1), lane(2))), region, Extent(rows), shape[was], rows))
 
-    if source((Affine(),) * len(shape)) is None:
+    if source(anywhere(shape)) is None:
         scope.move(words)
     scope.for_each([1 if axis in (was, will_be) else n for axis, n in enumerate(shape)], matrix)
     if words is op.source:
