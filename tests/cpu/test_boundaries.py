@@ -155,3 +155,12 @@ def test_a_transpose_whose_guard_holds_only_in_the_first_matrix():
         return {"turned": b.transpose(b.load(x, Window(x.shape, lanes(x.shape), (1 - lane(0),))), (0, 2, 1))}
 
     agrees(body, numbers(3, 9, 10))
+
+
+def test_an_operand_whose_only_load_is_of_an_index():
+    def body(b, x, zeros):
+        picks = b.load(zeros)
+        seven = b.reindex(b.full((1, 1), 7, I32), Window(SQUARE, (Affine.of(picks), Affine())))
+        return {"left": b.dot(seven, b.load(x), I32), "turned": b.transpose(seven, (1, 0))}
+
+    agrees(body, numbers(*SQUARE, dtype=np.int32), np.zeros(SQUARE, np.int32))

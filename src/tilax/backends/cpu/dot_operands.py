@@ -48,16 +48,23 @@ class Matrix:
 
     def probe(self, sources: Mapping[Value, Source], dtype: DType) -> list[ops.Op]:
         """The ops that compute an element, with rows in lane 0 and columns in lane 1."""
-        nest = Expander(sources, (max(2, self.rows.size), max(2, self.columns.size)), None, any_order=False)
+        nest = self._nest(sources)
         self.element(nest, lane(0), lane(1), dtype)
         return nest.ops
 
+    def sole_load(self, scope: Scope, dtype: DType) -> ops.Load | None:
+        """The load that gives an element, if nothing else goes into one."""
+        nest = self._nest(scope.sources)
+        return nest.sole_load(self.element(nest, lane(0), lane(1), dtype))
+
+    def _nest(self, sources: Mapping[Value, Source]) -> Expander:
+        return Expander(sources, (max(2, self.rows.size), max(2, self.columns.size)), None, any_order=False)
+
     def in_memory(self, scope: Scope, dtype: DType) -> Region | None:
         """Where the elements are, if the rows that matter can be read as they lie."""
-        match self.probe(scope.sources, dtype):
-            case [ops.Load(window=window) as load] if window.mask is None:
-                if set(window.guards) <= set(self.rows.guards(lane(0))):
-                    return Region(load.buffer, window.index)
+        load = self.sole_load(scope, dtype)
+        if load and load.window.mask is None and set(load.window.guards) <= set(self.rows.guards(lane(0))):
+            return Region(load.buffer, load.window.index)
         return None
 
     def is_column_major(self, sources: Mapping[Value, Source]) -> bool:
@@ -67,11 +74,11 @@ class Matrix:
 
     def nonzero_rows(self, scope: Scope) -> int:
         """How many rows come before those that are known to be padding."""
-        match self.probe(scope.sources, self.value.dtype):
-            case [ops.Load(other=None) as load]:
-                cuts = [n.constant for axis, n in upper_limits(load.window.guards) if axis == 0 and n.is_constant]
-                return max(1, min([self.rows.size, *cuts]))
-        return self.rows.size
+        load = self.sole_load(scope, self.value.dtype)
+        if load is None or load.other is not None:
+            return self.rows.size
+        cuts = [n.constant for axis, n in upper_limits(load.window.guards) if axis == 0 and n.is_constant]
+        return max(1, min([self.rows.size, *cuts]))
 
 
 def left_operand(scope: Scope, matrix: Matrix, format: DotFormat, reused: bool) -> Region:

@@ -73,6 +73,13 @@ class Expander(Builder):
             self._known[key] = self._expand(*key)
         return self._known[key]
 
+    def sole_load(self, element: Value) -> ops.Load | None:
+        """The load that gives `element`, if the nest has no other op."""
+        match self.ops:
+            case [ops.Load() as load] if load.result is element:
+                return load
+        return None
+
     def optional(self, value: Value | None, position: Position | None = None) -> Value | None:
         return None if value is None else self.element(value, position)
 

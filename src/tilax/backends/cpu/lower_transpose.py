@@ -31,20 +31,18 @@ def lower_transpose(scope: Scope, op: ops.Reindex, was: int, will_be: int) -> No
         words = _cast(scope, "convert", _cast(scope, "bitcast", op.source, raw), dtypes.UINT32)
     target = scope.temporary(shape, words.dtype)
 
-    def probe(position: Position) -> list[ops.Op]:
+    def probe(position: Position) -> ops.Load | None:
         nest = scope.expander((shape[will_be], shape[was]))
-        nest.element(
-            words, [e.substitute(lambda a: position[a.axis] if isinstance(a, Lane) else a) for e in op.window.index]
-        )
-        return nest.ops
+        index = [e.substitute(lambda a: position[a.axis] if isinstance(a, Lane) else a) for e in op.window.index]
+        return nest.sole_load(nest.element(words, index))
 
     def placed(others: Position, column: Affine, row: Affine) -> Position:
         return tuple(column if axis == was else row if axis == will_be else x for axis, x in enumerate(others))
 
     def source(others: Position) -> Region | None:
-        match probe(placed(others, lane(1), lane(0))):
-            case [ops.Load() as load] if load.window.is_total and Region(load.buffer, load.window.index).stride(1) == 1:
-                return Region(load.buffer, load.window.index)
+        load = probe(placed(others, lane(1), lane(0)))
+        if load and load.window.is_total and Region(load.buffer, load.window.index).stride(1) == 1:
+            return Region(load.buffer, load.window.index)
         return None
 
     def matrix(others: Position) -> None:
