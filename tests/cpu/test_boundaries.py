@@ -164,3 +164,13 @@ def test_an_operand_whose_only_load_is_of_an_index():
         return {"left": b.dot(seven, b.load(x), I32), "turned": b.transpose(seven, (1, 0))}
 
     agrees(body, numbers(*SQUARE, dtype=np.int32), np.zeros(SQUARE, np.int32))
+
+
+def test_comparisons_of_indices_whose_difference_passes_64_bits():
+    def body(b, ends):
+        low, high = (b.load(ends, Window((), (Affine.of(n),))) for n in range(2))
+        tiles = b.index(lane(1) + low, (1, N)), b.index(lane(0) + high - N, (N, 1)), b.constant(5, I64)
+        pairs = [(0, 1), (1, 0), (0, 2), (2, 0)]
+        return {(name, i, j): b.apply(name, tiles[i], tiles[j]) for name in ("lt", "le") for i, j in pairs}
+
+    agrees(body, np.int64(dtypes.limits(I64)))

@@ -98,10 +98,9 @@ class Point:
 
     def _elementwise(self, op: ops.Elementwise) -> str:
         last = op.operands[-1]
-        if self.axis is not None and op.function in ("lt", "le") and last.dtype == dtypes.INT64:
-            sides = [self.indices.get(x) if self.is_vector(x) else Affine.of(x) for x in op.operands]
-            if sides[0] is not None and sides[1] is not None and self._is_small(op.operands):
-                return self._holds(sides[1] - sides[0] - (op.function == "lt"))
+        orders_indices = self.axis is not None and op.function in ("lt", "le") and last.dtype == dtypes.INT64
+        if orders_indices and (mask := self._compare_indices(op)):
+            return mask
         operands = [self.operand(value) for value in op.operands]
         vector = self.axis is not None
         if self.out.compact and is_long(op.function, last.dtype):
@@ -113,9 +112,19 @@ class Point:
             return f"{routine}({', '.join(operands)})"
         return apply(op.function, operands, last.dtype, op.result.dtype, vector)
 
-    def _is_small(self, values: Collection[Value]) -> bool:
-        """Whether these are indices or constants, far from where 64 bits overflow."""
-        return all(x in self.indices or (self.out.is_constant(x) and len(self.out.name(x)) < 16) for x in values)
+    def _compare_indices(self, op: ops.Elementwise) -> str | None:
+        """`lt` or `le` of 64-bit indices as a guard, which takes half the registers. A tile of indices never wraps."""
+        a, b = (self.indices.get(x) if self.is_vector(x) else Affine.of(x) for x in op.operands)
+        if a is None or b is None:
+            return None
+        a_varying, b_varying = (Affine(tuple(self._split(side)[1])) for side in (a, b))
+        varying = b_varying - a_varying
+        if varying.largest_number >= 2**24 or any(dtypes.bits(value.dtype) > 32 for value in varying.values):
+            return None
+        # The rest of each side may be anywhere in 64 bits, and so may their difference be outside.
+        gap, rests = Value((), dtypes.INT64), (self.out.affine(b - b_varying), self.out.affine(a - a_varying))
+        self.out.line(f"i64 {self.out.name(gap)} = clamped_difference({', '.join(rests)});")
+        return self._holds(varying + gap - (op.function == "lt"))
 
     # Memory.
 

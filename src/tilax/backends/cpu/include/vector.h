@@ -82,6 +82,12 @@ INLINE vmask at_least(vi32 x, i64 bound) {
 }
 INLINE vmask at_most(vi32 x, i64 bound) { return ~at_least(x, bound + 1); }
 
+/* a - b, or 2^62 with its sign where it is larger. Adding a lane's small part to that cannot change the sign. */
+INLINE i64 clamped_difference(i64 a, i64 b) {
+  i64 gap, far = (i64)1 << 62;
+  return __builtin_sub_overflow(a, b, &gap) || gap > far || gap < -far ? (a < b ? -far : far) : gap;
+}
+
 INLINE i64 floor_div(i64 a, i64 positive) { return a / positive - (a % positive < 0); }
 
 /* Integers, with XLA's results where C has none. T is scalar or vector, U and S its unsigned and signed twins. */
