@@ -174,3 +174,11 @@ def test_comparisons_of_indices_whose_difference_passes_64_bits():
         return {(name, i, j): b.apply(name, tiles[i], tiles[j]) for name in ("lt", "le") for i, j in pairs}
 
     agrees(body, np.int64(dtypes.limits(I64)))
+
+
+def test_constants_keep_every_bit_whatever_numpy_is_set_to_print():
+    def body(b):
+        return {str(dtype): b.full((2,), np.pi, dtype) for dtype in (F32, dtypes.FLOAT64)}
+
+    with np.printoptions(legacy="1.13"):
+        agrees(body)

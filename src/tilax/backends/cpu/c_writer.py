@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
 from tilax.backends.cpu.isa import Isa
 from tilax.backends.cpu.prefetch import plan_prefetches
 from tilax.errors import Location
@@ -39,7 +41,8 @@ def literal(value: Scalar, dtype: DType) -> str:
     if dtypes.is_float(dtype):
         suffix = "f" if dtype == dtypes.FLOAT32 else ""
         if math.isfinite(value):
-            return f"{dtype.type(value)!s}{suffix}"
+            with np.printoptions(legacy=False):  # The user's options could drop digits.
+                return f"{dtype.type(value)!s}{suffix}"
         sign = "-" if math.copysign(1, value) < 0 else ""
         return f'{sign}__builtin_nan{suffix}("")' if math.isnan(value) else f"{sign}__builtin_inf{suffix}()"
     width = dtypes.bits(dtype)
