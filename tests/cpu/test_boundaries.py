@@ -182,3 +182,13 @@ def test_constants_keep_every_bit_whatever_numpy_is_set_to_print():
 
     with np.printoptions(legacy="1.13"):
         agrees(body)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_compare_and_swap_compares_the_bits_of_floats(dtype):
+    def body(b, x, expected):
+        scratch = copy_of(b, x)
+        b.atomic("cas", scratch, Window.whole(x.shape), b.constant(5, x.dtype), b.load(expected))
+        return {"swapped": b.load(scratch)}
+
+    agrees(body, np.array([0.0, np.nan, -0.0, 1], dtype), np.array([-0.0, np.nan, 0.0, 1], dtype))

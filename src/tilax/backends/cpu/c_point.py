@@ -234,7 +234,9 @@ def _update(op: ops.Atomic, address: str, name: Callable[[Value], str], shared: 
     if op.kind == "xchg":
         new = value
     elif op.expected:
-        new = f"old == {name(op.expected)} ? {value} : old"
+        # By bits, as hardware does: a loop that swaps out a NaN must end, and -0.0 is not 0.0.
+        raw = f"u{8 * dtype.itemsize}"
+        new = f"BITS_AS({raw}, old) == BITS_AS({raw}, ({memory_type(dtype)}){name(op.expected)}) ? {value} : old"
     else:
         operands = [convert(x, dtype, wide, False) for x in ("old", value)]
         new = convert(f"({apply(op.kind, operands, wide, wide, False)})", wide, dtype, False)
