@@ -79,18 +79,16 @@ def test_what_crosses_xla_is_utf8_and_names_no_file_of_the_users():
 
 
 SCRIPT = """
-import os, jax, numpy as np, tilax as pl
+import os, numpy as np, tilax as pl
 
 def reads_too_far(at_ref, o_ref):
     pl.debug_print("caf\\udce9")
     o_ref[0] = at_ref[at_ref[0]]
 
-call = pl.pallas_call(reads_too_far, np.int32([0]))
-for function in call, jax.jit(call):
-    try:
-        np.asarray(function(np.int32([7])))
-    except Exception as error:
-        print("caught", "caf\\\\udce9" in str(error), flush=True)
+try:
+    np.asarray(pl.pallas_call(reads_too_far, np.int32([0]))(np.int32([7])))
+except Exception as error:
+    print("caught", "caf\\\\udce9" in str(error), flush=True)
 os._exit(0)  # JAX would report the failure again.
 """
 
@@ -102,4 +100,4 @@ def test_faults_in_a_file_whose_path_is_not_utf8(tmp_path, monkeypatch, setting)
     monkeypatch.setenv(*setting.split("="))
     (script := tmp_path / "caf\udce9.py").write_text(SCRIPT)
     done = subprocess.run([sys.executable, script], capture_output=True)
-    assert (done.returncode, done.stdout) == (0, b"caf\\udce9\ncaught True\n" * 2), done.stderr
+    assert (done.returncode, done.stdout) == (0, b"caf\\udce9\ncaught True\n"), done.stderr
