@@ -11,7 +11,7 @@ import pytest
 
 import tilax as pl
 from tilax import tpu as pltpu
-from tilax.call import faults
+from tilax.call import checking, faults, use_backend
 
 X = np.arange(8, dtype=np.float32).reshape(4, 2)
 
@@ -101,3 +101,31 @@ def test_faults_in_a_file_whose_path_is_not_utf8(tmp_path, monkeypatch, setting)
     (script := tmp_path / "caf\udce9.py").write_text(SCRIPT)
     done = subprocess.run([sys.executable, script], capture_output=True)
     assert (done.returncode, done.stdout) == (0, b"caf\\udce9\ncaught True\n"), done.stderr
+
+
+def sharded(x):
+    mesh = jax.make_mesh((2,), ("d",), axis_types=(jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    return jax.device_put(x, jax.NamedSharding(mesh, jax.P("d")))
+
+
+@pytest.mark.parametrize("scope", [pl.checked, lambda: use_backend("interpreter")], ids=["checker", "interpreter"])
+def test_a_sharded_operand_needs_no_shard_map(scope, capfd):
+    def kernel(x_ref, o_ref):
+        pl.debug_print("once")
+        o_ref[...] = x_ref[...][::-1] + 2**40
+
+    with jax.enable_x64(True), scope():
+        x = sharded(np.arange(4))
+        np.testing.assert_array_equal(jax.jit(pl.pallas_call(kernel, x))(x), np.arange(4)[::-1] + 2**40)
+        jax.effects_barrier()
+    assert capfd.readouterr().out == "once\n"
+
+
+@pytest.mark.parametrize("screened_from", [2**62, pytest.param(0, marks=pytest.mark.slow)])
+def test_a_fault_on_a_sharded_operand(monkeypatch, screened_from):
+    monkeypatch.setattr(checking, "SCREENED_FROM", screened_from)
+    call = pl.pallas_call(lambda at_ref, x_ref, o_ref: o_ref.set(x_ref[at_ref[...]]), X[0])
+    with pl.checked():
+        with pytest.raises(pl.BoundsError, match="index is 7"):
+            call(np.int32(7), sharded(X))
+        np.testing.assert_array_equal(jax.jit(call)(np.int32(3), sharded(X)), X[3])

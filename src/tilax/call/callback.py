@@ -16,6 +16,7 @@ from jax.interpreters import mlir
 from tilax import _jax
 from tilax.backends.checks import Checks
 from tilax.call import faults
+from tilax.call.placed_effects import is_partitioned, lower_replicated
 from tilax.call.prepared import Launch, effects_of
 from tilax.call.selection import INTERPRETER, Backend
 from tilax.errors import KernelError
@@ -64,6 +65,8 @@ def _interpreter(prepared: Launch, backend: Backend) -> Callable[[Sequence[np.nd
 
 
 def _lower_callback(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch, backend: Backend) -> Sequence[Any]:
+    if is_partitioned(ctx):
+        return _lower_on_each_device(ctx, operands, prepared, backend)
     run, result_types = _interpreter(prepared, backend), ctx.avals_out
 
     def callback(*words: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -75,6 +78,24 @@ def _lower_callback(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch,
             raise faults.for_xla(error) from None
 
     return _jax.emit_callback(ctx, callback, operands)
+
+
+def _lower_on_each_device(
+    ctx: _jax.LoweringContext, operands: Sequence[Any], prepared: Launch, backend: Backend
+) -> Sequence[Any]:
+    """If one device ran it for all, a fault there would leave the others waiting for its results until XLA aborts."""
+    inputs = prepared.kernel.inputs
+
+    def arrays(*words: jax.Array) -> list[jax.Array]:
+        return list(map(from_words, words, inputs))
+
+    def bind(*held: jax.Array, prepared: Launch) -> Any:
+        return callback_p.bind(*map(to_words, held), prepared=prepared, backend=backend)
+
+    types = [jax.core.ShapedArray(x.shape, x.dtype) for x in inputs]
+    with jax.enable_x64(True):
+        held = mlir.lower_fun(arrays)(ctx.replace(avals_out=types), *operands)
+    return lower_replicated(ctx, bind, held, prepared)
 
 
 mlir.register_lowering(callback_p, _lower_callback)
