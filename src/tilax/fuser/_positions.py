@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 
-from tilax import _jax
+from tilax.fuser._computations import WrongCount, computation
 
 _MOST_ARGUMENTS = 12  # Of an index map that is compared with another.
 
@@ -129,8 +128,19 @@ class Position:
         return sum(parts[1:], parts[0])
 
     def equals(self, other: Position) -> bool:
-        """True only if they are equal at every point. Distinct index maps may compute the same thing."""
-        return self == other or _key(self) == _key(other)
+        """True only if they are equal at every point. Distinct index maps may compute the same thing.
+
+        It is not known how many arguments they will get, so they must agree for each number that they all take.
+        """
+        if self == other:
+            return True
+        has_agreed = False
+        for count in range(_MOST_ARGUMENTS + 1):
+            with suppress(WrongCount):
+                if _key(self, count) != _key(other, count):
+                    return False
+                has_agreed = True
+        return has_agreed
 
 
 def _bounds(term: Term) -> tuple[float, float]:
@@ -159,33 +169,16 @@ def _entries(result: Any) -> Any:
     return result if isinstance(result, tuple | list) else (result,)
 
 
-def _key(position: Position) -> Hashable:
+def _key(position: Position, count: int) -> Hashable:
+    """What `position` computes when index maps are given `count` arguments."""
     sums: Counter[Hashable] = Counter()
     for term, n in position.terms:
         match term:
-            case Mapped():
-                sums[_computation(term)] += n
+            case Mapped(index_map, axis):
+                found = computation(lambda *ids, f=index_map, k=axis: _entries(f(*ids))[k], count)
+                sums[term if found is None else found] += n
             case Quotient(inner, number) | Clamped(inner, number):
-                sums[type(term).__name__, _key(inner), number] += n
+                sums[type(term).__name__, _key(inner, count), number] += n
             case _:
                 sums[term] += n
     return position.constant, frozenset(sums.items())
-
-
-def _computation(term: Mapped) -> Hashable:
-    """What an index map does to its arguments. One that reads prefetched Refs equals only itself."""
-    for count in range(_MOST_ARGUMENTS, 0, -1):
-        try:
-            closed = jax.make_jaxpr(lambda *ids: _entries(term.index_map(*ids))[term.axis])(*[np.int32(0)] * count)
-        except (TypeError, ValueError, IndexError, KeyError, AttributeError):
-            continue
-        jaxpr, constants = _jax.open_jaxpr(closed)
-        if constants:
-            break
-        keys: dict[Any, Hashable] = {var: ("argument", n) for n, var in enumerate(jaxpr.invars)}
-        for eqn in jaxpr.eqns:
-            operands = tuple(repr(x.val) if isinstance(x, Literal) else keys[x] for x in eqn.invars)
-            keys |= {var: (eqn.primitive, str(eqn.params), operands, n) for n, var in enumerate(eqn.outvars)}
-        result = jaxpr.outvars[0]
-        return repr(result.val) if isinstance(result, Literal) else keys[result]
-    return term
