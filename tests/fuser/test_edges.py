@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from fuser.fusibles import array
+from fuser.fusibles import array, row_cumsum
 
 import tilax as pl
 from tilax import fuser
@@ -50,3 +50,32 @@ def test_index_maps_that_differ_need_two_blocks(maps):
 def test_index_maps_that_compute_the_same_share_a_block(maps):
     _, (spec,), _ = pull_twice(*maps)
     assert spec.index_map(1, 1) == (1,)
+
+
+def doubled(x):
+    return pl.pallas_call(lambda x_ref, out_ref: out_ref.set(2 * x_ref[...]), jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
+
+
+@pytest.mark.parametrize("kernel", [doubled, row_cumsum])
+def test_a_weak_type_stays_weak(kernel):
+    def signs(x):
+        return jnp.where(kernel(x) > 0, 1.0, -1.0)
+
+    names = [eqn.primitive.name for eqn in jax.make_jaxpr(fuser.fuse(signs))(X).eqns]
+    assert "gt" not in names
+    found, wanted = fuser.fuse(signs)(X), signs(X)
+    assert jax.typeof(found) == jax.typeof(wanted)
+    np.testing.assert_array_equal(found, wanted)
+
+
+@pytest.mark.parametrize("kernel", [doubled, row_cumsum])
+def test_a_sharded_result_stays_sharded(kernel):
+    def function(x, y):
+        return jnp.tanh(kernel(x + 1)) * y
+
+    mesh = jax.make_mesh((2,), ("d",), axis_types=(jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    with jax.set_mesh(mesh):
+        x, y = jax.device_put(X, jax.P()), jax.device_put(X, jax.P("d"))
+        found, wanted = (jax.jit(f)(x, y) for f in (fuser.fuse(function), function))
+    assert jax.typeof(found) == jax.typeof(wanted) == jax.typeof(y)
+    np.testing.assert_allclose(found, wanted, rtol=1e-5)

@@ -11,6 +11,7 @@ from tilax import _jax
 from tilax.call.jaxprs import arguments, flattened, read, run_equations, variables
 from tilax.call.primitive import call_p
 from tilax.fuser._plan import Plan, plan_fusion
+from tilax.fuser._types import retyped
 from tilax.language.program import Fused, Operand, Program
 from tilax.language.specs import Blocked
 
@@ -178,7 +179,7 @@ def _fused_call(members: Sequence[_jax.Eqn], call: _jax.Eqn, plan: Plan, needed:
     def run(*args: Any) -> list[Any]:
         stored = _jax.bind_equation(call, args, program=program, varying=varying)
         return [
-            value.reshape(x.aval.shape) if x in plan.stored_like else value
+            retyped(value.reshape(x.aval.shape) if x in plan.stored_like else value, x.aval)
             for x, value in zip(results, stored, strict=True)
         ]
 

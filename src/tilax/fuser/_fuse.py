@@ -16,6 +16,7 @@ from tilax.fuser import _automatic
 from tilax.fuser._equations import needed, rebind, run, run_some
 from tilax.fuser._expand import Expansion, result_groups
 from tilax.fuser._marks import CUSTOM, FUSIBLE, Mark, find_mark, holds_fusible, is_call_of, is_marking, marking
+from tilax.fuser._types import retyped
 
 
 def fuse(
@@ -95,7 +96,8 @@ class _Fuser:
     def _apply(self, eqn: _jax.Eqn, operands: list[Any]) -> Sequence[Any]:
         params = eqn.params
         if is_call_of(FUSIBLE, eqn):
-            return run(params["jaxpr"], operands, rebind)
+            results = run(params["jaxpr"], operands, rebind)
+            return [retyped(x, var.aval) for x, var in zip(results, eqn.outvars, strict=True)]
         if not holds_fusible(eqn):
             return rebind(eqn, operands)
         if eqn.primitive.name == "shard_map":

@@ -14,6 +14,7 @@ from tilax.frontend.fused import RESHAPES
 from tilax.frontend.staging import Use
 from tilax.frontend.team import needs_team
 from tilax.fuser._cost import reads_per_element, repeating_pays
+from tilax.fuser._types import is_spread
 from tilax.language.elementwise import is_elementwise
 from tilax.language.program import Program
 
@@ -150,6 +151,7 @@ class _Planner:
             not hasattr(eqn, "primitive")
             or eqn.effects
             or len(eqn.outvars) != 1
+            or is_spread(eqn)
             or _placement(eqn) != _placement(self.call)
         ):
             return False

@@ -12,6 +12,7 @@ from tilax.fuser._marks import CUSTOM, FUSIBLE, find_mark, is_call_of
 from tilax.fuser._pull_rules import pull_rule
 from tilax.fuser._push_rules import push_rule
 from tilax.fuser._refs import READ, WRITES, is_access, is_ref_type
+from tilax.fuser._types import is_spread
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,8 @@ class Neighbourhood:
             return False
         if eqn.ctx.xla_metadata != self.eqns[self.position].ctx.xla_metadata:
             self.left_out.setdefault(n, "It has another placement, or other XLA metadata, than the kernel.")
+        elif is_spread(eqn):
+            self.left_out.setdefault(n, "It works on an array that is sharded, or is on the host.")
         elif not (is_access(eqn) or _works_on_blocks(eqn, pushed)):
             self.left_out.setdefault(
                 n, "It has no form that works on blocks" + " of its operand." * pushed + "." * (not pushed)
