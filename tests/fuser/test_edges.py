@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from fuser.fusibles import array, row_cumsum
+from fuser.fusibles import array, matmul, row_cumsum
+from jax import lax
 
 import tilax as pl
 from tilax import fuser
@@ -79,3 +80,30 @@ def test_a_sharded_result_stays_sharded(kernel):
         found, wanted = (jax.jit(f)(x, y) for f in (fuser.fuse(function), function))
     assert jax.typeof(found) == jax.typeof(wanted) == jax.typeof(y)
     np.testing.assert_allclose(found, wanted, rtol=1e-5)
+
+
+def test_a_broadcast_that_transposes_is_no_reshape():
+    def function(x):
+        return lax.broadcast_in_dim(doubled(x), (8, 4), (1, 0)) + 1
+
+    np.testing.assert_array_equal(fuser.fuse(function)(X[:4]), 2 * X[:4].T + 1)
+
+
+def test_a_negative_start_in_a_ref_counts_from_the_end():
+    def write(start):
+        ref[pl.ds(start, 8)] += matmul(X, X)
+
+    ref = jax.new_ref(jnp.ones((24, 8)))
+    fuser.fuse(write)(-8)
+    np.testing.assert_allclose(ref[...], jnp.ones((24, 8)).at[16:].add(X @ X), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("kernel", [doubled, lambda x: matmul(x, 2 * jnp.eye(8, dtype=x.dtype))])
+@pytest.mark.parametrize("start", [np.uint32(2**31), np.int64(2**32), np.uint64(2**63), np.int8(-100)])
+def test_a_start_of_any_size_is_clamped(kernel, start):
+    def function(x, start):
+        return kernel(lax.dynamic_slice_in_dim(x, start, 8, allow_negative_indices=False) + 1)
+
+    x = array(200, 8)
+    with jax.enable_x64(True):
+        np.testing.assert_allclose(fuser.fuse(function)(x, start), jax.jit(function)(x, start), rtol=1e-5)

@@ -15,6 +15,7 @@ from jax.extend.core import Literal
 
 from tilax import _jax
 from tilax.frontend.converter import Converter, Equation, Item
+from tilax.frontend.rules.shapes import clamped
 from tilax.frontend.views import Reshaped, View, bounds
 from tilax.ir import Affine, Lane, Shape, Value, Window, dtypes
 from tilax.ir.builder import extent
@@ -166,9 +167,8 @@ class _Evaluator:
                 index = tuple(x * stride + start for x, start, stride in steps)
             case "dynamic_slice":
                 room = (n - m for n, m in zip(eqn.invars[0].aval.shape, result.aval.shape, strict=True))
-                starts = (cx.convert(self.at(x, ()), dtypes.INDEX) for x in eqn.invars[1:])
-                clamped = (cx.apply("min", cx.apply("max", x, 0), most) for x, most in zip(starts, room, strict=True))
-                index = tuple(x + start for x, start in zip(index, clamped, strict=True))
+                starts = (clamped(cx, self.at(x, ()), most) for x, most in zip(eqn.invars[1:], room, strict=True))
+                index = tuple(x + start for x, start in zip(index, starts, strict=True))
             case "reshape" | "squeeze" | "expand_dims":
                 index = self.reshaped(index, result.aval.shape, eqn.invars[0].aval.shape)
             case _:

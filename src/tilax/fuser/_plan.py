@@ -134,6 +134,8 @@ class _Planner:
             # Rows that become columns would be stored an element at a time.
             keeps_rows = eqn.params["permutation"][-1] == aval.ndim - 1
             return (*layout, ("transpose", eqn.params["permutation"])) if keeps_rows else None
+        if list(axes := eqn.params.get("broadcast_dimensions", ())) != sorted(axes):
+            return None  # It transposes too.
         if eqn.primitive.name in RESHAPES and "transpose" not in kinds and _is_quick_view(eqn):
             return (*layout, ("reshape", aval.shape))
         return layout if is_elementwise(eqn) else None

@@ -158,7 +158,8 @@ def _value(term: Term, point: Point) -> Any:
         case Mapped(index_map, axis):
             return _entries(index_map(*point.args))[axis]
         case Scalar(position):
-            return jnp.asarray(point.scalar(position)).astype(jnp.int32)
+            start = jnp.asarray(point.scalar(position))  # It is a start that will be clamped, so it must not wrap.
+            return jnp.clip(start, 0, min(jnp.iinfo(start.dtype).max, 2**31 - 1)).astype(jnp.int32)
         case Quotient(dividend, divisor):
             return dividend.at(point) // divisor
         case Clamped(value, high):

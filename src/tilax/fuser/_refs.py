@@ -50,4 +50,10 @@ def _window(eqn: _jax.Eqn, indices: Sequence[Any], shape: tuple[int, ...]) -> tu
         starts.append(index.start if is_slice else index)
         sizes.append(index.size if is_slice else 1)
     traced = next((x.dtype for x in starts if isinstance(x, jax.core.Tracer)), jnp.int32)
-    return [lax.convert_element_type(x, traced) for x in starts], tuple(sizes)
+    starts = [lax.convert_element_type(x, traced) for x in starts]
+    return list(map(_from_the_front, starts, shape)), tuple(sizes)
+
+
+def _from_the_front(start: Any, length: int) -> Any:
+    """A negative start counts from the end."""
+    return lax.select(start < 0, start + jnp.asarray(length).astype(start.dtype), start)
