@@ -70,7 +70,7 @@ def _offer_before_loading() -> None:
         _offer_handlers()
         return deserialize(*args, **kwargs)
 
-    xla_client.Client.deserialize_executable = offer_and_deserialize  # type: ignore[method-assign]
+    xla_client.Client.deserialize_executable = offer_and_deserialize
 
 
 _jax.after_lowering(_offer_handlers)

@@ -1,4 +1,8 @@
-"""Lays out scratch in a thread's arena. Buffers that are never needed at the same time share space."""
+"""Lays out scratch in a thread's arena. Buffers that are never needed at the same time share space.
+
+A buffer is needed from the first statement of its block that touches it to the last, with all that is nested in them.
+That is sound because scratch does not outlast its block, and its first contents are unspecified.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

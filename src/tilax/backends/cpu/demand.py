@@ -1,4 +1,9 @@
-"""Finds the lanes of each tile that can reach an effect. Those past an edge or under a mask need not be computed."""
+"""Finds the lanes of each tile that can reach an effect. Those past an edge or under a mask need not be computed.
+
+A lane is dead only if it is dead for every use, on every trip of the loops around it. A dot may leave anything in such
+a lane, so tiles that serve as indices, masks or checks are needed whole. A limit counts only if its scalars are known
+before the tile is computed.
+"""
 
 from collections.abc import Iterable
 from typing import TypeAlias

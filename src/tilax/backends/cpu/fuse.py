@@ -1,4 +1,9 @@
-"""Fuses statements that share rows, so that a row stays in registers or in L1 from one to the next."""
+"""Fuses statements that share rows, so that a row stays in registers or in L1 from one to the next.
+
+This is loop fusion. Statements run strip by strip if, wherever one writes what another touches, both index some axis of
+that buffer by the same expression of the row alone. Two nests merge if each such pair of accesses is one region that
+no two points share. A statement moves past only those that it has no such pair with, and never past a fence.
+"""
 
 import math
 from collections import Counter, defaultdict

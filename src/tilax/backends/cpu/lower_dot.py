@@ -1,4 +1,8 @@
-"""A dot as statements: cut to fit the cache, its operands packed, then multiplied."""
+"""A dot as statements: cut to fit the cache, its operands packed, then multiplied.
+
+Only `dot_summation` may choose the order of a sum from the rows, the columns or the layout. All else may depend on
+them, and so on how a program was cut for threads, as long as it changes no bit.
+"""
 
 import functools
 from collections.abc import Callable, Mapping

@@ -1,4 +1,7 @@
-"""Decides which tiles are stored. Any other is an expression, computed inside the loops of whatever reads it."""
+"""Decides which tiles are stored. Any other is an expression, computed inside the loops of whatever reads it.
+
+Any choice is sound. `Scope` stores an expression after all if its memory is about to change.
+"""
 
 import math
 from collections import defaultdict
