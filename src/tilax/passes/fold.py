@@ -173,7 +173,8 @@ class Folder(Builder):
         arrays = [numerics.from_scalar(c, x.dtype) for c, x in zip(constants, operands, strict=True) if c is not None]
         if len(arrays) == len(operands):
             folded = numerics.to_scalar(numerics.evaluate(function, arrays, result.dtype))
-            return self._define(ops.Constant, (), result.dtype, folded)
+            if function != "bitcast" or not math.isnan(folded):  # A constant does not keep the payload of a NaN.
+                return self._define(ops.Constant, (), result.dtype, folded)
         if function == "select":
             return self._fold_select(*operands)
         if result.dtype in INDEX_TYPES:
