@@ -6,6 +6,10 @@ import pytest
 from jax import lax
 
 import tilax as pl
+from passes.support import build, find, grid, when
+from tilax.ir import Window, ops
+from tilax.ir.dtypes import INT32
+from tilax.passes.peel_loops import peel_loops
 
 X = np.arange(1, 65, dtype=np.int32).reshape(4, 16)
 
@@ -17,3 +21,21 @@ def test_constant_keeps_its_bits_as_a_nan(bits):
 
     out = pl.pallas_call(kernel, np.zeros(8, np.float32), grid=1)()
     np.testing.assert_array_equal(np.asarray(out).view(np.int32), np.full(8, bits))
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_last_step_does_not_load_again_what_another_program_may_have_changed(is_stored):
+    def body(b, shared, flag, out):
+        def step(k):
+            value = b.load(shared)
+            if is_stored:
+                value = b.dot(value, value, INT32)
+                b.store(shared, None, value)
+            b.atomic("xchg", flag, Window.whole(()), b.constant(1, INT32))
+            when(b, "eq", k, 2, lambda: b.store(out, None, value))
+
+        grid(b, (3,), step)
+
+    peeled = peel_loops(build(body, (4, 4), (), (4, 4), outputs=3))
+    [loop] = find(peeled, ops.For)
+    assert not find(loop, ops.If) and find(peeled, ops.Load) == find(loop, ops.Load)

@@ -16,7 +16,8 @@ _CANDIDATES = 16  # At each end of a loop, so that long kernels take linear time
 def peel_loops(kernel: Kernel) -> Kernel:
     """Put `if k == first` before its loop, and `if k == last` after it, along with stores that the next trip repeats.
 
-    Sound when the op commutes with those that it passes in the body, and the loop runs at least once.
+    Sound when the op commutes with those that it passes in the body, and the loop runs at least once. What it needs of
+    the last trip is carried out, or loaded again if no write and no synchronisation comes after the first load.
     """
     return _Peeler().run(kernel)
 
@@ -117,7 +118,8 @@ def _recover(loop: ops.For, values: Sequence[Value]) -> tuple[list[Op], list[Val
             else:
                 continue
             del wanted[result]
-        changed |= effects([op]).writes
+        done = effects([op])
+        changed |= done.writes | (accesses([loop]).keys() if done.synchronises else set())  # By another program.
     return recovered[::-1], [value for value in wanted if value in inner and value not in known]
 
 
