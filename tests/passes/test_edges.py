@@ -6,8 +6,8 @@ import pytest
 from jax import lax
 
 import tilax as pl
-from passes.support import build, find, grid, when
-from tilax.ir import Window, ops
+from passes.support import build, checked, find, grid, when
+from tilax.ir import Affine, Window, lane, ops
 from tilax.ir.dtypes import INT32
 from tilax.passes.peel_loops import peel_loops
 
@@ -39,3 +39,20 @@ def test_last_step_does_not_load_again_what_another_program_may_have_changed(is_
     peeled = peel_loops(build(body, (4, 4), (), (4, 4), outputs=3))
     [loop] = find(peeled, ops.For)
     assert not find(loop, ops.If) and find(peeled, ops.Load) == find(loop, ops.Load)
+
+
+def test_rows_that_repeat_do_not_count_as_covering_scratch():
+    """Two steps of two lanes each could fill four rows, but here both lanes of a step are one row."""
+
+    def body(b, x, out):
+        rows = b.allocate("rows", X.shape, INT32)
+        b.store(rows, None, b.load(x))
+
+        def step(t):
+            twice = Window((2, 16), (Affine.of(t), lane(1)))
+            b.store(rows, twice, b.apply("mul", b.load(rows, twice), 3))
+
+        b.loop(0, 2, step)
+        b.store(out, None, b.load(rows))
+
+    checked(build(body, X.shape, X.shape), inputs=[X, 0 * X])

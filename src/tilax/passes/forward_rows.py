@@ -83,7 +83,9 @@ class _Rows(Builder):
 def _is_row(window: Window, loop: ops.For) -> bool:
     """Whether a window moves by its own length at each step, depends on nothing else, and is long enough."""
     moving = [axis for axis, x in enumerate(window.index) if x.values]
-    if len(moving) != 1 or not is_box(window) or set(window_values(window)) != {loop.counter}:
+    if len(moving) != 1 or set(window_values(window)) != {loop.counter}:
+        return False
+    if not is_box(window) or not is_injective(window):
         return False
     last, x = window.index[-1], window.index[moving[0]]
     if list(last.lanes.values()) != [1] or window.shape[next(iter(last.lanes))] < _SHORTEST_ROW:
