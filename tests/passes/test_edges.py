@@ -1,12 +1,16 @@
 """Kernels just on the wrong side of a condition that a shared pass relies on, and some just on the right side."""
 
+import warnings
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 
 import tilax as pl
-from passes.support import build, checked, find, grid, when
+from passes.support import build, checked, checked_call, find, grid, parallel_axes, when
+from tilax import tpu as pltpu
+from tilax.errors import TilaxWarning
 from tilax.ir import Affine, Window, lane, ops
 from tilax.ir.dtypes import INT32
 from tilax.passes.peel_loops import peel_loops
@@ -56,3 +60,40 @@ def test_rows_that_repeat_do_not_count_as_covering_scratch():
         b.store(out, None, b.load(rows))
 
     checked(build(body, X.shape, X.shape), inputs=[X, 0 * X])
+
+
+def in_pairs(kernel, index, semantics, **options):
+    spec = pl.BlockSpec((None, 16), lambda i: (index(i), 0))
+    params = pltpu.CompilerParams(dimension_semantics=[semantics])
+    options = {"out_specs": spec} | options
+    return pl.pallas_call(kernel, X, grid=4, in_specs=[spec], compiler_params=params, **options)
+
+
+def bump_input(x_ref, out_ref):
+    x_ref[...] += 1
+    out_ref[...] = x_ref[...]
+
+
+EACH_ROW = pl.BlockSpec((None, 16), lambda i: (i, 0))
+
+
+def test_write_to_an_input_lasts_while_a_parallel_axis_stays_on_its_block():
+    with pytest.warns(TilaxWarning, match="declared parallel"):
+        _, out = checked_call(in_pairs(bump_input, lambda i: i // 2, "parallel", out_specs=EACH_ROW), X)
+    np.testing.assert_array_equal(out, X[[0, 0, 1, 1]] + np.int32([[1], [2], [1], [2]]))
+
+
+def test_written_input_leaves_an_axis_parallel_if_its_block_always_changes():
+    with warnings.catch_warnings(action="error"):
+        optimized, out = checked_call(in_pairs(bump_input, lambda i: i * 3 % 4, "parallel", out_specs=EACH_ROW), X)
+    np.testing.assert_array_equal(out, X[[0, 3, 2, 1]] + 1)
+    assert parallel_axes(optimized) == [0]
+
+
+def test_aliased_input_keeps_its_old_block_when_a_parallel_axis_falls_back_to_order():
+    def kernel(x_ref, out_ref):
+        out_ref[...] = x_ref[...] + 1
+
+    with pytest.warns(TilaxWarning, match="declared parallel"):
+        _, out = checked_call(in_pairs(kernel, lambda i: i // 2, "parallel", input_output_aliases={0: 0}), X)
+    np.testing.assert_array_equal(out, X + np.int32([[1], [1], [0], [0]]))

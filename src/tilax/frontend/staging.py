@@ -9,17 +9,23 @@ A block is normally a window on its operand. It is staged in scratch, and filled
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
+
+import numpy as np
 
 from tilax.frontend.blocks import overhangs
 from tilax.frontend.converter import Converter, GridPoint
 from tilax.frontend.views import Memory
-from tilax.ir import Block, Buffer, Value, dtypes, ops, traverse
+from tilax.ir import Block, Buffer, Value, dtypes, numerics, ops, traverse
+from tilax.ir.numerics import Array
 from tilax.language.memory import stays_in_place
 from tilax.language.params import TritonCompilerParams
 from tilax.language.program import Operand, Program
 from tilax.language.specs import Blocked, Squeezed
+
+_POINTS_LISTED = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,11 +157,35 @@ class Use:
         depth, is_separate = 0, True
         for k, axis in enumerate(grid):
             if axis.size != 1:
-                # Nothing is carried along a parallel axis. A dynamic axis may have size 1, and then changes nothing.
-                changes = ids[k] in followed or (axis.parallel and ids[k] in free)
+                changes = ids[k] in followed or (axis.parallel and ids[k] in free and self._starts_afresh(n, k))
+                # A dynamic axis may have size 1, and then changes nothing.
                 is_separate = changes and (is_separate or axis.size is not None)
                 depth = k + 1 if is_separate else depth
         return depth, is_volatile or any(ids[k] in free and grid[k].size != 1 for k in range(depth, len(grid)))
+
+    def _starts_afresh(self, n: int, k: int) -> bool:
+        """Whether each step of parallel axis `k` may have a copy of its own of the block of operand `n`.
+
+        The declaration vouches for the arrays, unless it is seen to be wrong. It does not vouch for a write to an
+        unaliased input, which is scratch.
+        """
+        repeats, count = self._repeats(n, k), len(self.program.inputs)
+        output = dict(self.program.aliases).get(n)
+        if n < count and output is None:
+            return repeats is False
+        return not repeats or (output is not None and not self.same_blocks(n, count + output))
+
+    def _repeats(self, n: int, k: int) -> bool | None:
+        """Whether a step of axis `k` begins on the block that the step before ended on. None if that is not known."""
+        sizes = [axis.size for axis in self.program.grid if axis.size is not None]
+        if len(sizes) < len(self.program.grid) or not 0 < math.prod(sizes) <= _POINTS_LISTED:
+            return None
+        points = np.indices(sizes, np.int32).reshape(len(sizes), -1)
+        index = _evaluate(self._index_map(self.program.operands[n]), dict(zip(self.cx.point.ids, points, strict=False)))
+        if index is None:
+            return None
+        columns = (np.broadcast_to(entry, points.shape[1]).reshape(-1, math.prod(sizes[k + 1 :])) for entry in index)
+        return bool(np.all([column[1:, 0] == column[:-1, -1] for column in columns], axis=0).any())
 
     def _index_map(self, operand: Operand) -> Block:
         if operand.index_map is None:
@@ -173,6 +203,16 @@ class Use:
             if len(varying) == 1:
                 return self._without_offset(varying[0])
         return value
+
+
+def _evaluate(block: Block, values: dict[Value, Array]) -> list[Array] | None:
+    """What a block of scalar arithmetic yields, given arrays for its free values. None if it does anything else."""
+    for op in block.ops:
+        if isinstance(op, ops.Constant):
+            values[op.result] = numerics.from_scalar(op.value, op.result.dtype)
+        elif isinstance(op, ops.Elementwise) and all(x in values for x in op.operands):
+            values[op.result] = numerics.evaluate(op.function, [values[x] for x in op.operands], op.result.dtype)
+    return [values[x] for x in block.yields] if all(x in values for x in block.yields) else None
 
 
 def _accessed(root: Block | ops.Op, kind: type[ops.Load | ops.Store]) -> set[Buffer]:
