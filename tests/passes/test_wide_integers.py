@@ -150,3 +150,18 @@ def test_stride_that_would_wrap_is_refused():
 
     with pytest.raises(LimitError, match="spans too many"):
         trace_kernels(pl.pallas_call(kernel, X[:5]), np.int32([0]), X)
+
+
+def test_compiled_comparison_of_indices_near_the_ends_of_int64():
+    def kernel(ends_ref, out_ref):
+        high, low = (jnp.arange(8) + jnp.minimum(ends_ref[n], MOST - 100) for n in range(2))
+        out_ref[0] = high < low
+
+        def step(i, count):
+            out_ref[1 + i] = count < jnp.arange(8)
+            return count + 1
+
+        lax.fori_loop(0, 2, step, ends_ref[1])
+
+    out = pl.pallas_call(kernel, np.zeros((3, 8), bool))(np.int64([MOST, LEAST]))
+    np.testing.assert_array_equal(out, np.repeat([[False], [True], [True]], 8, 1))

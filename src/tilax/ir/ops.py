@@ -55,7 +55,10 @@ class Constant(Op):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Index(Op):
-    """An expression as a tile of 32- or 64-bit integers, wrapped to fit. An iota is `Index(lane(axis))`."""
+    """An expression as a tile of 32- or 64-bit integers, wrapped to fit. An iota is `Index(lane(axis))`.
+
+    An int64 that is compared stays within 2**62 of 0, as a guard does.
+    """
 
     result: Value
     expression: Affine

@@ -179,8 +179,7 @@ class Folder(Builder):
             return self._fold_select(*operands)
         if result.dtype in INDEX_TYPES:
             form = facts.exact(op)
-            # Arithmetic on tiles of data stays in its own type.
-            if form is not None and not any(value.shape for value in form.values):
+            if form is not None and self._makes_an_index(form, result.shape):
                 return self.index(form, result.shape, result.dtype)
         if function in ("convert", "bitcast"):
             return self._fold_cast(op)
@@ -190,6 +189,12 @@ class Folder(Builder):
             keeps = {"mul": constants[-1] == 1, "div": constants[-1] == 1, "sub": _is_zero(constants[-1])}
             return operands[0] if keeps.get(function) else None
         return self._fold_integer(op, constants[-1])
+
+    def _makes_an_index(self, form: Affine, shape: Shape) -> bool:
+        """Arithmetic on tiles of data stays in its own type. So do wide numbers, as backends subtract indices."""
+        if any(value.shape for value in form.values):
+            return False
+        return form.is_constant or self.facts.is_evaluable(form, shape)
 
     def _fold_select(self, condition: Value, if_true: Value, if_false: Value) -> Value | None:
         known = self.facts.decide(condition, depth=1)

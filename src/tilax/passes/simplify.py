@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tilax.analysis.effects import Effects, are_disjoint, effects, fills, is_injective
 from tilax.analysis.facts import INDEX_TYPES, Facts, through
-from tilax.ir import Affine, Block, Buffer, Kernel, Op, Shape, Value, Window, ops, traverse
+from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Op, Shape, Value, Window, dtypes, ops, traverse
 from tilax.ir.builder import like
 from tilax.ir.values import broadcast_shapes, stretches_to
 from tilax.passes.fold import Folder, is_empty
@@ -230,15 +230,16 @@ class _Simplifier(Folder):
         if not scalars:
             return op
         definitions = {value: inner for inner in op.body.ops for value in traverse.results(inner)}
-        params, results, computed = list(op.body.params), list(op.results), []
+        params, results, start = list(op.body.params), list(op.results), Builder(op.loc)
         for n in scalars:
             param, init = op.carried[n], op.inits[n]
             if step := self._step(param, definitions.get(op.body.yields[n]), definitions):
-                computed.append(ops.Index(param, (Affine.of(op.counter) - op.lower) * step + init, loc=op.loc))
+                _stepped(start, init, step, Affine.of(op.counter) - op.lower)
+                start.ops[-1] = traverse.with_results(start.ops[-1], (param,))
                 trips = self.apply("max", self.index(op.upper - op.lower), 0)
-                self._renamed[op.results[n]] = self.index(Affine.of(trips) * step + init, (), init.dtype)
+                self._renamed[op.results[n]] = _stepped(self, init, step, Affine.of(trips))
                 params[n + 1], results[n] = like([param, param])
-        body = Block(tuple(params), (*computed, *op.body.ops), op.body.yields)
+        body = Block(tuple(params), (*start.ops, *op.body.ops), op.body.yields)
         return replace(op, results=tuple(results), body=body)
 
     def _step(self, param: Value, update: Op | None, definitions: dict[Value, Op]) -> int | None:
@@ -264,6 +265,14 @@ class _Simplifier(Folder):
             if result not in self._renamed:
                 self.again |= following in (param, init)
                 self._renamed[result] = first.setdefault((following, None if runs else init), result)
+
+
+def _stepped(b: Builder, init: Value, step: int, trips: Affine) -> Value:
+    """`init + step * trips`, wrapped. In 64 bits it becomes an index only once it is known to be small."""
+    if dtypes.bits(init.dtype) < 64:
+        return b.index(trips * step + init, (), init.dtype)
+    factor = b.index(step, (), init.dtype)
+    return b.apply("add", init, b.apply("mul", b.index(trips, (), init.dtype), factor))
 
 
 def _carries(op: ops.For | ops.While) -> Sequence[tuple[Value, Value, Value, Value]]:
