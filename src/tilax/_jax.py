@@ -284,6 +284,8 @@ def name_key_kind(spec: Any) -> None:
 # Hijax: primitives that JAX defines by an expansion into others, with derivatives of their own.
 
 _HI_PRIMITIVE = getattr(hijax, "HiPrim", None) or vars(hijax)["VJPHiPrimitive"]
+# Their rules scale a tangent by editing its bits, which no backward kernel can transpose. A product does the same.
+_SCALINGS = ("Ldexp", "Frexp")
 _CLASSIC_RULES: Settings = (("jax_custom_jvp3", False), ("jax_custom_vjp3", False))
 
 
@@ -357,7 +359,11 @@ def _expansion(eqn: Eqn) -> Callable[..., Any]:
 
     def push(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         varied = {n: x for n, x in enumerate(tangents) if not isinstance(x, SymbolicZero)}
-        return jax.jvp(of_varied(primals), ({n: primals[n] for n in varied},), (varied,))
+        push_varied = functools.partial(jax.jvp, of_varied(primals), ({n: primals[n] for n in varied},))
+        if type(primitive).__name__ not in _SCALINGS:
+            return push_varied((varied,))
+        results, (slope, *others) = push_varied(({0: jax.lax.full_like(varied[0], 1)},))
+        return results, [varied[0] * slope, *others]
 
     def forward(*primals: Any) -> Any:
         varied = {n: x.value for n, x in enumerate(primals) if x.perturbed}

@@ -92,6 +92,14 @@ def test_in_index_maps_and_pipelines():
         np.testing.assert_array_equal(call(X), np.round(X)[np.arange(6) ^ 1])
 
 
+def test_gradients_of_ldexp_and_frexp():
+    def function(x):
+        return jnp.ldexp(x, 3) * jnp.frexp(x)[0]
+
+    got = jax.grad(lambda x: in_kernel(function, x).sum())(X)
+    np.testing.assert_allclose(got, jax.grad(lambda x: function(x).sum())(X), rtol=1e-6)
+
+
 def test_own_forward_rule_holds():
     _, tangent = jax.jvp(lambda x: in_kernel(lambda v: v * Round(v)(v), x), (X,), (np.ones_like(X),))
     np.testing.assert_allclose(tangent, np.round(X) + 3 * X)
