@@ -35,14 +35,47 @@ def assert_same_gradients(kernel, plain, out_specs):
             np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-5)
 
 
-def test_cotangent_of_a_shared_result_counts_once():
+def own_and_shared(x, w):
     def kernel(x_ref, w_ref, own_ref, shared_ref):
         own_ref[...], shared_ref[...] = x_ref[...] * w_ref[...], w_ref[...] ** 2
 
-    def call(x, w):
-        return pl.pallas_call(kernel, (jax.typeof(x), jax.typeof(w)))(x, w)
+    return pl.pallas_call(kernel, (jax.typeof(x), jax.typeof(w)))(x, w)
 
-    assert_same_gradients(call, lambda x, w: (x * w, w**2), (P("rows"), P()))
+
+def test_cotangent_of_a_shared_result_counts_once():
+    assert_same_gradients(own_and_shared, lambda x, w: (x * w, w**2), (P("rows"), P()))
+
+
+BATCH = np.stack([X, -X / 2])
+OF_GRADIENTS = {
+    "vmap": lambda f: jax.vmap(f, (0, None))(BATCH, W),
+    "spmd": lambda f: jax.vmap(f, (0, None), spmd_axis_name="stages")(BATCH, W),
+    "jvp": lambda f: jax.jvp(f, *[(jnp.asarray(X), jnp.asarray(W))] * 2)[1],
+    "grad": lambda f: jax.grad(lambda w: (f(X, w) ** 2).sum())(W),
+}
+
+
+@pytest.mark.parametrize("backend", ["interpreter"], indirect=True)
+@pytest.mark.parametrize("name", OF_GRADIENTS)
+def test_transformations_of_a_gradient_with_a_shared_result(backend, name):
+    def run(f):
+        both = on_rows(f, (P("rows"), P()))
+        gradient = jax.grad(lambda x, w: sum(jnp.sin(y).sum() for y in both(x, w)), 1)
+        return jax.jit(lambda: OF_GRADIENTS[name](gradient))()
+
+    with mesh(rows=2, stages=2):
+        np.testing.assert_allclose(run(own_and_shared), run(lambda x, w: (x * w, w**2)), rtol=1e-4, atol=1e-4)
+
+
+def test_gradient_of_each_example_of_an_explicitly_sharded_batch():
+    def run(f):
+        gradients = jax.grad(lambda x, w: sum(jnp.sin(y).sum() for y in f(x, w)), (0, 1))
+        return jax.jit(jax.vmap(gradients, (0, None)))(jax.device_put(BATCH, P("stages", "rows")), W)
+
+    with mesh(AxisType.Explicit, rows=2, stages=2):
+        for got, want in zip(run(own_and_shared), run(lambda x, w: (x * w, w**2)), strict=True):
+            assert jax.typeof(got) == jax.typeof(want)
+            np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-5)
 
 
 def test_result_varies_if_varying_data_reaches_it_whatever_its_type_says():

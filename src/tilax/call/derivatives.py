@@ -18,15 +18,16 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from tilax import _jax
+from tilax.call.batching import batch_first, batch_program
 from tilax.call.eager import run_eagerly
 from tilax.call.fingerprint import fingerprint
 from tilax.call.jaxprs import all_equations
 from tilax.call.keys import fresh_keys
 from tilax.call.launch import launch
 from tilax.call.prepared import Launch
-from tilax.call.primitive import call_p, prepare, result_type
+from tilax.call.primitive import call_p, prepare
 from tilax.call.selection import INTERPRETER
-from tilax.call.shardings import explicit_sharding, resharded
+from tilax.call.shardings import explicit_sharding, resharded, result_type, shard_batch, spread_axes, vary
 from tilax.call.tangents import tangent_program
 from tilax.errors import no_derivative
 from tilax.ir import to_text
@@ -73,7 +74,7 @@ class _Map:
 
     program: Program
     backend: str
-    varying: Any
+    varying: tuple[frozenset[Hashable], ...]  # All the same, and those of `types` too: it is a map on each device.
     linear: tuple[int, ...]
     seeded: tuple[int, ...]
     types: tuple[_jax.Aval, ...]  # Those of the cotangents of the linear operands.
@@ -81,11 +82,16 @@ class _Map:
     def __repr__(self) -> str:
         return f"{self.program.name}, linear={self.linear}, seeded={self.seeded}"
 
-    def apply(self, primals: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+    def merge(self, primals: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+        """The operands of the call, of which `values` are the linear ones."""
         operands = list(primals)
         for position, value in zip(self.linear, values, strict=True):
             operands.insert(position, value)
-        results = call_p.bind(*fresh_keys(operands), program=self.program, backend=self.backend, varying=self.varying)
+        return operands
+
+    def apply(self, primals: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+        operands = fresh_keys(self.merge(primals, values))
+        results = call_p.bind(*operands, program=self.program, backend=self.backend, varying=self.varying)
         return [results[n] for n in self.seeded]
 
     def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -106,8 +112,9 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, program: Program, back
     axes = frozenset().union(*differing, *(varying[n] for n in seeded))
     seeds = [_share(cotangents[n], axes - varying[n]) for n in seeded]
     primals = fresh_keys(x for n, x in enumerate(operands) if n not in linear)
-    types = tuple(result_type(avals[n].shape, avals[n].to_tangent_aval().dtype, axes) for n in linear)
-    results = transposed_p.bind(*primals, *seeds, map=_Map(program, backend, varying, linear, seeded, types))
+    types = tuple(result_type(avals[n].shape, avals[n].to_tangent_aval().dtype, axes, avals) for n in linear)
+    linear_map = _Map(program, backend, (axes,) * len(varying), linear, seeded, types)
+    results = transposed_p.bind(*primals, *seeds, map=linear_map)
     totals = {n: _total(x, avals[n]) for n, x in zip(linear, results, strict=True)}
     return [totals.get(n) for n in range(len(operands))]
 
@@ -115,7 +122,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, program: Program, back
 def _share(seed: jax.Array, axes: frozenset[Hashable]) -> jax.Array:
     """A device's part of the cotangent of a result that is the same along `axes`. `_total` adds the parts up again."""
     count = math.prod(map(lax.axis_size, axes))
-    return seed if count == 1 else lax.div(seed, lax.full_like(seed, count))
+    return vary(seed if count == 1 else lax.div(seed, lax.full_like(seed, count)), axes)
 
 
 def _total(cotangent: jax.Array, operand: _jax.Aval) -> jax.Array:
@@ -235,19 +242,23 @@ def _transposed_transpose(cotangents: Sequence[Any], *operands: Any, map: _Map) 
 
 
 def _transposed_batch(axis: Any, operands: Sequence[Any], axes: Sequence[int | None], *, map: _Map) -> Any:
-    if all(position is None for position in axes):
-        return transposed_p.bind(*operands, map=map), [None] * len(map.types)
+    """The transpose of the batched call."""
+    varying = map.varying[0] | spread_axes(axis, operands)
     (primals, seeds), (primal_axes, seed_axes) = map.split(operands), map.split(axes)
-    seeds = [
-        jnp.broadcast_to(x, (axis.size, *x.shape)) if n is None else jnp.moveaxis(x, n, 0)
-        for x, n in zip(seeds, seed_axes, strict=True)
-    ]
-    types = [
-        x.update(shape=(axis.size, *x.shape), sharding=x.sharding.update(spec=jax.P(None, *x.sharding.spec)))
-        for x in map.types
-    ]
-    batched = jax.vmap(map.apply, (primal_axes, 0))
-    return jax.linear_transpose(lambda *values: batched(primals, values), *types)(seeds), [0] * len(types)
+    seeds = [vary(x, varying) for x in seeds]
+    map = replace(map, varying=(varying,) * len(map.varying))
+    if all(position is None for position in axes):
+        map = replace(map, types=tuple(result_type(x.shape, x.dtype, varying, [x]) for x in map.types))
+        return transposed_p.bind(*primals, *seeds, map=map), [None] * len(map.types)
+    seeds = [batch_first(x, n, axis.size) for x, n in zip(seeds, seed_axes, strict=True)]
+    count = len(map.linear)
+    program, moved = batch_program(
+        map.program, axis.size, map.merge(primals, [None] * count), map.merge(primal_axes, [0] * count)
+    )
+    primals = [x for n, x in enumerate(moved) if n not in map.linear]
+    types = tuple(result_type((axis.size, *x.shape), x.dtype, varying, [x]) for x in map.types)
+    results = transposed_p.bind(*primals, *seeds, map=replace(map, program=program, types=types))
+    return shard_batch(results, axis, operands, axes), [0] * count
 
 
 mlir.register_lowering(transposed_p, mlir.lower_fun(functools.partial(_lower, lambda: _GPU_PROCESSORS)))

@@ -25,7 +25,7 @@ from tilax.call.fingerprint import fingerprint
 from tilax.call.launch import launch
 from tilax.call.prepared import KernelEffect, Launch
 from tilax.call.selection import INTERPRETER, Backend
-from tilax.call.shardings import resharded
+from tilax.call.shardings import result_type, shard_batch, spread_axes
 from tilax.call.teams import Seating, launch_team
 from tilax.errors import Location, warn
 from tilax.frontend import build_kernel
@@ -93,20 +93,12 @@ def _is_kept(program: Program) -> bool:
     return is_declared or checks or _jax.reaches_host(program.body)
 
 
-def result_type(shape: Sequence[int], dtype: Any, varying: frozenset[Hashable]) -> _jax.Aval:
-    aval = jax.core.ShapedArray(shape, dtype)
-    if not varying:
-        return aval
-    whole = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
-    return aval.update(sharding=whole, manual_axis_type=jax.sharding.ManualAxisType(varying=varying))
-
-
 @call_p.def_effectful_abstract_eval
 def _result_types(
     *operands: _jax.Aval, program: Program, backend: Backend, varying: tuple[frozenset[Hashable], ...]
 ) -> tuple[list[_jax.Aval], set[KernelEffect]]:
     results = [
-        result_type(program.batched_shape(position, output.shape), output.dtype, axes)
+        result_type(program.batched_shape(position, output.shape), output.dtype, axes, operands)
         for position, (output, axes) in enumerate(zip(program.outputs, varying, strict=True), len(operands))
     ]
     # A fault is an effect, for which `jax.effects_barrier` waits.
@@ -141,17 +133,12 @@ def _lower(*operands: jax.Array, program: Program, backend: Backend, varying: An
 def _batch(
     axis: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], *, program: Program, **params: Any
 ) -> tuple[list[jax.Array], list[int | None]]:
-    # Within `vmap(shard_map(...), spmd_axis_name=...)`, the batch is spread over devices that the call did not see.
-    spread = frozenset(axis.spmd_name or ()) & {x for y in operands for x in jax.typeof(y).manual_axis_type.varying}
-    params["varying"] = tuple(own | spread for own in params["varying"])
+    params["varying"] = tuple(own | spread_axes(axis, operands) for own in params["varying"])
     if all(position is None for position in axes):
         return call_p.bind(*operands, program=program, **params), [None] * len(program.outputs)
-    mesh = next(jax.typeof(x).sharding.mesh for x, position in zip(operands, axes, strict=True) if position is not None)
-    program, operands = batch_program(program, axis.size, operands, axes)
-    results = call_p.bind(*operands, program=program, **params)
-    if axis.explicit_mesh_axis:
-        results = [resharded(x, jax.NamedSharding(mesh, jax.P(axis.explicit_mesh_axis))) for x in results]
-    return results, [0] * len(program.outputs)
+    program, moved = batch_program(program, axis.size, operands, axes)
+    results = call_p.bind(*moved, program=program, **params)
+    return shard_batch(results, axis, operands, axes), [0] * len(program.outputs)
 
 
 def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], _jax.Eqn | None]:
