@@ -9,6 +9,7 @@ import pytest
 from tilax.call import use_backend
 
 jax.config.update("jax_num_cpu_devices", 8)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Many tests start a process, which would compile all of Tilax again.
 
 BACKENDS = {"cpu": "", "interpreter": "interpreter", "triton-interpreter": "triton-interpreter", "cuda": ""}
 
@@ -17,6 +18,7 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
     parser.addoption("--kernels", type=int, help="how many random kernels each test in tests/fuzz draws")
     parser.addoption("--kernel-seed", type=int, default=0, help="the seed of those kernels")
+    parser.addoption("--no-shrink", action="store_true", help="report a failing random kernel as it was drawn")
 
 
 def pytest_configure(config):

@@ -12,7 +12,7 @@ import pytest
 
 from tilax import runtime
 from tilax.backends import cpu
-from tilax.backends.cpu.isa import ISAS, Isa
+from tilax.backends.cpu.isa import ISAS, Isa, usable
 from tilax.backends.interpreter import interpret
 from tilax.errors import KernelError
 from tilax.ir import Block, Buffer, Builder, Kernel, dtypes, numerics, verify
@@ -30,7 +30,7 @@ class Machine:
     def run(self, kernel, inputs):
         """The outputs of `kernel`, which is printed as it stands."""
         slots = kernel.inputs + kernel.outputs
-        contents = [_packed(x) for x in inputs] + [bytes(b.size * b.dtype.itemsize) for b in kernel.outputs]
+        contents = [packed(x) for x in inputs] + [bytes(b.size * b.dtype.itemsize) for b in kernel.outputs]
         stream = b"".join(
             np.int64(len(data)).tobytes() + data if slots.index(b) == n else np.int64(-slots.index(b) - 1).tobytes()
             for n, (b, data) in enumerate(zip(slots, contents, strict=True))
@@ -54,7 +54,7 @@ class Machine:
             np.testing.assert_array_equal(got.astype(wide), want.astype(wide), err_msg=kernel.outputs[n].name)
 
 
-def _packed(array):
+def packed(array):
     width = dtypes.bits(array.dtype)
     if width > 4:
         return array.tobytes()
@@ -78,8 +78,7 @@ def build(body, inputs):
 
 
 def _machines():
-    features = host.cpu_features()
-    native = [isa for isa in ISAS.values() if isa.machine in ("", host.architecture()) and features >= {*isa.features}]
+    features, native = host.cpu_features(), usable()
     for isa in native:
         yield pytest.param(Machine(isa.extended(features)), id=isa.name)
         if isa.extended(features) != isa:

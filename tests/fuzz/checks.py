@@ -1,40 +1,29 @@
 """The ways to run a case, all of which must agree exactly."""
 
 import functools
+import random
 import warnings
+from dataclasses import replace
 from unittest import mock
 
 import jax
 import numpy as np
 from checker.screening import outcome
 from fuzz import model
+from fuzz.stages import Stages, assert_equal
+from fuzz.thresholds import hardware_for
 
-from tilax import TilaxWarning, UnsupportedError, checked
-from tilax.backends import cpu, interpreter
+from tilax import TilaxWarning, UnsupportedError, checked, pallas_call_p
+from tilax.analysis.dimensions import op_costs
+from tilax.backends import cpu
+from tilax.backends.cuda import backend as cuda
 from tilax.backends.interpreter import interpret
 from tilax.call import use_backend
-from tilax.ir import dtypes
-from tilax.passes import optimize
-from tilax.passes.pipeline import OPTIONAL
-from tilax.passes.target import Target
+from tilax.frontend import build_kernel
 from tilax.tpu import InterpretParams, force_tpu_interpret_mode
 
-MANY_THREADS = 64
 STEP = 1e-7
-_launches = []
-
-
-def _recording(kernel, inputs, **options):
-    outputs = interpret(kernel, inputs, **options)
-    _launches.append((kernel, [np.array(x) for x in inputs], outputs))
-    return outputs
-
-
-def assert_equal(results, expected):
-    for n, (got, want) in enumerate(zip(results, expected, strict=True)):
-        assert (got.shape, got.dtype) == (want.shape, want.dtype)
-        wide = dtypes.widened(want.dtype)
-        np.testing.assert_array_equal(got.astype(wide), want.astype(wide), err_msg=f"output {n}")
+_MOST_WORK = 30_000  # In lanes. Cut into tiny tiles, a larger kernel would take long to interpret.
 
 
 class Trial:
@@ -45,21 +34,36 @@ class Trial:
 
     def check(self, name, *arguments):
         with warnings.catch_warnings():
-            warnings.simplefilter("error", TilaxWarning)  # The cases declare only what is true.
+            warnings.simplefilter("ignore" if self.case.may_warn else "error", TilaxWarning)
             getattr(self, name)(*arguments)
 
     @functools.cached_property
     def _interpreted(self):
-        """The results of the call, and the IR, inputs and outputs of each launch that it made."""
-        _launches.clear()
-        with use_backend("interpreter"), mock.patch.object(interpreter, "interpret", _recording):
-            results = self.case.run()
-        assert _launches
-        return results, list(_launches)
+        """The results of the call, and the IR, inputs and outputs of its launch. XLA compiles nothing for it."""
+        launches = []
 
-    def _assert_launches(self, run):
-        for kernel, inputs, outputs in self._interpreted[1]:
-            assert_equal(run(kernel, inputs), outputs)
+        def run(*operands, program, **_):
+            kernel = build_kernel(program)
+            inputs = [np.asarray(x).astype(buffer.dtype) for x, buffer in zip(operands, kernel.inputs, strict=True)]
+            launches.append((kernel, inputs, outputs := interpret(kernel, inputs)))
+            return [x.astype(output.dtype) for x, output in zip(outputs, program.outputs, strict=True)]
+
+        with mock.patch.object(pallas_call_p, "impl", run):
+            results = self.case.run()
+        (launch,) = launches
+        return results, launch
+
+    @functools.cached_property
+    def _work(self):
+        return sum(op_costs(self._interpreted[1][0].body).values())
+
+    def _machine(self, most_work=_MOST_WORK):
+        return hardware_for(random.Random(self.case.seed), is_shrunk=self._work <= most_work)
+
+    def _without(self):
+        """One optional pass to leave out, or mostly none."""
+        turn = self.case.seed // 2 % (4 * len(cpu.OPTIONAL))
+        return cpu.OPTIONAL[turn : turn + 1]
 
     def numpy(self):
         expected = self.case.run(model.modules(with_jax=False))
@@ -90,24 +94,22 @@ class Trial:
             results = self.case.run()
         assert_equal(results, self._interpreted[0])
 
+    def stages(self, coverage):
+        """After every pass of both backends, on a shrunk machine. A larger kernel takes one backend or the other."""
+        stages, takes_both = Stages(*self._interpreted[1]), self._work <= _MOST_WORK // 4
+        with self._machine() as hardware, coverage.watching():
+            if takes_both or self.case.seed % 2:
+                stages.on_gpu(hardware, attempt=self.case.seed // 2 % 2)
+            if takes_both or not self.case.seed % 2:
+                stages.on_cpu(hardware, self._without())
+        coverage.add(stages.fired)
+
     def triton(self):
-        from tilax.backends.cuda import simulate
-
-        self._assert_launches(lambda kernel, inputs: simulate(kernel)(inputs))
-
-    def tasks(self):
-        """Cut for many threads, with the parallel loops run backwards to show up any that is not."""
-        self._assert_launches(lambda kernel, x: interpret(cpu.optimize(kernel, MANY_THREADS), x, reverse_parallel=True))
-
-    def without(self):
-        """With one optional pass left out, for a target that can stop at a check or one that cannot."""
-        turn, can_stop = divmod(len(self.case.source) % (2 * len(OPTIONAL)), 2)
-        target, without = Target(can_stop=bool(can_stop)), OPTIONAL[turn : turn + 1]
-        self._assert_launches(
-            lambda kernel, x: interpret(
-                optimize(kernel, target, without=without, verify_each=True), x, reverse_parallel=True
-            )
-        )
+        """The printed source for a shrunk GPU, in Triton's interpreter."""
+        kernel, inputs, outputs = self._interpreted[1]
+        with self._machine() as hardware, mock.patch.object(cuda, "describe", lambda _: hardware.device):
+            run = cuda.simulate(kernel)
+        assert_equal(run(inputs), outputs)
 
     def derivatives(self, backend):
         """`jvp` against central differences, and `vjp` against `jvp`. Noise moves the inputs off every kink."""
@@ -141,7 +143,8 @@ class Trial:
             )
 
     def standalone(self, machine):
-        """As a program for another instruction set or compiler, with one optional pass left out or none."""
-        turn = len(self.case.source) % (2 * len(cpu.OPTIONAL))
-        without = cpu.OPTIONAL[turn : turn + 1]
-        self._assert_launches(lambda kernel, x: machine.run(cpu.optimize(kernel, MANY_THREADS, without), x))
+        """As a program for one instruction set and compiler, with its thresholds and registers shrunk."""
+        kernel, inputs, outputs = self._interpreted[1]
+        with self._machine(30 * _MOST_WORK) as hardware:
+            machine = replace(machine, isa=replace(machine.isa, registers=hardware.isa.registers))
+            assert_equal(machine.run(cpu.optimize(kernel, hardware.threads, self._without()), inputs), outputs)

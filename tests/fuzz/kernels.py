@@ -1,20 +1,53 @@
 """Random calls of `pallas_call`, each a Python program that uses only the public API."""
 
+import contextlib
 import math
 from dataclasses import dataclass
 
 import jax
 import numpy as np
-from fuzz.statements import Memory, Statements
-from fuzz.values import SMALL, Counter, is_float, listed
+from fuzz import arithmetic_idioms, memory_idioms
+from fuzz.operands import Operand, Operands
+from fuzz.statements import Memory
+from fuzz.values import Counter, is_float, listed
 from hypothesis import strategies as st
 
-FEATURES = frozenset(
+# What Pallas defines too, on everyday numbers.
+PLAIN = frozenset(
     {"views", "bitcasts", "masks", "gathers", "atomics", "copies", "scoped", "while", "scan", "aliases", "vmap"}
     | {"prefetch", "dynamic grid", "declarations", "written inputs"}
-    | {"zeros"}  # Reads of edge padding and of fresh scratch, which Tilax defines and Pallas does not.
 )
-DTYPES = ("f32", "i32", "f32", "i32", "bf16", "i8", "bool", "u32", "f16", "u8", "i16", "f8", "i4", "f64", "i64")
+FEATURES = PLAIN | {
+    "zeros",  # Reads of edge padding and of fresh scratch, which Tilax defines and Pallas does not.
+    "state",  # Scratch that passes from step to step of a declared axis.
+    "extremes",  # Integers from the ends of their types.
+    "packed",
+    "idioms",
+}
+# How often each is drawn, and the numbers of grid axes that suit it. The weights let every pass fire.
+_IDIOMS = {
+    arithmetic_idioms.matmul: (10, (0, 1, 1, 2, 3)),
+    arithmetic_idioms.softmax: (6, (0, 0, 1)),
+    arithmetic_idioms.masked_dot: (4, (0, 0, 1)),
+    arithmetic_idioms.limited_result: (1, (0, 1)),
+    arithmetic_idioms.reduction: (1, (0, 0, 1)),
+    arithmetic_idioms.expression: (2, (0, 1)),
+    arithmetic_idioms.regrouping: (2, (0, 1)),
+    arithmetic_idioms.special_floats: (2, (0, 1)),
+    memory_idioms.outliving_value: (2, (0, 1)),
+    memory_idioms.state: (2, (1, 1, 2)),
+    memory_idioms.bookkeeping: (3, (1, 1, 2)),
+    memory_idioms.prefetching: (4, (0, 1, 1, 2)),
+    memory_idioms.row_scan: (3, (0, 1)),
+    memory_idioms.row_map: (3, (0, 0, 0, 1)),
+    memory_idioms.replicas: (1, (0, 1)),
+    memory_idioms.shared_workspace: (2, (1, 2)),
+    memory_idioms.histogram: (3, (1, 1, 2)),
+    memory_idioms.triangle: (3, (1, 1, 2)),
+    memory_idioms.pipeline: (1, (0, 1)),
+    memory_idioms.wild_indices: (4, (0, 0, 1)),
+}
+DTYPES = ("f32", "i32", "f32", "i32", "bf16", "i8", "bool", "u32", "f16", "u8", "i16", "f8", "i4", "f64", "i64", "u64")
 _SMALL_SIZES = (2, 1, 3, 4, 5, 7, 8, 9, 16, 17, 24, 33)
 _LARGE_SIZES = (48, 64, 65, 100, 128, 130, 200, 257)
 
@@ -30,7 +63,13 @@ _PRELUDE = """\
 import numpy as np
 from ml_dtypes import bfloat16 as bf16, float8_e4m3fn as f8, int4 as i4
 from numpy import bool_ as bool, float16 as f16, float32 as f32, float64 as f64, uint8 as u8, uint32 as u32
-from numpy import int8 as i8, int16 as i16, int32 as i32, int64 as i64
+from numpy import int8 as i8, int16 as i16, int32 as i32, int64 as i64, uint64 as u64
+
+
+def extremes(dtype):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    return np.array([0, 1, 2, 3, 4, 7, low, low + 1, high, high - 1, high // 2 + 1, high // 4 + 1, low // 2], dtype)
+
 """
 
 
@@ -40,10 +79,12 @@ class Case:
 
     source: str
     x64: bool
+    seed: int  # Of the machine that it is compiled for.
+    may_warn: bool  # Whether a declared axis may have to run in order.
 
     def __repr__(self):
         setting = 'jax.config.update("jax_enable_x64", True)\n' * self.x64
-        return f"\n{_IMPORTS}{_PRELUDE}{setting}\n{self.source}\nprint(call(*operands))\n"
+        return f"\n# Machine {self.seed}.\n{_IMPORTS}{_PRELUDE}{setting}\n{self.source}\nprint(call(*operands))\n"
 
     def _repr_pretty_(self, printer, cycle):
         """Hypothesis would otherwise print the fields."""
@@ -57,22 +98,13 @@ class Case:
         return names["call"], names["operands"]
 
     def run(self, modules=None):
-        with jax.enable_x64(self.x64), np.errstate(over="ignore"):
+        with jax.enable_x64(self.x64), np.errstate(all="ignore"):
             call, operands = self.load(modules)
             return [np.asarray(x) for x in call(*operands)]
 
 
-@dataclass
-class _Operand:
-    memory: Memory
-    shape: tuple
-    spec: str
-    axes: set  # The axes of the grid on which each step has a block of its own.
-    is_regular: bool  # Whether it depends on no other axis, and every block is visited.
-
-
-def _operand(s, name, grid, has_table, *, is_output):
-    block, dtype = s.shape(), s.pick(s.dtypes)
+def _operand(s, name, *, is_output):
+    block, dtype, grid = s.shape(), s.pick(s.dtypes), s.grid
     if s.memories and s.one_in(2):
         block = s.pick(s.memories).shape
     sizes = list(block)
@@ -84,7 +116,7 @@ def _operand(s, name, grid, has_table, *, is_output):
         if free and not s.one_in(4):
             axis = free.pop(s.number(0, len(free) - 1))
             g, count = f"g{axis}", grid[axis]
-            kind = s.pick(["plain"] * 6 + ["reversed", "halved", "mixed"] + ["table"] * has_table * 2)
+            kind = s.pick(["plain"] * 6 + ["reversed", "halved", "mixed"] + ["table"] * s.has_table * 2)
             forms = {"plain": g, "reversed": f"{count - 1} - {g}", "halved": f"{g} // 2"}
             index = (forms | {"mixed": f"({g} + g0) % {count}", "table": f"table[{g}] % {count}"})[kind]
             axes |= {axis} if kind in ("plain", "reversed") else set()
@@ -94,64 +126,39 @@ def _operand(s, name, grid, has_table, *, is_output):
             step, low = s.number(1, size), s.number(0, size - 1)
             entry, index, extent = f"pl.Element({size}, ({low}, {size}))", f"{index} * {step}", count * step
         shape, entries, indices = [*shape, extent], [*entries, entry], [*indices, index]
-    parameters = ", ".join([f"g{axis}" for axis in range(len(grid))] + ["table"] * has_table)
-    spec = f"pl.BlockSpec({listed(entries)}, lambda {parameters}: {listed(indices)})"
-    return _Operand(Memory(name, block, dtype, is_output), tuple(shape), spec, axes, is_regular)
+    return Operand(Memory(name, block, dtype, is_output), tuple(shape), s.spec(entries, indices), axes, is_regular)
 
 
-def _random_array(shape, dtype):
-    low, high = (-SMALL, SMALL + 1) if is_float(dtype) else (0, 2) if dtype == "bool" else (-100, 100)
-    return f"rng.integers({low}, {high}, {shape}).astype({dtype})"
-
-
-@st.composite
-def cases(draw, dtypes=DTYPES, features=FEATURES):
-    """Calls whose every output element is defined, and exact. Narrow `dtypes` and `features` to get a sublanguage."""
-    s = Statements(draw, [], [], 0, features=features)
-    is_large = s.one_in(4)
-    s.dtypes = [s.pick(dtypes) for _ in range(3)]
-    s.sizes = [s.pick(_LARGE_SIZES if is_large and n < 2 else _SMALL_SIZES) for n in range(3)]
-    s.largest = 40_000 if is_large else 2_000
-    grid = [
-        s.pick([2, 3, 1] if is_large else [2, 3, 1, 4])
-        for _ in range(s.pick([0, 1, 2] if is_large else [0, 1, 1, 2, 2, 3]))
-    ]
-    has_table, declares = s.may("prefetch", 4), s.may("declarations", 3)
-    s.repeats = math.prod(grid) * (8 if is_large else 1)
-    for axis, n in enumerate(grid):
-        s.emit(f"g{axis} = pl.program_id({axis})")
-        s.counters.append(Counter(f"g{axis}", n))
-
-    inputs, outputs, aliases, unset = [], [], {}, []
+def _free_body(s):
+    """Any statements, on operands with any index maps."""
+    declares, unset, every_axis = s.may("declarations", 3), [], set(range(len(s.grid)))
     for n in range(s.number(1, 3)):
-        inputs.append(x := _operand(s, f"x{n}", grid, has_table, is_output=False))
+        x = _operand(s, f"x{n}", is_output=False)
         if not declares and s.may("written inputs", 12):
             x.memory = Memory(x.memory.name, x.memory.shape, x.memory.dtype)
-        s.memories.append(x.memory)
+        s.memories.append(s.add_input(x))
     for n in range(s.number(1, 2)):
-        outputs.append(out := _operand(s, f"o{n}", grid, has_table, is_output=True))
-        while "aliases" not in features and not out.is_regular:
-            outputs[n] = out = _operand(s, f"o{n}", grid, has_table, is_output=True)
+        out = _operand(s, f"o{n}", is_output=True)
+        while "aliases" not in s.features and not out.is_regular:
+            out = _operand(s, f"o{n}", is_output=True)
+        s.outputs.append(out)
         if not out.is_regular or s.may("aliases", 4):
-            aliases[has_table + len(inputs)] = n
-            initial = Memory(f"initial{n}", out.memory.shape, out.memory.dtype, False)
-            initial.bound = out.memory.bound
-            inputs.append(_Operand(initial, out.shape, out.spec, set(), False))
+            initial = s.add_initial(out)
             s.memories += [out.memory] + [initial] * (not is_float(initial.dtype) and s.one_in(3))
         else:
             unset.append(out)
-    scratch = [
-        Memory(f"s{n}", s.pick([outputs[0].memory.shape, s.shape()]), s.dtype()) for n in range(s.pick([0, 0, 1, 2]))
-    ]
+    outputs = [out.memory for out in s.outputs]
+    scratch = [s.buffer(s.pick([outputs[0].shape, s.shape()]), s.dtype()) for _ in range(s.pick([0, 0, 1, 2]))]
 
-    # Declared axes must be independent, so scratch starts afresh at the first step of the axes after them.
-    parallel = set.intersection(*(out.axes for out in outputs)) if declares else set()
-    if scratch:
-        parallel = {axis for axis in parallel if parallel >= {*range(axis)}}
-    fresh = [(out.memory, set(range(len(grid))) - out.axes) for out in unset]
+    # Without state, declared axes are independent: scratch starts afresh at the first step of the axes after them.
+    s.parallel = set.intersection(*(out.axes for out in s.outputs)) if declares else set()
+    has_state = s.may("state", 3)
+    if scratch and not has_state:
+        s.parallel = {axis for axis in s.parallel if s.parallel >= {*range(axis)}}
+    fresh = [(out.memory, every_axis - out.axes) for out in unset]
     for memory in scratch:
-        if parallel or "zeros" not in features or s.one_in(2):
-            fresh.append((memory, set(range(s.number(len(parallel), len(grid)), len(grid)))))
+        if not has_state and (s.parallel or "zeros" not in s.features or s.one_in(2)):
+            fresh.append((memory, set(range(s.number(len(s.parallel), len(s.grid)), len(s.grid)))))
         else:
             s.memories.append(memory)
     for memory, axes in fresh:
@@ -164,37 +171,72 @@ def cases(draw, dtypes=DTYPES, features=FEATURES):
     s.block(s.pick([0, 1, 1, 2]), most=3)
     for memory in scratch:
         with s.when(s.condition() if s.one_in(2) else "True"):
-            s.observe(s.contents(memory), s.pick(outputs).memory)
+            s.observe(s.contents(memory), s.pick(outputs))
 
-    arrays = [((4,), "i32")] * has_table + [(x.shape, x.memory.dtype) for x in inputs]
+
+def _idiomatic_body(s, idioms):
+    """Each idiom has operands of its own."""
+    s.parallel = set(range(s.number(1, len(s.grid)))) if s.grid and s.may("declarations", 2) else set()
+    s.asks_for_inputs = True
+    s.memories.append(s.input(s.shape(), s.dtype()))
+    for idiom in idioms:
+        with s.when(s.condition()) if s.one_in(8) else contextlib.nullcontext():
+            idiom(s)
+
+
+@st.composite
+def cases(draw, dtypes=DTYPES, features=FEATURES):
+    """Calls whose every output element is defined, and exact. Narrow `dtypes` and `features` to get a sublanguage."""
+    s = Operands(draw, [], [], 0, features=features)
+    weighted = [idiom for idiom, (weight, _) in _IDIOMS.items() for _ in range(weight)]
+    idioms = [s.pick(weighted) for _ in range(s.pick([0, 1, 1, 2]) if "idioms" in features else 0)]
+    is_large = not idioms and s.one_in(4)
+    s.dtypes = [s.pick(dtypes) for _ in range(3)]
+    s.sizes = [s.pick(_LARGE_SIZES if is_large and n < 2 else _SMALL_SIZES) for n in range(3)]
+    s.largest = 40_000 if is_large else 2_000
+    rank = s.pick(_IDIOMS[idioms[0]][1] if idioms else (0, 1, 2) if is_large else (0, 1, 1, 2, 2, 3))
+    s.grid = [s.pick([2, 3, 1] if is_large else [2, 3, 2, 4, 1]) for _ in range(rank)]
+    s.has_table, s.repeats = s.may("prefetch", 4), math.prod(s.grid) * (8 if is_large else 1)
+    for axis, n in enumerate(s.grid):
+        s.emit(f"g{axis} = pl.program_id({axis})")
+        s.counters.append(Counter(f"g{axis}", n))
+    if idioms:
+        _idiomatic_body(s, idioms)
+    else:
+        _free_body(s)
+    x64 = s.x64 or any(dtype.endswith("64") for dtype in s.dtypes)
+    return Case(_source(s), x64, s.number(0, 2**16), may_warn=bool(s.parallel and s.scratch))
+
+
+def _source(s):
+    arrays = [((4,), s.contents_of("i32"))] * s.has_table + [(x.shape, x.contents) for x in s.inputs]
     in_axes = [s.pick([0, None]) if n < len(arrays) - 1 else 0 for n in range(len(arrays))] if s.may("vmap", 8) else []
     if in_axes:
-        arrays = [((2,) * (axis == 0) + shape, dtype) for axis, (shape, dtype) in zip(in_axes, arrays, strict=True)]
-    names = ["table"] * has_table + [x.memory.name for x in inputs + outputs] + [x.name for x in scratch]
-    types = [f"pltpu.VMEM({x.shape}, {x.dtype})" for x in scratch]
-    if any("async_copy" in line for line in s.lines):
-        names, types = [*names, "sem"], [*types, "pltpu.SemaphoreType.DMA"]
-    semantics = tuple("parallel" if axis in parallel else "arbitrary" for axis in range(len(grid)))
+        arrays = [((2,) * (axis == 0) + shape, text) for axis, (shape, text) in zip(in_axes, arrays, strict=True)]
+    if any("sem)" in line for line in s.lines):
+        s.scratch["sem"] = "pltpu.SemaphoreType.DMA"
+    names = ["table"] * s.has_table + [x.memory.name for x in s.inputs + s.outputs] + list(s.scratch)
+    aliases = {s.has_table + n: s.outputs.index(x.alias) for n, x in enumerate(s.inputs) if x.alias}
+    semantics = tuple("parallel" if axis in s.parallel else "arbitrary" for axis in range(len(s.grid)))
     body = "\n".join(s.lines)
-    source = f"""\
+    return f"""\
 def kernel({", ".join(names)}):
 {body or "    pass"}
 
 call = pl.pallas_call(
     kernel,
-    [{", ".join(f"jax.ShapeDtypeStruct({x.shape}, {x.memory.dtype})" for x in outputs)}],
+    [{", ".join(f"jax.ShapeDtypeStruct({x.shape}, {x.memory.dtype})" for x in s.outputs)}],
     grid_spec=pltpu.PrefetchScalarGridSpec(
-        num_scalar_prefetch={int(has_table)},
-        grid={listed(f"jnp.int32({n})" if s.may("dynamic grid", 10) else n for n in grid)},
-        in_specs=[{", ".join(x.spec for x in inputs)}],
-        out_specs=[{", ".join(x.spec for x in outputs)}],
-        scratch_shapes=[{", ".join(types)}],
+        num_scalar_prefetch={int(s.has_table)},
+        grid={listed(f"jnp.int32({n})" if s.may("dynamic grid", 10) else n for n in s.grid)},
+        in_specs=[{", ".join(x.spec for x in s.inputs)}],
+        out_specs=[{", ".join(x.spec for x in s.outputs)}],
+        scratch_shapes=[{", ".join(s.scratch.values())}],
     ),
     input_output_aliases={aliases},
-    compiler_params={f"pltpu.CompilerParams(dimension_semantics={semantics})" if parallel else None},
+    compiler_params={f"pltpu.CompilerParams(dimension_semantics={semantics})" if s.parallel else None},
 )
 {f"call = jax.vmap(call, {tuple(in_axes)})" if in_axes else ""}
 rng = np.random.default_rng(0)
-operands = [{", ".join(_random_array(*array) for array in arrays)}]
+operands = [{", ".join(text.format(shape=shape) for shape, text in arrays)}]
 """
-    return Case(source, x64="f64" in s.dtypes or "i64" in s.dtypes)

@@ -85,8 +85,15 @@ class _Indexer:
                 inside = np.expand_dims(places < addresses.shape[axis], tuple(range(1, addresses.ndim - axis)))
                 addresses = np.where(inside, addresses.take(places, axis, mode="clip"), _OUTSIDE)
                 plain.append(slice(None))
+            elif entry is ... or isinstance(entry, slice):
+                plain.append(entry)
             else:
-                plain.append(entry if entry is ... or isinstance(entry, slice) else np.asarray(entry))
+                size, places = addresses.shape[axis], np.asarray(entry)
+                inside = (places < size) & (places.astype(object) >= -size)
+                places = np.where(inside, places, 0).astype(np.int64) % size
+                beyond = np.full_like(addresses.take([0], axis), _OUTSIDE)
+                addresses = np.concatenate([addresses, beyond], axis)
+                plain.append(np.where(inside, places, size))
         return self.ref.view(addresses[tuple(plain)])
 
 
@@ -132,7 +139,7 @@ class _Pallas:
 
     BlockSpec, Element, ds = BlockSpec, Element, Slice
     PrefetchScalarGridSpec = CompilerParams = SimpleNamespace
-    SemaphoreType = SimpleNamespace(DMA=np.zeros(()))
+    SemaphoreType = SimpleNamespace(DMA=np.zeros)
     VMEM = staticmethod(np.zeros)
 
     def __init__(self, wrap):
@@ -148,17 +155,29 @@ class _Pallas:
             for source, target in input_output_aliases.items():
                 outputs[target] = arrays[source]
             tables = [self._ref(x) for x in arrays[:first]]
-            read = list(map(_Blocks, arrays[first:], grid_spec.in_specs))
-            written = list(map(_Blocks, outputs, grid_spec.out_specs))
-            scratch = [self._ref(x.copy()) for x in grid_spec.scratch_shapes]
-            for point in itertools.product(*(np.arange(int(n), dtype=np.int32) for n in grid_spec.grid)):
-                self._point = point
-                kernel(*tables, *(self._ref(x.enter(*point, *tables)) for x in read + written), *scratch)
-                for blocks in written:
-                    blocks.write_back()
+            scratch = [self._ref(x(()) if callable(x) else x.copy()) for x in grid_spec.scratch_shapes]
+            self._walk(kernel, grid_spec, arrays[first:], outputs, tables, scratch)
             return outputs
 
         return call
+
+    def emit_pipeline(self, body, **specs):
+        def run(source, target):
+            array = np.array(target.read())
+            self._walk(body, SimpleNamespace(**specs), [np.array(source.read())], [array])
+            target.write(array)
+
+        return run
+
+    def _walk(self, body, specs, inputs, outputs, tables=(), scratch=()):
+        read, written = list(map(_Blocks, inputs, specs.in_specs)), list(map(_Blocks, outputs, specs.out_specs))
+        outer = self._point
+        for point in itertools.product(*(np.arange(int(n), dtype=np.int32) for n in specs.grid)):
+            self._point = point
+            body(*tables, *(self._ref(x.enter(*point, *tables)) for x in read + written), *scratch)
+            for blocks in written:
+                blocks.write_back()
+        self._point = outer
 
     def _ref(self, array):
         return Ref(array, wrap=self._wrap)
@@ -185,6 +204,9 @@ class _Pallas:
 
     def async_copy(self, source, target, semaphore):
         return SimpleNamespace(wait=lambda: self.sync_copy(source, target))
+
+    def make_async_copy(self, source, target, semaphore):
+        return SimpleNamespace(start=lambda: self.sync_copy(source, target), wait=lambda: None)
 
 
 class _Control:
@@ -231,7 +253,8 @@ def _updated(x, update, starts):
 
 
 def _einsum(spec, *operands, preferred_element_type):
-    return np.einsum(spec, *(x.astype(np.int64) for x in operands)).astype(preferred_element_type)
+    wide = np.float64 if np.dtype(preferred_element_type).kind == "f" else np.int64
+    return np.einsum(spec, *(x.astype(wide) for x in operands)).astype(preferred_element_type)
 
 
 def _vmap(call, in_axes):

@@ -207,7 +207,7 @@ class Statements(Values):
         access = self._access(memory, plain=True)
         scratch, view = Memory(self.fresh("t"), access.shape, access.dtype, False), f"{access.ref}.at[{access.index}]"
         scratch.bound, name = memory.bound, self.fresh("scope")
-        with self._function(f"def {name}({scratch.name}):"):
+        with self.function(f"def {name}({scratch.name}):"):
             self.emit(
                 self.pick(["pltpu.sync_copy({}, {})", "pltpu.async_copy({}, {}, sem).wait()"]).format(
                     view, scratch.name
@@ -221,7 +221,7 @@ class Statements(Values):
 
     def _scoped(self, depth):
         scratch, name = Memory(self.fresh("t"), self.shape(), self.dtype()), self.fresh("scope")
-        with self._function(f"def {name}({scratch.name}):"):
+        with self.function(f"def {name}({scratch.name}):"):
             target = self._target()
             if "zeros" not in self.features:
                 self.fill(scratch, 0)
@@ -233,7 +233,7 @@ class Statements(Values):
     # Control.
 
     @contextmanager
-    def _function(self, header, trips=1):
+    def function(self, header, trips=1):
         outer = self.tiles, self.counters, self.memories, self.repeats
         self.tiles, self.counters, self.memories = map(list, outer[:3])
         self.emit(header)
@@ -246,7 +246,7 @@ class Statements(Values):
 
     def when(self, condition):
         self.emit(f"@pl.when({condition})")
-        return self._function("def _():")
+        return self.function("def _():")
 
     def _when(self, depth):
         with self.when(self.condition()):
@@ -288,7 +288,7 @@ class Statements(Values):
             lower, upper = f"i32(0) + {self.index(2)}", f"i32({self.number(0, 1)}) + {self.index(counter.limit)}"
             unroll = ""
         first = self._next(carried, 0)
-        with self._function(f"def {name}({counter.name}, carry):", counter.limit):
+        with self.function(f"def {name}({counter.name}, carry):", counter.limit):
             self.emit(f"{counter.name}, {listed(carried)} = jnp.asarray({counter.name}, i32), carry")
             self.emit(f"return {listed(self._iterate(counter, carried, depth))}")
         self._finish(f"lax.fori_loop({lower}, {upper}, {name}, {listed(first)}{unroll})", carried)
@@ -300,7 +300,7 @@ class Statements(Values):
             memory = self._target()
             if memory.dtype not in COMPUTED_AS:
                 goes = f"({goes}) & ({memory.name}[{'0, ' * len(memory.shape) or '...'}] != {memory.dtype}(1))"
-        with self._function(f"def {name}(carry):", counter.limit):
+        with self.function(f"def {name}(carry):", counter.limit):
             self.emit(f"{listed([counter.name, *carried])} = carry")
             following = self._iterate(counter, carried, depth)
             self.emit(f"return {listed([f'{counter.name} + {self.number(1, 2)}', *following])}")
@@ -310,7 +310,7 @@ class Statements(Values):
         trips, carried, name = self._trips(), self._carried(), self.fresh("body")
         shape = self.shape((1, 0))
         rows, first = self.value((trips, *shape), self.dtype(), 0), self._next(carried, 0)
-        with self._function(f"def {name}(carry, {(row := self.fresh('row'))}):", trips):
+        with self.function(f"def {name}(carry, {(row := self.fresh('row'))}):", trips):
             self.emit(f"{listed(carried)} = carry")
             self.tiles += [*carried, replace(rows, name=row, shape=shape)]
             self.block(depth, least=0)
@@ -322,7 +322,7 @@ class Statements(Values):
     def _branch(self, depth):
         carried, names = self._carried(), [self.fresh("branch") for _ in range(self.pick([2, 2, 3]))]
         for name in names:
-            with self._function(f"def {name}():"):
+            with self.function(f"def {name}():"):
                 self.block(depth, least=not carried)
                 self.emit(f"return {listed(self._next(carried))}")
         if len(names) == 2:

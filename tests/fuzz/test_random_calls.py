@@ -1,71 +1,60 @@
 """Random kernels give the same results everywhere.
 
-    pytest tests/fuzz -s --kernels 2000 --kernel-seed 7
+    pytest tests/fuzz -s -n 0 --kernels 2000 --kernel-seed 7
 
 A failure is shrunk, and printed as a script.
 """
 
-import importlib.util
-import random
 import textwrap
+from collections import Counter
 
 import pytest
 from cpu.standalone import every_machine
-from fuzz.checks import Trial
-from fuzz.kernels import FEATURES, cases
-from hypothesis import HealthCheck, Phase, given, settings
-from hypothesis.database import InMemoryExampleDatabase
+from fuzz.compilers import machines
+from fuzz.kernels import PLAIN, cases
+from fuzz.search import search
+from fuzz.stages import Coverage
 
-HAS_TRITON = importlib.util.find_spec("triton") is not None
-
-
-def search(config, check, default_count, strategy=None):
-    """Run `check` on distinct cases.
-
-    Each comes from fresh random bytes. Hypothesis's own search favours tiny cases and near copies, which suits tests
-    that are far cheaper than a compile, so it only does the shrinking.
-    """
-    count, rng = config.getoption("--kernels") or default_count, random.Random(config.getoption("--kernel-seed"))
-    passed = set()
-
-    @settings(
-        database=InMemoryExampleDatabase(),
-        phases=[Phase.reuse, Phase.shrink],
-        deadline=None,
-        derandomize=False,
-        report_multiple_bugs=False,
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(case=cases() if strategy is None else strategy)
-    def agrees(case):
-        if case not in passed:
-            check(Trial(case))
-            passed.add(case)
-
-    while len(passed) < count:
-        try:
-            agrees.hypothesis.fuzz_one_input(rng.randbytes(8192))
-        except Exception:
-            agrees()
-            raise
-    print(f"\n{len(passed)} kernels agreed.")
+ENOUGH_FOR_RATES = 2000
 
 
-def test_backends_agree_with_the_model(pytestconfig):
+def test_every_pass_keeps_the_meaning(pytestconfig):
+    coverage = Coverage()
+
     def check(trial):
-        for name in ["numpy", "cpu", "tasks", "without"] + ["triton"] * HAS_TRITON:
-            trial.check(name)
+        trial.check("numpy")
+        trial.check("stages", coverage)
 
-    search(pytestconfig, check, 25)
+    count = search(pytestconfig, check, 100)
+    print(coverage)
+    assert count < ENOUGH_FOR_RATES or not coverage.below(0.01), "these passes are hardly tested"
 
 
-@pytest.mark.parametrize(("name", "features"), [("checker", FEATURES - {"zeros"}), ("races", FEATURES)])
+def test_compiled_code_agrees(pytestconfig):
+    """Each kernel is built in one way: by the product as it stands, or for a shrunk machine."""
+    ways, used = ["in XLA", *machines()], Counter()
+
+    def check(trial):
+        way = ways[trial.case.seed // 2 % len(ways)]
+        trial.check(*(["cpu"] if way == "in XLA" else ["standalone", machines()[way]]))
+        used[way] += 1
+
+    search(pytestconfig, check, 20)
+    print(*(f"{way:24}{count:6}" for way, count in sorted(used.items())), sep="\n")
+
+
+def test_triton_source_agrees(pytestconfig):
+    pytest.importorskip("triton")
+    search(pytestconfig, lambda trial: trial.check("triton"), 12)
+
+
+@pytest.mark.parametrize(("name", "features"), [("checker", PLAIN), ("races", PLAIN | {"zeros"})])
 def test_the_checker_reports_nothing(pytestconfig, name, features):
     search(pytestconfig, lambda trial: trial.check(name), 12, cases(features=features))
 
 
 def test_the_checkers_screen_misses_nothing(pytestconfig):
-    search(pytestconfig, lambda trial: trial.check("screen"), 6, cases(features=FEATURES - {"atomics"}))
+    search(pytestconfig, lambda trial: trial.check("screen"), 6, cases(features=PLAIN - {"atomics"} | {"zeros"}))
 
 
 def test_interpreter_agrees_with_jax(pytestconfig):
@@ -74,7 +63,7 @@ def test_interpreter_agrees_with_jax(pytestconfig):
 
 @pytest.mark.parametrize(("runner", "count"), [("interpreter", 10), ("compiled", 4)])
 def test_derivatives_agree_with_differences_and_each_other(pytestconfig, runner, count):
-    smooth = cases(dtypes=["f64"] * 7 + ["i32"], features=FEATURES - {"bitcasts", "while"})
+    smooth = cases(dtypes=["f64"] * 7 + ["i32"], features=PLAIN - {"bitcasts", "while"} | {"zeros"})
     search(pytestconfig, lambda trial: trial.check("derivatives", runner), count, smooth)
 
 

@@ -51,15 +51,20 @@ ISAS = {
 }
 
 
-def native() -> Isa:
-    """The best instruction set of this processor, or the one that `TILAX_CPU_ISA` names."""
+def usable() -> list[Isa]:
+    """The instruction sets that this processor runs, best first."""
     machine = {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine())
     available = host.cpu_features()
-    usable = [isa for isa in ISAS.values() if isa.machine in (machine, "") and available.issuperset(isa.features)]
-    wanted = os.environ.get("TILAX_CPU_ISA") or usable[0].name
-    if ISAS.get(wanted) not in usable:
+    return [isa for isa in ISAS.values() if isa.machine in (machine, "") and available.issuperset(isa.features)]
+
+
+def native() -> Isa:
+    """The best instruction set of this processor, or the one that `TILAX_CPU_ISA` names."""
+    names = [isa.name for isa in usable()]
+    wanted = os.environ.get("TILAX_CPU_ISA") or names[0]
+    if wanted not in names:
         raise SetupError(
             f"TILAX_CPU_ISA is {wanted!r}, which this processor does not run.",
-            fix=f"unset it, or choose one of {', '.join(isa.name for isa in usable)}.",
+            fix=f"unset it, or choose one of {', '.join(names)}.",
         )
-    return ISAS[wanted].extended(available)
+    return ISAS[wanted].extended(host.cpu_features())
