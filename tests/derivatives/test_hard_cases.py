@@ -142,3 +142,70 @@ def test_the_transpose_of_an_integer_kernel(name, dtype):
 def test_integer_division_has_no_transpose():
     with pytest.raises(pl.UnsupportedError, match="not linear"):
         backward_kernels(*trace_kernels(as_kernel(lambda x: lax.div(x, 3)), np.int32([1, 2])), [0], [0], 1)
+
+
+def _repeated_stores(x_ref, out_ref):
+    out_ref[...] = x_ref[...]
+    at = jnp.arange(4) // 2 * 3
+    plgpu.store(out_ref.at[at], x_ref[3:] ** 2, mask=(jnp.arange(4) < 3)[:, None])
+
+
+def _filler_with_a_tangent(x_ref, out_ref):
+    out_ref[...] = plgpu.load(x_ref.at[jnp.arange(7) + 2], mask=(jnp.arange(7) < 5)[:, None], other=x_ref[0, 0] ** 2)
+
+
+def _carries_that_swap(x_ref, out_ref):
+    steps = (x_ref[0, 0] > 0).astype(np.int32) * 3
+    a, b, c = lax.fori_loop(0, steps, lambda _, s: (s[1], s[0] * s[2], x_ref[2]), (x_ref[0], x_ref[1], jnp.ones(4)))
+    unchanged = lax.fori_loop(steps, 1, lambda _, s: s * s, a)
+    out_ref[...] = x_ref[...] * (unchanged + b * c)
+
+
+def _input_that_is_overwritten(x_ref, out_ref):
+    @pl.loop(0, 6)
+    def _(i):
+        pl.when(i % 3 > 0)(lambda: x_ref.at[i + 1].set(jnp.sin(x_ref[i] * x_ref[i + 1])))
+
+    old = jax.ref.swap(x_ref, 2, jnp.ones(4))
+    out_ref[...] = x_ref[...] * old
+
+
+def _sums_at_repeated_places(x_ref, out_ref):
+    out_ref[...] = x_ref[...] ** 2
+    jax.ref.addupdate(out_ref, jnp.arange(7) % 3, out_ref[...] * x_ref[...])
+    plgpu.atomic_add(out_ref, (jnp.arange(7) % 2, 1), x_ref[:, 0] ** 2, mask=jnp.arange(7) > 1)
+
+
+def _stores_that_overlap(x_ref, out_ref):
+    @pl.loop(0, 5)
+    def _(i):
+        out_ref[pl.ds(i, 3)] = x_ref[pl.ds(4 - i, 3)] ** 2
+
+
+def _slices_of_values(x_ref, out_ref):
+    x = x_ref[...] ** 2
+    moved = lax.dynamic_update_slice(x, x[::-3, ::2].T, ((x[0, 0] * 9).astype(np.int32), np.int32(1)))
+    out_ref[...] = lax.pad(moved[1:4, :1], x[0, 1], [(1, 1, 1), (0, 0, 0)]) * jnp.roll(moved, 2, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("aliases", [{}, {0: 0}])
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        _repeated_stores,
+        _filler_with_a_tangent,
+        _carries_that_swap,
+        _input_that_is_overwritten,
+        _sums_at_repeated_places,
+        _stores_that_overlap,
+        _slices_of_values,
+    ],
+)
+def test_both_modes_agree_with_finite_differences(kernel, aliases):
+    with jax.enable_x64(True):
+        x, step = ROWS.astype(np.float64), np.sin(np.arange(28.0)).reshape(7, 4)
+        call = jax.jit(pl.pallas_call(kernel, x, input_output_aliases=aliases))
+        slope = (call(x + 1e-6 * step) - call(x - 1e-6 * step)) / 2e-6
+        np.testing.assert_allclose(jax.jvp(call, (x,), (step,))[1], slope, atol=1e-6)
+        np.testing.assert_allclose(np.vdot(jax.vjp(call, x)[1](x)[0], step), np.vdot(x, slope), rtol=1e-6)

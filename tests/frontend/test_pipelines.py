@@ -278,3 +278,15 @@ def test_bounded_slices_leave_a_pipeline_parallel(backend, accumulates):
     everything = list(traverse.walk(optimize(built, Target(can_stop=True)).body))
     assert any(isinstance(op, ops.For) and op.order is Order.PARALLEL for op in everything)
     assert accumulates or not any(isinstance(op, ops.Allocate) for op in everything)
+
+
+def test_a_plain_input_does_not_see_writes_to_a_bounded_output_in_its_memory(backend):
+    def step(x_ref, out_ref):
+        out_ref[...] = jnp.ones(out_ref.shape)
+        out_ref[...] += x_ref[...]
+
+    def kernel(_, out_ref):
+        bounded = pl.BlockSpec((pl.BoundedSlice(4), 12), lambda i: (pl.ds(4 * i, 4), 0))
+        pltpu.emit_pipeline(step, grid=(5,), in_specs=ROWS, out_specs=bounded)(out_ref, out_ref)
+
+    np.testing.assert_array_equal(call(kernel, X), X + 1)

@@ -17,7 +17,7 @@ from jax import lax
 from tilax import _jax
 from tilax.call.arguments import parse_grid
 from tilax.call.nested import Window, run_nested
-from tilax.call.pipeline_blocks import Blocks, PipelineOperand, Share
+from tilax.call.pipeline_blocks import Blocks, PipelineOperand, Share, mark_overwritten
 from tilax.errors import SpecError, UnsupportedError
 from tilax.language.buffered import (
     BufferedRef,
@@ -108,6 +108,7 @@ def emit_pipeline(
         share = _share(sizes, core_axis, core_axis_name, dimension_semantics)
         nested = _match(refs, _as_tuple(in_specs), _as_tuple(out_specs), allocations, should_accumulate_out)
         operands, tree = jax.tree.flatten(nested)
+        operands = mark_overwritten(operands)
         blocks = Blocks(operands, share)
         windows = [x for x in operands if x.is_window]
 

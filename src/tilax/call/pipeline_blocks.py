@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from jax import lax
 from tilax import _jax
 from tilax.language.buffered import BufferType, block_index, block_of, block_shape, makes_own_copies
 from tilax.language.control import when
-from tilax.language.memory import TpuMemorySpace
+from tilax.language.memory import TpuMemorySpace, stays_in_place
 from tilax.language.scoped import empty_ref_like
 from tilax.language.specs import BlockSpec, BoundedSlice, Indirect
 from tilax.language.views import Choice, mirror_ref
@@ -24,18 +24,33 @@ class PipelineOperand:
     spec: Any  # A `BlockSpec`, or None to hand the Ref to the body as it is.
     kind: BufferType
     buffer: Any  # A `BufferedRef` that makes its own copies, or None.
+    is_overwritten: bool = False  # Whether it is an input in the memory of an output that is not a window.
 
     @property
     def is_irregular(self) -> bool:
-        """Whether its block has a `BoundedSlice` or `Indirect` axis, and is copied by the pipeline."""
+        """Whether its block is kept in a buffer by `Blocks`, as one with a `BoundedSlice` or `Indirect` axis is."""
         if self.spec is None or makes_own_copies(self.buffer):
             return False
-        return any(isinstance(dim, BoundedSlice | Indirect) for dim in self.spec.block_shape or ())
+        return self.is_overwritten or any(
+            isinstance(dim, BoundedSlice | Indirect) for dim in self.spec.block_shape or ()
+        )
 
     @property
     def is_window(self) -> bool:
         """Whether `pallas_call` could select this block."""
         return not (self.spec is None or makes_own_copies(self.buffer) or self.is_irregular)
+
+
+def mark_overwritten(operands: Sequence[PipelineOperand]) -> list[PipelineOperand]:
+    """An input block reads as it was when it was loaded. The frontend sees to that only among windows."""
+    written = _roots([x.ref for x in operands if x.kind is not BufferType.INPUT and x.spec and not x.is_window])
+
+    def is_overwritten(x: PipelineOperand) -> bool:
+        if not (x.kind is BufferType.INPUT and x.is_window) or stays_in_place(x.spec.memory_space):
+            return False
+        return any(ref is other for ref in _roots(x.ref) for other in written)
+
+    return [replace(x, is_overwritten=is_overwritten(x)) for x in operands]
 
 
 @dataclass(frozen=True)
