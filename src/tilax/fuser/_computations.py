@@ -42,7 +42,7 @@ def _results(closed: Any) -> Hashable:
     def key(atom: Any) -> Hashable:
         if not isinstance(atom, Literal):
             return keys[atom]
-        return str(atom.aval.dtype), atom.aval.shape, np.asarray(atom.val).tobytes()
+        return str(atom.aval), np.asarray(atom.val).tobytes()
 
     for eqn in jaxpr.eqns:
         params = tuple((name, _parameter(x)) for name, x in sorted(eqn.params.items()))

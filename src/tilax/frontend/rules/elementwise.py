@@ -197,4 +197,5 @@ def _empty(cx: Converter, eq: Equation, *_: Item) -> Item:
     if not cx.checking:
         return zeros
     nowhere = cx.constant(False, dtypes.BOOL)
-    return assemble(eq.outputs, [cx.undefined(part, nowhere, "empty", "an array") for part in parts(zeros)])
+    marked = [cx.undefined(part, nowhere, "empty", "an array") for part in parts(zeros)]
+    return assemble(eq.outputs, (part for each in marked for part in parts(each)))
