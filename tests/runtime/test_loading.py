@@ -121,3 +121,11 @@ def test_a_fault_in_a_file_whose_name_is_not_utf8(backend):
     exec(compile(source, os.fsdecode(b"/caf\xe9/pick.py"), "exec"), names)
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?s)out of bounds.*/caf.+/pick.py:2"):
         jax.block_until_ready(pl.pallas_call(names["kernel"], X[0])(np.int32([48]), X))
+
+
+def test_a_fault_outside_jit_has_one_type_whatever_ran_before(backend):
+    pick = pl.pallas_call(lambda at_ref, x_ref, out_ref: out_ref.set(x_ref[at_ref[0]]), X[0])
+    inside, outside, x = jax.block_until_ready(jax.device_put((np.int32([3]), np.int32([48]), X)))
+    assert pick(inside, x) == pick(inside, x) == 3
+    with pytest.raises(jax.errors.JaxRuntimeError, match="out of bounds"):
+        jax.block_until_ready(pick(outside, x))

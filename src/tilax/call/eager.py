@@ -1,5 +1,6 @@
 """Running a launch outside `jit`, under JAX's debugging options."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,9 +21,9 @@ def run_eagerly(jitted: Callable[..., Any], operands: Sequence[Any], name: str, 
     nans, infs = _jax.option("jax_debug_nans"), _jax.option("jax_debug_infs")
     if not (nans or infs):
         with jax.disable_jit(False):
-            return jitted(*operands)
+            return _call(jitted, operands)
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
-        results = jitted(*operands)
+        results = _call(jitted, operands)
     for position, result in enumerate(results):
         for shard in result.addressable_shards if jnp.issubdtype(result.dtype, jnp.inexact) else ():
             values = np.asarray(shard.data)
@@ -31,6 +32,16 @@ def run_eagerly(jitted: Callable[..., Any], operands: Sequence[Any], name: str, 
             if infs and np.isinf(values).any():
                 raise _invalid("inf", position, name, loc)
     return results
+
+
+def _call(jitted: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """After one success, `jit` takes a fast path that raises XLA's errors as ValueError. They start with a status."""
+    try:
+        return jitted(*operands)
+    except ValueError as error:
+        if type(error) is ValueError and re.match(r"(ABORTED|FAILED_PRECONDITION|RESOURCE_EXHAUSTED): ", str(error)):
+            raise jax.errors.JaxRuntimeError(str(error)) from None
+        raise
 
 
 def _invalid(kind: str, position: int, name: str, loc: Location | None) -> InvalidValueError:
