@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 from cpu.standalone import packed
 
-from tilax.backends.cuda.dialect import Barrier, BoxLoad, BoxStore
+from tilax.backends.cuda.dialect import Barrier, BoxLoad, BoxStore, padded
 from tilax.backends.interpreter import windows
-from tilax.backends.interpreter.machine import Machine
+from tilax.backends.interpreter.machine import Machine, poison
 from tilax.ir import Affine, Buffer, Window, dtypes, lane, linearize, ops, traverse
 
 
@@ -32,6 +32,10 @@ class LaunchMachine(Machine):
                 self.values[op.result] = windows.read(*self.box(op, op.result.shape), None, self.values)
             case BoxStore():
                 windows.write(*self.box(op, op.value.shape), self.values[op.value], self.values)
+            case ops.Reindex() if op.source.shape:  # Once movement is legal, a window may reach a tile's padding.
+                held = poison(Buffer("padded", padded(op.source.shape), op.source.dtype))
+                held[tuple(map(slice, op.source.shape))] = self.values[op.source]
+                self.values[op.result] = windows.read(held, op.window, self.optional(op.other), self.values)
             case ops.Elementwise() if op.function.startswith("quick_"):
                 super().execute(replace(op, function=op.function.removeprefix("quick_")))
             case ops.Atomic() if op.value.dtype != op.buffer.dtype:
