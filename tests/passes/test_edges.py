@@ -97,3 +97,18 @@ def test_aliased_input_keeps_its_old_block_when_a_parallel_axis_falls_back_to_or
     with pytest.warns(TilaxWarning, match="declared parallel"):
         _, out = checked_call(in_pairs(kernel, lambda i: i // 2, "parallel", input_output_aliases={0: 0}), X)
     np.testing.assert_array_equal(out, X + np.int32([[1], [1], [0], [0]]))
+
+
+def test_check_after_a_loop_does_not_bound_the_loop():
+    """The steps meet if `count` is over 4. The kernel stops for that only once they have all run."""
+
+    def body(b, counts, out):
+        count = b.apply("and", b.load(counts), 7)
+
+        def step(i):
+            b.loop(0, count, lambda k: b.store(out, Window((), (Affine.of(i) * 4 + k,)), b.index(i, (), INT32)))
+
+        grid(b, (2,), step)
+        b.emit(ops.Assert(b.apply("le", count, 4), None, "Too many.", kind="check"))
+
+    assert parallel_axes(checked(build(body, (), (12,)))) == []

@@ -35,6 +35,14 @@ class Facts(Inequalities):
         self._forms: dict[Value, Affine] = {}
         self._truths: dict[Value, bool] = {}
 
+    @staticmethod
+    def throughout(block: Block) -> Facts:
+        """What holds of each value of `block` wherever it is visible. An Assert says nothing of the ops before it."""
+        facts = Facts()
+        with facts.scope():
+            facts.learn_all(block)
+        return facts
+
     # Integers.
 
     def form(self, value: Value) -> Affine:

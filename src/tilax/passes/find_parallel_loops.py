@@ -24,8 +24,7 @@ def find_parallel_loops(kernel: Kernel, *, trust_declarations: bool = False) -> 
     scratch, and none stays declared.
     A parallel loop within another is the only op of its body, and has bounds that do not depend on it.
     """
-    facts = Facts()
-    facts.learn_all(kernel.body)
+    facts = Facts.throughout(kernel.body)
     outermost = _Place(cache(lambda: Points(facts.definitions)))
     scratch = traverse.scratch(kernel.body)
     return replace(kernel, body=_Finder(facts, scratch, trust_declarations).visit(kernel.body, outermost))

@@ -16,8 +16,7 @@ def merge_checks(kernel: Kernel) -> Kernel:
     """
     if sum(isinstance(op, ops.Assert) and op.kind == "check" for op in traverse.walk(kernel.body)) < 3:
         return kernel
-    facts = Facts()
-    facts.learn_all(kernel.body)
+    facts = Facts.throughout(kernel.body)
     replacements: dict[Op, list[Op]] = {}
     for block in (kernel.body, *(block for op in traverse.walk(kernel.body) for block in traverse.blocks(op))):
         for run in _runs(block, facts):

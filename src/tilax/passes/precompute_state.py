@@ -39,8 +39,7 @@ def precompute_state(kernel: Kernel) -> Kernel:
     """
     if not any(isinstance(op, ops.For) and op.order is Order.DECLARED for op in traverse.walk(kernel.body)):
         return kernel
-    facts = Facts()
-    facts.learn_all(kernel.body)
+    facts = Facts.throughout(kernel.body)
     scratch, changed = traverse.scratch(kernel.body), False
 
     def visit(block: Block) -> Block:

@@ -21,8 +21,7 @@ def privatise(kernel: Kernel) -> Kernel:
     """
     if not any(isinstance(op, ops.Allocate) for op in traverse.walk(kernel.body)):
         return kernel
-    facts = Facts()
-    facts.learn_all(kernel.body)
+    facts = Facts.throughout(kernel.body)
     return replace(kernel, body=_Privatiser(facts).visit(kernel.body, ()))
 
 

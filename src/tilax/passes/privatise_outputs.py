@@ -16,8 +16,7 @@ def privatise_outputs(kernel: Kernel) -> Kernel:
 
     Sound when every step overwrites the window before reading it, and touches no other part of the buffer.
     """
-    facts = Facts()
-    facts.learn_all(kernel.body)
+    facts = Facts.throughout(kernel.body)
     changed = False
 
     def visit(op: Op) -> Op:
