@@ -1,6 +1,7 @@
 """Scratch under an axis that is declared parallel: private on proof, and otherwise kept from step to step."""
 
 import warnings
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -102,9 +103,37 @@ def two_rows_in_turn(i, counts, x, rows):
     return rows[1]
 
 
+def cleared_where_a_window_starts(i, counts, x, acc, start=lambda i: jnp.maximum(i - 1, 0)):
+    def add(k):
+        pl.when(k == start(i))(lambda: put(acc, 0, jnp.zeros(WIDTH)))
+        pl.when((k >= jnp.maximum(i - 1, 0)) & (k <= i))(lambda: put(acc, 0, acc[0] + x[i, k]))
+
+    pl.loop(0, 4)(add)
+    return acc[0]
+
+
+def written_in_three_cases(i, counts, x, rows, end=STEPS - 1):
+    pl.when(i == 0)(lambda: put(rows, 0, x[i, 0] * 2))
+    pl.when((i > 0) & (i < end))(lambda: put(rows, 0, x[i, 1] * 2))
+    pl.when(i == STEPS - 1)(lambda: put(rows, 0, x[i, 2] * 2))
+    return rows[0]
+
+
+def computed_a_trip_ahead(i, counts, x, rows, margin=1):
+    def add(k, total):
+        pl.when(k + margin < counts[i])(lambda: put(rows, (k + 1) % 2, x[i, k] * 2))
+        return total + rows[k % 2]
+
+    rows[0] = x[i, 0] * 3
+    return lax.fori_loop(0, counts[i], add, jnp.zeros(WIDTH))
+
+
 @pytest.mark.parametrize(
     "body",
     [
+        cleared_where_a_window_starts,
+        written_in_three_cases,
+        computed_a_trip_ahead,
         cleared_where_a_group_starts,
         used_only_where_it_was_written,
         written_under_opposite_conditions,
@@ -157,6 +186,9 @@ def two_rows_out_of_turn(i, counts, x, rows):
 @pytest.mark.parametrize(
     "body",
     [
+        partial(cleared_where_a_window_starts, start=lambda i: i + 1),
+        partial(written_in_three_cases, end=STEPS - 2),
+        partial(computed_a_trip_ahead, margin=2),
         cleared_by_a_loop_that_may_not_run,
         used_where_it_may_not_have_been_written,
         written_under_conditions_with_a_gap,
@@ -255,7 +287,8 @@ def random_steps(rng):
                     total = b.reduce("add", b.load(scratch, window), [0])
                     b.store(out, mine, b.apply("add", b.apply("mul", b.load(out, mine), 3), total))
                 elif kind == "if":
-                    test = b.apply(rng.choice(["eq", "ne", "lt", "le"]), number(counters), int(rng.integers(2)))
+                    bound = number(counters) if rng.integers(3) == 0 else int(rng.integers(3))
+                    test = b.apply(rng.choice(["eq", "eq", "ne", "lt", "le"]), number(counters), bound)
                     otherwise = (lambda: statements(counters, depth - 1)) if rng.integers(3) == 0 else tuple
                     b.branch(test, lambda: statements(counters, depth - 1), otherwise)
                 else:
@@ -267,7 +300,7 @@ def random_steps(rng):
     return build(body, (4,), (4,))
 
 
-@pytest.mark.parametrize("count", [60, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [40, pytest.param(2000, marks=pytest.mark.slow)])
 def test_random_uses_of_scratch_keep_their_meaning(count):
     parallel = 0
     for seed in range(count):

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tilax.analysis.effects import accesses, defined_in, fills, is_box, span
 from tilax.analysis.facts import Facts
 from tilax.analysis.inequalities import tightened
-from tilax.ir import Affine, Block, Buffer, Op, Value, Window, ops, traverse
+from tilax.analysis.points import Points
+from tilax.ir import Affine, Atom, Block, Buffer, Op, Value, Window, ops, traverse
 
 _Box: TypeAlias = tuple[tuple[Affine, Affine], ...]  # The first and last position along each axis.
 _Premise: TypeAlias = Affine | tuple[Value, bool]  # A guard, or a condition and its value.
 _BOXES_KEPT = 16
+_CASES = 4  # Premises that the proof for one read may split on.
 _VISITS = 4096  # Blocks that one proof may walk. A loop is walked up to three times, so deep nests need a bound.
 
 
@@ -68,6 +71,13 @@ def _opposite(premise: _Premise) -> _Premise:
     return -premise - 1 if isinstance(premise, Affine) else (premise[0], not premise[1])
 
 
+def _age(premise: _Premise) -> tuple[int, ...]:
+    """An order that does not depend on hashes, so that a proof is found in every run or in none."""
+    if isinstance(premise, Affine):
+        return *(n for x in premise.values for n in (x.serial, premise.coefficient(x))), premise.constant
+    return premise[0].serial, premise[1]
+
+
 def _with(written: list[_Region], regions: Iterable[_Region]) -> list[_Region]:
     for region in regions:
         for old in written:
@@ -88,6 +98,7 @@ class _Walk:
         self._users: dict[Block, list[Op]] = {}
         self._find_users(root)
         self._visits = 0
+        self._fixed: Points | None = None  # The counters whose values are known in this part of the walk.
 
     def _find_users(self, block: Block) -> bool:
         users = self._users[block] = []
@@ -111,7 +122,7 @@ class _Walk:
                 if is_box(op.window):
                     written = _with(written, [_Region(self._box(op.window))])
             elif isinstance(op, ops.Load | ops.Atomic):
-                if op.window not in windows and not any(self._covers(x, op.window) for x in written):
+                if op.window not in windows and not self._is_covered(self._box(op.window), written, _CASES):
                     raise _EarlyReadError
             elif isinstance(op, ops.If):
                 written = self._branch(op, written, windows)
@@ -122,16 +133,39 @@ class _Walk:
         return written
 
     def _box(self, window: Window) -> _Box:
-        return tuple(span(x, window.shape, self._facts) for x in window.index)
+        return tuple(span(x.substitute(self._known), window.shape, self._facts) for x in window.index)
 
-    def _covers(self, region: _Region, window: Window) -> bool:
+    def _known(self, atom: Atom) -> Atom | int:
+        """The number that an atom such as `k % 2` is, in a trip that is walked apart."""
+        if self._fixed is None or not isinstance(atom, Value) or atom.shape:
+            return atom
+        found = self._fixed.value(atom)
+        return atom if found is None else int(found.item())
+
+    def _is_covered(self, box: _Box, written: list[_Region], cases: int) -> bool:
+        """Whether `box` is written, if need be both where a premise holds and where it does not."""
+        if any(self._covers(region, box) for region in written):
+            return True
+        possible = [x for x in written if len(self._open(map(_opposite, x.premises))) == len(x.premises)]
+        premise = min((x for region in possible for x in region.premises), key=_age, default=None)
+        if premise is None or not cases:
+            return False
+        for case in (_opposite(premise), premise):
+            with self._facts.scope():
+                if isinstance(case, Affine):
+                    self._facts.assume(case)
+                else:
+                    self._facts.suppose(*case)
+                if not self._is_covered(box, self._here(possible), cases - 1):
+                    return False
+        return True
+
+    def _covers(self, region: _Region, box: _Box) -> bool:
         """Active lanes are in range, so a region that reaches an edge of the buffer needs no proof there."""
         proves = self._facts.proves
         return not region.premises and all(
             (first == least or proves(low - first)) and (last == most or proves(last - high))
-            for (first, last), (least, most), (low, high) in zip(
-                region.box, self._whole.box, self._box(window), strict=True
-            )
+            for (first, last), (least, most), (low, high) in zip(region.box, self._whole.box, box, strict=True)
         )
 
     def _open(self, premises: Iterable[_Premise]) -> frozenset[_Premise]:
@@ -163,27 +197,52 @@ class _Walk:
         return _with(written, both)
 
     def _loop(self, loop: ops.For, written: list[_Region], windows: set[Window]) -> list[_Region]:
-        """The first trip is walked apart from the rest, since it is often the one that initialises."""
+        """The trip that initialises is walked apart from the rest: one that a branch picks, or else the first."""
+        for position in self._picked_trips(loop):
+            with suppress(_EarlyReadError):
+                return self._around(position, loop, written, windows)
+        return self._around(loop.lower, loop, written, windows)
+
+    def _picked_trips(self, loop: ops.For) -> list[Affine]:
+        """The first `e` for which the loop does `if counter == e` and uses the buffer there, unless it is the start."""
+        counter, inner = Affine.of(loop.counter), defined_in(loop)
+        first = next(iter(self._users[loop.body]), None)
+        guards = self._facts.implied(first.condition) if isinstance(first, ops.If) else ()
+        found = (counter - x for x in guards if x.coefficient(loop.counter) == 1 and -x in guards)
+        return [x for x in found if x != loop.lower and inner.isdisjoint(x.values)][:1]
+
+    def _around(self, position: Affine, loop: ops.For, written: list[_Region], windows: set[Window]) -> list[_Region]:
+        """Walk the trips before `position`, the one at it, and those after it."""
         facts, counter = self._facts, Affine.of(loop.counter)
-        runs = tightened(loop.upper - loop.lower - 1)
-        premises, inner = self._open([runs]), defined_in(loop) - {loop.counter}
+        runs, inner = tightened(loop.upper - loop.lower - 1), defined_in(loop) - {loop.counter}
 
         def trip(before: list[_Region], *guards: Affine) -> list[_Region]:
             with facts.scope():
-                for guard in guards:
+                for guard in (runs, *guards):
                     facts.assume(guard)
                 before = self._here(before)
                 gained = [x for x in self.block(loop.body, before, windows) if x not in before]
             return [x for x in gained if inner.isdisjoint(x.values)]
 
-        first = [_at(x, loop.counter, loop.lower) for x in trip(written, runs, loop.lower - counter)]
-        later = _with(written, first)
-        swept: list[_Region] = []
+        is_first = position == loop.lower
+        if not is_first:
+            trip(written, position - 1 - counter)
+        outer = self._fixed
+        if position.is_constant and not position.largest_number >> 62:
+            self._fixed = (outer or Points(facts.definitions)).at(loop.counter, position.constant)
         try:
-            swept = [x for gained in trip(later, runs) if (x := _swept(gained, loop)) is not None]
-        except _EarlyReadError:
-            trip(later, runs, counter - loop.lower - 1)
-        return _with(written, (x.given(premises) for x in (*first, *swept)))
+            gained = trip(written, position - counter, counter - position)
+        finally:
+            self._fixed = outer
+        is_reached = self._open(map(tightened, (position - loop.lower, loop.upper - 1 - position)))
+        initial = [_at(x, loop.counter, position).given(is_reached) for x in gained]
+        later = _with(written, initial)
+        if is_first:
+            with suppress(_EarlyReadError):  # A walk that stands for any trip also tells what they all write.
+                swept = [x.given(is_reached) for each in trip(later) if (x := _swept(each, loop)) is not None]
+                return _with(later, swept)
+        trip(later, counter - position - 1)
+        return later
 
 
 def _at(region: _Region, counter: Value, position: Affine) -> _Region:

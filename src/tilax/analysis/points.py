@@ -51,6 +51,12 @@ class Points:
         inner.certain = False
         return inner
 
+    def at(self, counter: Value, position: int) -> Points:
+        """These points, at one trip of a loop within them."""
+        inner = self.somewhere()
+        inner._counters[counter] = np.full(self.count, position, np.int64)
+        return inner
+
     def _iterations(self, loop: ops.For, lower: Array, upper: Array) -> Points:
         trips = np.maximum(upper - lower, 0)
         complete = trips.sum(dtype=np.float64) <= _POINTS
