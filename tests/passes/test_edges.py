@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 import tilax as pl
-from passes.support import build, checked, checked_call, find, grid, parallel_axes, when
+from passes.support import block, build, checked, checked_call, find, grid, orders, parallel_axes, when
 from tilax import tpu as pltpu
 from tilax.errors import TilaxWarning
 from tilax.ir import Affine, Window, lane, ops
@@ -112,3 +112,13 @@ def test_check_after_a_loop_does_not_bound_the_loop():
         b.emit(ops.Assert(b.apply("le", count, 4), None, "Too many.", kind="check"))
 
     assert parallel_axes(checked(build(body, (), (12,)))) == []
+
+
+def test_loop_that_the_outermost_counter_bounds_stays_out_of_the_parallel_nest():
+    def body(b, out):
+        def step(i, j):
+            b.loop(0, i, lambda k: b.store(out, block(out, (1, 1, 1), i, j, k), b.index(k, (), INT32)))
+
+        grid(b, (4, 2), step)
+
+    assert orders(checked(build(body, (4, 2, 4)))) == ["parallel", "parallel", "sequential"]

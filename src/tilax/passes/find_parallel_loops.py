@@ -11,7 +11,7 @@ from tilax.analysis.dependence import dependence
 from tilax.analysis.effects import effects
 from tilax.analysis.facts import Facts
 from tilax.analysis.points import Points
-from tilax.ir import Block, Buffer, Kernel, Op, Order, ops, traverse
+from tilax.ir import Block, Buffer, Kernel, Op, Order, Value, ops, traverse
 from tilax.passes.rewriter import is_repeatable
 
 _ENOUGH_PROGRAMS = 256  # With this many, a loop in the kernel's body stays there.
@@ -72,6 +72,7 @@ class _Place:
     points: Callable[[], Points]
     programs: int = 1  # How many the parallel loops around make, at most.
     repeats: bool = False  # Whether a loop that is not parallel lies around.
+    counters: frozenset[Value] = frozenset()  # Those of the parallel loops around.
 
     def within(self, op: Op, block: Block) -> _Place:
         return replace(self, points=cache(lambda: self.points().enter(op, block)))
@@ -105,7 +106,8 @@ class _Finder:
     def _nest(self, loop: ops.For, place: _Place) -> ops.For:
         """Extend a parallel loop with those that nest perfectly in it. All others within it are sequential."""
         trips = self._facts.range(loop.upper - loop.lower)[1]
-        place = replace(place.within(loop, loop.body), programs=place.programs * trips)
+        counters = place.counters | {loop.counter}
+        place = replace(place.within(loop, loop.body), programs=place.programs * trips, counters=counters)
         if (inner := self._only_loop(loop)) is not None:
             order = self._order(inner, place)
             if order is not Order.SEQUENTIAL or any(isinstance(op, ops.For) for op in inner.body.ops[-1:]):
@@ -146,6 +148,8 @@ class _Finder:
     def _order(self, loop: ops.For, place: _Place) -> Order:
         declared = loop.order is Order.DECLARED
         undecided = Order.DECLARED if declared and not self._trust_declarations else Order.SEQUENTIAL
+        if not place.counters.isdisjoint(loop.lower.values + loop.upper.values):  # A nest is launched as one box.
+            return undecided
         if loop.order is Order.PARALLEL or loop.inits:
             return undecided if loop.inits else Order.PARALLEL
         inner_ops = list(traverse.walk(loop))
