@@ -1,6 +1,7 @@
 """Kernels just on the wrong side of a condition that a shared pass relies on, and some just on the right side."""
 
 import warnings
+from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from jax import lax
 
 import tilax as pl
-from passes.support import block, build, checked, checked_call, find, grid, orders, parallel_axes, when
+from passes.support import CPU, GPU, block, build, checked, checked_call, find, grid, orders, parallel_axes, when
 from tilax import tpu as pltpu
 from tilax.errors import TilaxWarning
 from tilax.ir import Affine, Window, lane, ops
@@ -122,3 +123,134 @@ def test_loop_that_the_outermost_counter_bounds_stays_out_of_the_parallel_nest()
         grid(b, (4, 2), step)
 
     assert orders(checked(build(body, (4, 2, 4)))) == ["parallel", "parallel", "sequential"]
+
+
+def row(position):
+    return Window((16,), (Affine.of(position), lane(0)))
+
+
+def entry(b, data, n):
+    return b.load(data, Window((), (Affine.of(n),)))
+
+
+def bump(b, buffer, window, amount=1):
+    b.store(buffer, window, b.apply("add", b.apply("mul", b.load(buffer, window), 3), amount))
+
+
+def store_through_an_index_that_may_be_the_same(b, data, x, out):
+    first, second = entry(b, data, 0), entry(b, data, 1)
+    b.store(out, row(first), b.load(x, row(0)))
+    b.store(out, row(second), b.load(x, row(1)))
+    b.store(out, row(3), b.load(out, row(first)))
+
+
+def store_whose_lanes_meet(b, data, x, out):
+    folded = Window((2, 16), (Affine(), lane(1)))
+    b.store(out, folded, b.load(x, Window.whole((2, 16))))
+    b.store(out, Window((2, 16), (lane(0) + 2, lane(1))), b.load(out, folded))
+
+
+def masked_store_over_a_whole_one(b, data, x, out):
+    b.store(out, row(0), b.load(x, row(0)))
+    b.store(out, replace(row(0), guards=(lane(0) - entry(b, data, 0),)), b.load(x, row(1)))
+    b.store(out, row(1), b.load(out, row(0)))
+
+
+def index_that_wraps_back_into_range(b, data, x, out):
+    def step(i):
+        wrapped = b.apply("mul", b.apply("mul", b.index(i, (), INT32), 2**30), 4)
+        bump(b, out, row(wrapped), b.index(i, (), INT32))
+
+    grid(b, (4,), step)
+
+
+def wild_load_in_a_loop_that_does_not_run(b, data, x, out):
+    wild = Affine.of(entry(b, data, 0)) * 100
+    b.loop(0, entry(b, data, 2), lambda k: bump(b, out, row(0), b.load(x, row(wild))))
+
+
+def wild_window_in_a_loop_that_does_not_run(b, data, x, out):
+    wild = Affine.of(entry(b, data, 0)) * 100
+    b.loop(0, entry(b, data, 2), lambda k: bump(b, out, row(wild)))
+
+
+def fixed_window_that_a_moving_one_crosses(b, data, x, out):
+    def step(k):
+        bump(b, out, row(2))
+        bump(b, out, row(k), 2)
+
+    b.loop(0, 4, step)
+
+
+def first_trip_that_reads_what_the_body_wrote(b, data, x, out):
+    def step(k):
+        bump(b, out, row(0))
+        when(b, "eq", k, 0, lambda: b.store(out, row(1), b.load(out, row(0))))
+
+    b.loop(0, 3, step)
+
+
+def last_trip_that_needs_an_overwritten_row(b, data, x, out):
+    def step(k):
+        old = b.load(out, row(0))
+        bump(b, out, row(0))
+        when(b, "eq", k, 2, lambda: b.store(out, row(1), old))
+
+    b.loop(0, 3, step)
+
+
+def tile_that_a_parallel_loop_overwrites_the_source_of(b, data, x, out):
+    bump(b, out, row(1))
+    old = b.load(out, row(0))
+    grid(b, (4,), lambda i: bump(b, out, row(i), old))
+
+
+def copy_of_a_row_that_then_changes(b, data, x, out):
+    kept = b.allocate("kept", (2, 16), INT32)
+    b.store(kept, row(entry(b, data, 0)), b.load(out, row(0)))
+    bump(b, out, row(0))
+    b.store(out, row(1), b.load(kept, row(entry(b, data, 1))))
+
+
+def output_that_a_step_reads_before_it_overwrites(b, data, x, out):
+    def step(i):
+        old = b.load(out, row(0))
+        b.store(out, row(0), b.apply("add", old, b.load(x, row(i))))
+
+    grid(b, (4,), step)
+
+
+def product_that_is_used_twice(b, data, x, out):
+    square = Window.whole((4, 4))
+    product = b.dot(b.load(x, square), b.load(x, square), INT32)
+    b.store(out, square, b.apply("mul", b.apply("add", product, b.load(out, square)), product))
+
+
+def carry_that_widens_only_on_the_second_trip(b, data, x, out):
+    ones = b.full((16,), 1, INT32)
+    _, late = b.loop(0, 3, lambda k, early, late: [b.load(x, row(k)), b.apply("add", early, late)], [ones, ones])
+    b.store(out, row(0), late)
+
+
+@pytest.mark.parametrize("target", [CPU, GPU], ids=["cpu", "gpu"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        store_through_an_index_that_may_be_the_same,
+        store_whose_lanes_meet,
+        masked_store_over_a_whole_one,
+        index_that_wraps_back_into_range,
+        wild_load_in_a_loop_that_does_not_run,
+        wild_window_in_a_loop_that_does_not_run,
+        fixed_window_that_a_moving_one_crosses,
+        first_trip_that_reads_what_the_body_wrote,
+        last_trip_that_needs_an_overwritten_row,
+        tile_that_a_parallel_loop_overwrites_the_source_of,
+        copy_of_a_row_that_then_changes,
+        output_that_a_step_reads_before_it_overwrites,
+        product_that_is_used_twice,
+        carry_that_widens_only_on_the_second_trip,
+    ],
+)
+def test_passes_stop_short_of(body, target):
+    checked(build(body, (3,), X.shape, X.shape), target, [np.int32([1, 1, 0]), X, X[::-1] * 2])
