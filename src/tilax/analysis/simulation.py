@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -46,7 +46,7 @@ def writes_before_reading(block: Block, buffer: Buffer, facts: Facts) -> bool:
         is_exact = (
             points.certain and op.window.is_total and not is_gather(op.window) and len(set(walked)) == len(walked)
         )
-        place = []
+        place: list[Any] = [...]  # The ellipsis makes a view even of a scalar.
         for x in op.window.index:
             first = starts(in_worst_lane(x, shape), points)
             strides = [abs(n) for n in x.lanes.values()]
@@ -58,7 +58,7 @@ def writes_before_reading(block: Block, buffer: Buffer, facts: Facts) -> bool:
                 high = low + sum(abs(n) * (shape[axis] - 1) for axis, n in x.lanes.items())
             stride = strides[0] if first is not None and len(strides) == 1 and low >= 0 else 1
             place.append(slice(max(low, 0), max(high + 1, 0), stride))
-        elements = written[(*place, ...)]
+        elements = written[tuple(place)]
         touched += elements.size
         if not (isinstance(op, ops.Store) or elements.all()):
             return False
