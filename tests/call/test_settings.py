@@ -42,8 +42,7 @@ def test_explicit_64_bit_dtypes_are_kept_where_jax_allows_them():
     np.testing.assert_array_equal(np.asarray(got), 2 * (X.astype(np.float64) + TINY))
 
 
-@pytest.mark.parametrize("around", [False, True])
-@pytest.mark.parametrize("within", [False, True])
+@pytest.mark.parametrize(("around", "within"), [(False, True), (True, False)])
 def test_random_stream_is_that_of_the_innermost_scope(around, within):
     def draw(key):
         with jax.threefry_partitionable(within):

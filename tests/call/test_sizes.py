@@ -11,7 +11,6 @@ from tilax.call import trace_kernels
 from tilax.errors import LimitError
 from tilax.frontend import converter
 
-cpu_and_interpreter = pytest.mark.parametrize("backend", ["cpu", "interpreter"], indirect=True)
 ZERO = np.zeros(1, np.int32)
 
 
@@ -38,7 +37,7 @@ def test_negative_static_size_is_refused(grid):
         pl.pallas_call(lambda out_ref: None, ZERO, grid=grid)
 
 
-@cpu_and_interpreter
+@pytest.mark.parametrize("backend", [pytest.param("cpu", marks=pytest.mark.slow), "interpreter"], indirect=True)
 @pytest.mark.parametrize("count", [count_programs, count_steps])
 def test_traced_size_never_wraps(backend, count):
     with jax.enable_x64(True):

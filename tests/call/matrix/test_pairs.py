@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from call.matrix.kernels import KERNELS
-from call.matrix.transformations import TRANSFORMATIONS, export, serialised, surroundings, vmap
+from call.matrix.transformations import BEFORE_LOWERING, TRANSFORMATIONS, export, serialised, surroundings, vmap
 
 X, W = np.random.default_rng(0).standard_normal((2, 8, 8)).astype(np.float32) / 2
 
@@ -23,12 +23,16 @@ def cases():
     default = set(zip(itertools.combinations(TRANSFORMATIONS, 2), itertools.cycle(KERNELS), strict=False))
     for pair, kernel in itertools.product(itertools.permutations(TRANSFORMATIONS, 2), KERNELS):
         if exists_in_jax(*pair):
-            marks = () if (pair, kernel) in default else pytest.mark.slow
-            yield pytest.param(*pair, kernel, marks=marks, id="-".join(f.__name__ for f in (*pair, kernel)))
+            name = "-".join(f.__name__ for f in (*pair, kernel))
+            is_default, is_quick = (pair, kernel) in default, BEFORE_LOWERING.issuperset(pair)
+            if is_default and is_quick:
+                yield pytest.param(*pair, kernel, "interpreter", id=f"{name}-interpreter")
+            marks = () if is_default and not is_quick else pytest.mark.slow
+            yield pytest.param(*pair, kernel, "cpu", marks=marks, id=f"{name}-cpu")
 
 
-@pytest.mark.parametrize(("outer", "inner", "kernel"), list(cases()))
-def test_kernel_agrees_with_plain_jax(outer, inner, kernel):
+@pytest.mark.parametrize(("outer", "inner", "kernel", "backend"), list(cases()), indirect=["backend"])
+def test_kernel_agrees_with_plain_jax(outer, inner, kernel, backend):
     with surroundings(outer, inner):
         got, want = (outer(inner(f))(jnp.asarray(X), jnp.asarray(W)) for f in (kernel, KERNELS[kernel]))
     assert got.dtype == want.dtype

@@ -135,6 +135,8 @@ TRANSFORMATIONS = [
     x64_on,
     x64_off,
 ]
+# These do not change how a kernel is launched, so the interpreter can stand in for the C compiler.
+BEFORE_LOWERING = {jit, grad, checkpoint, scan, vmap, refs, debug_nans}
 _AXES = {
     shard_map: ("manual", AxisType.Auto),
     explicit: ("explicit", AxisType.Explicit),
