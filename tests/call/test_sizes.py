@@ -50,6 +50,13 @@ def test_traced_size_never_wraps(backend, count):
             assert count(size) == 3
 
 
+@pytest.mark.parametrize("backend", ["interpreter"], indirect=True)
+def test_size_that_outlives_its_x64_scope_does_not_wrap(backend):
+    with jax.enable_x64(True):
+        size = jnp.int64(3 - 2**32)
+    assert count_programs(size) == 0
+
+
 @pytest.mark.parametrize("place", ["plain", "branch"])
 def test_long_kernel_is_refused_while_it_is_traced(monkeypatch, place):
     monkeypatch.setattr(converter, "MOST_OPS", 100)

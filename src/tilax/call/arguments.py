@@ -69,9 +69,14 @@ def _may_overflow(dtype: Any) -> bool:
     return jnp.iinfo(dtype).max > _MAX_AXIS_SIZE
 
 
+def as_array(size: Any) -> jax.Array:
+    """Outside the `enable_x64` that made it, `jnp.asarray` would wrap an array of 64 bits."""
+    return size if isinstance(size, jax.Array) else jnp.asarray(size)
+
+
 def narrow_size(size: Any, axis: Axis) -> jax.Array:
     """A dynamic size as an int32, without wrapping. If the axis may overflow, -1 stands for a size that does."""
-    size = jnp.asarray(size)
+    size = as_array(size)
     if not axis.may_overflow:
         return lax.convert_element_type(size, np.int32)
     with jax.enable_x64(True):

@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from tilax import _jax
-from tilax.call.arguments import narrow_size, parse_grid
+from tilax.call.arguments import as_array, narrow_size, parse_grid
 from tilax.call.checking import requested_checks
 from tilax.call.devices import cast_operand, cast_result, varying_axes
 from tilax.call.keys import fresh_keys, operand_keys
@@ -123,7 +123,7 @@ def make_call(
         _check_arrays(leaves)
         chosen = requested_checks(interpret) or current_backend()
         settings = chosen, enable_debug_checks.value, enable_poison_buffers.value
-        sizes = list(map(jnp.asarray, dynamic_sizes))
+        sizes = list(map(as_array, dynamic_sizes))
         jaxpr, shapes = trace(settings, sizes, jax.tree.unflatten(tree, leaves))
         if both := {id(x) for x in given if _jax.is_ref(x)} & set(map(id, jaxpr.consts)):
             raise AlsoCapturedError(both)
