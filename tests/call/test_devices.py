@@ -199,4 +199,5 @@ def test_explicitly_sharded_operand_with_no_mesh_set():
 
     for f in sine, jax.jit(sine), jax.vmap(sine):
         np.testing.assert_allclose(f(x), np.sin(X), atol=1e-6)
+    np.testing.assert_array_equal(pl.pallas_call(lambda v, out: out.set(v[...]), x)(X), X)  # No operand is on the mesh.
     np.testing.assert_allclose(jax.vjp(sine, x)[1](x)[0], X * np.cos(X), atol=1e-6)

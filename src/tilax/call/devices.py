@@ -67,7 +67,9 @@ def cast_result(x: jax.Array, output: Any) -> jax.Array:
         x = _cast(x, stated.unreduced, "unreduced")
         x = _cast(x, stated.reduced - jax.typeof(x).manual_axis_type.varying, "reduced")
     sharding = explicit_sharding(jax.typeof(output) if isinstance(output, jax.Array) else output)
-    return x if sharding is None else resharded(x, sharding)
+    if sharding is None or sharding.mesh != jax.typeof(x).sharding.mesh:
+        return x
+    return resharded(x, sharding)
 
 
 def _stated(output: Any) -> Any:
