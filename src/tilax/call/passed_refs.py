@@ -55,13 +55,13 @@ def unpacking_views(body: Callable[..., None], captured: dict[int, Any]) -> Call
 
     @functools.wraps(body)
     def run(*args: Any, **scratch: Any) -> None:
-        leaves, tree = jax.tree.flatten(args, is_leaf=is_view)
+        leaves = jax.tree.leaves(args, is_leaf=is_view)
         refs = captured | {x.number: x.whole for x in leaves if is_view(x) and x.whole is not None}
 
         def view(passed: PassedView) -> Any:
             transforms = passed.transforms.unflatten([index[...] for index in passed.indices])
             return _jax.TransformedRef(refs[passed.number], tuple(transforms)) if transforms else refs[passed.number]
 
-        return body(*tree.unflatten([view(x) if is_view(x) else x for x in leaves]), **scratch)
+        return body(*jax.tree.map(lambda x: view(x) if is_view(x) else x, args, is_leaf=is_view), **scratch)
 
     return run

@@ -5,17 +5,28 @@ By default each pair runs once, and the kernels take turns. `--slow` adds the ot
 
 import itertools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from call.matrix.kernels import KERNELS
-from call.matrix.transformations import BEFORE_LOWERING, TRANSFORMATIONS, export, serialised, surroundings, vmap
+from call.matrix.transformations import (
+    BEFORE_LOWERING,
+    TRANSFORMATIONS,
+    export,
+    serialised,
+    shard_map,
+    surroundings,
+    vmap,
+)
 
 X, W = np.random.default_rng(0).standard_normal((2, 8, 8)).astype(np.float32) / 2
 
 
 def exists_in_jax(outer, inner):
-    """An executable cannot be traced, and an export has no batching rule."""
+    """An executable cannot be traced, and an export has no batching rule, nor before JAX 0.12 one for `shard_map`."""
+    if jax.__version_info__ < (0, 12) and (outer, inner) == (shard_map, export):
+        return False
     return inner is not serialised and (outer, inner) != (vmap, export)
 
 
