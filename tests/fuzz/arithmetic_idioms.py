@@ -114,6 +114,42 @@ def masked_dot(s):
         s.result(s.let(f"jnp.where({mask}, {x}, {dtype}(0))", shape, dtype, x.bound) if kind == "select" else x)
 
 
+def ragged_batch(s):
+    """Each matrix of a batch has a length of its own along one axis of the dot."""
+    (operand, dtype), batch = _dot_types(s), s.number(2, 3)
+    sizes = {"m": s.pick([3, 8, 9]), "k": s.pick([8, 12, 16]), "n": s.pick([8, 9, 16])}
+    ragged = s.pick("kkkmn")
+    step = sizes[ragged] // batch
+    limit = s.pick([f"{step} * ({{batch}} + 1)", f"{step} * {{batch}} + 1", f"{sizes[ragged]} - {step} * {{batch}}"])
+
+    def side(axes):
+        shape = (batch, *(sizes[axis] for axis in axes))
+        ref = s.input(shape, operand).name
+        if ragged not in axes:
+            return f"{ref}[...]"
+        return f"pl.load({ref}, ..., mask={_kept(s, limit, shape, 1 + axes.index(ragged))}, other={operand}(0))"
+
+    right = s.pick(["kn", "nk"])
+    text = _dot(side("mk"), side(right), dtype, f"bmk,b{right}->bmn")
+    s.result(s.let(text, (batch, sizes["m"], sizes["n"]), dtype, 2**10))
+
+
+def recurrence(s):
+    """A loop multiplies its carry by weights that stay the same, unless it writes to them."""
+    rows, n, dtype = s.pick([3, 8, 13]), s.pick([8, 9, 16]), s.pick(["f32", "i32"])
+    weights, name = s.input((n, n), dtype).name, s.fresh("body")
+    if is_written := s.one_in(4):
+        s.emit(f"{(copy := s.buffer((n, n), dtype).name)}[...] = {weights}[...]")
+        weights = copy
+    start, spec = s.loaded((rows, n), dtype), s.pick(["mk,kn->mn", "mk,nk->mn"])
+    with s.function(f"def {name}(k, c):"):
+        s.emit(f"c = jnp.fmod({_dot('c', f'{weights}[...] * 2', dtype, spec)}, {dtype}(7))")
+        if is_written:
+            s.emit(f"{weights}[0] = c[0]")
+        s.emit("return c")
+    s.result(s.let(f"lax.fori_loop(0, {s.pick([2, 3, s.index(3)])}, {name}, {start})", (rows, n), dtype, 8))
+
+
 def limited_result(s):
     """A branch or a loop gives both a tile and the scalar that says how much of it is wanted."""
     (operand, dtype), n = _dot_types(s), s.pick(SIDES[:-2])
@@ -219,7 +255,8 @@ def regrouping(s):
     """A reshape that splits or merges axes, between two computations."""
     a, b, c, dtype = s.number(2, 4), s.pick([2, 3, 8]), s.pick(SIDES), s.pick(["i32", "f32"])
     shapes = [(a * b, c), (a, b, c), (b, a, c), (a, b * c), (a, c, b)]
-    before, after = s.pick(shapes), s.pick(shapes)
+    before = s.pick(shapes)
+    after = s.pick([shape for shape in shapes + shapes[:3] if shape is not before])
     x = s.let(f"({s.tile(before, dtype)} * 2).reshape({after})", after, dtype, 16)
     if s.one_in(2):
         x = s.let(f"jnp.sum({x}, {(axis := s.number(0, 1))}, {dtype})", after[:axis] + after[axis + 1 :], dtype, 2**13)

@@ -23,7 +23,7 @@ from tilax.frontend import build_kernel
 from tilax.tpu import InterpretParams, force_tpu_interpret_mode
 
 STEP = 1e-7
-_MOST_WORK = 30_000  # In lanes. Cut into tiny tiles, a larger kernel would take long to interpret.
+_MOST_WORK = 24_000  # In lanes. Cut into tiny tiles, a larger kernel would take long to interpret.
 
 
 class Trial:
@@ -96,7 +96,7 @@ class Trial:
 
     def stages(self, coverage):
         """After every pass of both backends, on a shrunk machine. A larger kernel takes one backend or the other."""
-        stages, takes_both = Stages(*self._interpreted[1]), self._work <= _MOST_WORK // 4
+        stages, takes_both = Stages(*self._interpreted[1]), self._work <= _MOST_WORK // 3
         with self._machine() as hardware, coverage.watching():
             if takes_both or self.case.seed % 2:
                 stages.on_gpu(hardware, attempt=self.case.seed // 2 % 2)

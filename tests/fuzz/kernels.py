@@ -26,22 +26,24 @@ FEATURES = PLAIN | {
 }
 # How often each is drawn, and the numbers of grid axes that suit it. The weights let every pass fire.
 _IDIOMS = {
-    arithmetic_idioms.matmul: (10, (0, 1, 1, 2, 3)),
-    arithmetic_idioms.softmax: (6, (0, 0, 1)),
-    arithmetic_idioms.masked_dot: (4, (0, 0, 1)),
+    arithmetic_idioms.matmul: (8, (0, 0, 1, 1, 2, 2, 3)),
+    arithmetic_idioms.softmax: (8, (0, 0, 1)),
+    arithmetic_idioms.masked_dot: (3, (0, 0, 1)),
+    arithmetic_idioms.ragged_batch: (4, (0, 0, 1)),
+    arithmetic_idioms.recurrence: (3, (0, 0, 1)),
     arithmetic_idioms.limited_result: (1, (0, 1)),
     arithmetic_idioms.reduction: (1, (0, 0, 1)),
     arithmetic_idioms.expression: (2, (0, 1)),
-    arithmetic_idioms.regrouping: (2, (0, 1)),
+    arithmetic_idioms.regrouping: (4, (0, 1)),
     arithmetic_idioms.special_floats: (2, (0, 1)),
-    memory_idioms.outliving_value: (2, (0, 1)),
-    memory_idioms.state: (2, (1, 1, 2)),
+    memory_idioms.outliving_value: (4, (0, 1)),
+    memory_idioms.state: (3, (1, 1, 2)),
     memory_idioms.bookkeeping: (3, (1, 1, 2)),
-    memory_idioms.prefetching: (4, (0, 1, 1, 2)),
+    memory_idioms.prefetching: (6, (0, 1, 1, 2)),
     memory_idioms.row_scan: (3, (0, 1)),
-    memory_idioms.row_map: (3, (0, 0, 0, 1)),
+    memory_idioms.row_map: (5, (0, 0, 0, 1)),
     memory_idioms.replicas: (1, (0, 1)),
-    memory_idioms.shared_workspace: (2, (1, 2)),
+    memory_idioms.shared_workspace: (4, (1, 2)),
     memory_idioms.histogram: (3, (1, 1, 2)),
     memory_idioms.triangle: (3, (1, 1, 2)),
     memory_idioms.pipeline: (1, (0, 1)),
@@ -189,7 +191,7 @@ def cases(draw, dtypes=DTYPES, features=FEATURES):
     """Calls whose every output element is defined, and exact. Narrow `dtypes` and `features` to get a sublanguage."""
     s = Operands(draw, [], [], 0, features=features)
     weighted = [idiom for idiom, (weight, _) in _IDIOMS.items() for _ in range(weight)]
-    idioms = [s.pick(weighted) for _ in range(s.pick([0, 1, 1, 2]) if "idioms" in features else 0)]
+    idioms = [s.pick(weighted) for _ in range(s.pick([0, 1, 1, 2, 2]) if "idioms" in features else 0)]
     is_large = not idioms and s.one_in(4)
     s.dtypes = [s.pick(dtypes) for _ in range(3)]
     s.sizes = [s.pick(_LARGE_SIZES if is_large and n < 2 else _SMALL_SIZES) for n in range(3)]

@@ -40,7 +40,8 @@ SIZES = {
 
 # Budgets past which a rewrite gives up or takes another way. A shrunk machine sets a few of them low.
 BUDGETS = {
-    "analysis.coverage": {"_BOXES_KEPT": (1, 2)},
+    "analysis.coverage": {"_BOXES_KEPT": (1, 2), "_VISITS": (4, 16), "_CASES": (1,)},
+    "analysis.simulation": {"_STEPS": (8,), "_ELEMENTS": (16,)},
     "analysis.dependence": {"_PAIRED": (1, 2), "_ENUMERATED": (0, 2)},
     "analysis.facts": {"_DEPTH": (1, 2), "_TERMS": (1, 2)},
     "analysis.inequalities": {"_STEPS": (2, 8), "_BOUNDS_KEPT": (1, 2)},
@@ -63,7 +64,13 @@ BUDGETS = {
     "passes.split_loops": {"_CUTS": (1,), "_GROWTH": (20,), "_DEPTH": (1,)},
     "backends.cpu.c_program": {"_LONG_KERNEL": (0,)},
     "backends.cpu.fuse": {"_MOST_PASSED": (1,), "_MOST_JOINED": (2,), "_LONGEST_NEST": (6,)},
-    "backends.cpu.lower_dot": {"_THIN": (0, 4), "_FEW": (16,), "_SWEPT_ROWS": (3,), "_STREAMED_WORDS": (16,)},
+    "backends.cpu.lower_dot": {
+        "_THIN": (0, 4),
+        "_FEW": (16,),
+        "_SWEPT_ROWS": (3,),
+        "_STREAMED_WORDS": (16,),
+        "_STREAMED_ROWS": (0, 32),
+    },
     "backends.cpu.placement": {"_CHEAP": (0, 100), "_DEEPEST": (1, 3)},
     "backends.cuda.barriers": {"_MOST_PENDING": (1,)},
     "backends.cuda.descriptors": {"_MOST_DESCRIPTORS": (1,), "_LONGEST_SIDE": (16,)},
@@ -95,7 +102,7 @@ def hardware_for(rng, *, is_shrunk):
                         _patch(stack, importlib.import_module(f"tilax.{module}"), name, rng.choice(values))
         if is_shrunk:
             isa = replace(isa, registers=rng.choice([8, 16, 32]))
-            sizes = rng.choice([1, 4, 4, 16]), rng.choice([3 << 10, 24 << 10]), rng.choice([64, 256, 256])
+            sizes = rng.choice([1, 4, 4, 16]), rng.choice([3 << 10, 24 << 10, 96 << 10]), rng.choice([64, 256, 256])
             device = Device(device.capability, *sizes)
         yield Hardware(isa, rng.choice([1, 2, 3, 8, 64]), device)
 

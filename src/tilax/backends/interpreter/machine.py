@@ -143,7 +143,9 @@ class Machine:
             case ops.Elementwise():
                 return numerics.evaluate(op.function, self.all(op.operands), op.result.dtype)
             case ops.Constant():
-                return numerics.from_scalar(op.value, op.result.dtype)
+                return values[op.result] if op.result in values else numerics.from_scalar(op.value, op.result.dtype)
+            case ops.Index() if not op.result.shape:
+                return np.array(windows.scalar(op.expression, values) % 2**64, np.uint64).astype(op.result.dtype)
             case ops.Index():
                 exact = windows.tile(op.expression, op.result.shape, values)
                 fitting = np.asarray(exact % 2**64, np.uint64) if exact.dtype == object else exact
