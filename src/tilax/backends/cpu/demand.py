@@ -30,8 +30,7 @@ class Demand:
         self._limits: dict[Value, Limits] = {}  # A tile that is absent is not needed at all, as far as is known.
         self._order: dict[Value | Op, int] = {}  # When each op starts, and when each value is known.
         self._number(body)
-        self._facts = Facts()
-        self._facts.learn_all(body)
+        self._facts = Facts.throughout(body)
         self._changed = True
         while self._changed:
             self._changed = False

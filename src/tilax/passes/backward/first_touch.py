@@ -17,8 +17,7 @@ _MOST_COMPARED = 16
 
 def is_stored_once(body: Block, buffer: Buffer) -> bool:
     """Whether no element of `buffer` is stored twice or updated atomically."""
-    facts = Facts()
-    facts.learn_all(body)
+    facts = Facts.throughout(body)
 
     def writes(root: Op) -> list[ops.Access]:
         return [op for op in accesses([root]).get(buffer, ()) if not isinstance(op, ops.Load)]
@@ -86,8 +85,7 @@ def _is_covered(body: Block, buffer: Buffer) -> bool:
         return [replace(op, window=replace(op.window, guards=tuple(x for x in op.window.guards if x not in edges)))]
 
     body = replace_ops(body, {op: without_edges(op) for op in accesses(body.ops).get(buffer, ())})
-    facts = Facts()
-    facts.learn_all(body)
+    facts = Facts.throughout(body)
     whole = ops.Load(Value(buffer.shape, buffer.dtype), buffer, Window.whole(buffer.shape))
     return not may_read_unwritten(Block(ops=(*body.ops, whole)), buffer, facts)
 

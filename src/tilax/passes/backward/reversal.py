@@ -29,8 +29,7 @@ _LEAST_SLOTS = 16
 class Reverser(Cotangents):
     def __init__(self, body: Block, linear: Collection[Value | Buffer], *, has_padding: bool) -> None:
         super().__init__(linear, has_padding=has_padding)
-        self.facts = Facts()
-        self.facts.learn_all(body)
+        self.facts = Facts.throughout(body)
         self.changing = {buffer for buffer in effects(body.ops).writes if buffer not in linear}
 
     def reverse(self, block: Block, memory: Memory, seeds: Sequence[tuple[Value, Value]] = ()) -> dict[Value, Value]:

@@ -65,8 +65,7 @@ def _obstacle(kernel: Kernel, loop: ops.For, path: _Path) -> tuple[str, Location
     inside = list(traverse.walk(loop))
     if talk := next((op for op in inside if isinstance(op, ops.TEAMWORK)), None):
         return "Its steps signal, wait for or copy to other cores.", talk.loc
-    facts = Facts()
-    facts.learn_all(kernel.body)
+    facts = Facts.throughout(kernel.body)
     points = Points(facts.definitions)
     for op, block in path:
         points = points.enter(op, block)
