@@ -94,3 +94,28 @@ def test_a_rescaled_sum_equals_the_plain_one(name, is_online, length):
             else:
                 np.testing.assert_allclose(got, want, rtol=1e-2, err_msg=f"row {number} after {old}")
     assert len(trips(fitted, Order.SEQUENTIAL)) == loops[is_online]
+
+
+def fitted_and_plain(total, x, y, old_peak=None):
+    """The sum in one rescaling loop, and as it was written. `old_peak` starts the maximum, but not the sum."""
+
+    def body(b, x_ref, y_ref, out):
+        x = b.load(x_ref)
+        peak = b.reduce("max", x, [1])
+        if old_peak is not None:
+            peak = b.apply("max", old_peak, peak)
+        b.store(out, None, total(b, b.apply("exp", b.apply("sub", x, peak)), b.load(y_ref), None, None))
+
+    kernel = build(body, [((1, len(x)), F32)] * 2, [((1, 1), F32)])
+    fitted = fit_tiles(kernel, Limits(64, 2**20))
+    assert len(trips(fitted, Order.SEQUENTIAL)) == 1
+    inputs = [np.broadcast_to(operand, (1, len(x))).astype(F32) for operand in (x, y)]
+    return interpret(fitted, inputs), interpret(kernel, inputs)
+
+
+@pytest.mark.parametrize("old_peak", [np.inf, LARGEST, -np.inf, np.nan])
+@pytest.mark.parametrize("name", ["weights", "dot"])
+def test_a_maximum_may_start_anywhere(name, old_peak):
+    for x, y, _ in rows(230):
+        got, want = fitted_and_plain(SUMS[name][0], x, y, float(old_peak))
+        np.testing.assert_allclose(got, want, rtol=1e-2)

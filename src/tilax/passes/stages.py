@@ -207,6 +207,9 @@ class _Loop:
             # The mask may hide a lane of +inf, after which the maximum stays put, and `inf - inf` is NaN.
             is_stuck = b.apply("and", b.apply("eq", old_peak, math.inf), has_begun)
             rise = b.select(is_stuck, b.constant(0, dtype), rise)
+        elif rescaling.peak.start and not rescaling.start:
+            # A maximum that starts at +inf makes every weight 0. The plain sum never subtracts it from itself.
+            rise = b.select(b.apply("eq", old_peak, math.inf), b.constant(0, dtype), rise)
         decay = b.apply(rescaling.exponential, rise)
         if not rescaling.headroom:
             return decay
