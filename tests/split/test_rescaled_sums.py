@@ -119,3 +119,16 @@ def test_a_maximum_may_start_anywhere(name, old_peak):
     for x, y, _ in rows(230):
         got, want = fitted_and_plain(SUMS[name][0], x, y, float(old_peak))
         np.testing.assert_allclose(got, want, rtol=1e-2)
+
+
+@pytest.mark.parametrize("types", [(F32,), (F16,), (BF16,), (F16, BF16), (BF16, F16), (F16, F32)], ids=str)
+def test_small_weights_and_values_survive_the_headroom(types):
+    def total(b, weights, y, *_):
+        for dtype in types:
+            weights = b.convert(weights, dtype)
+        return dotted(b, weights, y, None, types[-1])
+
+    is_peak = np.arange(256) == 0
+    least_weight, least_value = (-9, 1e-3) if F16 in types else (-78, 1e-34)
+    for x, y in (np.where(is_peak, 0, least_weight), ~is_peak), (np.zeros(256), least_value):
+        np.testing.assert_allclose(*fitted_and_plain(total, x, y), rtol=1e-4)

@@ -45,6 +45,7 @@ class Rescaling:
     Its partial sums can use the maximum so far, if they are multiplied by `exponential(old - new)` as that rises.
     A weight that will end near 0 may then be as large as 1. So a sum has a rescaling only if, with any weights up
     to 1 and any finite factors, no step of a term overflows, and `headroom` keeps the partial sums finite.
+    Its price is that terms, and the weights of a dot, underflow `headroom` bits sooner. A dot of float16 needs none.
     """
 
     peak: Total

@@ -222,11 +222,12 @@ class _Loop:
         return b.select(self.is_early(counter), b.constant(2.0**-headroom, dtype), b.constant(1, dtype))
 
     def scaled_down(self, term: Part, headroom: int, counter: Value) -> Value:
-        """A chunk of terms at the scale of the sum. A power of two changes no digit."""
+        """A chunk of terms at the scale of the sum. A power of two changes no digit, short of underflow."""
         b, (value, axis) = self.builder, term
         op = self.flow.definitions[value]
         is_rounded = isinstance(op, ops.Elementwise) and op.function == "convert" and value.dtype not in dtypes.COMPUTE
         wide = self.part(traverse.operands(op)[0] if is_rounded else value, axis)
+        wide = b.convert(wide, dtypes.widened(wide.dtype))  # A float16 has no exponents to spare.
         return b.convert(b.apply("mul", wide, self.scale(headroom, counter, wide.dtype)), value.dtype)
 
     def accumulate(self, total: Total, chunk: Chunk, so_far: Value, terms: Sequence[Value]) -> Value:
