@@ -42,6 +42,9 @@ def legalize_numbers(block: Block, capability: int, known: Mapping[Value, Range]
     spans = {op.result: ranges.of(op.operands[-1]) for op in _on_integers(block)}
 
     def rule(b: Builder, op: Op) -> Value | None:
+        if isinstance(op, ops.Reduce) and op.combiner == "add" and dtypes.is_float(op.result.dtype):
+            b.emit(op)
+            return b.apply("add", op.result, 0.0)  # XLA's sum starts at +0, and Triton's at its first term.
         if not isinstance(op, ops.Elementwise):
             return None
         x, y, dtype = op.operands[0], op.operands[-1], op.result.dtype
