@@ -3,6 +3,7 @@
 A nest becomes one that leaves partial totals in scratch, and one that combines them and goes on. The reduction is a
 `Reduce`, the contracted axis of a `Dot`, or a loop that only accumulates. Sound when the later nest needs nothing from
 the earlier but the totals and what it can compute again. Sums are reordered, in a way that depends on shapes alone.
+As in any other order, terms near the largest float may then overflow before they cancel.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Dots in the types and sizes that Triton multiplies. The rest become elementwise products and sums."""
+"""Dots in the types and sizes that Triton multiplies. The rest become elementwise products and sums.
+
+Sound because operands are converted only to the result's type, or to one that holds their values. Sums are reordered.
+"""
 
 from dataclasses import replace
 

@@ -1,4 +1,8 @@
-"""Cutting a kernel into launches: one for each parallel nest, and one of a single program for the code between."""
+"""Cutting a kernel into launches: one for each parallel nest, and one of a single program for the code between.
+
+Sound because launches run in order, and a value reaches a later one unchanged. It is computed again if it is pure or
+reads memory that nothing writes. Any other value, a branch's condition included, is passed through scratch.
+"""
 
 from __future__ import annotations
 
