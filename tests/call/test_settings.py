@@ -108,3 +108,13 @@ def test_key_reuse_checker_raises_no_false_alarm(program):
 def test_key_reuse_checker_knows_that_a_kernel_used_a_key():
     with jax.debug_key_reuse(True), pytest.raises(jax.errors.KeyReuseError):
         jax.jit(lambda key: in_kernel(draw, key) + draw(key))(jax.random.key(1))
+
+
+def test_a_gradient_draws_from_the_stream_chosen_within_the_kernel():
+    def draw(key, shape):
+        with jax.threefry_partitionable(False):
+            return jax.random.gamma(key, shape)
+
+    key = jax.random.key(1)
+    got = jax.grad(lambda shape: in_kernel(draw, key, shape).sum())(X)
+    np.testing.assert_allclose(got, jax.grad(lambda shape: draw(key, shape).sum())(X), rtol=1e-3)

@@ -179,4 +179,7 @@ def test_padding_is_masked_again_after_a_type_that_has_no_zero(check):
 
 @pytest.mark.parametrize("length", [3, 4])
 def test_a_sum_of_negative_zeros_is_positive(check, length):
-    check(lambda b, x: [b.reduce("add", b.load(x), [0])], np.full(length, -0.0, np.float32))
+    check(
+        lambda b, x: [b.reduce("add", b.load(x), [0]), b.cumulative("add", b.load(x), 0)],
+        np.full(length, -0.0, np.float32),
+    )

@@ -160,6 +160,16 @@ def test_linear_transpose_of_a_call(backend):
 
 
 @quickly
+def test_linear_transpose_over_integers(backend):
+    x = np.int32([3, -1, 2**24 + 1, 7])
+    (got,) = jax.linear_transpose(as_kernel(lambda x: jnp.cumsum(3 * x)), x)(x)
+    assert got.dtype == x.dtype
+    np.testing.assert_array_equal(got, 3 * np.cumsum(x[::-1])[::-1])
+    with pytest.raises(pl.UnsupportedError, match="not linear"):
+        jax.linear_transpose(as_kernel(lambda x: lax.div(x, 2)), x)(x)
+
+
+@quickly
 @pytest.mark.parametrize("tape_bytes", [1, 2**20])
 def test_state_in_memory_over_a_dynamic_grid(backend, monkeypatch, tape_bytes):
     """With no room for a checkpoint at each step, the steps between are computed again."""

@@ -165,29 +165,34 @@ def limited_result(s):
     s.result(s.let(f"jnp.where({mask}, {tile}, {dtype}(0))", (n, n), dtype, 3 * 64 * n))
 
 
-def _scores(s, shape, scale):
+def _scores(s, shape, scale, kind):
     """Whole multiples of `scale` from -3 to 3, some of them masked, and the mask."""
     rows, length = shape
-    if s.one_in(3):
+    if s.one_in(4):
         raw = _dot(s.loaded((rows, 8), "f32"), s.loaded((length, 8), "f32"), "f32", "mk,nk->mn")
     else:
         raw = s.loaded(shape, "f32")
-    scores = f"jnp.fmod({raw}, f32(4)) * f32({scale})"
-    keep = s.pick(
-        [
-            lambda: _kept(s, str(s.number(length // 2, length - 1)), shape, 1, ">="),  # A long masked prefix.
-            lambda: _kept(s, _limit(s, length, ["row"]), shape, 1, s.pick(["<", ">"])),
-            lambda: _kept(s, "1", shape, 0, "!="),  # A row that is masked whole.
-            lambda: s.loaded(shape, "bool"),
-        ]
-    )()
-    fill = s.pick(["f32(-np.inf)", "f32(-np.inf)", "np.finfo(f32).min", None])
+    scores = f"jnp.fmod({raw}, f32(4))"
+    if s.one_in(2):  # The maximum comes late.
+        scores = f"jnp.minimum({scores}, ({_iota(shape, 1)} * 4 // {length}).astype(f32))"
+    masks = {
+        "prefix": lambda: _kept(s, str(s.number(length // 2, length - 1)), shape, 1, ">="),
+        "edge": lambda: _kept(s, _limit(s, length, ["row"]), shape, 1, s.pick(["<", ">"])),
+        "whole row": lambda: _kept(s, "0", shape, 0, "!="),
+        "any": lambda: s.loaded(shape, "bool"),
+    }
+    # Each kind of sum is most at risk under one mask.
+    risks = {"guarded": ("whole row", "f32(-np.inf)"), "logits": ("prefix", "np.finfo(f32).min")}
+    mask, fill = s.pick(list(masks)), s.pick(["f32(-np.inf)", "f32(-np.inf)", "np.finfo(f32).min", None])
+    if kind in risks and s.one_in(2):
+        mask, fill = risks[kind]
+    scores, keep = f"{scores} * f32({scale})", masks[mask]()
     return s.let(f"jnp.where({keep}, {scores}, {fill})" if fill else scores, shape, "f32"), keep
 
 
 def softmax(s):
     """Sums of weights, in one go or with a running maximum. A row that has no finite answer gives -1."""
-    rows, length, known = s.pick([2, 4, 1, 8, 16, 3]), s.pick(_LENGTHS), len(s.tiles)
+    rows, length, known = s.pick([2, 3, 1, 2, 8]), s.pick([64, 100, 130, 33]), len(s.tiles)
     (exp, scale), shape = s.pick([("jnp.exp2", 1), ("jnp.exp", 1000)]), (rows, length)
     kind, width = s.pick(["sum", "guarded", "logits", "values", "dot", "dot", "narrowed"]), s.pick(SIDES)
     width, lanes = width if kind == "dot" else 1, s.pick([1, 1, 4])  # TPU kernels keep the maximum in many lanes.
@@ -215,7 +220,7 @@ def softmax(s):
         with s.function(f"def {name}({counter.name}, carry):"):
             s.emit(f"{counter.name} = jnp.asarray({counter.name}, i32)")
             s.counters.append(counter)
-            scores, keep = _scores(s, shape, scale)
+            scores, keep = _scores(s, shape, scale, kind)
             peak = s.let(f"jnp.maximum(carry[0], jnp.max({scores}, 1, keepdims=True))", (rows, lanes), "f32")
             part = total(weights(scores, f"{peak}[:, :1]" if lanes > 1 else peak), scores, keep)
             s.emit(f"return {peak}, {exp}(carry[0] - {peak})[:, :1] * carry[1] + {part}")
@@ -225,7 +230,7 @@ def softmax(s):
         ]
         answer = f"lax.fori_loop(0, {counter.limit}, {name}, {listed(first)})[1]"
     else:
-        scores, keep = _scores(s, shape, scale)
+        scores, keep = _scores(s, shape, scale, kind)
         tile = weights(scores, f"jnp.max({scores}, 1, keepdims=True)")
         answer = total(tile, scores, keep) + f" / jnp.sum({tile}, 1, keepdims=True)" * s.one_in(2)
     x = s.let(answer, (rows, width), "f32")

@@ -112,7 +112,9 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, program: Program, back
     axes = frozenset().union(*differing, *(varying[n] for n in seeded))
     seeds = [_share(cotangents[n], axes - varying[n]) for n in seeded]
     primals = fresh_keys(x for n, x in enumerate(operands) if n not in linear)
-    types = tuple(result_type(avals[n].shape, avals[n].to_tangent_aval().dtype, axes, avals) for n in linear)
+    # Not the tangent's dtype: `linear_transpose` takes maps on integers too.
+    held = {n: program.inputs[n - program.num_scalars].dtype for n in linear}
+    types = tuple(result_type(avals[n].shape, held[n], axes, avals) for n in linear)
     linear_map = _Map(program, backend, (axes,) * len(varying), linear, seeded, types)
     results = transposed_p.bind(*primals, *seeds, map=linear_map)
     totals = {n: _total(x, avals[n]) for n, x in zip(linear, results, strict=True)}

@@ -159,7 +159,8 @@ class _Pusher:
         for eqn in jaxpr.eqns:
             self.loc, is_used = _jax.equation_location(eqn, outer), not used.isdisjoint(eqn.outvars)
             if eqn.primitive.name not in _REPORTS and (is_used or eqn.effects):
-                with source_info_util.user_context(eqn.source_info.traceback):
+                stream = jax.threefry_partitionable(_jax.random_stream_of(eqn))
+                with source_info_util.user_context(eqn.source_info.traceback), stream:
                     results, pushed = self._equation(eqn, read(values, eqn.invars), slopes_of(eqn.invars), is_used)
                 values.update(zip(eqn.outvars, results, strict=True))
                 slopes.update(zip(eqn.outvars, pushed, strict=False))

@@ -17,9 +17,9 @@ from tilax.errors import LimitError, Location, UnsupportedError
 from tilax.frontend.host import HostFunction
 from tilax.frontend.values import Array, Bundle, Kind, assemble, kind_of, part_types, parts
 from tilax.ir import Affine, Buffer, Builder, DType, Op, Value, Window, broadcast_shapes, dtypes, ops, traverse
+from tilax.ir.ops import MOST_OPS
 
 EVERY_KIND: tuple[Kind, ...] = get_args(Kind)
-MOST_OPS = 100_000
 _MAX_CONSTANT_SIZE = 4096
 # The user's settings must not change what a rule means. With 64-bit types on, a rule names each dtype it wants.
 _RULE_SETTINGS: _jax.Settings = (

@@ -26,6 +26,8 @@ NoteKind: TypeAlias = Literal["scratch", "block", "step", "copy", "landed", "sen
 UndefinedKind: TypeAlias = Literal["padding", "masked", "empty"]
 Text: TypeAlias = tuple[str | Value, ...]  # Literal pieces, and values to format between them.
 
+MOST_OPS = 100_000  # In a kernel. With more, compiling would take many minutes.
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Op:

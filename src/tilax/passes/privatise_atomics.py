@@ -72,8 +72,7 @@ def _never_meet(kernel: Kernel, nest: list[ops.For], tables: Mapping[Buffer, Com
     groups = [group for buffer, group in accesses(nest[:1]).items() if buffer in tables]
     if not all(is_injective(op.window) for group in groups for op in group):
         return False
-    facts = Facts()
-    facts.learn_all(kernel.body)
+    facts = Facts.throughout(kernel.body)
     return all(is_partitioned(loop, group, defined_in(loop), facts) for loop in nest for group in groups)
 
 

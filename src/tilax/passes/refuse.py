@@ -11,8 +11,7 @@ from tilax.analysis.facts import Facts
 from tilax.analysis.points import Points
 from tilax.errors import BoundsError, LimitError
 from tilax.ir import Block, Kernel, Op, Value, broadcast_shapes, numerics, ops, traverse
-
-MOST_OPS = 100_000
+from tilax.ir.ops import MOST_OPS
 
 
 def refuse_long_kernel(kernel: Kernel) -> None:

@@ -128,8 +128,7 @@ class Sharer:
 
     def _has_separate_trips(self, loop: ops.For) -> bool:
         written = effects([loop]).writes - traverse.scratch(loop)
-        facts, groups = Facts(), accesses([loop])
-        facts.learn_all(self._kernel.body)
+        facts, groups = Facts.throughout(self._kernel.body), accesses([loop])
         return all(is_partitioned(loop, groups[buffer], defined_in(loop), facts) for buffer in written)
 
 

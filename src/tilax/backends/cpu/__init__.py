@@ -78,6 +78,7 @@ def optimize(kernel: Kernel, threads: int, without: Collection[str] = ()) -> Ker
         run(start_longest_first)
     if is_reshaped or runner.result is not uncut:
         runner.run(simplify, _TARGET)  # Not sooner: it unwraps loops of one trip.
+    if runner.result is not whole:
         verify(runner.result)
     return runner.result
 

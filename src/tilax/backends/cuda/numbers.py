@@ -42,7 +42,7 @@ def legalize_numbers(block: Block, capability: int, known: Mapping[Value, Range]
     spans = {op.result: ranges.of(op.operands[-1]) for op in _on_integers(block)}
 
     def rule(b: Builder, op: Op) -> Value | None:
-        if isinstance(op, ops.Reduce) and op.combiner == "add" and dtypes.is_float(op.result.dtype):
+        if isinstance(op, ops.Reduce | ops.Cumulative) and op.combiner == "add" and dtypes.is_float(op.result.dtype):
             b.emit(op)
             return b.apply("add", op.result, 0.0)  # XLA's sum starts at +0, and Triton's at its first term.
         if not isinstance(op, ops.Elementwise):

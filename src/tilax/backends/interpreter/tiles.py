@@ -30,7 +30,8 @@ def reduce(combiner: Combiner, x: Array, axes: tuple[int, ...]) -> Array:
 def cumulative(combiner: Combiner, x: Array, axis: int, reverse: bool) -> Array:
     if reverse:
         return np.flip(cumulative(combiner, np.flip(x, axis), axis, False), axis)
-    return _COMBINERS[combiner].accumulate(x, axis, _accumulator(combiner, x.dtype)).astype(x.dtype)
+    totals = _COMBINERS[combiner].accumulate(x, axis, _accumulator(combiner, x.dtype)).astype(x.dtype)
+    return totals + np.zeros((), x.dtype) if combiner == "add" else totals  # XLA's sum starts at +0.
 
 
 def dot(lhs: Array, rhs: Array, dtype: DType) -> Array:
