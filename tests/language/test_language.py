@@ -69,6 +69,67 @@ def test_loop_follows_range(bounds, traced):
     assert pl.pallas_call(kernel, ints())(np.array(bounds, np.int32)) == int("0" + "".join(map(str, range(*bounds))))
 
 
+def indices_of_loop(*bounds):
+    """Those of the bounds that are NumPy scalars are traced."""
+
+    def kernel(refs, o_ref):
+        lower, upper, step = (x if ref is None else ref[...] for ref, x in zip(refs, bounds, strict=True))
+        o_ref[...] = jnp.zeros_like(o_ref)
+
+        @pl.loop(lower, upper, step=step, init_carry=np.int32(0))
+        def count(i, n):
+            o_ref[jnp.minimum(n + 1, 8)] = i.astype(np.float32)
+            return n + 1
+
+        o_ref[0] = count.astype(np.float32)
+
+    out = pl.pallas_call(kernel, np.zeros(9, np.float32))([x if isinstance(x, np.generic) else None for x in bounds])
+    return np.asarray(out)[1:][: int(out[0])].tolist()
+
+
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        (np.int8(-100), np.int8(100), 50),
+        (np.int8(127), np.int8(-128), np.int8(-128)),
+        (np.uint8(253), 258, 1),
+        (-2, np.uint8(3), 1),
+        (np.uint8(9), np.uint8(2), -3),
+        (np.uint32(3), -1, -1),
+        (np.uint32(3 * 2**30), np.uint32(0), -(2**30)),
+        (np.int32(-(2**31)), np.int32(2**31 - 1), 2**30),
+        (np.int32(2**30), np.int32(-(2**31)), np.int32(-(2**30))),
+        (np.int32(-1), np.int32(2**31 - 1), 2**30),
+        (0, 2**31, 2**30),
+    ],
+    ids=str,
+)
+def test_loop_follows_range_where_its_types_would_wrap(bounds):
+    assert indices_of_loop(*bounds) == np.float32(range(*map(int, bounds))).tolist()
+
+
+def test_loop_over_the_whole_of_int64():
+    with jax.enable_x64(True):
+        assert indices_of_loop(np.int64(-(2**63)), np.int64(2**63 - 1), 2**62) == [-(2**63), -(2**62), 0, 2**62]
+
+
+@pytest.mark.parametrize(
+    ("bounds", "message"),
+    [((0, 2**32, 2**30), "does not fit"), ((0, 2.5, 1), "in integers"), ((0, 3, np.float32(0.5)), "in integers")],
+)
+def test_loop_refuses_what_it_cannot_count(bounds, message):
+    with pytest.raises(ValueError, match=rf"(?s){message}.*test_language\.py"):
+        indices_of_loop(*bounds)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_helpers_do_not_wrap_in_narrow_types(dtype):
+    most = np.iinfo(dtype).max
+    assert pl.cdiv(jnp.array(most, dtype), 16) == (most + 1) // 16
+    rolled = tpu.roll(jnp.tile(jnp.arange(300), (2, 1)), jnp.array(100, dtype), 1, stride=1, stride_axis=0)
+    np.testing.assert_array_equal(rolled, [np.roll(np.arange(300), shift) for shift in (100, 101)])
+
+
 def test_when():
     def kernel(o_ref):
         i = pl.program_id(0)

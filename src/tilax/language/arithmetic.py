@@ -84,6 +84,9 @@ def max_contiguous(x: T, values: int | Sequence[int]) -> T:
 def cdiv(a: Any, b: Any) -> Any:
     """`a / b` rounded up, for `a >= 0` and `b > 0`. Ints give an int."""
     if isinstance(a, jax.Array) or isinstance(b, jax.Array):
+        dtype = jnp.result_type(a, b)
+        if jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize < 4:  # The sum below would wrap.
+            return cdiv(jnp.asarray(a, np.int32), jnp.asarray(b, np.int32)).astype(dtype)
         total = a + (b - 1)
         return lax.div(total, jnp.asarray(b, total.dtype))
     return (a + b - 1) // b

@@ -1,6 +1,6 @@
 """Branches and loops, written as decorators."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -49,9 +49,7 @@ def loop(
     With `init_carry` it runs `carry = body(i, carry)`, and the decorated name is bound to the last carry.
     """
     is_static = not isinstance(step, jax.Array)
-    if is_static and step == 0:
-        cause = "The loop would never end."
-        raise SpecError("The step of a loop is 0.", _jax.caller_location(), cause=cause, fix="Give a nonzero step.")
+    _check_range(lower, upper, step)
 
     def run(body: Callable[..., Any]) -> Any:
         def advance(i: Any, carry: Any) -> Any:
@@ -60,25 +58,68 @@ def loop(
             body(i)
             return None
 
+        def repeat(start: Any, stop: Any, index: Callable[[Any], Any]) -> Any:
+            return lax.fori_loop(start, stop, lambda n, carry: advance(index(n), carry), init_carry, unroll=unroll)
+
+        if not any(isinstance(x, jax.Array) for x in (lower, upper, step)):
+            indices = range(int(lower), int(upper), int(step))
+            _counter_type((), (*indices[:1], *indices[-1:]))
+            if step == 1:
+                return repeat(indices.start, indices.stop, lambda n: n)
+            return repeat(0, len(indices), lambda n: indices.start + n * indices.step)
+        static = [int(x) for x in (lower, upper) if not isinstance(x, jax.Array)]
+        dtype = _counter_type([x for x in (lower, upper, step) if hasattr(x, "dtype")], static)
         if is_static and step == 1:
-            start, stop = _of_one_type(lower, upper)
-            return lax.fori_loop(start, stop, advance, init_carry, unroll=unroll)
-        trips = _trip_count(lower, upper, step)
-        return lax.fori_loop(0, trips, lambda n, carry: advance(lower + n * step, carry), init_carry, unroll=unroll)
+            return repeat(lax.convert_element_type(lower, dtype), lax.convert_element_type(upper, dtype), lambda n: n)
+        wide = _counter_type([np.int32 if dtype.itemsize < 4 else dtype], [abs(int(step))] if is_static else [])
+        start, stop = (lax.convert_element_type(x, wide) for x in (lower, upper))
+        # An unsigned counter goes down by wrapping.
+        stride = np.array(int(step)).astype(wide)[()] if is_static else step.astype(wide)
+        trips = _trip_count(start, stop, stride, is_rising=step > 0)
+        return repeat(wide.type(0), trips, lambda n: (start + n * stride).astype(dtype))
 
     return run
 
 
-def _of_one_type(*bounds: Any) -> tuple[Any, ...]:
-    if not any(isinstance(bound, jax.Array) for bound in bounds):
-        return tuple(map(int, bounds))
-    return tuple(lax.convert_element_type(bound, jnp.result_type(*bounds)) for bound in bounds)
+def _check_range(lower: Any, upper: Any, step: Any) -> None:
+    is_unit = not isinstance(step, jax.Array) and step == 1
+    for name, x in (("lower", lower), ("upper", upper), ("step", step)):
+        is_traced = isinstance(x, jax.Array)
+        if (is_traced and not is_unit and jnp.issubdtype(x.dtype, jnp.inexact)) or (not is_traced and x != int(x)):
+            raise SpecError(
+                "A loop counts in integers.",
+                _jax.caller_location(),
+                cause=f"`{name}` is {jax.typeof(x).str_short() if is_traced else x}.",
+                fix="Divide with // or pl.cdiv, or convert with .astype(jnp.int32).",
+            )
+    if not isinstance(step, jax.Array) and step == 0:
+        cause = "The loop would never end."
+        raise SpecError("The step of a loop is 0.", _jax.caller_location(), cause=cause, fix="Give a nonzero step.")
 
 
-def _trip_count(lower: Any, upper: Any, step: Any) -> Any:
-    bounds = _of_one_type(lower, upper, step)
-    if isinstance(bounds[0], int):
-        return len(range(*bounds))
-    lower, upper, step = bounds
-    is_empty = jnp.where(step > 0, upper <= lower, (upper >= lower) | (step == 0))
-    return jnp.where(is_empty, 0, lax.div(upper - lower - jnp.sign(step), step) + 1)
+def _counter_type(typed: Sequence[Any], numbers: Sequence[int]) -> np.dtype[Any]:
+    """The common type of `typed` if it holds `numbers`, which would otherwise wrap in it. Or else JAX's default int."""
+    default = jnp.result_type(int)
+    for dtype in (jnp.result_type(*typed, 0), default):
+        if not jnp.issubdtype(dtype, jnp.integer):
+            return dtype
+        if all(jnp.iinfo(dtype).min <= n <= jnp.iinfo(dtype).max for n in numbers):
+            return dtype
+    raise SpecError(
+        f"The counter of a loop does not fit in {default}.",
+        _jax.caller_location(),
+        cause=f"It reaches {max(numbers, key=abs):,}.",
+        fix="Count in larger units, or turn on jax_enable_x64.",
+    )
+
+
+def _trip_count(lower: jax.Array, upper: jax.Array, step: Any, *, is_rising: Any) -> jax.Array:
+    """The length of a range. All three have one type."""
+    low, high = jnp.where(is_rising, lower, upper), jnp.where(is_rising, upper, lower)
+    span, stride = high - low - 1, jnp.where(is_rising, step, lax.neg(step))
+    unsigned = np.dtype(f"uint{8 * span.dtype.itemsize}")
+    more = lax.div(span.astype(unsigned), stride.astype(unsigned)).astype(span.dtype)
+    if span.dtype != unsigned:
+        # The span fits the signed type unless `low` is below -1, and the compiler knows more of a signed quotient.
+        more = jnp.where(low < -1, more, lax.div(span, stride))
+    return jnp.where((high <= low) | (step == 0), 0, more + 1)

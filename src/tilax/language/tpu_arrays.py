@@ -27,7 +27,10 @@ def roll(
     if stride is None or stride_axis is None or not x.size:
         return jnp.roll(x, shift, axis)
     size = x.shape[axis]
-    shifts = lax.broadcasted_iota(np.int32, x.shape, stride_axis) * (stride % size) + shift % size
+    if jnp.result_type(shift).itemsize < 4:
+        shift = jnp.asarray(shift, np.int32)  # `size` would wrap in a narrow type.
+    first = jnp.asarray(shift % size, np.int32)
+    shifts = lax.broadcasted_iota(np.int32, x.shape, stride_axis) * (stride % size) + first
     sources = (lax.broadcasted_iota(np.int32, x.shape, axis) - shifts) % size
     return jnp.take_along_axis(x, sources, axis, mode="promise_in_bounds")
 
