@@ -1,5 +1,7 @@
 """Ordinary JAX in a kernel gives what it gives outside one."""
 
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -179,6 +181,91 @@ def test_inner_calls_and_their_constants():
 def test_64_bit_types():
     with jax.enable_x64(True):
         check(lambda x, n: (x / 3, n * n, x.argmax(), lax.fori_loop(0, 3, lambda i, c: c + i, n)), np.r_[1.0, 2], 2**30)
+
+
+def test_a_64_bit_index_is_out_of_range_whatever_its_low_half():
+    with jax.enable_x64(True):
+        (taken,) = in_kernel(lambda x, i: jnp.take(x, i, mode="fill"), np.arange(8.0), np.int64([2**32 + 3, 3]))
+    np.testing.assert_array_equal(taken, [np.nan, 3])
+
+
+def test_batched_scatter_on_an_axis_of_one_element():
+    update = jax.vmap(lambda x, i, y: [x.at[i].set(y), x.at[i].add(y)])
+    check(update, numbers((4, 1)), np.int32([0, 1, -1, -3]), numbers(4, seed=1))
+
+
+def test_batched_while_loop_reads_a_ref():
+    def f(x, limits):
+        ref = jax.new_ref(x)
+
+        def step(state):
+            return state[0] + 1, state[1] + ref[...]
+
+        return jax.vmap(lambda limit: lax.while_loop(lambda s: s[0] < limit, step, (0, x))[1])(limits)
+
+    x, limits = numbers(3), np.int32([1, 3, 0])
+    np.testing.assert_array_equal(in_kernel(f, x, limits)[0], (limits[:, None] + 1) * x)
+
+
+@pytest.mark.parametrize("algorithm", ["F64_F64_F64", lax.DotAlgorithm(np.float64, np.float64, np.float64)])
+def test_a_float64_algorithm_sums_float32_in_float64(algorithm):
+    x = np.float32([[1e8, 1, -1e8, 1], [1e8, -1e8, 1, 1], [1, 1e8, 1, -1e8]])
+    (sums,) = in_kernel(lambda x, y: lax.dot(x, y, precision=algorithm), x, np.ones((4, 2), np.float32))
+    np.testing.assert_array_equal(sums, np.full((3, 2), 2))
+
+
+def test_ragged_dot_with_more_rows_than_the_type_of_its_sizes_holds():
+    x, y, sizes = numbers((300, 2)), numbers((3, 2, 2)), np.int8([100, 120, 80])
+    (product,) = in_kernel(lax.ragged_dot, x, y, sizes)
+    np.testing.assert_array_equal(product, np.einsum("mk,mkn->mn", x, y.repeat(sizes, 0)))
+
+
+@pytest.mark.filterwarnings("ignore:Casting complex")
+def test_complex_numbers_to_real_types():
+    def f(z):
+        return lax.convert_element_type(z, bool), lax.dot(z, z, preferred_element_type=np.float32)
+
+    z = np.complex64([1j, 0, 2, -1 - 3j])
+    for got, want in zip(in_kernel(f, z), [z.real != 0, (z @ z).real], strict=True):
+        np.testing.assert_array_equal(got, want)
+
+
+def test_a_complex_product_in_a_wider_type():
+    z = np.complex64([1.1 + 2.3j, -0.7j])
+    with jax.enable_x64(True):
+        (product,) = in_kernel(lambda z: lax.mul(z, z, out_dtype=np.complex128), z)
+    np.testing.assert_allclose(product, z.astype(np.complex128) ** 2, rtol=1e-14)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e4m3fnuz, jnp.float8_e5m2])
+def test_reduce_precision_of_8_bit_floats(dtype):
+    x = np.arange(256, dtype=np.uint8).view(dtype)
+    check(lambda x: [lax.reduce_precision(x, *widths) for widths in ((3, 1), (4, 0), (8, 2))], x)
+
+
+has_orders = pytest.mark.skipif(
+    "reduction_order" not in inspect.signature(lax.reduce_sum).parameters, reason="This JAX has no reduction_order."
+)
+
+
+@has_orders
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(jnp.bfloat16, marks=pytest.mark.slow)])
+def test_a_linear_reduction_order_is_kept(dtype):
+    def f(x, y):
+        batched = lax.dot_general(x, y, (((0, 2), (2, 1)), ((1,), (0,))), reduction_order="linear")
+        return lax.reduce_sum(x, (0, 2), reduction_order="linear"), batched
+
+    x = np.random.default_rng(0).normal(size=(3, 2, 40, 3)).astype(dtype)
+    check(f, x, 2 ** numbers((2, 40, 3, 4)).astype(dtype))
+
+
+@has_orders
+def test_a_ragged_dot_in_order_is_refused():
+    def f(x, y, sizes):
+        return lax.ragged_dot(x, y, sizes, reduction_order="linear")
+
+    with use_backend("compiled"), pytest.raises(UnsupportedError, match="reduction_order=linear"):
+        in_kernel(f, numbers((4, 2)), numbers((2, 2, 2)), np.int32([1, 3]))
 
 
 def test_unsupported_operation_names_its_line():

@@ -66,6 +66,10 @@ def _next_after(x: jax.Array, toward: jax.Array, **_: Any) -> jax.Array:
 
 @expansion("reduce_precision")
 def _reduce_precision(x: jax.Array, *, exponent_bits: int, mantissa_bits: int, **_: Any) -> jax.Array:
+    if dtypes.bits(x.dtype) < 16:
+        # Most of these lack an infinity, and use its exponent for numbers. XLA widens them too.
+        wide = dtypes.FLOAT16 if ml_dtypes.finfo(x.dtype).maxexp <= 16 else dtypes.FLOAT32
+        return lax.reduce_precision(x.astype(wide), exponent_bits, mantissa_bits).astype(x.dtype)
     info, bits = ml_dtypes.finfo(x.dtype), _pattern(x)
     if (dropped := info.nmant - mantissa_bits) > 0:
         bits = (bits + ((1 << (dropped - 1)) - 1) + ((bits >> dropped) & 1)) >> dropped << dropped

@@ -11,9 +11,10 @@ import numpy as np
 from jax import lax
 
 from tilax.frontend.converter import Converter, Equation, F, Item, expansion, rule
+from tilax.frontend.rules.ordered import has_order, in_order
 from tilax.frontend.rules.reductions import reduce_with
 from tilax.frontend.values import Array, Bundle, kind_of, part_types, parts
-from tilax.ir import Value, dtypes
+from tilax.ir import Value
 
 
 @rule("complex", kinds=["complex"], compact=True)
@@ -40,9 +41,8 @@ def _both_parts(cx: Converter, z: Array) -> tuple[Value, ...]:
 def _convert(cx: Converter, eq: Equation, z: Array) -> Array:
     dtype = part_types(eq.output)[0][1]
     real, imaginary = (cx.convert(part, dtype) for part in _both_parts(cx, z))
-    if kind_of(eq.output) == "complex":
-        return Bundle((real, imaginary))
-    return cx.apply("or", real, imaginary) if dtype == dtypes.BOOL else real
+    # Even a bool looks at the real part alone. `astype(bool)` is a comparison, and does not come here.
+    return Bundle((real, imaginary)) if kind_of(eq.output) == "complex" else real
 
 
 @rule("iota", kinds=["complex"])
@@ -81,18 +81,30 @@ def _product(multiply: Callable[..., jax.Array], z: jax.Array, w: jax.Array) -> 
     return lax.complex(multiply(a, c) - multiply(b, d), multiply(a, d) + multiply(b, c))
 
 
-_function("mul")(functools.partial(_product, lax.mul))
+@expansion("mul", kinds=["complex"])
+def _multiply(z: jax.Array, w: jax.Array, *, out_dtype: Any = None, **_: Any) -> jax.Array:
+    """`out_dtype` converts the factors."""
+    if out_dtype is not None:
+        z, w = (x if np.dtype(out_dtype).kind == "c" else x.real for x in (z, w))
+        return z.astype(out_dtype) * w.astype(out_dtype)
+    return _product(lax.mul, z, w)
+
+
 _function("square")(lambda z: lax.complex((z.real - z.imag) * (z.real + z.imag), 2 * z.real * z.imag))
 
 
 @rule("dot_general", kinds=["complex"], compact=True)
 def _dot(cx: Converter, eq: Equation, *operands: Array) -> list[Item]:
+    if has_order(eq):
+        return in_order(cx, eq, operands)
     params = {name: eq.params[name] for name in ("dimension_numbers", "precision")}
     return cx.expand(_four_dots, eq.inputs, operands, dtype=eq.output.dtype, **params)
 
 
 def _four_dots(z: jax.Array, w: jax.Array, *, dtype: Any, **params: Any) -> jax.Array:
-    return _product(functools.partial(lax.dot_general, **params), z.astype(dtype), w.astype(dtype))
+    wide = np.result_type(dtype, np.complex64)
+    product = _product(functools.partial(lax.dot_general, **params), z.astype(wide), w.astype(wide))
+    return product if dtype == wide else product.real.astype(dtype)
 
 
 @_function("div")

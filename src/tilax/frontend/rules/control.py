@@ -1,11 +1,9 @@
 """Calls, branches, loops, and the place in the grid."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-from jax import lax
-from jax.extend.core import Literal, jaxpr_as_fun
+from jax.extend.core import Literal
 
 from tilax import _jax
 from tilax.frontend.converter import EVERY_KIND, Converter, Equation, Item, rule
@@ -76,12 +74,17 @@ def _while(cx: Converter, eq: Equation, *operands: Item) -> list[Array]:
     test, body = eq.params["cond_jaxpr"], eq.params["body_jaxpr"]
     split, end = eq.params["cond_nconsts"], eq.params["cond_nconsts"] + eq.params["body_nconsts"]
     test_constants, body_constants, inits = operands[:split], operands[split:end], list(operands[end:])
-    if test.out_avals[0].shape:
-        return cx.expand(_while_any, eq.inputs, operands, test=test, body=body, split=split, end=end)
+
+    def holds(carried: Sequence[Array]) -> Value:
+        return cx.flatten(cx.inline(test, [*test_constants, *carried]), test.out_avals)[0]
 
     def advance(carried: Sequence[Array]) -> list[Array]:
         return cx.inline(body, [*body_constants, *carried])
 
+    if 0 in test.out_avals[0].shape:
+        return inits
+    if test.out_avals[0].shape:
+        return _while_any(cx, eq.outputs, holds, advance, inits)
     if counted := _counted(test, body):
         position, limit = counted
         bound = cx.literal(limit.val, limit.aval) if isinstance(limit, Literal) else [*test_constants, *inits][limit]
@@ -105,26 +108,31 @@ def _while(cx: Converter, eq: Equation, *operands: Item) -> list[Array]:
 
     def step(*values: Value) -> list[Value]:
         results = advance(assemble(eq.outputs, values))
-        return [*cx.inline(test, [*test_constants, *results]), *cx.flatten(results, eq.outputs)]
+        return [holds(results), *cx.flatten(results, eq.outputs)]
 
-    (runs,) = cx.inline(test, [*test_constants, *inits])
-    return assemble(eq.outputs, cx.loop_while(runs, step, cx.flatten(inits, eq.outputs)))
+    return assemble(eq.outputs, cx.loop_while(holds(inits), step, cx.flatten(inits, eq.outputs)))
 
 
-def _while_any(*operands: jax.Array, test: Any, body: Any, split: int, end: int) -> list[jax.Array]:
+def _while_any(
+    cx: Converter,
+    avals: Sequence[_jax.Aval],
+    test: Callable[[Sequence[Array]], Value],
+    advance: Callable[[Sequence[Array]], list[Array]],
+    inits: Sequence[Array],
+) -> list[Array]:
     """A loop under `vmap`: each batch element keeps its values once its own test fails."""
 
-    def runs(carried: list[jax.Array]) -> jax.Array:
-        return jaxpr_as_fun(test)(*operands[:split], *carried)[0]
+    def any_of(runs: Value) -> Value:
+        return cx.reshape(cx.reduce("or", runs, range(len(runs.shape))), ())
 
-    def step(carried: list[jax.Array]) -> list[jax.Array]:
-        mask, results = runs(carried), jaxpr_as_fun(body)(*operands[split:end], *carried)
-        return [
-            lax.select(lax.broadcast_in_dim(mask, old.shape, range(mask.ndim)), new, old)
-            for new, old in zip(results, carried, strict=True)
-        ]
+    def step(runs: Value, *values: Value) -> list[Value]:
+        results = cx.flatten(advance(assemble(avals, values)), avals)
+        kept = [cx.select(cx.broadcast(runs, old.shape), new, old) for new, old in zip(results, values, strict=True)]
+        runs = test(assemble(avals, kept))
+        return [any_of(runs), runs, *kept]
 
-    return lax.while_loop(lambda carried: runs(carried).any(), step, list(operands[end:]))
+    first = test(inits)
+    return assemble(avals, cx.loop_while(any_of(first), step, [first, *cx.flatten(inits, avals)])[1:])
 
 
 def _counted(closed_test: _jax.ClosedJaxpr, closed_body: _jax.ClosedJaxpr) -> tuple[int, Any] | None:

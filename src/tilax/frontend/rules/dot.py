@@ -6,9 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from tilax.frontend.converter import Converter, Equation, Item, rule
+from tilax.frontend.rules.ordered import has_order, in_order
 from tilax.frontend.values import Array
 from tilax.ir import DType, Value, dtypes, ops
 
@@ -16,13 +18,15 @@ _HALVES = {"BF16": dtypes.BFLOAT16, "F16": dtypes.FLOAT16}
 
 
 @rule("dot_general")
-def _dot_general(cx: Converter, eq: Equation, lhs: Value, rhs: Value) -> Value:
+def _dot_general(cx: Converter, eq: Equation, lhs: Value, rhs: Value) -> Item:
+    if has_order(eq):
+        return in_order(cx, eq, [lhs, rhs])
     (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = eq.params["dimension_numbers"]
     lhs_free = [axis for axis in range(len(lhs.shape)) if axis not in (*lhs_batch, *lhs_summed)]
     rhs_free = [axis for axis in range(len(rhs.shape)) if axis not in (*rhs_batch, *rhs_summed)]
-    precision, rounded_to = _precision(eq.params["precision"])
-    if rounded_to is not None:
-        lhs, rhs = cx.convert(lhs, rounded_to), cx.convert(rhs, rounded_to)
+    precision, taken_as = _precision(eq.params["precision"])
+    if taken_as is not None:
+        lhs, rhs = cx.convert(lhs, taken_as), cx.convert(rhs, taken_as)
     operand_type, sum_type = _types(lhs.dtype, rhs.dtype, eq.output.dtype)
     lhs = _as_matrices(cx, cx.convert(lhs, operand_type), lhs_batch, lhs_free, lhs_summed)
     rhs = _as_matrices(cx, cx.convert(rhs, operand_type), rhs_batch, rhs_summed, rhs_free)
@@ -38,6 +42,8 @@ def _sum_of_nothing(cx: Converter, eq: Equation, lhs: Array, rhs: Array) -> Valu
 def _ragged_dot(cx: Converter, eq: Equation, *operands: Value) -> list[Item]:
     if eq.inputs[2].ndim > 1 or eq.params["group_offset"] is not None:
         return cx.leave_to_host(eq, operands, "with batched group sizes or an offset")
+    if has_order(eq):
+        return in_order(cx, eq, operands)
     return cx.expand(_dot_by_groups, eq.inputs, operands, dtype=eq.output.dtype, **eq.params)
 
 
@@ -45,6 +51,7 @@ def _dot_by_groups(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array, *, dtype: D
     """One whole dot for each group, masked to the group's span of the ragged axis."""
     numbers = params["ragged_dot_dimension_numbers"]
     (ragged,), (summed, batch) = numbers.lhs_ragged_dimensions, numbers.dot_dimension_numbers
+    sizes = sizes.astype(dtypes.widened(sizes.dtype))  # A narrow type may hold each size, and not their sum.
     ends = jnp.cumsum(sizes, dtype=sizes.dtype)
 
     def within(group: jax.Array, x: jax.Array, axis: int) -> jax.Array:
@@ -100,9 +107,11 @@ def _types(lhs: DType, rhs: DType, result: DType) -> tuple[DType, DType]:
 
 
 def _precision(given: Any) -> tuple[ops.Precision, DType | None]:
-    """The precision, and the type that an algorithm rounds the operands to."""
+    """The precision, and the type that an algorithm converts the operands to."""
     if given is None or given is lax.DotAlgorithmPreset.DEFAULT:
         return "default", None
+    if getattr(given, "accumulation_type", None) in (np.float64, jnp.float64):
+        return "highest", dtypes.FLOAT64
     if isinstance(given, lax.DotAlgorithmPreset):
         if given is lax.DotAlgorithmPreset.TF32_TF32_F32:
             return "high", None

@@ -81,7 +81,9 @@ def _scatter(cx: Converter, eq: Equation, x: Value, indices: Array, updates: Arr
     # Lanes can meet at one element only if they differ along these axes.
     repeats = [axis for n, axis in enumerate(batch_axes) if n not in indices_batch and shape[axis] > 1]
     x, updates = cx.broadcast(x, source), cx.broadcast(updates, shape)
-    if not repeats and not any(value.shape for i in window.index for value in i.values):
+    # Where a slice fills its axis the start is 0, and only the mask tells the batch elements apart.
+    has_one_mask = window.mask is None or not window.mask.shape
+    if not repeats and has_one_mask and not any(value.shape for i in window.index for value in i.values):
         return _update_box(cx, eq, x, window, updates)
 
     held = dtypes.INT32 if x.dtype == dtypes.BOOL else dtypes.widened(x.dtype)
@@ -117,8 +119,7 @@ def _update_box(cx: Converter, eq: Equation, x: Value, window: Window, updates: 
         for axis in target.lanes:
             index[axis], length = offset, window.shape[axis]
         guards += [offset, length - 1 - offset]
-    mask = window.mask and cx.reshape(window.mask, ())
-    inverse = Window(x.shape, tuple(index), tuple(guards), mask)
+    inverse = Window(x.shape, tuple(index), tuple(guards), window.mask)
     if eq.params["update_jaxpr"] is None:
         return cx.reindex(updates, inverse, x)
     return cx.select(cx.active(inverse), _combine(cx, eq, x, cx.reindex(updates, inverse)), x)

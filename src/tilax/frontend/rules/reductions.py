@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from tilax import _jax
-from tilax.frontend.converter import Converter, Equation, expansion, rule
+from tilax.frontend.converter import Converter, Equation, Item, expansion, rule
+from tilax.frontend.rules.ordered import has_order, in_order
 from tilax.frontend.values import Bundle
 from tilax.ir import DType, Value, dtypes, functions
 from tilax.ir.functions import Combiner
@@ -27,7 +28,9 @@ def _combiner(name: str, dtype: DType) -> Combiner:
 
 
 @rule(_REDUCTIONS)
-def _reduce(cx: Converter, eq: Equation, x: Value) -> Value:
+def _reduce(cx: Converter, eq: Equation, x: Value) -> Item:
+    if eq.name == "reduce_sum" and has_order(eq):
+        return in_order(cx, eq, [x])
     return cx.reshape(cx.reduce(_combiner(eq.name, x.dtype), x, eq.params["axes"]), eq.output.shape)
 
 
