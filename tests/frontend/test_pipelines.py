@@ -96,6 +96,16 @@ def test_nested_pipelines_shared_by_cores(backend):
     np.testing.assert_array_equal(call(kernel, 0 * X, X, grid=2), expected)
 
 
+def test_cores_that_share_an_axis_see_all_of_it(backend):
+    def step(out_ref):
+        out_ref[...] = jnp.full(out_ref.shape, 10 * pl.num_programs(0) + pl.program_id(0), np.float32)
+
+    def kernel(_, out_ref):
+        pltpu.emit_pipeline(step, grid=(5,), out_specs=ROWS, core_axis=0, dimension_semantics=["parallel"])(out_ref)
+
+    np.testing.assert_array_equal(call(kernel, 0 * X, grid=2)[::4, 0], range(50, 55))
+
+
 def test_bounded_slices_and_gathers(backend):
     cuts, rows = np.int32([0, 3, 3, 7, 9]), np.arange(16, dtype=np.int32)[::-1]
 
