@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from unittest import mock
 
 import jax
 import pytest
@@ -23,6 +24,16 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: runs only with --slow")
+    _make_xla_compile_quickly()
+
+
+def _make_xla_compile_quickly():
+    """XLA compiles thousands of small references here. The processes that tests start keep its defaults."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    if jax.__version_info__ < (0, 11):
+        flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
+        with mock.patch.dict(os.environ, XLA_FLAGS=flags):
+            jax.numpy.zeros(1)  # XLA reads its flags once.
 
 
 def pytest_collection_modifyitems(config, items):

@@ -50,6 +50,11 @@ def report(summary: str, loc: Location | None = None, cause: str = "", fix: str 
     return printable("\n".join(part for part in parts if part))
 
 
+def report_around(summary: str, loc: Location | None, fix: str, *, has_cause: bool) -> tuple[str, str]:
+    """The parts of a report before and after its cause, which compiled code fills in."""
+    return report(summary, loc) + "\nCause: " * has_cause, printable(fix and f"\nFix: {fix}")
+
+
 def printable(text: str) -> str:
     """`text` with escapes for what a UTF-8 C string cannot hold, such as the bytes of a Latin-1 path."""
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")

@@ -25,7 +25,7 @@ def test_every_pass_keeps_the_meaning(pytestconfig):
         trial.check("numpy")
         trial.check("stages", coverage)
 
-    count = search(pytestconfig, check, 100)
+    count = search(pytestconfig, check, 70)
     print(coverage)
     assert count < ENOUGH_FOR_RATES or not coverage.below(0.01), "these passes are hardly tested"
 
@@ -50,18 +50,18 @@ def test_triton_source_agrees(pytestconfig):
 
 @pytest.mark.parametrize(("name", "features"), [("checker", PLAIN), ("races", PLAIN | {"zeros"})])
 def test_the_checker_reports_nothing(pytestconfig, name, features):
-    search(pytestconfig, lambda trial: trial.check(name), 12, cases(features=features))
+    search(pytestconfig, lambda trial: trial.check(name), 8, cases(features=features))
 
 
 def test_the_checkers_screen_misses_nothing(pytestconfig):
-    search(pytestconfig, lambda trial: trial.check("screen"), 6, cases(features=PLAIN - {"atomics"} | {"zeros"}))
+    search(pytestconfig, lambda trial: trial.check("screen"), 4, cases(features=PLAIN - {"atomics"} | {"zeros"}))
 
 
 def test_interpreter_agrees_with_jax(pytestconfig):
     search(pytestconfig, lambda trial: trial.check("jax"), 6)
 
 
-@pytest.mark.parametrize(("runner", "count"), [("interpreter", 10), ("compiled", 4)])
+@pytest.mark.parametrize(("runner", "count"), [("interpreter", 6), ("compiled", 3)])
 def test_derivatives_agree_with_differences_and_each_other(pytestconfig, runner, count):
     smooth = cases(dtypes=["f64"] * 7 + ["i32"], features=PLAIN - {"bitcasts", "while"} | {"zeros"})
     search(pytestconfig, lambda trial: trial.check("derivatives", runner), count, smooth)

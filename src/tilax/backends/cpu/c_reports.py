@@ -10,7 +10,7 @@ from tilax.ir import Buffer, DType, Value, dtypes, lanes, linearize, ops
 
 
 def fail(out: Writer, op: ops.Assert, name: Callable[[Value], str]) -> None:
-    before, _, after = errors.report(op.summary, op.loc, "\0" if op.cause else "", op.fix).rpartition("\0")
+    before, after = errors.report_around(op.summary, op.loc, op.fix, has_cause=bool(op.cause))
     out.line("text t = {0};")
     for part in (before, *op.cause, after):
         _put(out, part, name)

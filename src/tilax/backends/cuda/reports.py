@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from tilax.backends.cuda.barriers import synchronises
 from tilax.backends.cuda.dialect import Stop, fold, position, rewrite, to_word
-from tilax.errors import report
+from tilax.errors import report_around
 from tilax.ir import Affine, Block, Buffer, Builder, Op, Value, Window, broadcast_shapes, dtypes, ops, traverse
 from tilax.runtime import cuda_log
 from tilax.runtime.cuda_log import Field, Site
@@ -32,8 +32,8 @@ def log_reports(block: Block) -> tuple[Block, Log | None]:
             sites.append(Site("print", _pieces(op.text, whole=True)))
         elif isinstance(op, ops.Assert):
             _record_fault(b, buffer, len(sites), op)
-            cause = ("\nCause: ", *_pieces(op.cause, whole=False)) if op.cause else ()
-            sites.append(Site(op.kind, (report(op.summary, op.loc), *cause, f"\nFix: {op.fix}" if op.fix else "")))
+            before, after = report_around(op.summary, op.loc, op.fix, has_cause=bool(op.cause))
+            sites.append(Site(op.kind, (before, *_pieces(op.cause, whole=False), after)))
         else:
             return None
         return ()
