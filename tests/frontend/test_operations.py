@@ -240,7 +240,10 @@ def test_a_complex_product_in_a_wider_type():
 @pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e4m3fnuz, jnp.float8_e5m2])
 def test_reduce_precision_of_8_bit_floats(dtype):
     x = np.arange(256, dtype=np.uint8).view(dtype)
-    check(lambda x: [lax.reduce_precision(x, *widths) for widths in ((3, 1), (4, 0), (8, 2))], x)
+    check(lambda x: [lax.reduce_precision(x, *widths) for widths in ((3, 1), (8, 2))], x)
+    # With no mantissa, one of XLA's two code generators keeps a NaN and the other makes it infinite.
+    check(lambda x: lax.reduce_precision(x, 4, 0), x[~np.isnan(x)])
+    assert np.isnan(in_kernel(lambda x: lax.reduce_precision(x, 4, 0), x[np.isnan(x)])[0]).all()
 
 
 has_orders = pytest.mark.skipif(
