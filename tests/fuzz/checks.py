@@ -114,7 +114,7 @@ class Trial:
     def derivatives(self, backend):
         """`jvp` against central differences, and `vjp` against `jvp`. Noise moves the inputs off every kink."""
         rng = np.random.default_rng(0)
-        with jax.enable_x64(True), use_backend(backend):
+        with jax.enable_x64(True), use_backend(backend), self._machine():
             call, operands = self.case.load()
             floats = {n: x + rng.uniform(0.1, 0.4, x.shape) for n, x in enumerate(operands) if x.dtype == np.float64}
 

@@ -10,8 +10,13 @@ from unittest import mock
 from tilax.backends.cpu.isa import ISAS, Isa
 from tilax.backends.cuda.device import Device
 
+# Limits of the hardware, such as alignments and the width of a vector, are in neither table.
+
 # Sizes at which a rewrite starts to pay. A shrunk machine sets nearly all of them low.
 SIZES = {
+    "passes.backward.first_touch": {"_CLEARING_PROGRAMS": (2, 64), "_MOST_COMPARED": (1, 16)},
+    "passes.backward.kernels": {"_ENOUGH_PROGRAMS": (1, 4), "_SMALL_SHARE": (1, 4), "_MOST_ADDED_WORK": (1, 4)},
+    "passes.backward.reversal": {"_LEAST_SLOTS": (2, 16), "_TAPE_BYTES": (16, 1024), "_OPEN_TAPE_BYTES": (16, 1024)},
     "passes.forward_copies": {"_LEAST_PIECE": (1, 4)},
     "passes.forward_rows": {"_SHORTEST_ROW": (1, 4)},
     "passes.privatise_atomics": {"_UPDATES_PER_ELEMENT": (0, 1)},
@@ -43,6 +48,8 @@ BUDGETS = {
     "analysis.coverage": {"_BOXES_KEPT": (1, 2), "_VISITS": (4, 16), "_CASES": (1,)},
     "analysis.simulation": {"_STEPS": (8,), "_ELEMENTS": (16,)},
     "analysis.dependence": {"_PAIRED": (1, 2), "_ENUMERATED": (0, 2)},
+    "analysis.dimensions": {"_UNKNOWN_TRIPS": (1, 64)},
+    "analysis.reductions": {"_MOST_HEADROOM": (0,)},
     "analysis.facts": {"_DEPTH": (1, 2), "_TERMS": (1, 2)},
     "analysis.inequalities": {"_STEPS": (2, 8), "_BOUNDS_KEPT": (1, 2)},
     "analysis.points": {"_POINTS": (2, 8), "_ELEMENTS": (16,), "_BUDGET": (64,), "_DEPTH": (2,)},
@@ -61,6 +68,7 @@ BUDGETS = {
     "passes.promote_memory": {"_WINDOWS": (1, 2)},
     "passes.share_reductions": {"_MOST_ROUNDS": (1,)},
     "passes.simplify": {"_ROUNDS": (1,), "_WINDOWS_KEPT": (1, 2)},
+    "passes.split_dimensions": {"_TASKS_PER_THREAD": (1, 16)},
     "passes.split_loops": {"_CUTS": (1,), "_GROWTH": (20,), "_DEPTH": (1,)},
     "backends.cpu.c_program": {"_LONG_KERNEL": (0,)},
     "backends.cpu.fuse": {"_MOST_PASSED": (1,), "_MOST_JOINED": (2,), "_LONGEST_NEST": (6,)},
@@ -75,7 +83,9 @@ BUDGETS = {
     "backends.cuda.barriers": {"_MOST_PENDING": (1,)},
     "backends.cuda.descriptors": {"_MOST_DESCRIPTORS": (1,), "_LONGEST_SIDE": (16,)},
     "backends.cuda.launches": {"_MAX_REPEATS": (1, 3)},
-    "backends.cuda.lower": {"_RESIDENT_PROGRAMS": (1, 3)},
+    "backends.cuda.lower": {"_RESIDENT_PROGRAMS": (1, 3), "_SCRATCH_BUDGET": (256,)},
+    "backends.cuda.streaming": {"_BYTES_IN_FLIGHT": (64,)},
+    "backends.cuda.tiling": {"_MOST_PADDING": (0, 1)},
     "backends.cuda.outlining": {"MANY_ACCESSES": (2, 8)},
 }
 _KEYWORDS = {"LEAST_PART": "least_part", "_UPDATES_PER_ELEMENT": "least_updates"}
