@@ -6,6 +6,7 @@ import numpy as np
 from cpu.standalone import packed
 
 from tilax.backends.cuda.dialect import Barrier, BoxLoad, BoxStore, padded
+from tilax.backends.cuda.launches import PROGRAMS
 from tilax.backends.interpreter import windows
 from tilax.backends.interpreter.machine import Machine, poison
 from tilax.ir import Affine, Buffer, Window, dtypes, lane, linearize, ops, traverse
@@ -19,8 +20,9 @@ class LaunchMachine(Machine):
                 self.memory[view] = np.frombuffer(packed(self.memory[kernel.operands[slot]]), np.uint8)
         for number, counters in module.steps:
             body = bodies[number]
-            program = traverse.free_values(body)  # It has a number once the programs are shared out.
-            for n in reversed(range(module.functions[number].programs if program else 1)):
+            is_whole = any(isinstance(op, ops.For) and op.grid_axis == PROGRAMS for op in traverse.walk(body))
+            program = traverse.free_values(body)  # Its number, once that loop is shared out, if it needs one.
+            for n in reversed(range(1 if is_whole else module.functions[number].programs)):
                 self.values.update(dict.fromkeys(program, np.array(n, dtypes.INT32)))
                 self.run(body, [np.array(counter, dtypes.INDEX) for counter in counters])
 
