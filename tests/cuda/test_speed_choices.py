@@ -49,7 +49,7 @@ def test_math_is_quick_only_where_its_result_is_rounded(check, narrow):
 
     x = np.random.default_rng(0).normal(size=(4, 32)).astype(np.float32)
     (function,) = check(body, x, tolerance=2**-8 if narrow else 1e-6, compiles=True).functions
-    assert ("tl.exp2" in function.source, "div_rn" in function.source) == (narrow, not narrow)
+    assert ("ex2.approx.ftz" in function.source, "div_rn" in function.source) == (narrow, not narrow)
 
 
 @pytest.mark.parametrize("cancels", [False, True])
@@ -59,7 +59,7 @@ def test_an_exponential_that_may_cancel_is_not_quick(check, cancels):
 
     x = np.linspace(60, 80, 32, dtype=np.float32)
     (function,) = check(body, x, np.exp(x) * np.float32(1 - 1e-5), tolerance=2**-7).functions
-    assert ("tl.exp2" in function.source) != cancels
+    assert ("ex2.approx.ftz" in function.source) != cancels
 
 
 def test_a_workspace_larger_than_memory_is_refused(monkeypatch):

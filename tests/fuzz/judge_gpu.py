@@ -40,6 +40,8 @@ class LaunchMachine(Machine):
                 self.values[op.result] = windows.read(held, op.window, self.optional(op.other), self.values)
             case ops.Elementwise() if op.function.startswith("quick_"):
                 super().execute(replace(op, function=op.function.removeprefix("quick_")))
+            case ops.Elementwise(function="round_tf32" | "opaque"):
+                self.values[op.result] = self.values[op.operands[0]]
             case ops.Atomic() if op.value.dtype != op.buffer.dtype:
                 words = Buffer("words", (op.buffer.size,), op.value.dtype)
                 self.memory[words] = self.memory[op.buffer].reshape(-1).view(words.dtype)

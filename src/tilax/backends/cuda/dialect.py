@@ -10,6 +10,14 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tilax.ir import Affine, Block, Buffer, Builder, DType, Op, Shape, Value, dtypes, lanes, linearize, ops, traverse
+from tilax.ir.values import broadcast_shapes
+
+# Functions of a 32-bit number that are printed as PTX, so that Triton cannot look inside them.
+INSTRUCTIONS = {
+    "quick_exp2": "ex2.approx.ftz.f32",  # Without `.ftz`, subnormal results cost three more instructions.
+    "round_tf32": "cvt.rna.tf32.f32",
+    "opaque": "mov.b32",  # The identity.
+}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -99,6 +107,13 @@ def drop_unused(block: Block) -> Block:
         return replace(old, ops=tuple(reversed(kept)))
 
     return sweep(block)
+
+
+def machine_function(b: Builder, function: str, *operands: Value) -> Value:
+    """An elementwise function that only this backend has: one of `INSTRUCTIONS`, or "quick_div"."""
+    result = Value(broadcast_shapes(*(x.shape for x in operands)), operands[0].dtype)
+    b.emit(ops.Elementwise(result, function, operands))
+    return result
 
 
 def padded(shape: Shape) -> Shape:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tilax.backends.cuda.dialect import Barrier, BoxLoad, BoxStore, Descriptor, Stop, padded
+from tilax.backends.cuda.dialect import INSTRUCTIONS, Barrier, BoxLoad, BoxStore, Descriptor, Stop, padded
 from tilax.backends.cuda.module import Function, Parameter
 from tilax.backends.cuda.numbers import triton_type
 from tilax.backends.cuda.outlining import outlined
@@ -24,7 +24,7 @@ _FAR = 2**30
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 _OPERATORS |= {"sar": ">>", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "div": "//", "rem": "%"}
 _OPERATORS |= {"quick_div": "/"}
-_CALLS = {"select": "tl.where", "abs": "tl.abs", "floor": "tl.floor", "ceil": "tl.ceil", "quick_exp2": "tl.exp2"}
+_CALLS = {"select": "tl.where", "abs": "tl.abs", "floor": "tl.floor", "ceil": "tl.ceil"}
 _LIBDEVICE = {"round_even": "rint", "popcount": "popc", "rem": "fmod"}
 
 
@@ -228,6 +228,9 @@ class _Printer:
             case ops.Elementwise(function="convert" | "bitcast"):
                 how = ", bitcast=True" if op.function == "bitcast" else ""
                 return f"{self.name(op.operands[0])}.to({self.type(op.result.dtype)}{how})"
+            case ops.Elementwise() if op.function in INSTRUCTIONS:
+                code, x = f"{INSTRUCTIONS[op.function]} $0, $1;", op.operands[0]
+                return f'tl.inline_asm_elementwise("{code}", "=r,r", [{self.name(x)}], {self.type(x.dtype)}, True, 1)'
             case ops.Elementwise():
                 return _elementwise(op.function, op.operands[0].dtype, list(map(self.name, op.operands)))
             case ops.Reindex():

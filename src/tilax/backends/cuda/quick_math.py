@@ -6,7 +6,7 @@ is large. A subtraction could bring those digits to the front, so what feeds one
 
 import math
 
-from tilax.backends.cuda.dialect import rewrite
+from tilax.backends.cuda.dialect import machine_function, rewrite
 from tilax.ir import Block, Builder, Op, Value, dtypes, ops, traverse
 
 _SMOOTH = frozenset({"add", "sub", "mul", "div", "neg", "select", "exp", "exp2"})
@@ -15,17 +15,12 @@ _SMOOTH = frozenset({"add", "sub", "mul", "div", "neg", "select", "exp", "exp2"}
 def use_quick_math(block: Block) -> Block:
     exact, cancelling = _needed_exactly(block), _may_cancel(block)
 
-    def quick(b: Builder, function: str, like: Value, *operands: Value) -> Value:
-        result = Value(like.shape, like.dtype)
-        b.emit(ops.Elementwise(result, function, operands))
-        return result
-
     def rule(b: Builder, op: Op) -> Value | None:
         if not isinstance(op, ops.Elementwise) or op.result.dtype != dtypes.FLOAT32 or op.result in exact:
             return None
         if op.function == "exp" and op.result not in cancelling:
-            return quick(b, "quick_exp2", op.result, b.apply("mul", op.operands[0], math.log2(math.e)))
-        return quick(b, f"quick_{op.function}", op.result, *op.operands) if op.function in ("exp2", "div") else None
+            return machine_function(b, "quick_exp2", b.apply("mul", op.operands[0], math.log2(math.e)))
+        return machine_function(b, f"quick_{op.function}", *op.operands) if op.function in ("exp2", "div") else None
 
     return rewrite(block, rule)
 

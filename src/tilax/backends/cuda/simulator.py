@@ -18,7 +18,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-from tilax.backends.cuda.dialect import Descriptor
+from tilax.backends.cuda.dialect import INSTRUCTIONS, Descriptor
 from tilax.backends.cuda.module import Function, Module
 from tilax.errors import InternalError
 from tilax.ir import Buffer, Kernel, Value, dtypes, numerics
@@ -122,11 +122,7 @@ def _descriptor(base: Any, descriptor: Descriptor) -> Any:
 
 
 def _define(function: Function) -> Callable[..., None]:
-    def assembly(text: str, *_: object) -> None:
-        if "exit;" in text:
-            raise _Exit
-
-    supplied = {"reduce": _reduce, "associative_scan": _scan, "inline_asm_elementwise": assembly, "range": _range}
+    supplied = {"reduce": _reduce, "associative_scan": _scan, "inline_asm_elementwise": _assembly, "range": _range}
     names: dict[str, Any] = {
         "triton": SimpleNamespace(jit=lambda f=None, **_: f or (lambda g: g)),
         "tl": SimpleNamespace(**vars(tl) | supplied),
@@ -136,6 +132,13 @@ def _define(function: Function) -> Callable[..., None]:
     exec(compile(function.source, f"<{function.name}>", "exec"), names)
     entry: Callable[..., None] = names[function.name]
     return entry
+
+
+def _assembly(text: str, constraints: str, operands: Sequence[Any], *_: object) -> Any:
+    """The PTX that the printer writes. Rounding to TF32 is the identity here, since dots keep all their bits."""
+    if "exit;" in text:
+        raise _Exit
+    return tl.exp2(operands[0]) if text.startswith(INSTRUCTIONS["quick_exp2"]) else operands[0]
 
 
 def _tensor(data: Array, dtype: Any, *, scalar: bool = False) -> Any:
