@@ -19,6 +19,7 @@ from tilax.backends.cuda.printer import Frame, print_function
 from tilax.backends.cuda.quick_math import use_quick_math
 from tilax.backends.cuda.ranges import Ranges
 from tilax.backends.cuda.reports import log_reports
+from tilax.backends.cuda.sums import shield_sums
 from tilax.errors import LimitError
 from tilax.ir import Block, Buffer, Kernel, Value, dtypes, ops, traverse
 from tilax.ir.verifier import verify_scopes
@@ -56,6 +57,7 @@ def lower(kernel: Kernel, capability: int, *, descriptors: bool = True, together
         runner.run(launches.distribute, program, programs)
         runner.run(legalize_numbers, capability, known)
         runner.run(use_quick_math)
+        runner.run(shield_sums)
         runner.run(narrow_indices, known)
         runner.run(drop_unused)
         ranges = Ranges(runner.result, known)
