@@ -16,9 +16,13 @@ from tilax.backends.cpu.isa import ISAS, Isa, usable
 from tilax.backends.interpreter import interpret
 from tilax.errors import KernelError
 from tilax.ir import Block, Buffer, Builder, Kernel, dtypes, numerics, verify
-from tilax.runtime import host
+from tilax.runtime import host, toolchain
 
 SANITIZERS = ("-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+DRIVER = (Path(__file__).with_name("driver.c"), "-I", Path(runtime.__file__).parent)
+ARM_GCC = ("aarch64-linux-gnu-gcc",)
+ARM_CLANG = ("clang", "--target=aarch64-linux-gnu")  # It links with GCC's binutils and libraries.
+QEMU = "qemu-aarch64"
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,11 @@ class Machine:
     isa: Isa
     compiler: tuple = ("cc",)
     emulator: tuple = ()
+
+    def build(self, source, program):
+        program.with_suffix(".c").write_text(source)
+        flags = toolchain.spelled_for(self.compiler, [*cpu.FLAGS, *self.isa.flags])
+        subprocess.run([*self.compiler, *flags, program.with_suffix(".c"), *DRIVER, "-lm", "-o", program], check=True)
 
     def run(self, kernel, inputs):
         """The outputs of `kernel`, which is printed as it stands."""
@@ -36,10 +45,8 @@ class Machine:
             for n, (b, data) in enumerate(zip(slots, contents, strict=True))
         )
         with tempfile.TemporaryDirectory() as folder:
-            source, program = Path(folder, "kernel.c"), Path(folder, "kernel")
-            source.write_text(cpu.prelude(self.isa) + cpu.generate(kernel, self.isa))
-            files = [source, Path(__file__).with_name("driver.c"), "-I", Path(runtime.__file__).parent]
-            subprocess.run([*self.compiler, *cpu.FLAGS, *self.isa.flags, *files, "-lm", "-o", program], check=True)
+            program = Path(folder, "kernel")
+            self.build(cpu.prelude(self.isa) + cpu.generate(kernel, self.isa), program)
             done = subprocess.run([*self.emulator, program], input=stream, capture_output=True, check=False)
         if done.returncode == 3:
             raise KernelError(done.stderr.decode())
@@ -77,6 +84,10 @@ def build(body, inputs):
     return kernel
 
 
+def needs(*programs):
+    return pytest.mark.skipif(not all(map(shutil.which, programs)), reason=f"needs {' and '.join(programs)}")
+
+
 def _machines():
     features, native = host.cpu_features(), usable()
     for isa in native:
@@ -87,10 +98,10 @@ def _machines():
         yield pytest.param(clang, id=f"{isa.name}-clang", marks=pytest.mark.slow)
     yield pytest.param(Machine(native[-1], ("cc", *SANITIZERS)), id="sanitized", marks=pytest.mark.slow)
     if host.architecture() != "aarch64":
-        tools, neon = ("aarch64-linux-gnu-gcc", "qemu-aarch64"), ISAS["neon"]
-        missing = pytest.mark.skipif(not all(map(shutil.which, tools)), reason=f"needs {' and '.join(tools)}")
-        arm = Machine(neon.extended(frozenset(neon.extensions)), (tools[0], "-static"), (tools[1], "-cpu", "max"))
-        yield pytest.param(arm, id="neon", marks=missing)
+        neon = ISAS["neon"].extended(frozenset(ISAS["neon"].extensions))
+        gcc, clang = (Machine(neon, (*compiler, "-static"), (QEMU, "-cpu", "max")) for compiler in (ARM_GCC, ARM_CLANG))
+        yield pytest.param(gcc, id="neon", marks=needs(*ARM_GCC, QEMU))
+        yield pytest.param(clang, id="neon-clang", marks=[needs(*ARM_GCC, QEMU, "clang"), pytest.mark.slow])
 
 
 every_machine = pytest.mark.parametrize("machine", list(_machines()))

@@ -123,7 +123,8 @@ def evaluate(request, tmp_path_factory):
     parts = [f"#define LANES {target.lanes}", *map(Path.read_text, headers), DRIVER.replace("EVERY_FUNCTION", cases)]
     program = tmp_path_factory.mktemp("math") / "driver"
     program.with_suffix(".c").write_text("\n".join(parts))
-    subprocess.run([*compiler, *FLAGS, *target.flags, program.with_suffix(".c"), "-o", program, "-lm"], check=True)
+    flags = toolchain.spelled_for(compiler, [*FLAGS, *target.flags])
+    subprocess.run([*compiler, *flags, program.with_suffix(".c"), "-o", program, "-lm"], check=True)
 
     def evaluate(name, *operands, dtype=np.float32, flush=False):
         operands = np.array(np.broadcast_arrays(*operands), dtype)

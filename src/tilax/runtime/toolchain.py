@@ -5,6 +5,7 @@ import hashlib
 import importlib.util
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -37,6 +38,7 @@ _Static_assert(sizeof 1.0 == 8, "Tilax needs IEEE 754 arithmetic. Remove -fsingl
 _FLOAT_ENVIRONMENT_BYTES = 256  # More than any system's fenv_t.
 # Left alone, Zig uses every feature of this CPU, and spends seconds building a support library that nothing here calls.
 _ZIG_ARGUMENTS = ("cc", "-mcpu=baseline", "-rtlib=none", "-g0")
+_ZIG_NAME = re.compile(r"(python-)?zig(lang|cc)?\b")  # As in `zig cc`, `python -m ziglang cc` or a script `zig-cc`.
 _PROBE = "#include <math.h>\n#include <stdio.h>\nint probe(void) { return 0; }\n"
 _INSTALL = (
     "install GCC or Clang (`apt install gcc`, `dnf install gcc` or `xcode-select --install`), "
@@ -83,15 +85,26 @@ def build_library(source: str, flags: Sequence[str] = ()) -> bytes:
     return cached(key, lambda: _build(compilers, source, flags))
 
 
+def spelled_for(compiler: Command, flags: Sequence[str]) -> list[str]:
+    """GCC's flags as this compiler takes them. Zig reads `-march` as the name of a processor, and knows no Arm version
+    by that name: for it, `-march=armv8.2-a+dotprod` is `-mcpu=baseline+v8_2a+dotprod`.
+    """
+    if not any(_ZIG_NAME.match(Path(word).name) for word in compiler if not word.startswith("-")):
+        return list(flags)
+    return [re.sub(r"^-march=armv(\d)\.(\d)-a", r"-mcpu=baseline+v\1_\2a", flag) for flag in flags]
+
+
 @cache
 def build_handler(c_file_name: str) -> ctypes.CDLL:
     """Build one of this folder's XLA handlers for the installed jaxlib, and load it."""
+    return load_library(handler_library(c_file_name))
+
+
+def handler_library(c_file_name: str) -> bytes:
     include = jax.ffi.include_dir()
     interface = hashlib.sha256(Path(include, "xla/ffi/api/c_api.h").read_bytes()).hexdigest()
     source = f"{(_SOURCES / c_file_name).read_text(encoding='utf-8')}/* For the c_api.h with hash {interface}. */\n"
-    return load_library(
-        build_library(source, ("-O1", "-std=gnu11", "-D_GNU_SOURCE", f"-I{include}", "-pthread", "-ldl"))
-    )
+    return build_library(source, ("-O1", "-std=gnu11", "-D_GNU_SOURCE", f"-I{include}", "-pthread", "-ldl"))
 
 
 @contextmanager
@@ -139,10 +152,11 @@ class _Failed(Exception):
     """Holds the compiler's output."""
 
 
-def _build(compilers: Sequence[Command], source: str, flags: Sequence[str]) -> bytes:
+def _build(compilers: Sequence[Command], source: str, gcc_flags: Sequence[str]) -> bytes:
     """Use the first compiler that works. Only if it accepts a trivial program is a failure the fault of `source`."""
     problems = []
     for compiler in compilers:
+        flags = spelled_for(compiler, gcc_flags)
         try:
             return _compile(compiler, source, flags)
         except _Failed as failure:
