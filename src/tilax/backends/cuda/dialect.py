@@ -14,9 +14,10 @@ from tilax.ir.values import broadcast_shapes
 
 # Functions of a 32-bit number that are printed as PTX, so that Triton cannot look inside them.
 INSTRUCTIONS = {
-    "quick_exp2": "ex2.approx.ftz.f32",  # Without `.ftz`, subnormal results cost three more instructions.
-    "round_tf32": "cvt.rna.tf32.f32",
-    "opaque": "mov.b32",  # The identity.
+    "quick_exp2": "ex2.approx.ftz.f32 $0, $1;",  # Without `.ftz`, subnormal results cost three more instructions.
+    "round_tf32": "cvt.rna.tf32.f32 $0, $1;",
+    # The identity, which ptxas cannot see through either: it does not know that every grid has one row.
+    "opaque": "{ .reg .b32 row; mov.u32 row, %ctaid.y; xor.b32 $0, $1, row; }",
 }
 
 

@@ -229,7 +229,7 @@ class _Printer:
                 how = ", bitcast=True" if op.function == "bitcast" else ""
                 return f"{self.name(op.operands[0])}.to({self.type(op.result.dtype)}{how})"
             case ops.Elementwise() if op.function in INSTRUCTIONS:
-                code, x = f"{INSTRUCTIONS[op.function]} $0, $1;", op.operands[0]
+                code, x = INSTRUCTIONS[op.function], op.operands[0]
                 return f'tl.inline_asm_elementwise("{code}", "=r,r", [{self.name(x)}], {self.type(x.dtype)}, True, 1)'
             case ops.Elementwise():
                 return _elementwise(op.function, op.operands[0].dtype, list(map(self.name, op.operands)))

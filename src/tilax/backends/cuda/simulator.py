@@ -138,7 +138,7 @@ def _assembly(text: str, constraints: str, operands: Sequence[Any], *_: object) 
     """The PTX that the printer writes. Rounding to TF32 is the identity here, since dots keep all their bits."""
     if "exit;" in text:
         raise _Exit
-    return tl.exp2(operands[0]) if text.startswith(INSTRUCTIONS["quick_exp2"]) else operands[0]
+    return tl.exp2(operands[0]) if text == INSTRUCTIONS["quick_exp2"] else operands[0]
 
 
 def _tensor(data: Array, dtype: Any, *, scalar: bool = False) -> Any:
