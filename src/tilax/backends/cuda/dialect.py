@@ -16,8 +16,7 @@ from tilax.ir.values import broadcast_shapes
 INSTRUCTIONS = {
     "quick_exp2": "ex2.approx.ftz.f32 $0, $1;",  # Without `.ftz`, subnormal results cost three more instructions.
     "round_tf32": "cvt.rna.tf32.f32 $0, $1;",
-    # The identity, which ptxas cannot see through either: it does not know that every grid has one row.
-    "opaque": "{ .reg .b32 row; mov.u32 row, %ctaid.y; xor.b32 $0, $1, row; }",
+    "opaque": "mov.b32 $0, $1;",  # The identity, with a register for each lane.
 }
 
 

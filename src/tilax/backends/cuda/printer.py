@@ -230,7 +230,9 @@ class _Printer:
                 return f"{self.name(op.operands[0])}.to({self.type(op.result.dtype)}{how})"
             case ops.Elementwise() if op.function in INSTRUCTIONS:
                 code, x = INSTRUCTIONS[op.function], op.operands[0]
-                return f'tl.inline_asm_elementwise("{code}", "=r,r", [{self.name(x)}], {self.type(x.dtype)}, True, 1)'
+                is_pure = op.function != "opaque"  # Or lanes with equal operands would share a register.
+                arguments = [f'"{code}"', '"=r,r"', f"[{self.name(x)}]", self.type(x.dtype), str(is_pure)]
+                return f"tl.inline_asm_elementwise({', '.join(arguments)}, 1)"
             case ops.Elementwise():
                 return _elementwise(op.function, op.operands[0].dtype, list(map(self.name, op.operands)))
             case ops.Reindex():
