@@ -3,14 +3,14 @@
 import json
 import linecache
 import re
-import subprocess
 import tempfile
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import compiler as nvidia
 from triton.compiler import ASTSource
 
 from tilax.backends.cuda.module import Function
@@ -18,7 +18,7 @@ from tilax.backends.cuda.printer import IMPORTS
 from tilax.errors import InternalError
 from tilax.runtime import cache
 
-_FORMAT = "cubin 1"
+_FORMAT = "cubin 2"
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,9 @@ class Binary:
     ptx: str
     threads: int
     shared_bytes: int
-    spilled_bytes: int  # For each thread.
+    tensor_columns: int  # Of the tensor memory that sm_100 has.
+    spilled_bytes: int  # What a thread's code stores for want of registers.
+    is_serialised: bool  # Whether ptxas waits after every `wgmma`, rather than after a run of them.
     tensor_maps: list[dict[str, Any]]  # How Triton wants each descriptor's boxes laid out in shared memory.
 
 
@@ -47,9 +49,17 @@ def _compile(function: Function, capability: int, num_warps: int, num_stages: in
     options = {"num_warps": num_warps, "num_stages": num_stages, "enable_fp_fusion": True}
     options |= {"enable_reflect_ftz": False, "sanitize_overflow": False}
     aligned = {(n,): [["tt.divisibility", 16]] for n, spelling in enumerate(function.signature) if spelling[0] == "*"}
-    knobs = triton.knobs
-    with tempfile.TemporaryDirectory(prefix="tilax-") as folder, knobs.cache.scope(), knobs.runtime.scope():
+    knobs, printed = triton.knobs, list[str]()
+    with (
+        tempfile.TemporaryDirectory(prefix="tilax-") as folder,
+        knobs.cache.scope(),
+        knobs.runtime.scope(),
+        knobs.nvidia.scope(),
+        # Triton can only print ptxas's log. Redirecting stdout would also take what the user's other threads print.
+        mock.patch.object(nvidia, "print", printed.append, create=True),
+    ):
         knobs.cache.dir = folder
+        knobs.nvidia.dump_ptxas_log = True
         knobs.runtime.interpret = False
         # Triton asks `inspect` for a function's text.
         linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
@@ -64,17 +74,16 @@ def _compile(function: Function, capability: int, num_warps: int, num_stages: in
         finally:
             linecache.cache.pop(filename, None)
         cubin, ptx, facts = compiled.asm["cubin"], compiled.asm["ptx"], compiled.metadata
-        spilled = _spilled_bytes(cubin, ptx, Path(folder))
     if facts.global_scratch_size or facts.profile_scratch_size:
         raise InternalError(f"Triton wants scratch memory of its own for this source:\n{source}")
-    return Binary(cubin, ptx, 32 * facts.num_warps, facts.shared, spilled, list(facts.tensordesc_meta or []))
-
-
-def _spilled_bytes(cubin: bytes, ptx: str, folder: Path) -> int:
-    """The stack that ptxas added to what the PTX itself declares, as `sin` does for long arguments."""
-    path = folder / "kernel.cubin"
-    path.write_bytes(cubin)
-    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", str(path)]
-    usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    declared = sum(-(-int(size) // 16) * 16 for size in re.findall(r"__local_depot\d+\[(\d+)\]", ptx))
-    return max(0, max(map(int, re.findall(r"STACK:(\d+)", usage))) - declared)
+    log = "\n".join(printed)
+    return Binary(
+        cubin,
+        ptx,
+        threads=32 * facts.num_warps,
+        shared_bytes=facts.shared,
+        tensor_columns=facts.tmem_size or 0,
+        spilled_bytes=max(map(int, re.findall(r"(\d+) bytes spill stores", log))),
+        is_serialised="instructions are serialized" in log,
+        tensor_maps=list(facts.tensordesc_meta or []),
+    )

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from tilax.backends.choices import DEFAULTS, Choices
 from tilax.backends.compiled import Compiled
 from tilax.backends.cuda.cores import as_programs, refuse_team, run_together
-from tilax.backends.cuda.device import Device, describe
+from tilax.backends.cuda.device import TENSOR_COLUMNS, Device, describe
 from tilax.backends.cuda.dialect import Descriptor
 from tilax.backends.cuda.lower import lower
 from tilax.backends.cuda.module import Function, Module
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 OLDEST_CAPABILITY = 80
 _OLDEST_TRITON = (3, 6)
 _MOST_LINES_TRIED = 1500  # Past this much source, a spill is better than the wait for another attempt.
+_MOST_SERIALISED = 2  # Attempts with no other fault. Tiles that are smaller still would cost more than the waits do.
 
 # Triton's compiler and its interpreter both work by changing Triton's own modules.
 _triton_lock = threading.RLock()
@@ -54,6 +55,19 @@ class Built:
     @property
     def shared_bytes(self) -> int:
         return max((binary.shared_bytes for binary in self.binaries), default=0)
+
+    @property
+    def is_serialised(self) -> bool:
+        return any(binary.is_serialised for binary in self.binaries)
+
+    def shortage(self, device: Device) -> str | None:
+        """What it needs more of than the device has, so that it could not be launched."""
+        if self.shared_bytes > device.shared_bytes:
+            return f"{self.shared_bytes} bytes of shared memory, and this GPU has {device.shared_bytes}"
+        columns = max((binary.tensor_columns for binary in self.binaries), default=0)
+        if columns > TENSOR_COLUMNS:
+            return f"{columns} columns of tensor memory, and this GPU has {TENSOR_COLUMNS}"
+        return None
 
 
 def compile_kernel(
@@ -88,7 +102,7 @@ def simulate(kernel: Kernel, *, checks: bool = False, capability: int = 90) -> C
 def build(
     kernel: Kernel, capability: int, *, sms: int | None = None, checks: bool = False, choices: Choices = DEFAULTS
 ) -> Built:
-    """The first tiling that fits in shared memory and in registers, or else the one tried that spills least."""
+    """The first tiling that fits the device and of which ptxas has no complaint, or else the best of those tried."""
     if capability < OLDEST_CAPABILITY:
         raise SetupError(
             f"This GPU, of compute capability {capability / 10}, is too old for Tilax.",
@@ -106,23 +120,24 @@ def build(
             )
 
     device = describe(capability, sms)
-    available, spilling, lines = device.shared_bytes, [], 0
+    flawed, lines = list[Built](), 0
     for tiling, module in _candidates(kernel, device, checks, choices):
         built = attempt(tiling, module)
         lines += sum(function.source.count("\n") for function in module.functions)
-        if built.shared_bytes <= available:
-            if not built.spilled_bytes:
+        if not built.shortage(device):
+            if not (built.spilled_bytes or built.is_serialised):
                 return built
-            spilling.append(built)
-        if spilling and lines > _MOST_LINES_TRIED:
+            flawed.append(built)
+        only_serialised = sum(not built.spilled_bytes for built in flawed)
+        if flawed and (lines > _MOST_LINES_TRIED or only_serialised == _MOST_SERIALISED):
             break
-    if spilling:
-        return min(spilling, key=lambda built: built.spilled_bytes)
+    if flawed:
+        return min(flawed, key=lambda built: built.spilled_bytes)
     plain = lower(tiling.kernel, capability, descriptors=False, together=module.together)
     built = attempt(replace(tiling, num_stages=1), plain)
-    if built.shared_bytes > available:
+    if shortage := built.shortage(device):
         raise LimitError(
-            f"Kernel {kernel.name!r} needs {built.shared_bytes} bytes of shared memory, and this GPU has {available}.",
+            f"Kernel {kernel.name!r} needs {shortage}.",
             kernel.loc,
             cause="Its largest values could not be cut into smaller pieces.",
             fix="Use smaller blocks.",

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+TENSOR_COLUMNS = 512  # The tensor memory of an SM that has any.
 _SHARED_KILOBYTES = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}  # For one program. Other GPUs have 99.
 
 
