@@ -225,14 +225,14 @@ class _Printer:
                 text = self.integer(op.expression, dtypes.integer(dtypes.bits(dtype), signed=True), shape)
                 text = text if dtypes.is_signed(dtype) else f"({text}).to({self.type(dtype)})"
                 return _stretched(text, extent(op.expression, shape), shape)
+            case ops.Elementwise(function="bitcast") if op.result.dtype == op.operands[0].dtype in dtypes.COMPUTE:
+                return self.instruction(f"mov.b{8 * op.result.dtype.itemsize} $0, $1;", op.operands[0])
             case ops.Elementwise(function="convert" | "bitcast"):
                 how = ", bitcast=True" if op.function == "bitcast" else ""
                 return f"{self.name(op.operands[0])}.to({self.type(op.result.dtype)}{how})"
             case ops.Elementwise() if op.function in INSTRUCTIONS:
-                code, x = INSTRUCTIONS[op.function], op.operands[0]
                 is_pure = op.function != "opaque"  # Or lanes with equal operands would share a register.
-                arguments = [f'"{code}"', '"=r,r"', f"[{self.name(x)}]", self.type(x.dtype), str(is_pure)]
-                return f"tl.inline_asm_elementwise({', '.join(arguments)}, 1)"
+                return self.instruction(INSTRUCTIONS[op.function], op.operands[0], is_pure=is_pure)
             case ops.Elementwise():
                 return _elementwise(op.function, op.operands[0].dtype, list(map(self.name, op.operands)))
             case ops.Reindex():
@@ -249,10 +249,7 @@ class _Printer:
                 text = f"tl.inline_asm_elementwise({', '.join(arguments)}, True, {op.pack})[{op.output}]"
                 return text if op.operands else _stretched(text, (), op.result.shape)
             case ops.Load():
-                arguments = [self.address(op)]
-                if not op.window.is_total:
-                    arguments += [self.mask(op.window), self.name(op.other) if op.other else self.zero(op.buffer.dtype)]
-                return f"tl.load({', '.join(arguments + ['volatile=True'] * op.volatile)})"
+                return self.load(op)
             case ops.Store():
                 mask = "" if op.window.is_total else f", {self.mask(op.window)}"
                 return f"tl.store({self.address(op)}, {self.name(op.value)}{mask})"
@@ -270,6 +267,20 @@ class _Printer:
             case Stop():
                 return f'tl.inline_asm_elementwise("mov.u32 $0, 0; exit;", "=r", [], tl.int32, False, 1)  # {op.reason}'
         raise InternalError(f"Triton has no form of {type(op).__name__}")
+
+    def instruction(self, code: str, x: Value, *, is_pure: bool = True) -> str:
+        registers = "=l,l" if x.dtype.itemsize == 8 else "=r,r"
+        arguments = f'"{code}", "{registers}", [{self.name(x)}], {self.type(x.dtype)}, {is_pure}, 1'
+        return f"tl.inline_asm_elementwise({arguments})"
+
+    def load(self, op: ops.Load) -> str:
+        address, mask, option = self.address(op), self.mask(op.window), ", volatile=True" if op.volatile else ""
+        if not mask:
+            return f"tl.load({address}{option})"
+        fill = self.name(op.other) if op.other and op.other.size == 1 else self.zero(op.buffer.dtype)
+        text = f"tl.load({address}, {mask}, {fill}{option})"
+        # Triton 3.6 takes lanes with one address and one mask to be equal, whatever they are filled with.
+        return f"tl.where({mask}, {text}, {self.name(op.other)})" if op.other and op.other.size > 1 else text
 
     def zero(self, dtype: DType) -> str:
         if dtypes.is_float(dtype) and dtype.itemsize == 1:
