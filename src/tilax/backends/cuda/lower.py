@@ -5,11 +5,13 @@ from dataclasses import replace
 
 from tilax.analysis.inequalities import Range
 from tilax.backends.cuda import accesses, launches, scratch
+from tilax.backends.cuda.accumulators import hide_constant_accumulators
 from tilax.backends.cuda.barriers import insert_barriers, synchronises
 from tilax.backends.cuda.descriptors import use_descriptors
 from tilax.backends.cuda.dialect import drop_unused, padded
 from tilax.backends.cuda.dots import legalize_dots
 from tilax.backends.cuda.guards import clamp_guards
+from tilax.backends.cuda.hiding import hide_from_triton
 from tilax.backends.cuda.indices import narrow_indices
 from tilax.backends.cuda.module import Module
 from tilax.backends.cuda.movement import legalize_movement
@@ -57,8 +59,10 @@ def lower(kernel: Kernel, capability: int, *, descriptors: bool = True, together
         runner.run(launches.distribute, program, programs)
         runner.run(legalize_numbers, capability, known)
         runner.run(use_quick_math)
+        runner.run(hide_constant_accumulators, capability)
         runner.run(shield_sums)
         runner.run(narrow_indices, known)
+        runner.run(hide_from_triton, known)
         runner.run(drop_unused)
         ranges = Ranges(runner.result, known)
         if descriptors and capability >= 90 and not fence_atomics:
