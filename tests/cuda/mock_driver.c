@@ -15,6 +15,9 @@ static int depth;
 
 CUresult cuGetErrorString(CUresult error, const char **text) { return *text = "mock failure", CUDA_SUCCESS; }
 CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) { return *context = (CUcontext)stream, CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int *version) { return *version = 13040, CUDA_SUCCESS; }
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) { return *status = 0, CUDA_SUCCESS; }
+CUresult cuCtxGetCurrent(CUcontext *context) { return CUDA_ERROR_INVALID_VALUE; }
 CUresult cuCtxPushCurrent(CUcontext context) { return depth++, CUDA_SUCCESS; }
 CUresult cuCtxPopCurrent(CUcontext *context) { return depth--, CUDA_SUCCESS; }
 CUresult cuCtxGetDevice(CUdevice *device) { return *device = 0, CUDA_SUCCESS; }
@@ -42,6 +45,7 @@ CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t n, CUstream stream
 }
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice device) {
+  if (which == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) return *value = 227 << 10, CUDA_SUCCESS;
   if (which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) return *value = capability / 10, CUDA_SUCCESS;
   if (which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) return *value = capability % 10, CUDA_SUCCESS;
   return CUDA_ERROR_INVALID_VALUE;

@@ -82,14 +82,22 @@ def _workspace(size: int) -> list[Any]:
 
 
 def _local_gpu() -> Gpu | None:
+    """The GPU to compile for: JAX's default device if that is one, or else the first.
+
+    JAX shares one lowering among all devices, and does not tell it where the program will run. So the code suits every
+    GPU here of that capability, and the handler refuses a GPU that it does not suit.
+    """
     try:
-        device = jax.local_devices(backend="cuda")[0]
+        devices = jax.local_devices(backend="cuda")
     except RuntimeError:
         return None
-    major, minor = map(int, device.compute_capability.split("."))
-    return Gpu(
-        10 * major + minor, getattr(device, "core_count", None), (device.memory_stats() or {}).get("bytes_limit")
-    )
+    default = jax.config.jax_default_device
+    capability = (default if default in devices else devices[0]).compute_capability
+    alike = [device for device in devices if device.compute_capability == capability]
+    major, minor = map(int, capability.split("."))
+    sms = min(getattr(device, "core_count", 0) for device in alike)
+    memory_bytes = max((device.memory_stats() or {}).get("bytes_limit", 0) for device in alike)
+    return Gpu(10 * major + minor, sms or None, memory_bytes or None)
 
 
 def _lower_cpu(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch) -> Sequence[Any]:

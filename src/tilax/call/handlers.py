@@ -23,13 +23,10 @@ def register_handlers(platform: str) -> None:
     else:
         from tilax.runtime import cuda
 
-        addresses = {
-            "tilax_cuda": cuda.handler(),
-            "tilax_cuda_synchronous": cuda.handler(synchronous=True),
-            "tilax_cuda_host": cuda.host_handler(),
-        }
-        for target, address in addresses.items():
-            jax.ffi.register_ffi_target(target, _capsule(address), platform="CUDA")
+        for target, synchronous in ("tilax_cuda", False), ("tilax_cuda_synchronous", True):
+            handler = _capsule(cuda.handler(synchronous=synchronous))
+            jax.ffi.register_ffi_target(target, {"initialize": handler, "execute": handler}, platform="CUDA")
+        jax.ffi.register_ffi_target("tilax_cuda_host", _capsule(cuda.host_handler()), platform="CUDA")
 
 
 def _capsule(address: int) -> Any:

@@ -114,7 +114,10 @@ def is_synchronous(payload: bytes) -> bool:
 
 
 def handler(*, synchronous: bool = False) -> int:
-    """The address of the XLA FFI handler for payloads that are `synchronous`, or for the rest."""
+    """The address of the XLA FFI handler for payloads that are `synchronous`, or for the rest.
+
+    It serves two of XLA's stages: at `initialize` it only loads the code, and at `execute` it launches that.
+    """
     function = _library().tx_cuda_synchronous if synchronous else _library().tx_cuda
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 

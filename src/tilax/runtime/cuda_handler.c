@@ -1,8 +1,8 @@
 /* The XLA FFI handler that launches Tilax's GPU kernels. It needs no CUDA toolkit, only the driver at run time. */
-#include <dlfcn.h>
 #include <pthread.h>
 #include <stdint.h>
 
+#include "cuda_driver.h"
 #include "ffi_buffers.h"
 
 /* The payload, as cuda.py writes it. Offsets count from its start. Whatever follows the sites and their NUL is the
@@ -31,61 +31,6 @@ typedef struct {
   int64_t function, counters[MAX_COUNTERS];
 } step;
 
-/* The driver. Every call returns 0 for success. */
-
-enum { CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76, MAX_DYNAMIC_SHARED_BYTES = 8, L2_PROMOTION_128_BYTES = 2 };
-enum { TYPE_UINT8 = 0, TYPE_UINT16 = 1, TYPE_UINT32 = 2, TYPE_UINT64 = 4 };
-
-typedef struct {
-  _Alignas(128) uint64_t opaque[16];
-} tensor_map;
-
-#define DRIVER_FUNCTIONS(X)                                                                                       \
-  X(cuGetErrorString, int, const char **)                                                                         \
-  X(cuStreamGetCtx, void *, void **)                                                                              \
-  X(cuCtxPushCurrent_v2, void *)                                                                                  \
-  X(cuCtxPopCurrent_v2, void **)                                                                                  \
-  X(cuCtxGetDevice, int *)                                                                                        \
-  X(cuDeviceGetAttribute, int *, int, int)                                                                        \
-  X(cuModuleLoadData, void **, const void *)                                                                      \
-  X(cuModuleGetFunction, void **, void *, const char *)                                                           \
-  X(cuFuncSetAttribute, void *, int, int)                                                                         \
-  X(cuTensorMapEncodeTiled, tensor_map *, int, uint32_t, void *, const uint64_t *, const uint64_t *,              \
-    const uint32_t *, const uint32_t *, int, int, int, int)                                                       \
-  X(cuLaunchKernel, void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **, \
-    void **)                                                                                                      \
-  X(cuLaunchCooperativeKernel, void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, \
-    void **)                                                                                                      \
-  X(cuMemsetD8Async, void *, unsigned char, size_t, void *)                                                       \
-  X(cuMemcpyDtoHAsync_v2, void *, void *, size_t, void *)                                                         \
-  X(cuMemcpyHtoDAsync_v2, void *, void *, size_t, void *)                                                         \
-  X(cuStreamSynchronize, void *)
-
-#define DECLARE(name, ...) int (*name)(__VA_ARGS__);
-static struct {
-  DRIVER_FUNCTIONS(DECLARE)
-  char problem[512]; /* Empty once the driver is open. */
-} driver;
-
-static void open_driver(void) {
-  void *library = dlopen("libcuda.so.1", RTLD_NOW);
-#define FIND(name, ...) &&(*(void **)&driver.name = dlsym(library, #name))
-  if (!(library DRIVER_FUNCTIONS(FIND))) snprintf(driver.problem, sizeof driver.problem, "%s", dlerror());
-}
-
-static XLA_FFI_Error *driver_error(const XLA_FFI_CallFrame *frame, const char *call, int status) {
-  const char *text = NULL;
-  driver.cuGetErrorString(status, &text);
-  return tx_error(frame, XLA_FFI_Error_Code_INTERNAL, "Tilax's call to %s failed with CUDA error %d: %s.", call,
-                  status, text ? text : "unknown");
-}
-
-#define TRY(name, ...)                                     \
-  do {                                                     \
-    int status = driver.name(__VA_ARGS__);                 \
-    if (status) return driver_error(frame, #name, status); \
-  } while (0)
-
 /* Kernels that have been loaded. They stay for the life of the process, as a CUDA graph may refer to them. */
 
 typedef struct loaded {
@@ -104,26 +49,12 @@ static function function_at(const char *payload, int64_t number) {
   return found;
 }
 
-static XLA_FFI_Error *check_device(const XLA_FFI_CallFrame *frame, int64_t capability) {
-  int device, major, minor;
-  TRY(cuCtxGetDevice, &device);
-  TRY(cuDeviceGetAttribute, &major, CAPABILITY_MAJOR, device);
-  TRY(cuDeviceGetAttribute, &minor, CAPABILITY_MINOR, device);
-  /* From 9.0 on, Triton uses instructions that only that one architecture has. */
-  if (major * 10 + minor == capability || (capability < 90 && major == capability / 10 && minor > capability % 10))
-    return NULL;
-  return tx_error(frame, XLA_FFI_Error_Code_FAILED_PRECONDITION,
-                  "tilax.SetupError: This kernel was compiled for compute capability %d.%d, and this GPU has %d.%d.\n"
-                  "Fix: Trace or export the program again on the kind of GPU that will run it.",
-                  (int)capability / 10, (int)capability % 10, major, minor);
-}
-
 static XLA_FFI_Error *load_function(const XLA_FFI_CallFrame *frame, const char *payload, function f, void **entry) {
-  void *module, *aligned = malloc(f.cubin_size);
-  if (!aligned) return tx_error(frame, XLA_FFI_Error_Code_RESOURCE_EXHAUSTED, "Tilax ran out of memory.");
-  int loading_status = driver.cuModuleLoadData(&module, memcpy(aligned, payload + f.cubin, f.cubin_size));
-  free(aligned);
-  if (loading_status) return driver_error(frame, "cuModuleLoadData", loading_status);
+  void *module;
+  XLA_FFI_Error *error = check_room(frame, MOST_SHARED_BYTES, f.shared_bytes, "bytes of shared memory");
+  if (!error && f.together) error = check_room(frame, SM_COUNT, f.programs, "SMs at once");
+  if (!error) error = load_module(frame, payload + f.cubin, f.cubin_size, &module);
+  if (error) return error;
   TRY(cuModuleGetFunction, entry, module, payload + f.name);
   TRY(cuFuncSetAttribute, *entry, MAX_DYNAMIC_SHARED_BYTES, (int)f.shared_bytes);
   return NULL;
@@ -137,7 +68,7 @@ static XLA_FFI_Error *find_or_load(const XLA_FFI_CallFrame *frame, const char *p
     if ((*found)->context == context && !memcmp((*found)->digest, head->digest, sizeof head->digest)) return NULL;
   loaded *fresh = malloc(sizeof *fresh + head->functions * sizeof(void *));
   if (!fresh) return tx_error(frame, XLA_FFI_Error_Code_RESOURCE_EXHAUSTED, "Tilax ran out of memory.");
-  XLA_FFI_Error *error = check_device(frame, head->capability);
+  XLA_FFI_Error *error = check_capability(frame, head->capability);
   for (int64_t i = 0; !error && i < head->functions; i++)
     error = load_function(frame, payload, function_at(payload, i), &fresh->functions[i]);
   if (error) {
@@ -177,6 +108,8 @@ static XLA_FFI_Error *encode_map(const XLA_FFI_CallFrame *frame, const parameter
   int type = bytes == 1 ? TYPE_UINT8 : bytes == 2 ? TYPE_UINT16 : bytes == 4 ? TYPE_UINT32 : TYPE_UINT64;
   TRY(cuTensorMapEncodeTiled, &out->map, type, p->rank, out->pointer, sizes, byte_strides, box, unit_steps, 0,
       p->swizzle, L2_PROMOTION_128_BYTES, 0);
+  /* Drivers up to CUDA 13.1 may set a bit that is wrong for a small array. Triton and CUTLASS clear it too. */
+  if (driver.version <= 13010 && stride * bytes <= 128 * 1024) out->map.opaque[1] &= ~(UINT64_C(1) << 21);
   return NULL;
 }
 
@@ -243,7 +176,8 @@ static XLA_FFI_Error *run_steps(const XLA_FFI_CallFrame *frame, void *context, v
   pthread_mutex_lock(&loading);
   XLA_FFI_Error *error = find_or_load(frame, payload, head, context, &kernel);
   pthread_mutex_unlock(&loading);
-  if (error) return error;
+  /* Loading may wait for the whole GPU, so XLA has a stage for it, before any capture or collective begins. */
+  if (error || frame->stage == XLA_FFI_ExecutionStage_INITIALIZE) return error;
   void *copy = NULL;
   if (head->log_bytes && !(copy = malloc(head->log_bytes)))
     return tx_error(frame, XLA_FFI_Error_Code_RESOURCE_EXHAUSTED, "Tilax ran out of memory.");
@@ -263,19 +197,12 @@ typedef XLA_FFI_Error *stream_work(const XLA_FFI_CallFrame *frame, void *context
 
 /* Does `work` with the driver open, and the context of XLA's stream current. */
 static XLA_FFI_Error *on_stream(const XLA_FFI_CallFrame *frame, stream_work *work) {
-  static pthread_once_t opened = PTHREAD_ONCE_INIT;
-  pthread_once(&opened, open_driver);
-  if (*driver.problem)
-    return tx_error(frame, XLA_FFI_Error_Code_FAILED_PRECONDITION,
-                    "tilax.SetupError: Tilax could not use NVIDIA's driver.\nCause: %s\n"
-                    "Fix: Install a driver for CUDA 12 or later, with libcuda.so.1 on the library path.",
-                    driver.problem);
-
   XLA_FFI_Stream_Get_Args asked = {.struct_size = XLA_FFI_Stream_Get_Args_STRUCT_SIZE, .ctx = frame->ctx};
-  XLA_FFI_Error *error = frame->api->XLA_FFI_Stream_Get(&asked);
-  if (error) return error;
   void *context;
-  TRY(cuStreamGetCtx, asked.stream, &context);
+  XLA_FFI_Error *error = require_driver(frame);
+  if (!error) error = frame->api->XLA_FFI_Stream_Get(&asked);
+  if (!error) error = context_of(frame, asked.stream, &context);
+  if (error) return error;
   TRY(cuCtxPushCurrent_v2, context);
   error = work(frame, context, asked.stream);
   driver.cuCtxPopCurrent_v2(&context);
