@@ -1,11 +1,29 @@
-"""Accesses that the hardware lacks: ordered lanes, narrow and float atomics, and packed elements."""
+"""Accesses that the hardware lacks: ordered lanes, narrow and float atomics, agreed reads, and packed elements."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from tilax.backends.cuda.dialect import fold, from_word, rewrite, to_word, word_type
-from tilax.ir import Affine, Block, Buffer, Builder, Op, Value, Window, dtypes, lane, lanes, linearize, ops
+from tilax.backends.cuda.dialect import fold, from_word, padded, rewrite, to_word, word_type
+from tilax.ir import (
+    Affine,
+    Block,
+    Buffer,
+    Builder,
+    DType,
+    Op,
+    Value,
+    Window,
+    dtypes,
+    lane,
+    lanes,
+    linearize,
+    ops,
+    traverse,
+)
 from tilax.ir.dtypes import UINT32
+
+_MOST_THREADS = 1024  # Of one program.
 
 
 def order_lanes(block: Block) -> Block:
@@ -72,8 +90,11 @@ def _in_turns(b: Builder, op: ops.Store | ops.Atomic, axes: list[int], guards: t
 
 def legalize_atomics(block: Block, capability: int) -> Block:
     """Afterwards an atomic's last index counts words of its value's type, which may differ from the buffer's."""
+    contested = _contested_loads(block)
 
     def rule(b: Builder, op: Op) -> Value | None:
+        if isinstance(op, ops.Load) and op.result in contested:
+            return _read_once(b, op)
         if not isinstance(op, ops.Atomic):
             return None
         dtype = op.buffer.dtype
@@ -101,32 +122,66 @@ def _on_words(b: Builder, op: ops.Atomic, window: Window, value: Value, expected
     return old
 
 
+def _contested_loads(block: Block) -> set[Value]:
+    """The small loads of memory that another program may be changing.
+
+    Where a tile has fewer lanes than the program has threads, several threads load each lane, and at different times.
+    If they saw different values they could take different branches, and meet at different barriers.
+    """
+    everything = list(traverse.walk(block))
+    private = traverse.scratch(block)
+    stored = {op.buffer for op in everything if isinstance(op, ops.Store)} - private
+    updated = {op.buffer for op in everything if isinstance(op, ops.Atomic)} - private
+    small = (op for op in everything if isinstance(op, ops.Load) and math.prod(padded(op.window.shape)) < _MOST_THREADS)
+    return {op.result for op in small if op.buffer in updated or (op.volatile and op.buffer in stored)}
+
+
+def _read_once(b: Builder, op: ops.Load) -> Value:
+    """An atomic that changes nothing. One thread makes it for each lane, and tells the others what it found."""
+    dtype, word = op.buffer.dtype, word_type(op.buffer.dtype)
+    index, shift = _place_in_words(b, op)
+    found = Value(op.window.shape, word)
+    b.emit(ops.Atomic(found, "or", op.buffer, replace(op.window, index=index), b.constant(0, word)))
+    value = _extract(b, found, shift, dtype)
+    return value if op.window.is_total else b.select(b.active(op.window), value, op.other or b.constant(0, dtype))
+
+
+def _place_in_words(b: Builder, op: ops.Access) -> tuple[tuple[Affine, ...], Value]:
+    """The index of the word that holds each element, and the element's first bit in that word."""
+    dtype, word = op.buffer.dtype, word_type(op.buffer.dtype)
+    per_word = word.itemsize // dtype.itemsize
+    if per_word == 1:
+        return op.window.index, b.constant(0, word)
+    element = b.index(linearize(op.window.index, op.buffer.shape), op.window.shape)
+    shift = b.convert(b.apply("mul", b.apply("and", element, per_word - 1), 8 * dtype.itemsize), word)
+    place = Affine.of(b.apply("sar", element, per_word.bit_length() - 1))
+    return (*[Affine()] * (len(op.buffer.shape) - 1), place) if op.buffer.shape else (), shift
+
+
+def _extract(b: Builder, word: Value, shift: Value, dtype: DType) -> Value:
+    return from_word(b, b.apply("and", b.apply("shr", word, shift), 2 ** (8 * dtype.itemsize) - 1), dtype)
+
+
 def _retry_until_swapped(b: Builder, op: ops.Atomic) -> Value:
     """Update the element inside the word that holds it, by compare-and-swap."""
     dtype, shape, word = op.buffer.dtype, op.window.shape, word_type(op.buffer.dtype)
-    per_word, ones = word.itemsize // dtype.itemsize, 2 ** (8 * dtype.itemsize) - 1
-    element = b.index(linearize(op.window.index, op.buffer.shape), shape)
-    shift = b.convert(b.apply("mul", b.apply("and", element, per_word - 1), 8 * dtype.itemsize), word)
-    place = Affine.of(b.apply("sar", element, per_word.bit_length() - 1))
-    index = (*[Affine()] * (len(op.buffer.shape) - 1), place) if op.buffer.shape else ()
+    ones = 2 ** (8 * dtype.itemsize) - 1
+    index, shift = _place_in_words(b, op)
 
     def updated(old: Value) -> Value:
         if op.expected is not None:
             return b.select(b.apply("eq", to_word(b, old), to_word(b, op.expected)), op.value, old)
         return op.value if op.kind == "xchg" else b.apply(op.kind, old, op.value)
 
-    def extract(whole: Value) -> Value:
-        return from_word(b, b.apply("and", b.apply("shr", whole, shift), ones), dtype)
-
     def attempt(waiting: Value, guess: Value) -> list[Value]:
-        change = b.apply("xor", b.apply("shr", guess, shift), to_word(b, updated(extract(guess))))
+        change = b.apply("xor", b.apply("shr", guess, shift), to_word(b, updated(_extract(b, guess, shift, dtype))))
         new = b.apply("xor", guess, b.apply("shl", b.apply("and", change, ones), shift))
         found = _on_words(b, op, Window(shape, index, mask=waiting), new, guess)
         waiting = b.apply("and", waiting, b.apply("ne", found, guess))
         return [fold(b, "or", waiting), waiting, b.select(waiting, found, guess)]
 
     inits = [b.broadcast(b.active(op.window), shape), b.full(shape, 0, word)]
-    return extract(b.loop_while(b.constant(True, dtypes.BOOL), attempt, inits)[1])
+    return _extract(b, b.loop_while(b.constant(True, dtypes.BOOL), attempt, inits)[1], shift, dtype)
 
 
 def unpack_loads(block: Block, views: Mapping[Buffer, Buffer]) -> Block:

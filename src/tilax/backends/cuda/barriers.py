@@ -64,7 +64,8 @@ class _Inserter:
 
     def touch(self, op: ops.Access) -> _Touch:
         if isinstance(op, ops.Atomic):
-            return _Touch(op.buffer, op.kind, (), self.fence_atomics or op.kind in ("xchg", "cas"))
+            shows_order = op.kind in ("xchg", "cas") or op.result is not None
+            return _Touch(op.buffer, op.kind, (), self.fence_atomics or shows_order)
         extents = []
         for index in op.window.index:
             start = Affine(tuple((x, n) for x, n in index.terms if not isinstance(x, Lane) and not x.shape))

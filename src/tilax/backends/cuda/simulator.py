@@ -138,6 +138,8 @@ def _assembly(text: str, constraints: str, operands: Sequence[Any], *_: object) 
     """The PTX that the printer writes. Rounding to TF32 is the identity here, since dots keep all their bits."""
     if "exit;" in text:
         raise _Exit
+    if text.startswith("add."):
+        return operands[0] + operands[1]
     return tl.exp2(operands[0]) if text == INSTRUCTIONS["quick_exp2"] else operands[0]
 
 
