@@ -13,16 +13,23 @@ _SMOOTH = frozenset({"add", "sub", "mul", "div", "neg", "select", "exp", "exp2"}
 
 
 def use_quick_math(block: Block) -> Block:
-    exact, cancelling = _needed_exactly(block), _may_cancel(block)
+    exact, exponentials = _needed_exactly(block), {op.result for op in quick_exponentials(block)}
 
     def rule(b: Builder, op: Op) -> Value | None:
         if not isinstance(op, ops.Elementwise) or op.result.dtype != dtypes.FLOAT32 or op.result in exact:
             return None
-        if op.function == "exp" and op.result not in cancelling:
+        if op.function == "exp" and op.result in exponentials:
             return machine_function(b, "quick_exp2", b.apply("mul", op.operands[0], math.log2(math.e)))
         return machine_function(b, f"quick_{op.function}", *op.operands) if op.function in ("exp2", "div") else None
 
     return rewrite(block, rule)
+
+
+def quick_exponentials(block: Block) -> list[ops.Elementwise]:
+    """The `exp` and `exp2` ops whose argument may be rounded once more."""
+    slow = _needed_exactly(block) | _may_cancel(block)
+    found = (op for op in traverse.walk(block) if isinstance(op, ops.Elementwise) and op.function in ("exp", "exp2"))
+    return [op for op in found if op.result.dtype == dtypes.FLOAT32 and op.result not in slow]
 
 
 def _needed_exactly(block: Block) -> set[Value]:
