@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tilax.analysis.axes import keeps_apart, operand_parts, reduces, space
+from tilax.analysis.products import made_from_dots
 from tilax.analysis.recompute import Dataflow
 from tilax.ir import Kernel, Op, Shape, Value, Window, dtypes, ops, traverse
 from tilax.passes.remove_dead_code import remove_dead_code
@@ -28,6 +29,7 @@ _MINOR_TILE = 8  # A tile this many times smaller than the one being cut does no
 class Limits:
     tile: int  # Lanes of any tile, with each axis rounded up to a power of two.
     operand_bytes: int  # What an operand of a dot should take at most.
+    chained: int | None = None  # Lanes of an operand that is made from another dot, such as attention's weights.
 
 
 def fit_tiles(kernel: Kernel, limits: Limits) -> Kernel:
@@ -85,6 +87,7 @@ class _Planner:
     def __init__(self, flow: Dataflow, limits: Limits) -> None:
         self.flow = flow
         self.limits = limits
+        self.products = made_from_dots(flow.position) if limits.chained else {}
 
     def plans(self) -> Iterator[_Plan]:
         """Cuts that do not meet each other. Later ops choose first, since their cuts change what they use."""
@@ -110,13 +113,14 @@ class _Planner:
     def fit_operands(self, op: Op) -> _Plan | None:
         if not isinstance(op, ops.Dot) or op.lhs.shape[-1] <= _LEAST_DOT_SIDE:
             return None
-        largest = max(op.lhs, op.rhs, key=lambda value: padded_size(value.shape))
+        largest = max(op.lhs, op.rhs, key=lambda value: padded_size(value.shape) / self.operand_limit(value))
         excess = padded_size(largest.shape) / self.operand_limit(largest)
         plan = self.plan(op, len(op.result.shape), padded_size(largest.shape)) if excess > 1 else None
         return plan if plan and (excess > _SPILL_OPERANDS_OVER or not plan.spills) else None
 
     def operand_limit(self, value: Value) -> int:
-        return self.limits.operand_bytes * 8 // max(8, dtypes.bits(value.dtype))
+        limit = self.limits.operand_bytes * 8 // max(8, dtypes.bits(value.dtype))
+        return min(limit, self.limits.chained) if self.limits.chained and value in self.products else limit
 
     def plan(self, first: Op, axis: int, lanes: int) -> _Plan | None:
         axes, misses = self.spread(first, axis, lanes)

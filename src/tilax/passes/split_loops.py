@@ -24,10 +24,10 @@ def split_loops(kernel: Kernel) -> Kernel:
     Any cut is sound, since the pieces run the same iterations in the same order. A loop around one that was cut is left
     for a later run, as it may yet prove parallel.
     """
-    return _Splitter().run(kernel)
+    return Splitter().run(kernel)
 
 
-class _Splitter(Rewriter):
+class Splitter(Rewriter):
     def __init__(self) -> None:
         super().__init__()
         self._room = _GROWTH
@@ -37,7 +37,7 @@ class _Splitter(Rewriter):
         if not isinstance(op, ops.For) or op.order is not Order.SEQUENTIAL or op.counter in self._waiting:
             return self.emit(op)
         size = sum(1 for _ in traverse.walk(op))
-        guards = self._changing_guards(op)[: min(_CUTS, self._room // size)]
+        guards = self.changing_guards(op)[: min(_CUTS, self._room // size)]
         unsettled = (x for x in traverse.walk(op) if isinstance(x, ops.For) and x.order is not Order.SEQUENTIAL)
         if not guards or any(unsettled):
             return self.emit(op)
@@ -46,28 +46,30 @@ class _Splitter(Rewriter):
         self._waiting.update(outer.counter for outer, _ in self.around if isinstance(outer, ops.For))
         return self._split(op, [self._first_to_hold(guard, op.counter) for guard in guards])
 
-    def _changing_guards(self, loop: ops.For) -> list[Affine]:
+    def changing_guards(self, loop: ops.For) -> list[Affine]:
         """Guards that fail early in the loop and hold from then on: those of branches, or else those of lanes."""
         varying = defined_in(loop) - {loop.counter}
         flat = list(_outside_inner_loops(loop.body))
-        counter = Affine.of(loop.counter)
-
-        def is_small(expression: Affine) -> bool:
-            return max(expression.largest_number, *map(abs, self.facts.range(expression))) < _LARGEST
-
-        def changing(guards: Iterable[Affine]) -> list[Affine]:
-            steady = (x for x in guards if x.coefficient(loop.counter) and x.is_scalar and varying.isdisjoint(x.values))
-            rising = dict.fromkeys(tightened(x if x.coefficient(loop.counter) > 0 else -x - 1) for x in steady)
-            small = (x for x in rising if is_small(x) and is_small(x - counter * x.coefficient(loop.counter)))
-            undecided = (x for x in small if not self.facts.proves(x) and not self.facts.refutes(x))
-            return list(itertools.islice(undecided, _CUTS))
-
-        found = changing(x for op in flat if isinstance(op, ops.If) for x in self._branch_guards(op, varying))
+        branches = (op for op in flat if isinstance(op, ops.If))
+        found = self.changing(loop, (x for op in branches for x in self._branch_guards(op, varying)))
         # Masks cost too little for a second copy of a short loop, or of one whose time goes into inner loops.
         is_short = self.facts.proves(2 - loop.upper + loop.lower)
         if found or is_short or any(isinstance(op, ops.For | ops.While) for op in flat):
             return found
-        return changing(x for op in flat for x in self._lane_guards(op))
+        return self.changing(loop, (x for op in flat for x in self._lane_guards(op)))
+
+    def changing(self, loop: ops.For, guards: Iterable[Affine]) -> list[Affine]:
+        """Those of `guards` that change once in the loop, each negated if it holds first."""
+        varying, counter = defined_in(loop) - {loop.counter}, Affine.of(loop.counter)
+
+        def is_small(expression: Affine) -> bool:
+            return max(expression.largest_number, *map(abs, self.facts.range(expression))) < _LARGEST
+
+        steady = (x for x in guards if x.coefficient(loop.counter) and x.is_scalar and varying.isdisjoint(x.values))
+        rising = dict.fromkeys(tightened(x if x.coefficient(loop.counter) > 0 else -x - 1) for x in steady)
+        small = (x for x in rising if is_small(x) and is_small(x - counter * x.coefficient(loop.counter)))
+        undecided = (x for x in small if not self.facts.proves(x) and not self.facts.refutes(x))
+        return list(itertools.islice(undecided, _CUTS))
 
     def _branch_guards(self, branch: ops.If, varying: set[Value]) -> Iterator[Affine]:
         tests = list(self._tests(branch.condition, _DEPTH))

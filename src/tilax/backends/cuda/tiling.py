@@ -6,23 +6,28 @@ What is still too large is cut into loops. The tiles that remain then settle the
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tilax.analysis.axes import space
 from tilax.analysis.dimensions import Cuts, Dimension, Program
+from tilax.analysis.products import made_from_dots
 from tilax.backends.choices import DEFAULTS, Choices
 from tilax.backends.cuda.device import Device
 from tilax.backends.cuda.epilogues import halve_epilogues
+from tilax.backends.cuda.exponents import fold_exponents
+from tilax.backends.cuda.repeats import load_repeats
 from tilax.ir import Block, Kernel, Op, Value, dtypes, ops, to_text, traverse, verify
 from tilax.passes.fit_tiles import Limits, fit_tiles
 from tilax.passes.merge_loops import merge_loops
 from tilax.passes.order_programs import order_programs
 from tilax.passes.runner import Runner
 from tilax.passes.simplify import simplify
+from tilax.passes.skip_masked_tiles import skip_masked_tiles
 from tilax.passes.spill_tiles import next_power_of_two, padded_size
 from tilax.passes.split_dimensions import Smaller, refine, split_programs
 from tilax.passes.target import Target
+from tilax.passes.transpose_dots import transpose_dots
 
 _KIB = 1024
 _WARP = 32
@@ -33,6 +38,7 @@ _ROW = 128  # Consecutive elements that keep a warp's accesses wide.
 _STREAMING_TILE = 4096  # Lanes for a program with no dot: small, so that many are resident and hide each other's loads.
 _MOST_STAGES = 4
 _SHRINKS = (1, 2, 4, 16)
+_CHAINED_DEPTHS = (64, 32)
 _REGISTERS = 64 * _KIB  # Of an SM, in words.
 _MOST_PADDING = 1 / 8  # Of a dimension, in its last chunk.
 
@@ -48,25 +54,23 @@ def tilings(kernel: Kernel, target: Target, device: Device, choices: Choices = D
     """Ways to run an optimised kernel, best first. Each later one needs fewer registers or less shared memory."""
     seen = set()
     has_dot = any(isinstance(op, ops.Dot) for op in traverse.walk(kernel.body))
-    operand_bytes = next_power_of_two(device.shared_bytes // 6) // 2  # Three stages of two operands fit.
-    for shrink in _SHRINKS[_SHRINKS.index(choices.tile_shrink) :]:
-        limits = Limits(
-            tile=(device.accumulator if has_dot else 4 * _STREAMING_TILE) // shrink,
-            operand_bytes=max(operand_bytes // shrink, 4 * _KIB),
-        )
+    for shrink, limits in _limits(kernel, device, has_dot, choices.tile_shrink):
         runner = Runner("tiling", kernel)
         runner.run(split_programs, partial(_choose_cuts, device=device, lanes=limits.tile))
         runner.run(simplify, target)
+        runner.run(load_repeats)
         runner.run(fit_tiles, limits)
         runner.run(simplify, target)
         runner.run(merge_loops)
         if shrink != _SHRINKS[-1] and _live_products(runner.result.body) >= _REGISTERS:
             continue
+        runner.run(transpose_dots, target)
+        runner.run(fold_exponents)
         runner.run(order_programs, device.sms)
         runner.run(simplify, target)
         cut = runner.result
         # After a failure, more warps share the registers out, and fewer stages leave shared memory.
-        warps = choices.num_warps or (_warps(cut, has_dot) if shrink == choices.tile_shrink else 8)
+        warps = choices.num_warps or (_warps(cut, has_dot) if shrink == choices.tile_shrink else _most_warps(cut))
         stages = max(1, (choices.num_stages or _stages(cut, device)) - shrink // choices.tile_shrink // 4)
         for form in _forms(runner, limits.tile if has_dot and shrink == 1 else None, target):
             if (key := (to_text(form), warps, stages)) not in seen:
@@ -75,10 +79,27 @@ def tilings(kernel: Kernel, target: Target, device: Device, choices: Choices = D
                 yield Tiling(form, warps, stages)
 
 
+def _limits(kernel: Kernel, device: Device, has_dot: bool, first: int) -> Iterator[tuple[int, Limits]]:
+    """Limits on tiles, largest first, each with the factor by which it is smaller than the device allows."""
+    operand_bytes = next_power_of_two(device.shared_bytes // 6) // 2  # Three stages of two operands fit.
+    for shrink in _SHRINKS[_SHRINKS.index(first) :]:
+        limits = Limits(
+            tile=(device.accumulator if has_dot else 4 * _STREAMING_TILE) // shrink,
+            operand_bytes=max(operand_bytes // shrink, 4 * _KIB),
+        )
+        yield shrink, limits
+        if shrink == 2 and _chained_dots(kernel):  # Take fewer keys a step, before fewer rows than `wgmma` needs.
+            yield from ((shrink, replace(limits, chained=_DOT_SIDE * depth)) for depth in _CHAINED_DEPTHS)
+
+
 def _forms(runner: Runner[Kernel], accumulator: int | None, target: Target) -> Iterator[Kernel]:
-    """An accumulator that fills the registers is worth keeping, even if it must be finished in halves."""
+    """The same tiles, in forms that need fewer and fewer registers."""
+    skipping = Runner("masked tiles", runner.result)
+    if skipping.run(skip_masked_tiles, target):
+        skipping.run(simplify, target)
+        yield skipping.result
     yield runner.result
-    if accumulator:
+    if accumulator:  # One that fills the registers is worth keeping, even if it must be finished in halves.
         runner.run(halve_epilogues, accumulator)
         runner.run(simplify, target)
         yield runner.result
@@ -172,9 +193,23 @@ def _warps(kernel: Kernel, has_dot: bool) -> int:
     if has_dot:
         largest = max((padded_size(op.result.shape) for op in everything if isinstance(op, ops.Dot)), default=1)
         others = (padded_size(space(op)) for op in everything if isinstance(op, ops.Reduce | ops.Store))
-        return 8 if max((largest, *others)) >= 128 * 128 else 4
+        return _most_warps(kernel) if max((largest, *others)) >= 128 * 128 else 4
     largest = max((padded_size(space(op)) for op in everything), default=1)
     return min(16, max(1, largest // (_WARP * 32), min(4, largest // _WARP)))
+
+
+def _most_warps(kernel: Kernel) -> int:
+    """Triton gives whole rows of a chain of dots to each warp. Warps beyond the rows would repeat the others' work."""
+    return 4 if any(dot.result.shape[-2] <= _DOT_SIDE for dot in _chained_dots(kernel)) else 8
+
+
+def _chained_dots(kernel: Kernel) -> set[ops.Dot]:
+    """The dots that make an operand of another, and those others."""
+    sources, found = made_from_dots(traverse.walk(kernel.body)), set[ops.Dot]()
+    for op in traverse.walk(kernel.body):
+        if isinstance(op, ops.Dot) and (earlier := [*sources.get(op.lhs, ()), *sources.get(op.rhs, ())]):
+            found.update(earlier, [op])
+    return found
 
 
 def _stages(kernel: Kernel, device: Device) -> int:
