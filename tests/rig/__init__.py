@@ -1,0 +1,1 @@
+"""A rig that runs a GPU's machine code without a GPU."""
