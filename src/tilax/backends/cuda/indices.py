@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tilax.analysis.inequalities import Range
-from tilax.backends.cuda.hiding import hide_from_triton
 from tilax.backends.cuda.ranges import Ranges, fits
 from tilax.ir import Affine, Block, Builder, Lane, Op, Value, dtypes, ops, traverse
 from tilax.ir.dtypes import INT32, INT64
@@ -64,4 +63,4 @@ def narrow_indices(block: Block, known: Mapping[Value, Range]) -> Block:
                 b.ops[-1] = traverse.with_results(b.ops[-1], traverse.results(op))
         return Block(params, tuple(b.ops), old.yields)
 
-    return hide_from_triton(visit(block), known)
+    return visit(block)
