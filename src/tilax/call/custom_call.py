@@ -91,7 +91,7 @@ def _local_gpu() -> Gpu | None:
         devices = jax.local_devices(backend="cuda")
     except RuntimeError:
         return None
-    default = jax.config.jax_default_device
+    default = jax.config.values["jax_default_device"]
     capability = (default if default in devices else devices[0]).compute_capability
     alike = [device for device in devices if device.compute_capability == capability]
     major, minor = map(int, capability.split("."))

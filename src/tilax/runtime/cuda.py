@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import TypeAlias
@@ -111,6 +112,14 @@ def _packed(parameter: Parameter) -> bytes:
 def is_synchronous(payload: bytes) -> bool:
     """Whether the kernel prints or checks, so that its handler must wait for it and no CUDA graph can hold it."""
     return bool(_HEADER.unpack_from(payload)[-1])
+
+
+def driver_version() -> str | None:
+    """The version of CUDA that NVIDIA's driver is for, such as "12.8"."""
+    version = ctypes.c_int()
+    with suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return f"{version.value // 1000}.{version.value % 1000 // 10}" if version.value else None
 
 
 def handler(*, synchronous: bool = False) -> int:

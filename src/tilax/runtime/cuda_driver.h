@@ -10,7 +10,7 @@
 #define MAJOR_AND_MINOR(version) (version) / 1000, (version) % 1000 / 10
 
 enum { SM_COUNT = 16, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76, MOST_SHARED_BYTES = 97 };
-enum { MAX_DYNAMIC_SHARED_BYTES = 8, L2_PROMOTION_128_BYTES = 2 };
+enum { MAX_DYNAMIC_SHARED_BYTES = 8, PREFER_SHARED = 1, L2_PROMOTION_128_BYTES = 2 };
 enum { TYPE_UINT8 = 0, TYPE_UINT16 = 1, TYPE_UINT32 = 2, TYPE_UINT64 = 4 };
 enum { OUT_OF_MEMORY = 2 };
 
@@ -30,6 +30,7 @@ typedef struct {
   X(cuDeviceGetAttribute, int *, int, int)                                                                        \
   X(cuModuleLoadData, void **, const void *)                                                                      \
   X(cuModuleGetFunction, void **, void *, const char *)                                                           \
+  X(cuFuncSetCacheConfig, void *, int)                                                                            \
   X(cuFuncSetAttribute, void *, int, int)                                                                         \
   X(cuTensorMapEncodeTiled, tensor_map *, int, uint32_t, void *, const uint64_t *, const uint64_t *,              \
     const uint32_t *, const uint32_t *, int, int, int, int)                                                       \

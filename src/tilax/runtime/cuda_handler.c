@@ -56,6 +56,8 @@ static XLA_FFI_Error *load_function(const XLA_FFI_CallFrame *frame, const char *
   if (!error) error = load_module(frame, payload + f.cubin, f.cubin_size, &module);
   if (error) return error;
   TRY(cuModuleGetFunction, entry, module, payload + f.name);
+  /* As Triton's launcher does, give shared memory precedence over the cache in a kernel that uses much of it. */
+  if (f.shared_bytes > 48 * 1024) TRY(cuFuncSetCacheConfig, *entry, PREFER_SHARED);
   TRY(cuFuncSetAttribute, *entry, MAX_DYNAMIC_SHARED_BYTES, (int)f.shared_bytes);
   return NULL;
 }
@@ -144,7 +146,8 @@ static XLA_FFI_Error *launch(const XLA_FFI_CallFrame *frame, const char *payload
   /* Triton ends every list with two pointers to scratch of its own, which these kernels do not use. */
   *next++ = &null;
   *next++ = &null;
-  if (f.together) TRY(cuLaunchCooperativeKernel, entry, f.programs, 1, 1, f.threads, 1, 1, f.shared_bytes, stream, list);
+  if (f.together)
+    TRY(cuLaunchCooperativeKernel, entry, f.programs, 1, 1, f.threads, 1, 1, f.shared_bytes, stream, list);
   else TRY(cuLaunchKernel, entry, f.programs, 1, 1, f.threads, 1, 1, f.shared_bytes, stream, list, NULL);
   return NULL;
 }

@@ -14,7 +14,7 @@ import numpy as np
 from tilax.call.pallas_call import pallas_call
 from tilax.call.selection import current_backend
 from tilax.errors import SetupError, TilaxError
-from tilax.runtime import host, toolchain
+from tilax.runtime import cuda, host, toolchain
 from tilax.tools import cache
 
 
@@ -64,7 +64,11 @@ def _gpu() -> str:
         return "JAX finds no NVIDIA GPU. To use one, install JAX's CUDA build and the extra tilax[cuda]."
     if _version("triton") is None:
         raise SetupError("JAX has a GPU, but Triton is not installed.", fix="Install the extra tilax[cuda].")
-    return ", ".join(f"{device.device_kind} (compute capability {device.compute_capability})" for device in devices)
+    kinds = ", ".join(f"{device.device_kind} (compute capability {device.compute_capability})" for device in devices)
+    text = f"{kinds}, with a driver for CUDA {cuda.driver_version()}"
+    if len({device.compute_capability for device in devices}) > 1:
+        text += "\nThese differ, and a program runs on one kind. Choose it with CUDA_VISIBLE_DEVICES."
+    return text
 
 
 def _kernel() -> str:
@@ -72,6 +76,7 @@ def _kernel() -> str:
         out_ref[...] = 2 * x_ref[...]
 
     x = np.arange(256, dtype=np.float32)
-    if not np.array_equal(pallas_call(double, x)(x), 2 * x):
+    doubled = np.asarray(pallas_call(double, x)(x))  # `array_equal` would swallow an error of the run.
+    if not np.array_equal(doubled, 2 * x):
         raise SetupError("A kernel that doubles an array gave a wrong result.", fix="Try another C compiler in CC.")
     return f"gives the right result on {jax.default_backend()} ({current_backend()})"
