@@ -1,47 +1,71 @@
-"""Runs the calls pickled on standard input against the mock driver, in a process that has no other driver."""
+"""Runs the jobs pickled on standard input against the mock driver, and pickles what came of them."""
 
+import contextlib
 import ctypes
-import json
 import pickle
 import sys
+from ctypes import byref, c_size_t, c_void_p
+from pathlib import Path
+
+import jax
+import numpy as np
+from rig.driver import kernels
 
 from tilax.runtime import cuda
+from tilax.runtime.toolchain import build_library, load_library
+
+XLA_TYPES = {"int32": 4, "int64": 5, "uint8": 6, "float32": 11, "bfloat16": 16}
+
+driver = kernels.library()
+xla = load_library(build_library(Path(__file__).with_name("call_as_xla.c").read_text(), [f"-I{jax.ffi.include_dir()}"]))
+xla.call.restype = ctypes.c_char_p
 
 
-def run_on_host(mock, job):
-    """The job's `arrays` are its operands and then its results. One array may be there twice."""
-    arrays, inputs, payload = job["arrays"], job["inputs"], job["payload"]
-    ctypes.c_int.in_dll(mock, "failing_copy").value = job.get("failing_copy", 0)
-    mock.call_with_arrays.restype = ctypes.c_char_p
-    mock.call_with_arrays.argtypes = [*mock.call.argtypes, *[ctypes.c_void_p] * 3]
-    words = ctypes.c_int64 * len(arrays)
-    facts = [(x.ctypes.data, x.size, x.dtype.kind == "i") for x in arrays]
-    layout = [words(*column) for column in zip(*facts, strict=True)]
-    error = mock.call_with_arrays(cuda.host_handler(), payload, len(payload), inputs, len(arrays) - inputs, 7, *layout)
-    return {"call": "end", "error": error and error.decode(), "arrays": [x.tolist() for x in arrays]}
+def handle_from(function, *arguments):
+    handle = c_void_p()
+    assert function(byref(handle), *arguments) == 0
+    return handle
+
+
+class Printed:
+    """Stands for standard output, and puts each line among the calls."""
+
+    def __init__(self, calls):
+        self.calls = calls
+
+    def write(self, text):
+        if text.strip():
+            self.calls.append({"call": "print", "text": text})
+
+    def flush(self):
+        pass
+
+
+def run(payload, arrays=(), inputs=0, device=0, on_host=False, only_initialize=False, failing_call=None):
+    """`arrays` are the operands and then the results. One array may be there twice."""
+    driver.cuCtxSetCurrent(handle_from(driver.cuDevicePrimaryCtxRetain, device))
+    stream = handle_from(driver.cuStreamCreate, 0)
+    allocations = {id(x): handle_from(driver.cuMemAlloc_v2, c_size_t(x.nbytes)).value for x in arrays}
+    addresses = [allocations[id(x)] for x in arrays]
+    for x, address in zip(arrays, addresses, strict=True):
+        ctypes.memmove(address, x.tobytes(), x.nbytes)
+    table = np.int64([[allocations[id(x)], XLA_TYPES[x.dtype.name], x.size] for x in arrays])
+    driver.cuCtxSetCurrent(None)
+
+    handler = cuda.host_handler() if on_host else cuda.handler(synchronous=cuda.is_synchronous(payload))
+    arguments = only_initialize, payload, c_size_t(len(payload)), stream, inputs, len(arrays) - inputs, table.ctypes
+    with kernels.recording(failing_call) as calls, contextlib.redirect_stdout(Printed(calls)):
+        error = xla.call(c_void_p(handler), *arguments)
+    assert not handle_from(driver.cuCtxGetCurrent), "the context was left pushed"
+
+    after = [
+        np.frombuffer(ctypes.string_at(address, x.nbytes), x.dtype).reshape(x.shape)
+        for x, address in zip(arrays, addresses, strict=True)
+    ]
+    end = {"error": error and error.decode(), "arrays": after, "addresses": addresses, "stream": stream.value}
+    return [*calls, {"call": "end", **end}]
 
 
 if __name__ == "__main__":
-    mock = ctypes.CDLL(sys.argv[1])
-    mock.call.restype = ctypes.c_char_p
-    mock.call.argtypes = [
-        ctypes.c_void_p,
-        ctypes.c_char_p,
-        ctypes.c_size_t,
-        ctypes.c_int,
-        ctypes.c_int,
-        ctypes.c_size_t,
-    ]
-    for job in pickle.load(sys.stdin.buffer):
-        if "arrays" in job:
-            print(json.dumps(run_on_host(mock, job)), flush=True)
-            continue
-        payload, sizes, log = job["payload"], job.get("sizes", []), job.get("log", b"")
-        ctypes.c_int.in_dll(mock, "capability").value = job.get("capability", 90)
-        ctypes.c_int.in_dll(mock, "parameter_count").value = len(sizes)
-        (ctypes.c_int * 64).in_dll(mock, "parameter_bytes")[: len(sizes)] = sizes
-        ctypes.c_char_p.in_dll(mock, "log_contents").value = log
-        ctypes.c_size_t.in_dll(mock, "log_size").value = len(log)
-        handler = cuda.handler(synchronous=cuda.is_synchronous(payload))
-        error = mock.call(handler, payload, len(payload), *job["buffers"], job.get("stream", 1))
-        print(json.dumps({"call": "end", "error": error and error.decode()}), flush=True)
+    kernels.attach()
+    pickle.dump({name: run(**job) for name, job in pickle.load(sys.stdin.buffer).items()}, sys.stdout.buffer)

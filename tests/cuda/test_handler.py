@@ -1,18 +1,19 @@
-"""The FFI handler, against a mock of the driver."""
+"""The FFI handler on the mock driver, called without XLA. test_plugin.py has it under JAX's real plugin."""
 
-import json
 import os
 import pickle
 import re
+import struct
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import triton
+from rig.driver import setup
 
 import tilax
 from tilax.backends import cpu
@@ -22,31 +23,19 @@ from tilax.call import trace_kernels
 from tilax.errors import SetupError
 from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Order, Window, lane, ops
 from tilax.ir.dtypes import BFLOAT16, FLOAT32, INT32
-from tilax.runtime import cuda, cuda_log
-from tilax.runtime.toolchain import build_library
-
-HERE = Path(__file__).parent
+from tilax.runtime import cuda
 
 
-def run(folder, jobs, *flags):
-    """The driver calls that each job made, by the job's name. The last one holds the handler's error."""
-    headers = [jax.ffi.include_dir(), Path(triton.__file__).parent / "backends/nvidia/include"]
-    flags = [*flags, "-Wl,-soname,libcuda.so.1", *(f"-I{path}" for path in headers)]
-    mock = folder / "mock.so"
-    mock.write_bytes(build_library((HERE / "mock_driver.c").read_text(), flags))
-    output = subprocess.run(
-        [sys.executable, HERE / "call_handler.py", mock],
-        input=pickle.dumps(list(jobs.values())),
-        env=os.environ | {"JAX_PLATFORMS": "cpu"},
+def run(jobs, capabilities=(90,), driver=setup.DRIVER):
+    """The driver calls that each job made, by the job's name. The last holds the handler's error, and the arrays."""
+    done = subprocess.run(
+        [sys.executable, Path(__file__).with_name("call_handler.py")],
+        input=pickle.dumps(jobs),
+        env=setup.environment(capabilities, driver) | {"JAX_PLATFORMS": "cpu"},
         stdout=subprocess.PIPE,
         check=True,
-    ).stdout.decode()
-    calls = [[]]
-    for line in output.splitlines():
-        calls[-1].append(json.loads(line) if line.startswith("{") else {"call": "print", "text": line})
-        if calls[-1][-1]["call"] == "end":
-            calls.append([])
-    return dict(zip(jobs, calls, strict=False))
+    )
+    return pickle.loads(done.stdout)
 
 
 def product():
@@ -71,76 +60,128 @@ def reporting():
     return Kernel("reporting", (x,), (), Block(ops=tuple(b.ops)))
 
 
-def parameter_bytes(ptx):
-    declarations = re.search(r"\.entry \w+\((.*?)\)", ptx, re.DOTALL)[1].split(",")
-    return [128 if "[128]" in text else int(re.search(r"\.[ub](\d+)", text)[1]) // 8 for text in declarations]
+def assembled(tmp_path, name, parameters, body, capability=80):
+    """A cubin of CUDA 12 from a few lines of PTX."""
+    source, cubin = tmp_path / f"{name}.ptx", tmp_path / f"{name}.cubin"
+    declared = ", ".join(f".param .u64 {parameter}" for parameter in [*parameters, "scratch", "profile"])
+    source.write_text(
+        f".version 8.0\n.target sm_80\n.address_size 64\n.visible .entry {name}({declared})\n{{\n{body}\n}}\n"
+    )
+    subprocess.run(
+        [triton.knobs.nvidia.ptxas.path, "-lineinfo", f"-arch=sm_{capability}", source, "-o", cubin], check=True
+    )
+    return cubin.read_bytes()
+
+
+def built_with(cubin, major, minor):
+    """The cubin, as if another version of CUDA had assembled it. Its header says, or in later formats a note."""
+    if cubin[8] < 8:
+        return cubin[:20] + struct.pack("<I", 10 * major + minor) + cubin[24:]
+    return re.sub(rb"release \d\d\.\d", b"release %d.%d" % (major, minor), cubin)
+
+
+ADD_COUNTER = """
+    .reg .b64 %rd<4>;
+    ld.param.u64 %rd1, [counter];
+    ld.param.u64 %rd2, [total];
+    atom.global.add.u64 %rd3, [%rd2], %rd1;
+    ret;
+"""
+LEFT, RIGHT = (np.random.default_rng(0).integers(-4, 5, shape).astype(BFLOAT16) for shape in [(3, 40, 64), (64, 64)])
+PRODUCT = LEFT.astype(np.float32) @ RIGHT.astype(np.float32)
+H100, OTHER_H100, A100, A10, T4, B200 = range(6)
 
 
 @pytest.fixture(scope="module")
 def calls(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cubins")
     payload = compile_kernel(product(), 90).payload
-    job = {"payload": payload, "buffers": (2, 1), "sizes": parameter_bytes(build(product(), 90).binaries[0].ptx)}
-    log = np.zeros(cuda_log.RECORDS + 2, np.uint64)
-    log[[cuda_log.USED, cuda_log.FAULTS, cuda_log.FAULT, cuda_log.FAULT + 1, -1]] = 2, 1, 1, 7, 7
-    stepped = cuda.Function("f", b"\x7fELF", 5, 32, 0, (cuda.Counter(1), cuda.Pointer(0)))
+    job = {"payload": payload, "arrays": [LEFT, RIGHT, np.zeros_like(PRODUCT)], "inputs": 2}
+    cubin = assembled(folder, "f", ["counter", "total"], ADD_COUNTER)
+    stepped = cuda.Function("f", cubin, 5, 32, 0, (cuda.Counter(1), cuda.Pointer(0)))
+    reports = compile_kernel(reporting(), 90, checks=True)
+
+    def signed(right, out):
+        return job | {"payload": cuda.with_signature(payload, f"bfloat16[7680] {right} -> {out} ")}
+
+    def steps(device, capability=80, **changes):
+        payload = cuda.payload(capability, 1, [replace(stepped, **changes)], [(0, (9, 4)), (0, (9, -5))])
+        return {"payload": payload, "arrays": [np.zeros(1, np.int64)], "device": device}
+
+    later_format = assembled(folder, "f", ["counter", "total"], ADD_COUNTER, 100)
+    assert cubin[8] < 8 <= later_format[8]
     jobs = {
         "first": job,
         "again": job,
-        "another context": job | {"stream": 2},
-        "another GPU": job | {"stream": 3, "capability": 80},
+        "initialize": job | {"device": OTHER_H100, "only_initialize": True},
+        "another context": job | {"device": OTHER_H100},
+        "another GPU": job | {"device": A100},
+        "old GPU": job | {"device": T4},
         "cut short": job | {"payload": payload[:-1]},
         "another version": job | {"payload": payload[:8] + b"\x63" + payload[9:]},
-        "wrong buffers": job | {"buffers": (1, 1)},
-        # The mock's buffers are scalars with no type.
-        "signed": job | {"payload": cuda.with_signature(payload, "other[1] other[1] -> other[1] ")},
-        "wrong type": job | {"payload": cuda.with_signature(payload, "other[1] int8[1] -> other[1] ")},
-        "wrong size": job | {"payload": cuda.with_signature(payload, "other[1] other[1] -> other[2] ")},
-        "bad cubin": {
-            "payload": cuda.payload(90, 0, [cuda.Function("f", b"junk", 1, 32, 0, ())], []),
-            "buffers": (0, 0),
-        },
-        "steps": {
-            "payload": cuda.payload(80, 1, [stepped], [(0, (9, 4)), (0, (9, -5))]),
-            "buffers": (0, 1),
-            "sizes": [8] * 4,
-            "capability": 86,
-        },
+        "wrong buffers": job | {"arrays": job["arrays"][1:], "inputs": 1},
+        "signed": signed("bfloat16[4096]", "float32[7680]"),
+        "wrong type": signed("int8[4096]", "float32[7680]"),
+        "wrong size": signed("bfloat16[4096]", "float32[2]"),
+        "bad cubin": {"payload": cuda.payload(90, 0, [cuda.Function("f", b"junk", 1, 32, 0, ())], [])},
+        "steps": steps(A10),
+        "together": steps(A10, programs=2, together=True),
+        "all shared memory": steps(A10, shared_bytes=99 * 1024),
+        "more shared memory": steps(A10, shared_bytes=99 * 1024 + 1),
+        "more SMs": steps(A10, programs=109, together=True),
+        "later minor": steps(A100, cubin=built_with(cubin, 13, 9)),
+        "later minor fails": steps(A100, cubin=built_with(cubin, 13, 8)) | {"failing_call": 0},
+        "later major": steps(A100, cubin=built_with(cubin, 14, 1)),
+        "later format": steps(B200, 100, cubin=later_format),
+        "later format and major": steps(B200, 100, cubin=built_with(later_format, 14, 2)),
         "reports": {
-            "payload": compile_kernel(reporting(), 90, checks=True).payload,
-            "buffers": (1, 1),
-            "log": log.tobytes(),
+            "payload": reports.payload,
+            "arrays": [np.int32(7), np.full(reports.workspace_bytes, 255, np.uint8)],
+            "inputs": 1,
         },
     }
-    return run(tmp_path_factory.mktemp("driver"), jobs)
+    return run(jobs, [90, 90, 80, 86, 75, 100])
 
 
 def names(calls):
     return [call["call"] for call in calls]
 
 
+def words(launch):
+    """Each argument as an integer. For a tensor map, that is the address of its array."""
+    return [int.from_bytes(x, "little", signed=True) if isinstance(x, bytes) else x[0] for x in launch["arguments"]]
+
+
 def test_arguments_match_the_ptx_signature(calls):
     *_, launch, end = calls["first"]
     binary = build(product(), 90).binaries[0]
     assert end["error"] is None
-    assert f".entry {launch['name']}(" in binary.ptx and f".reqntid {launch['threads']}" in binary.ptx
-    assert (launch["programs"], launch["stream"]) == (3, 1)
+    assert f".entry {launch['name']}(" in binary.ptx and f".reqntid {launch['block'][0]}" in binary.ptx
+    assert (launch["grid"], launch["stream"], launch["cooperative"]) == ((3, 1, 1), end["stream"], False)
     stack = [3, 40, 64, 40 * 64, 64, 1]
-    x, y, out, scratch = [4096, *stack], [8192, 64, 64, 64, 1], [12288, *stack], [0, 0]
-    assert launch["words"] in ([*x, *y, *out, *scratch], [*y, *x, *out, *scratch])
+    x, y, out = (
+        [address, *sizes] for address, sizes in zip(end["addresses"], [stack, [64, 64, 64, 1], stack], strict=True)
+    )
+    assert words(launch) in ([*x, *y, *out, 0, 0], [*y, *x, *out, 0, 0])
+    np.testing.assert_array_equal(end["arrays"][-1], PRODUCT)
 
 
 def test_tensor_maps_describe_the_operands(calls):
-    maps = sorted(call["axes"] for call in calls["first"] if call["call"] == "map")
-    assert maps == [[[64, 2], [40, 128], [3, 5120]], [[64, 2], [64, 128]], [[64, 4], [40, 256], [3, 10240]]]
+    maps = sorted(x[1:4] for x in calls["first"][-2]["arguments"] if not isinstance(x, bytes))
+    assert maps == [(2, (64, 40, 3), (128, 5120)), (2, (64, 64), (128,)), (4, (64, 40, 3), (256, 10240))]
 
 
 def test_a_kernel_is_loaded_once_for_each_context_and_never_waited_for(calls):
     assert names(calls["again"]) == ["map", "map", "map", "launch", "end"]
-    assert names(calls["first"]) == names(calls["another context"]) == ["load", *names(calls["again"])]
+    assert names(calls["first"]) == ["load", *names(calls["again"])]
+    assert names(calls["initialize"]) == ["load", "end"]
+    assert names(calls["another context"]) == names(calls["again"])
+    np.testing.assert_array_equal(calls["another context"][-1]["arrays"][-1], PRODUCT)
 
 
 def test_a_signature_that_fits_changes_nothing(calls):
-    assert calls["signed"] == calls["again"]
+    assert names(calls["signed"]) == names(calls["again"])
+    np.testing.assert_array_equal(calls["signed"][-1]["arrays"][-1], PRODUCT)
 
 
 def test_lowering_signs_a_payload_with_its_buffers():
@@ -150,11 +191,23 @@ def test_lowering_signs_a_payload_with_its_buffers():
 
 
 def test_steps_pass_their_counters(calls):
-    assert [call["words"] for call in calls["steps"] if call["call"] == "launch"] == [[4, 4096, 0, 0], [-5, 4096, 0, 0]]
+    _, *launches, end = calls["steps"]
+    (total,) = end["addresses"]
+    assert list(map(words, launches)) == [[4, total, 0, 0], [-5, total, 0, 0]]
+
+
+@pytest.mark.parametrize("job", ["steps", "all shared memory", "later minor", "later format"])
+def test_code_runs_on_a_gpu_and_a_driver_that_just_suffice(calls, job):
+    assert calls[job][-1]["error"] is None
+    assert calls[job][-1]["arrays"] == [5 * 32 * (4 - 5)]
+
+
+def test_programs_that_wait_for_each_other_are_launched_cooperatively(calls):
+    assert [call["cooperative"] for call in calls["together"] if call["call"] == "launch"] == [True, True]
 
 
 def test_reports_are_read_after_a_synchronisation(calls):
-    assert names(calls["reports"]) == ["load", "clear", "launch", "synchronize", "print", "end"]
+    assert names(calls["reports"]) == ["load", "fill", "launch", "to host", "synchronize", "print", "end"]
     assert calls["reports"][-2]["text"] == "x is 7"
     assert calls["reports"][-1]["error"].endswith("Too large.\nCause: it is 7")
 
@@ -163,12 +216,21 @@ def test_reports_are_read_after_a_synchronisation(calls):
     ("job", "message"),
     [
         ("another GPU", "compiled for compute capability 9.0, and this GPU has 8.0"),
+        ("old GPU", "capability 7.5, is too old for Tilax.\nFix: Use one of capability 8.0"),
+        ("more shared memory", "101377 bytes of shared memory, and this GPU has 101376.\nFix:"),
+        ("more SMs", "109 SMs at once, and this GPU has 108.\nFix:"),
+        (
+            "later major",
+            "for CUDA 13.0, and Triton built the kernel with CUDA 14.1.\nFix: Install a driver for CUDA 14",
+        ),
+        ("later format and major", "for CUDA 13.0, and Triton built the kernel with CUDA 14.2."),
+        ("later minor fails", "13.0, and Triton built the kernel with CUDA 13.8.\nFix: Install a driver for CUDA 13.8"),
         ("cut short", "damaged"),
         ("another version", "another version"),
         ("wrong buffers", "damaged"),
-        ("wrong type", "for other[1] int8[1] -> other[1], and the call has other[1] other[1] -> other[1]."),
-        ("wrong size", "compiled for other[1] other[1] -> other[2], and"),
-        ("bad cubin", "cuModuleLoadData failed with CUDA error 200: mock failure"),
+        ("wrong type", "int8[4096] -> float32[7680], and the call has bfloat16[7680] bfloat16[4096] -> float32[7680]."),
+        ("wrong size", "compiled for bfloat16[7680] bfloat16[4096] -> float32[2], and"),
+        ("bad cubin", "cuModuleLoadData failed with CUDA error 200: the image is not a cubin"),
     ],
 )
 def test_refusals(calls, job, message):
@@ -179,14 +241,15 @@ X = np.random.default_rng(0).integers(-4, 5, (256, 256)).astype(np.float32)
 
 
 @pytest.fixture(scope="module")
-def staged(tmp_path_factory):
+def staged():
     """CPU kernels, run by the handler for the host of a GPU program."""
 
     def job(body, *operands, **options):
         operands = [x.copy() for x in operands]
         out = operands[0] if "input_output_aliases" in options else np.full_like(operands[0], -1)
         (kernel,) = trace_kernels(tilax.pallas_call(body, out, **options), *operands)
-        return {"payload": cpu.compile_kernel(kernel).payload, "arrays": [*operands, out], "inputs": len(operands)}
+        payload = cpu.compile_kernel(kernel).payload
+        return {"payload": payload, "arrays": [*operands, out], "inputs": len(operands), "on_host": True}
 
     def multiply(x, y, out):
         out[...] = jnp.dot(x[...], y[...])
@@ -202,21 +265,22 @@ def staged(tmp_path_factory):
         "aliased": job(set_one, row, np.int32([2]), input_output_aliases={0: 0}),
         "fault": job(set_one, row, np.int32([4])),
         "damaged": product | {"payload": product["payload"][:-1]},
-        "failed copy": product | {"failing_copy": 2},
+        "failed copy": product | {"failing_call": 1},
     }
-    return run(tmp_path_factory.mktemp("driver"), jobs)
+    return run(jobs)
 
 
 def test_a_host_kernel_runs_between_copies_on_xla_s_stream(staged):
     calls = staged["product"]
     assert names(calls) == ["to host", "to host", "synchronize", "to device", "synchronize", "end"]
-    assert {(call["bytes"], call["stream"]) for call in calls if "bytes" in call} == {(X.nbytes, 7)}
+    copies = [call for call in calls if call["call"] in ("to host", "to device")]
+    assert {(call["bytes"], call["stream"]) for call in copies} == {(X.nbytes, calls[-1]["stream"])}
     assert calls[-1]["error"] is None
     np.testing.assert_array_equal(calls[-1]["arrays"], [X, X.T, X @ X.T])
 
 
 def test_an_aliased_result_of_a_host_kernel_starts_as_its_operand(staged):
-    assert staged["aliased"][-1]["arrays"][-1] == [0, 1, 9, 3]
+    assert staged["aliased"][-1]["arrays"][-1].tolist() == [0, 1, 9, 3]
 
 
 @pytest.mark.parametrize(
@@ -228,10 +292,10 @@ def test_a_host_kernel_that_fails_reports_it_and_copies_nothing_back(staged, job
     assert message in staged[job][-1]["error"]
 
 
-def test_an_unusable_driver_is_named(tmp_path):
-    job = {"payload": cuda.payload(90, 0, [], []), "buffers": (0, 0)}
-    error = run(tmp_path, {"old": job}, "-DOLD_DRIVER")["old"][0]["error"]
-    assert "cuTensorMapEncodeTiled" in error and "Fix: Install a driver" in error
+def test_an_unusable_driver_is_named():
+    error = run({"old": {"payload": cuda.payload(90, 0, [], [])}}, driver="11.8")["old"][0]["error"]
+    assert "which is for CUDA 11.8" in error and "cuTensorMapEncodeTiled" in error
+    assert "Fix: Install a driver for CUDA 12" in error
 
 
 def test_an_old_gpu_is_refused():

@@ -22,8 +22,6 @@ class Section(NamedTuple):
 class Cubin:
     def __init__(self, address):
         """The driver is given no size, so the headers say where the image ends."""
-        if ctypes.string_at(address, 4) != b"\x7fELF":
-            raise ValueError("the image is not a cubin")
         abi, version, table, flags, count, names = _HEADER.unpack(ctypes.string_at(address, _HEADER.size))
         rows = ctypes.string_at(address + table, count * _SECTION.size)
         self._sections = [Section(*row) for row in _SECTION.iter_unpack(rows)]

@@ -39,13 +39,13 @@ def attach():
 
 
 @contextlib.contextmanager
-def recording(fail=lambda calls: False):
+def recording(failing_call=None):
     """Gives a list, which gets a dict for each load, map, copy, fill, wait, capture, graph and launch.
 
-    A call other than a launch fails if `fail` returns true for the list as it would be with that call.
+    The call that would be at position `failing_call` fails instead, once, unless it is a launch.
     """
     calls = []
-    _recordings.append((calls, fail))
+    _recordings.append((calls, {failing_call}))
     _hooks()[4] = ctypes.cast(_note, c_void_p)
     try:
         yield calls
@@ -82,14 +82,17 @@ def _hook(failure, *types):
 @_hook(_INVALID_VALUE, c_char_p, c_size_t, c_void_p)
 def _note(name, size, stream):
     call = {"call": name.decode(), "bytes": size, "stream": stream}
-    for calls, fail in _recordings:
-        if fail([*calls, call]):
+    for calls, failures in _recordings:
+        if len(calls) in failures:
+            failures.clear()
             raise Refusal(_INVALID_VALUE, "the test asked for a failure")
         calls.append(call)
 
 
 @_hook(_INVALID_IMAGE, c_void_p, c_int, c_int, POINTER(c_int))
 def _load(image, capability, driver_version, number):
+    if ctypes.string_at(image, 4) != b"\x7fELF":
+        raise Refusal(_INVALID_IMAGE, "the image is not a cubin")
     cubin = Cubin(image)
     if not cubin.runs_on(capability):
         raise Refusal(_NO_BINARY_FOR_GPU, f"the code is for sm_{cubin.capability}, and the device is sm_{capability}")

@@ -33,6 +33,11 @@ int nvmlShutdown(void) { return 0; }
 int nvmlDeviceGetCount_v2(int *count) { return cuDeviceGetCount(count); }
 const char *nvmlErrorString(int status) { return cudaGetErrorString(status); }
 
+int nvmlSystemGetDriverVersion(char *text, unsigned size) {
+  snprintf(text, size, "580.0.0");
+  return 0;
+}
+
 /* JAX 0.10 compiles nothing until it has a handle of a recent cuDNN. */
 int cudnnGetProperty(int part, int *value) {
   *value = (int[]){9, 99, 0}[part];

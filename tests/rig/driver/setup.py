@@ -68,7 +68,6 @@ def environment(capabilities=(90,), driver=DRIVER):
         "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1",
         # An allocation for each array, so that the emulator sees an access past its end. JAX 0.10 pools them anyway.
         "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
-        "TF_CPP_MIN_LOG_LEVEL": os.environ.get("TF_CPP_MIN_LOG_LEVEL", "3"),
     }
 
 
