@@ -52,6 +52,12 @@ class Lanes:
     def threads(self):
         return np.flatnonzero(self.mask)
 
+    @cached_property
+    def _runs(self):
+        """A width, and which runs of that many threads are in the set. Whole warps are much quicker to copy."""
+        warps = np.flatnonzero(self.mask.reshape(-1, WARP).all(axis=1))
+        return (WARP, warps) if WARP * len(warps) == self.count else (1, self.threads)
+
     def where(self, condition):
         if condition.size == 1 and condition[0]:
             return self
@@ -62,14 +68,18 @@ class Lanes:
         """A register's elements for these threads."""
         if x.size == 1:
             return x.repeat(self.count)
-        return x if self.is_everyone else x[self.threads]
+        if self.is_everyone:
+            return x
+        width, runs = self._runs
+        return x.reshape(-1, width).take(runs, axis=0).ravel()
 
     def spread(self, x):
         """The inverse of `pick`, along the last axis."""
         if self.is_everyone:
             return np.ascontiguousarray(x)
-        whole = np.zeros((*x.shape[:-1], self.mask.size), x.dtype)
-        whole[..., self.threads] = x
+        (width, runs), outer = self._runs, x.shape[:-1]
+        whole = np.zeros((*outer, self.mask.size), x.dtype)
+        whole.reshape(*outer, -1, width)[..., runs, :] = x.reshape(*outer, -1, width)
         return whole
 
 

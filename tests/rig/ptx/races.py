@@ -2,6 +2,8 @@
 
 Warps run in lockstep here, so a missing barrier would change no result. Instead, accesses are logged with the barrier
 interval that they fall in. Few are ever compared, since most instructions touch a range that no store overlaps.
+
+Programs use their shared memory alike, so that is watched in only a few programs of a large batch.
 """
 
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from rig.ptx.syntax import Instruction
 # The copy engine's REFILL conflicts only with what came before. An mbarrier orders what comes after.
 READ, WRITE, REFILL = range(3)
 
+_WATCHED_PROGRAMS = 4
 _ADDRESS_BITS = 48
 _MOST_INTERVALS = 2**14  # So that an interval and an address fit in one key.
 _MOST_LOGGED = 2**22  # The log is checked and emptied at this size, so a race that spans that moment is missed.
@@ -35,6 +38,8 @@ class _Access:
 class RaceDetector:
     def __init__(self, machine):
         self.machine = machine
+        sample = np.linspace(0, len(machine.numbers) - 1, _WATCHED_PROGRAMS).round()
+        self.watched = np.isin(machine.program, sample)  # By thread.
         self._reset()
 
     def _reset(self):
@@ -43,12 +48,19 @@ class RaceDetector:
         self.next_interval = len(self.intervals)
 
     def record(self, kind, space, addresses, threads, size, span, data=None, instruction=None):
-        if self.machine.width > 32:
-            instruction = instruction or self.machine.instruction
-            self.logs[space].append(_Access(kind, addresses, threads, size, span, data, instruction, self.intervals))
-            self.logged += addresses.size
-            if self.logged > _MOST_LOGGED:
-                self.check()
+        """Along the first axis of the arrays, each entry belongs to one program."""
+        if self.machine.width == 32:
+            return
+        if space == "shared" and len(self.intervals) > _WATCHED_PROGRAMS:
+            kept = np.flatnonzero(self.watched[threads.reshape(len(threads), -1)[:, 0]])
+            if not kept.size:
+                return
+            addresses, threads, data = addresses[kept], threads[kept], None if data is None else data[kept]
+        instruction = instruction or self.machine.instruction
+        self.logs[space].append(_Access(kind, addresses, threads, size, span, data, instruction, self.intervals))
+        self.logged += addresses.size
+        if self.logged > _MOST_LOGGED:
+            self.check()
 
     def barrier(self, lanes, everyone):
         if everyone or self.next_interval > _MOST_INTERVALS:

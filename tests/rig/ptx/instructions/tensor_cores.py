@@ -87,7 +87,7 @@ def _numbers(words, type):
 
 def _operand(lanes, registers, type, rows):
     """A matrix of `rows` by K for each warp. Its tiles go down first, and then along K."""
-    tiles = _numbers(np.stack([lanes.pick(x) for x in registers]), type)
+    tiles = _numbers(np.array([lanes.pick(x) for x in registers]), type)
     warps = lanes.count // WARP
     return (
         tiles.reshape(len(registers) * 8 // rows, rows // 8, warps, 8, -1)
@@ -96,14 +96,14 @@ def _operand(lanes, registers, type, rows):
     )
 
 
-def _accumulate(lanes, product, addends, type, saturates, keeps=True):
+def _accumulate(lanes, product, addends, type, saturates, keeps=np.True_):
     """The registers of `product` plus the addends. A lane holds two adjacent columns of each 8 by 8 tile."""
     warps, rows, columns = product.shape
     total = product.reshape(warps, rows // 8, 8, columns // 8, 4, 2)
     total = total.transpose((3, 1, 0, 2, 4, 5) if type == "f16" else (3, 1, 5, 0, 2, 4)).reshape(len(addends), -1)
-    if np.any(keeps):
-        addends = np.stack([lanes.pick(x) for x in addends]).view(_ELEMENTS[type])
-        total += addends if np.all(keeps) else np.where(keeps.repeat(2 if type == "f16" else 1), addends, 0)
+    if keeps.any():
+        addends = np.array([lanes.pick(x) for x in addends]).view(_ELEMENTS[type])
+        total += addends if keeps.all() else np.where(keeps.repeat(2 if type == "f16" else 1), addends, 0)
     if type == "s32":
         total = (total.clip(-(2**31), 2**31 - 1) if saturates else total).astype(np.int64).astype(np.int32)
     elif type == "f16":
