@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from tilax.analysis.inequalities import Range
-from tilax.backends.cuda.dialect import rewrite
+from tilax.backends.cuda.dialect import padded, rewrite
 from tilax.backends.cuda.ranges import Ranges, fits
 from tilax.ir import Block, Builder, DType, Op, Value, dtypes, numerics, ops, traverse
 from tilax.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, UINT8
@@ -39,7 +39,7 @@ def _is_small_float(dtype: DType) -> bool:
 
 def legalize_numbers(block: Block, capability: int, known: Mapping[Value, Range]) -> Block:
     ranges = Ranges(block, known)
-    spans = {op.result: ranges.of(op.operands[-1]) for op in _on_integers(block)}
+    spans = {op.result: _span(op, ranges) for op in _on_integers(block)}
 
     def rule(b: Builder, op: Op) -> Value | None:
         if isinstance(op, ops.Reduce | ops.Cumulative) and op.combiner == "add" and dtypes.is_float(op.result.dtype):
@@ -79,6 +79,18 @@ def legalize_numbers(block: Block, capability: int, known: Mapping[Value, Range]
 def _on_integers(block: Block) -> list[ops.Elementwise]:
     every = (op for op in traverse.walk(block) if isinstance(op, ops.Elementwise))
     return [op for op in every if dtypes.is_integer(op.operands[-1].dtype)]
+
+
+def _span(op: ops.Elementwise, ranges: Ranges) -> Range:
+    """The range of the last operand.
+
+    That of a divisor or a shift's count includes the padding. LLVM takes a division by zero or a long shift there to
+    be undefined, and with it any mask that it goes into, even one that excludes the padding.
+    """
+    last = op.operands[-1]
+    return (
+        ranges.of(last) if op.function == "convert" or last.shape == padded(last.shape) else dtypes.limits(last.dtype)
+    )
 
 
 def _divide(b: Builder, function: str, x: Value, y: Value) -> Value:
