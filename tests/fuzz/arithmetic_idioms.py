@@ -14,11 +14,11 @@ def _dot_types(s):
     return operand, "i32" if operand[0] in "iu" else "f32"
 
 
-def _dot(x, y, dtype, spec="...mk,...kn->...mn"):
+def dot(x, y, dtype, spec="...mk,...kn->...mn"):
     return f"jnp.einsum('{spec}', {x}, {y}, preferred_element_type={dtype})"
 
 
-def _iota(shape, axis):
+def iota(shape, axis):
     return f"lax.broadcasted_iota(i32, {shape}, {axis % len(shape)})"
 
 
@@ -33,8 +33,8 @@ def _limit(s, size, others):
 
 
 def _kept(s, limit, shape, axis, sign="<"):
-    rows = _iota(shape, -2) if len(shape) > 1 else "0"
-    return s.let(f"{_iota(shape, axis)} {sign} {limit.format(batch=_iota(shape, 0), row=rows)}", shape, "bool")
+    rows = iota(shape, -2) if len(shape) > 1 else "0"
+    return s.let(f"{iota(shape, axis)} {sign} {limit.format(batch=iota(shape, 0), row=rows)}", shape, "bool")
 
 
 def matmul(s):
@@ -58,7 +58,7 @@ def matmul(s):
         left = s.let(f"{x.name}[:, pl.ds(({step}) * {k}, {k})]", (m, k), operand)
         right = s.let(f"{y.name}[{', '.join([f'pl.ds(({other}) * {k}, {k})', ':'][order])}]", (k, n)[order], weights)
         right = f"{right}.astype(i32).astype({operand})" if is_packed else right
-        return _dot(left, right, dtype, "mk,nk->mn" if is_transposed else "mk,kn->mn")
+        return dot(left, right, dtype, "mk,nk->mn" if is_transposed else "mk,kn->mn")
 
     def walk(start, trips, step):
         if not trips:
@@ -104,7 +104,7 @@ def masked_dot(s):
         )
 
     shape = (*batch, m, n)
-    x = s.let(_dot(side((*batch, m, k), -1), side((*batch, k, n), -2), dtype), shape, dtype, 64 * k)
+    x = s.let(dot(side((*batch, m, k), -1), side((*batch, k, n), -2), dtype), shape, dtype, 64 * k)
     axis = s.pick([-1, -1, -2])
     mask = _kept(s, _limit(s, shape[axis], others + ["row"] * (axis == -1)), shape, axis, s.pick(["<", "<=", ">"]))
     kind = s.pick(["plain", "select", "select", "store"])
@@ -130,7 +130,7 @@ def ragged_batch(s):
         return f"pl.load({ref}, ..., mask={_kept(s, limit, shape, 1 + axes.index(ragged))}, other={operand}(0))"
 
     right = s.pick(["kn", "nk"])
-    text = _dot(side("mk"), side(right), dtype, f"bmk,b{right}->bmn")
+    text = dot(side("mk"), side(right), dtype, f"bmk,b{right}->bmn")
     s.result(s.let(text, (batch, sizes["m"], sizes["n"]), dtype, 2**10))
 
 
@@ -143,7 +143,7 @@ def recurrence(s):
         weights = copy
     start, spec = s.loaded((rows, n), dtype), s.pick(["mk,kn->mn", "mk,nk->mn"])
     with s.function(f"def {name}(k, c):"):
-        s.emit(f"c = jnp.fmod({_dot('c', f'{weights}[...] * 2', dtype, spec)}, {dtype}(7))")
+        s.emit(f"c = jnp.fmod({dot('c', f'{weights}[...] * 2', dtype, spec)}, {dtype}(7))")
         if is_written:
             s.emit(f"{weights}[0] = c[0]")
         s.emit("return c")
@@ -154,9 +154,9 @@ def limited_result(s):
     """A branch or a loop gives both a tile and the scalar that says how much of it is wanted."""
     (operand, dtype), n = _dot_types(s), s.pick(SIDES[:-2])
     x, y, seed = s.tile((n, n), operand), s.tile((n, n), operand), s.loaded((), "i32")
-    pairs = [f"({seed} % {n}, {_dot(x, y, dtype)})", f"(({seed} * {seed}) % {n}, {_dot(y, x, dtype)})"]
+    pairs = [f"({seed} % {n}, {dot(x, y, dtype)})", f"(({seed} * {seed}) % {n}, {dot(y, x, dtype)})"]
     if s.one_in(3):
-        step = f"lambda _, c: ((c[0] * 3 + 1) % {n}, c[1] + {_dot(y, x, dtype)})"
+        step = f"lambda _, c: ((c[0] * 3 + 1) % {n}, c[1] + {dot(y, x, dtype)})"
         control = f"lax.fori_loop(0, {s.index(3)}, {step}, {pairs[0]})"
     else:
         control = f"lax.cond({s.pick([f'{seed} > 0', s.condition()])}, lambda: {pairs[0]}, lambda: {pairs[1]})"
@@ -169,12 +169,12 @@ def _scores(s, shape, scale, kind):
     """Whole multiples of `scale` from -3 to 3, some of them masked, and the mask."""
     rows, length = shape
     if s.one_in(4):
-        raw = _dot(s.loaded((rows, 8), "f32"), s.loaded((length, 8), "f32"), "f32", "mk,nk->mn")
+        raw = dot(s.loaded((rows, 8), "f32"), s.loaded((length, 8), "f32"), "f32", "mk,nk->mn")
     else:
         raw = s.loaded(shape, "f32")
     scores = f"jnp.fmod({raw}, f32(4))"
     if s.one_in(2):  # The maximum comes late.
-        scores = f"jnp.minimum({scores}, ({_iota(shape, 1)} * 4 // {length}).astype(f32))"
+        scores = f"jnp.minimum({scores}, ({iota(shape, 1)} * 4 // {length}).astype(f32))"
     masks = {
         "prefix": lambda: _kept(s, str(s.number(length // 2, length - 1)), shape, 1, ">="),
         "edge": lambda: _kept(s, _limit(s, length, ["row"]), shape, 1, s.pick(["<", ">"])),
@@ -200,7 +200,7 @@ def softmax(s):
     def total(weights, scores, keep):
         if kind == "dot":
             operand = s.pick(["f32", "bf16"])
-            return _dot(f"{weights}.astype({operand})", s.loaded((length, width), operand), "f32")
+            return dot(f"{weights}.astype({operand})", s.loaded((length, width), operand), "f32")
         terms = {
             "sum": lambda: weights,
             "guarded": lambda: f"jnp.where({keep}, {weights}, f32(0))",
@@ -256,6 +256,15 @@ def expression(s):
     s.result(s.value(s.shape(), s.dtype(), s.number(2, 3)))
 
 
+def signed_division(s):
+    """Long runs of consecutive integers, which a compiler may take to have runs of equal quotients."""
+    shape = s.pick([(128,), (64,), (4, 64), (64, 8), (256,), (100,), (2, 16, 16)])
+    x = s.divided_range(shape)
+    if s.one_in(3):
+        x = s.let(f"{s.input((5,), 'i32').name}[{x} % 5]", shape, "i32")
+    s.result(x)
+
+
 def regrouping(s):
     """A reshape that splits or merges axes, between two computations."""
     a, b, c, dtype = s.number(2, 4), s.pick([2, 3, 8]), s.pick(SIDES), s.pick(["i32", "f32"])
@@ -288,6 +297,6 @@ def special_floats(s):
         rows = s.pick(SIDES)
         left = (rows, shape[1])
         masked = f"jnp.where({_kept(s, _limit(s, shape[1], ['row']), left, 1)}, {s.loaded(left, 'f32')}, f32(0))"
-        choices = [(_dot(masked, f"{x}.T", "f32"), (rows, shape[0]))]
+        choices = [(dot(masked, f"{x}.T", "f32"), (rows, shape[0]))]
     s.result(s.let(*s.pick(choices), "f32"))
     del s.tiles[known:]

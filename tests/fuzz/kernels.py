@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
-from fuzz import arithmetic_idioms, memory_idioms
+from fuzz import arithmetic_idioms, memory_idioms, tensor_idioms
 from fuzz.operands import Operand, Operands
 from fuzz.statements import Memory
 from fuzz.values import Counter, is_float, listed
@@ -36,16 +36,22 @@ _IDIOMS = {
     arithmetic_idioms.expression: (2, (0, 1)),
     arithmetic_idioms.regrouping: (4, (0, 1)),
     arithmetic_idioms.special_floats: (2, (0, 1)),
+    arithmetic_idioms.signed_division: (3, (0, 1)),
+    tensor_idioms.dense_layer: (7, (0, 0, 1, 1, 2)),
+    tensor_idioms.shallow_dot: (4, (0, 0, 1)),
+    tensor_idioms.transposed_chain: (9, (0, 0, 1)),
+    tensor_idioms.repeated_load: (6, (0, 0, 1)),
+    tensor_idioms.causal_attention: (14, (0, 1, 1, 1, 2)),
     memory_idioms.outliving_value: (4, (0, 1)),
     memory_idioms.state: (3, (1, 1, 2)),
     memory_idioms.bookkeeping: (3, (1, 1, 2)),
-    memory_idioms.prefetching: (6, (0, 1, 1, 2)),
-    memory_idioms.row_scan: (3, (0, 1)),
-    memory_idioms.row_map: (5, (0, 0, 0, 1)),
+    memory_idioms.prefetching: (10, (0, 1, 1, 2)),
+    memory_idioms.row_scan: (6, (0, 1)),
+    memory_idioms.row_map: (9, (0, 0, 0, 1)),
     memory_idioms.replicas: (1, (0, 1)),
-    memory_idioms.shared_workspace: (4, (1, 2)),
+    memory_idioms.shared_workspace: (6, (1, 2)),
     memory_idioms.histogram: (3, (1, 1, 2)),
-    memory_idioms.triangle: (3, (1, 1, 2)),
+    memory_idioms.triangle: (5, (1, 1, 2)),
     memory_idioms.pipeline: (1, (0, 1)),
     memory_idioms.wild_indices: (4, (0, 0, 1)),
 }
@@ -191,7 +197,7 @@ def cases(draw, dtypes=DTYPES, features=FEATURES):
     """Calls whose every output element is defined, and exact. Narrow `dtypes` and `features` to get a sublanguage."""
     s = Operands(draw, [], [], 0, features=features)
     weighted = [idiom for idiom, (weight, _) in _IDIOMS.items() for _ in range(weight)]
-    idioms = [s.pick(weighted) for _ in range(s.pick([0, 1, 1, 2, 2]) if "idioms" in features else 0)]
+    idioms = [s.pick(weighted) for _ in range(s.pick([0, 1, 2, 2, 2]) if "idioms" in features else 0)]
     is_large = not idioms and s.one_in(4)
     s.dtypes = [s.pick(dtypes) for _ in range(3)]
     s.sizes = [s.pick(_LARGE_SIZES if is_large and n < 2 else _SMALL_SIZES) for n in range(3)]

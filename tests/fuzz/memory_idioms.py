@@ -71,7 +71,7 @@ def bookkeeping(s):
 def prefetching(s):
     """Pages are copied some steps ahead into slots that rotate, along a loop or the last axis of the grid."""
     on_grid = s.grid and s.indent == 1 and s.one_in(3)
-    steps, slots, pages = s.grid[-1] if on_grid else s.number(2, 6), s.pick([2, 2, 3]), s.pick([1, 3, 4, 3, 2])
+    steps, slots, pages = s.grid[-1] if on_grid else s.number(2, 6), s.pick([2, 2, 3]), s.pick([1, 3, 4, 3, 2, 3, 4])
     ahead, page, dtype = min(steps, s.number(1, slots - 1)), (s.pick([2, 4, 1]), s.pick([16, 8, 5])), _dtype(s)
     source, table = s.input((steps * pages, *page), dtype).name, s.input((steps * pages,), "i32").name
     ref, semaphores, copies = s.buffer((slots, pages, *page), dtype).name, s.semaphores(slots), s.fresh("copies")

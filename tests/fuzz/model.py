@@ -252,7 +252,7 @@ def _updated(x, update, starts):
     return x
 
 
-def _einsum(spec, *operands, preferred_element_type):
+def _einsum(spec, *operands, preferred_element_type, precision=None):
     wide = np.float64 if np.dtype(preferred_element_type).kind == "f" else np.int64
     return np.einsum(spec, *(x.astype(wide) for x in operands)).astype(preferred_element_type)
 
@@ -272,6 +272,8 @@ _NUMPY_LAX = SimpleNamespace(
     cummax=lambda x, axis, reverse: (
         np.flip(np.maximum.accumulate(np.flip(x, axis), axis), axis) if reverse else np.maximum.accumulate(x, axis)
     ),
+    div=lambda x, y: (x - np.fmod(x, y)) // y,
+    rem=np.fmod,
     dynamic_slice=lambda x, starts, shape: x[_window(x, starts, shape)],
     dynamic_update_slice=_updated,
 )

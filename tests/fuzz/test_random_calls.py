@@ -81,5 +81,6 @@ def test_a_failure_shrinks_to_a_script(pytestconfig):
     with pytest.raises(AssertionError) as failure:
         search(pytestconfig, check, 1000, cases(dtypes=["i32"], features=set()))
     script = "\n".join(failure.value.__notes__).split("case=", 1)[1].rsplit(",", 1)[0]
-    assert "jnp.abs" in script and script.count("\n") < 40
+    body = textwrap.dedent(script).split("def kernel(")[1].split("\n\n")[0].splitlines()[1:]
+    assert any("jnp.abs" in line for line in body) and len(body) <= 5
     exec(textwrap.dedent(script), {})

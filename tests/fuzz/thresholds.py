@@ -31,6 +31,7 @@ SIZES = {
     "backends.cpu.dot_operands": {"_CONFLICTING_BYTES": (4, 32)},
     "backends.cpu.prefetch": {"_UNCACHED_BYTES": (1,), "_AHEAD_BYTES": (128, 4096)},
     "backends.cuda.dots": {"_SMALL": (0, 64, 512)},
+    "backends.cuda.repeats": {"_LEAST_LANES": (0, 16)},
     "backends.cuda.scratch": {"_ZEROED_AT_ONCE": (16, 64)},
     "backends.cuda.tiling": {
         "_KIB": (16, 64),
@@ -38,6 +39,7 @@ SIZES = {
         "_DOT_SIDE": (8, 16),
         "_LEAST_DOT_SIDE": (4, 8),
         "_LOOPED_SIDE": (16, 32),
+        "_CHAINED_DEPTHS": ((8, 4),),
         "_ROW": (8, 16),
         "_STREAMING_TILE": (8, 16, 64),
     },

@@ -175,7 +175,17 @@ class Values:
         lanes = f"lax.broadcasted_iota(i32, {shape}, {axis})" if shape else "jnp.full((), 1, i32)"
         if dtype == "bool":
             return self.let(f"{lanes} {self.pick(['<', '>=', '=='])} {self.index(max(shape, default=2))}", shape, dtype)
+        if shape and self.one_in(3):
+            return self.divided_range(shape)
         return self.let(f"{lanes} * {self.pick([1, -1, 3, 2**30])} + {self.index(8)}", shape, "i32")
+
+    def divided_range(self, shape):
+        """The quotients or remainders, floored or truncated, of a range that starts below zero."""
+        lanes = f"lax.broadcasted_iota(i32, {shape}, {len(shape) - 1 - self.number(0, len(shape) - 1)})"
+        start = self.pick([64, 16, 32, 8, 3, 256, f"16 * ({self.index(4)})", f"64 * ({self.index(2)}) - 64"])
+        x, divisor = f"({lanes}{self.pick(['', '', '', ' * 2'])} - {start})", self.pick([8, 4, 2, 16, 3, -4, 64])
+        forms = ["{} // i32({})", "{} % i32({})", "lax.div({}, i32({}))", "lax.rem({}, i32({}))"]
+        return self.let(self.pick(forms).format(x, divisor), shape, "i32")
 
     def _elementwise(self, shape, dtype, depth):
         if dtype == "bool":
