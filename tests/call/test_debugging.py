@@ -64,7 +64,7 @@ def test_checks_follow_jax_s_own_option():
         jax.config.update("jax_pallas_enable_debug_checks", False)
 
 
-@pytest.mark.parametrize("backend", ["triton-interpreter"], indirect=True)
+@pytest.mark.parametrize("backend", ["triton-interpreter", "ptx", "cuda"], indirect=True)
 def test_a_gpu_reports_bounds_only_under_debug_checks(backend):
     def kernel(x_ref, out_ref):
         out_ref[...] = jnp.full(3, x_ref[x_ref[2]])

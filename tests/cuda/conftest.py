@@ -1,13 +1,20 @@
 """Runs hand-built IR through the CUDA backend alone, with no pass to simplify it first."""
 
+from unittest import mock
+
+import gpus
 import numpy as np
 import pytest
 
+from tilax.backends.cuda import backend
 from tilax.backends.cuda.lower import lower
+from tilax.backends.cuda.tiling import Tiling
 from tilax.backends.interpreter import interpret
 from tilax.ir import Block, Buffer, Builder, Kernel, dtypes, verify
 
 pytest.importorskip("triton")
+
+_WARPS, _STAGES = 4, 2
 
 
 def _kernel_of(body, inputs):
@@ -58,28 +65,55 @@ def no_races(monkeypatch):
         watch(name, lambda *_: (read.clear(), written.clear()))
 
 
+def _assembled(module, capability):
+    from tilax.backends.cuda.assemble import assemble
+
+    stages = 1 if module.log else _STAGES  # As in the backend.
+    return tuple(assemble(function, capability, _WARPS, stages) for function in module.functions)
+
+
+def _run_on_card(kernel, capability, inputs):
+    """Lowered as for `capability`, if the card has all that such a GPU has, and still with no pass."""
+
+    def build(kernel, present, **_):
+        module = lower(kernel, min(capability, present))
+        return backend.Built(Tiling(kernel, _WARPS, _STAGES), module, _assembled(module, present))
+
+    with mock.patch.object(backend, "build", build):
+        return gpus.run_on_card(kernel, inputs)
+
+
+def _assert_agree(results, expected, tolerance, where):
+    for n, (got, want) in enumerate(zip(results, expected, strict=True)):
+        assert got.dtype == want.dtype
+        got, want = (x.astype(dtypes.widened(x.dtype)) for x in (got, want))
+        which = f"output {n}, {where}"
+        if tolerance:
+            np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance, err_msg=which)
+        else:
+            np.testing.assert_array_equal(got, want, err_msg=which)
+            np.testing.assert_array_equal(np.signbit(got[got == 0]), np.signbit(want[got == 0]), err_msg=which)
+
+
 @pytest.fixture
 def check(request, no_races):
-    """Hold the generated Triton to the interpreter. With `compiles` or `--slow`, it must become a cubin too."""
+    """Hold the generated Triton to the interpreter, and its machine code too.
+
+    That runs on the GPU if there is one. Its PTX is emulated with `compiles`, and in the tests of `--ptx-share`.
+    """
     from tilax.backends.cuda import simulator
-    from tilax.backends.cuda.assemble import assemble
 
     def check(body, *inputs, tolerance=0.0, capability=90, compiles=False):
         kernel = _kernel_of(body, inputs)
-        module = lower(kernel, capability)
-        for n, (got, want) in enumerate(
-            zip(simulator.run(kernel, module, inputs), interpret(kernel, inputs), strict=True)
-        ):
-            assert got.dtype == want.dtype
-            got, want = (x.astype(dtypes.widened(x.dtype)) for x in (got, want))
-            if tolerance:
-                np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance, err_msg=f"output {n}")
-            else:
-                np.testing.assert_array_equal(got, want, err_msg=f"output {n}")
-                np.testing.assert_array_equal(np.signbit(got[got == 0]), np.signbit(want[got == 0]))
-        if compiles or request.config.getoption("--slow"):
-            for function in module.functions:
-                assemble(function, capability, 4, 2)
+        module, expected = lower(kernel, capability), interpret(kernel, inputs)
+        _assert_agree(simulator.run(kernel, module, inputs), expected, tolerance, "in Triton's interpreter")
+        if gpus.card():
+            _assert_agree(_run_on_card(kernel, capability, inputs), expected, tolerance, "on the GPU")
+        if request.node.get_closest_marker("ptx") or (compiles and not gpus.card()):
+            from rig import launcher
+
+            results = launcher.run(kernel, module, _assembled(module, capability), inputs)
+            _assert_agree(results, expected, tolerance, f"as PTX for sm_{capability}")
         return module
 
     return check

@@ -32,7 +32,9 @@ def backward_kernels(name, size, processors, scale=1):
     return [prepared.kernel for prepared, _ in _launches(_Request.of(linear_map), processors)]
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("triton-interpreter", marks=pytest.mark.slow)], indirect=True)
+@pytest.mark.parametrize(
+    "backend", ["cpu", pytest.param("triton-interpreter", marks=pytest.mark.slow), "ptx", "cuda"], indirect=True
+)
 @pytest.mark.parametrize("name", KERNELS)
 def test_gradients_agree_with_the_reference(backend, name):
     case = KERNELS[name](Workload("small", dtype="float32"))

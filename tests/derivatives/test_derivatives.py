@@ -19,7 +19,7 @@ X = np.random.default_rng(0).uniform(0.5, 1.5, (10, 20)).astype(np.float32)
 assert_close = functools.partial(jax.tree.map, functools.partial(np.testing.assert_allclose, rtol=2e-4, atol=2e-4))
 quickly = pytest.mark.parametrize(
     "backend",
-    ["interpreter", *(pytest.param(x, marks=pytest.mark.slow) for x in ("cpu", "triton-interpreter"))],
+    ["interpreter", *(pytest.param(x, marks=pytest.mark.slow) for x in ("cpu", "triton-interpreter")), "ptx", "cuda"],
     indirect=True,
 )
 on_interpreter = pytest.mark.parametrize("backend", ["interpreter"], indirect=True)

@@ -16,7 +16,7 @@ from tilax.ir import ops, traverse
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 on_each_backend = pytest.mark.parametrize(
-    "backend", ["interpreter", slow("cpu"), slow("triton-interpreter")], indirect=True
+    "backend", ["interpreter", slow("cpu"), slow("triton-interpreter"), "ptx", "cuda"], indirect=True
 )
 
 

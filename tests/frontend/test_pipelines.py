@@ -17,7 +17,12 @@ from tilax.passes.target import Target
 
 pytestmark = pytest.mark.parametrize(
     "backend",
-    ["interpreter", *(pytest.param(name, marks=pytest.mark.slow) for name in ("cpu", "triton-interpreter"))],
+    [
+        "interpreter",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("cpu", "triton-interpreter")),
+        "ptx",
+        "cuda",
+    ],
     indirect=True,
 )
 

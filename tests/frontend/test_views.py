@@ -8,14 +8,11 @@ import numpy as np
 import pytest
 
 import tilax as pl
-from tilax.call import trace_kernels, use_backend
+from tilax.call import trace_kernels
 from tilax.ir import ops, traverse
 
-
-@pytest.fixture(autouse=True, params=["interpreter", pytest.param("compiled", marks=pytest.mark.slow)])
-def _backend(request):
-    with use_backend(request.param), jax.default_device(jax.devices("cpu")[0]):
-        yield
+BACKENDS = ["interpreter", pytest.param("cpu", marks=pytest.mark.slow), "ptx", "cuda"]
+pytestmark = [pytest.mark.parametrize("backend", BACKENDS, indirect=True), pytest.mark.usefixtures("backend")]
 
 
 def update(body, x, out_shape, *scalars):

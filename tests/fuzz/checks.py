@@ -1,11 +1,14 @@
 """The ways to run a case, all of which must agree exactly."""
 
+import contextlib
 import functools
+import itertools
 import random
 import warnings
 from dataclasses import replace
 from unittest import mock
 
+import gpus
 import jax
 import numpy as np
 from checker.screening import outcome
@@ -24,6 +27,7 @@ from tilax.tpu import InterpretParams, force_tpu_interpret_mode
 
 STEP = 1e-7
 _MOST_WORK = 24_000  # In lanes. Cut into tiny tiles, a larger kernel would take long to interpret.
+_MOST_GPU_WORK = 150_000  # A GPU's tiles stay larger, and its stages are all on tiles.
 
 
 class Trial:
@@ -35,7 +39,7 @@ class Trial:
     def check(self, name, *arguments):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore" if self.case.may_warn else "error", TilaxWarning)
-            getattr(self, name)(*arguments)
+            return getattr(self, name)(*arguments)
 
     @functools.cached_property
     def _interpreted(self):
@@ -95,10 +99,15 @@ class Trial:
         assert_equal(results, self._interpreted[0])
 
     def stages(self, coverage):
-        """After every pass of both backends, on a shrunk machine. A larger kernel takes one backend or the other."""
-        stages, takes_both = Stages(*self._interpreted[1]), self._work <= _MOST_WORK // 3
-        with self._machine() as hardware, coverage.watching():
-            if takes_both or self.case.seed % 2:
+        """After every pass of both backends, on a shrunk machine. A kernel of middling size takes one backend or the other.
+
+        The largest are quick again, as no machine is shrunk for them.
+        """
+        stages = Stages(*self._interpreted[1])
+        takes_both = not _MOST_WORK // 3 < self._work <= _MOST_GPU_WORK
+        takes_gpu = takes_both or self.case.seed % 2
+        with self._machine(_MOST_GPU_WORK if takes_gpu else _MOST_WORK) as hardware, coverage.watching():
+            if takes_gpu:
                 stages.on_gpu(hardware, attempt=self.case.seed // 2 % 2)
             if takes_both or not self.case.seed % 2:
                 stages.on_cpu(hardware, self._without())
@@ -110,6 +119,48 @@ class Trial:
         with self._machine() as hardware, mock.patch.object(cuda, "describe", lambda _: hardware.device):
             run = cuda.simulate(kernel)
         assert_equal(run(inputs), outputs)
+
+    @property
+    def shrinks_gpu(self):
+        """Half of the kernels keep the product's own tiles, without which none would be large enough for `wgmma`."""
+        return self.case.seed // 2 % 2 == 1 and self._work <= _MOST_GPU_WORK
+
+    @contextlib.contextmanager
+    def _gpu_tiles(self):
+        """Only the choice of tiles sees the shrunk GPU. The machine code must fit the real one."""
+        if not self.shrinks_gpu:
+            yield
+            return
+        tilings = cuda.tilings
+
+        def shrunk_tilings(kernel, target, device, *rest):
+            small = replace(hardware.device, capability=device.capability)
+            found = tilings(kernel, target, small, *rest)
+            first = list(itertools.islice(found, 1 + self.case.seed // 4 % 2))  # The second is for kernels that spill.
+            return itertools.chain(reversed(first), found)
+
+        with self._machine(_MOST_GPU_WORK) as hardware, mock.patch.object(cuda, "tilings", shrunk_tilings):
+            yield
+
+    def ptx(self, capability):
+        """Compiled as for a GPU, and run in the emulator. Returns the PTX."""
+        from rig import launcher
+
+        kernel, inputs, outputs = self._interpreted[1]
+        with self._gpu_tiles():
+            built = cuda.build(kernel, capability)
+        assert_equal(launcher.run(built.tiling.kernel, built.module, built.binaries, inputs), outputs)
+        return "\n".join(binary.ptx for binary in built.binaries)
+
+    def card(self):
+        """On a real GPU: as a user would call it, or with shrunk tiles, which no cache may then keep."""
+        results, (kernel, inputs, outputs) = self._interpreted
+        if self.shrinks_gpu:
+            with self._gpu_tiles():
+                assert_equal(gpus.run_on_card(kernel, inputs), outputs)
+        else:
+            with gpus.on_card(), use_backend("compiled"):
+                assert_equal(self.case.run(), results)
 
     def derivatives(self, backend):
         """`jvp` against central differences, and `vjp` against `jvp`. Noise moves the inputs off every kink."""

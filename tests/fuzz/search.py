@@ -9,13 +9,14 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis.database import InMemoryExampleDatabase
 
 
-def search(config, check, default_count, strategy=None):
-    """Run `check` on distinct cases, and return how many.
+def search(config, check, default_count, strategy=None, batch=0):
+    """Run `check` on distinct cases, and return how many. Each `batch` has cases of its own.
 
     Each comes from fresh random bytes. Hypothesis's own search favours tiny cases and near copies, which suits tests
     that are far cheaper than a compile, so it only does the shrinking.
     """
-    count, rng = config.getoption("--kernels") or default_count, random.Random(config.getoption("--kernel-seed"))
+    count = config.getoption("--kernels") or default_count
+    rng = random.Random(config.getoption("--kernel-seed") + (batch << 32))
     passed, start = set(), time.monotonic()
 
     @settings(

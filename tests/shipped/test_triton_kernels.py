@@ -3,6 +3,7 @@
 import functools
 import sys
 
+import gpus
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -85,7 +86,7 @@ def philox():
 
 def on_backends(*checks):
     """Only the first check on the CPU is quick."""
-    pairs = [(check, backend) for check in checks for backend in ("cpu", "triton-interpreter")]
+    pairs = [(check, backend) for check in checks for backend in ("cpu", "triton-interpreter", "ptx", "cuda")]
     cases = [pairs[0], *(pytest.param(*pair, marks=pytest.mark.slow) for pair in pairs[1:])]
     return pytest.mark.parametrize(("check", "backend"), cases, indirect=["backend"])
 
@@ -103,5 +104,6 @@ def test_random_kernel(check, backend):
 
 if __name__ == "__main__":
     assert tilax.install()
-    for name in sys.argv[1:]:
-        globals()[name]()
+    with gpus.ptx_backends():
+        for name in sys.argv[1:]:
+            globals()[name]()
