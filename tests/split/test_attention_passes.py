@@ -97,14 +97,14 @@ def transposed_chain(keep_scores=False, batch=()):
 @pytest.mark.parametrize("batch", [(), (3,)])
 def test_a_chain_is_computed_the_way_round_that_it_is_used(batch):
     kernel = transposed_chain(batch=batch)
-    changed = transpose_dots(kernel, GPU)
+    changed = transpose_dots(kernel)
     assert dots(changed) == [(*batch, 10, 6, 4), (*batch, 10, 5, 6)]
     assert_same_results(kernel, changed)
 
 
 def test_a_product_is_not_computed_both_ways_round():
     kernel = transposed_chain(keep_scores=True)
-    assert transpose_dots(kernel, GPU) is kernel
+    assert transpose_dots(kernel) is kernel
 
 
 def test_only_operands_that_come_from_dots_obey_their_limit():

@@ -12,30 +12,35 @@ from dataclasses import replace
 from typing import TypeVar
 
 from tilax.analysis.recompute import Dataflow
-from tilax.ir import Builder, Kernel, Op, Value, lanes, ops, traverse
+from tilax.ir import Block, Builder, Kernel, Op, Value, Window, lanes, ops, traverse
+from tilax.passes.remove_dead_code import remove_dead_code
 from tilax.passes.rewriter import replace_ops
-from tilax.passes.simplify import simplify
-from tilax.passes.target import Target
 
 _LONGEST_CHAIN = 32
 _Item = TypeVar("_Item")
 
 
-def transpose_dots(kernel: Kernel, target: Target) -> Kernel:
-    """Nothing changes if a product would then be computed both ways round."""
-    flow, replacements = Dataflow(kernel.body), dict[Op, list[Op]]()
-    dots = [op for op in flow.position if isinstance(op, ops.Dot)]
-    for dot in dots:
-        op = flow.definitions.get(dot.lhs)
-        if isinstance(op, ops.Reindex) and _is_transpose(op):
-            chain = _Chain(flow, op)
-            chain.transposed(op.source, _LONGEST_CHAIN)
-            if any(isinstance(new, ops.Dot) for new in chain.ops):
-                replacements[op] = [*chain.ops[:-1], traverse.with_results(chain.ops[-1], (op.result,))]
-    if not replacements:
-        return kernel
-    changed = simplify(replace(kernel, body=replace_ops(kernel.body, replacements)), target)
-    return changed if sum(isinstance(op, ops.Dot) for op in traverse.walk(changed.body)) <= len(dots) else kernel
+def transpose_dots(kernel: Kernel) -> Kernel:
+    """A block stays as it is if a product would then be computed both ways round."""
+    flow, chains = Dataflow(kernel.body), dict[Block, _Chains]()
+    for op in flow.position:
+        if not (isinstance(op, ops.Reindex) and _is_transpose(op)):
+            continue
+        if any(isinstance(user, ops.Dot) and user.lhs is op.result for user in flow.users[op.result]):
+            chains.setdefault(flow.block[op], _Chains(flow, flow.block[op])).replace(op)
+
+    def applied(replacements: dict[Op, list[Op]]) -> Kernel:
+        return remove_dead_code(replace(kernel, body=replace_ops(kernel.body, replacements)))
+
+    accepted: dict[Op, list[Op]] = {}
+    for block in chains.values():
+        if block.has_dot and _count_dots(applied(block.replacements)) <= _count_dots(kernel):
+            accepted |= block.replacements
+    return applied(accepted) if accepted else kernel
+
+
+def _count_dots(kernel: Kernel) -> int:
+    return sum(isinstance(op, ops.Dot) for op in traverse.walk(kernel.body))
 
 
 def _swapped(items: tuple[_Item, ...]) -> tuple[_Item, ...]:
@@ -47,20 +52,28 @@ def _is_transpose(op: ops.Reindex) -> bool:
     return op.window.is_total and (op.source.shape, op.window.index) == (_swapped(shape), _swapped(lanes(shape)))
 
 
-class _Chain(Builder):
-    """Builds transposed values at the place of one op, from the ops of its block."""
+class _Chains(Builder):
+    """Builds transposed values from the ops of one block."""
 
-    def __init__(self, flow: Dataflow, place: Op) -> None:
-        super().__init__(place.loc)
+    def __init__(self, flow: Dataflow, home: Block) -> None:
+        super().__init__()
         self.flow = flow
-        self.place = place
+        self.home = home
         self.made: dict[Value, Value] = {}
+        self.replacements: dict[Op, list[Op]] = {}
+        self.has_dot = False
+
+    def replace(self, transpose: ops.Reindex) -> None:
+        self.ops = self.replacements[transpose] = []
+        with self.at(transpose.loc):
+            source = self.transposed(transpose.source, _LONGEST_CHAIN)
+            self.emit(ops.Reindex(transpose.result, source, Window.whole(source.shape)))
 
     def transposed(self, value: Value, depth: int) -> Value:
         if not value.shape or value in self.made:
             return self.made.get(value, value)
         op, result = self.flow.definitions.get(value), Value(_swapped(value.shape), value.dtype)
-        match op if op and depth and self.flow.block[op] is self.flow.block[self.place] else None:
+        match op if op and depth and self.flow.block[op] is self.home else None:
             case ops.Elementwise() as step:
                 operands = tuple(self.transposed(x, depth - 1) for x in step.operands)
                 self.emit(replace(step, result=result, operands=operands))
@@ -68,6 +81,7 @@ class _Chain(Builder):
                 lhs, rhs = self.transposed(dot.rhs, 0), self.transposed(dot.lhs, 0)
                 acc = dot.acc and self.transposed(dot.acc, depth - 1)
                 self.emit(replace(dot, result=result, lhs=lhs, rhs=rhs, acc=acc))
+                self.has_dot = True
             case _:
                 result = self.transpose(value, _swapped(tuple(range(len(value.shape)))))
         self.made[value] = result

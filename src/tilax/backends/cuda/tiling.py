@@ -64,7 +64,7 @@ def tilings(kernel: Kernel, target: Target, device: Device, choices: Choices = D
         runner.run(merge_loops)
         if shrink != _SHRINKS[-1] and _live_products(runner.result.body) >= _REGISTERS:
             continue
-        runner.run(transpose_dots, target)
+        runner.run(transpose_dots)
         runner.run(fold_exponents)
         runner.run(order_programs, device.sms)
         runner.run(simplify, target)
@@ -199,8 +199,11 @@ def _warps(kernel: Kernel, has_dot: bool) -> int:
 
 
 def _most_warps(kernel: Kernel) -> int:
-    """Triton gives whole rows of a chain of dots to each warp. Warps beyond the rows would repeat the others' work."""
-    return 4 if any(dot.result.shape[-2] <= _DOT_SIDE for dot in _chained_dots(kernel)) else 8
+    """Triton gives whole rows of a chain of dots to each warp. Warps beyond the rows would repeat the others' work.
+
+    A chain with fewer rows than a warp group's is shared out by columns.
+    """
+    return 4 if any(next_power_of_two(dot.result.shape[-2]) == _DOT_SIDE for dot in _chained_dots(kernel)) else 8
 
 
 def _chained_dots(kernel: Kernel) -> set[ops.Dot]:
