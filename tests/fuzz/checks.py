@@ -99,9 +99,9 @@ class Trial:
         assert_equal(results, self._interpreted[0])
 
     def stages(self, coverage):
-        """After every pass of both backends, on a shrunk machine. A kernel of middling size takes one backend or the other.
+        """After every pass of both backends, on a shrunk machine.
 
-        The largest are quick again, as no machine is shrunk for them.
+        A kernel of middling size takes one backend or the other. The largest are quick, as nothing is shrunk for them.
         """
         stages = Stages(*self._interpreted[1])
         takes_both = not _MOST_WORK // 3 < self._work <= _MOST_GPU_WORK
