@@ -2,29 +2,36 @@
 
 import numpy as np
 import pytest
+from cuda.compiled import run_compiled
 
 from tilax.ir import dtypes
 
-assemble = pytest.importorskip("tilax.backends.cuda.assemble").assemble
-
 
 def numbers(*shape):
-    return np.random.default_rng(0).integers(-4, 5, shape).astype(np.float32)
+    """Too many digits for TF32, and few enough that sums of their products with `signs` are exact."""
+    return np.random.default_rng(0).integers(-(2**16), 2**16, shape).astype(np.float32)
 
 
-@pytest.mark.parametrize("depth", [2, 4])
-def test_a_short_dot_stays_off_the_tensor_cores(check, depth):
-    module = check(
-        lambda b, x, y: [b.dot(b.load(x), b.load(y), dtypes.FLOAT32)], numbers(32, depth), numbers(depth, 32)
-    )
-    assert "mma" not in assemble(module.functions[0], 90, 4, 2).ptx
+def signs(*shape):
+    return np.random.default_rng(1).integers(-1, 2, shape).astype(np.float32)
 
 
-@pytest.mark.parametrize("axis", [0, 1])
-def test_a_sum_of_outer_products_stays_off_the_tensor_cores(check, axis):
+@pytest.mark.parametrize(("rows", "depth"), [(32, 2), (32, 4), (16, 16)])
+def test_a_small_dot_counts_each_term_once_and_whole(kernel_of, rows, depth):
+    x, y = inputs = numbers(rows, depth), signs(depth, rows)
+    kernel = kernel_of(lambda b, x, y: [b.dot(b.load(x), b.load(y), dtypes.FLOAT32, precision="highest")], inputs)
+    (got,), _ = run_compiled(kernel, inputs)
+    np.testing.assert_array_equal(got, x @ y)
+
+
+@pytest.mark.parametrize(("axis", "is_disguised"), [(0, False), (1, False), (1, True), (2, False)])
+def test_a_sum_of_outer_products_is_exact(kernel_of, axis, is_disguised):
     def body(b, x, y):
         products = b.apply("mul", b.reshape(b.load(x), (16, 16, 1)), b.reshape(b.load(y), (1, 16, 16)))
+        if is_disguised:  # Triton folds this away before it looks for a product.
+            products = b.bitcast(b.bitcast(products, dtypes.INT32), dtypes.FLOAT32)
         return [b.reduce("add", products, [axis])]
 
-    module = check(body, numbers(16, 16), numbers(16, 16))
-    assert "mma" not in assemble(module.functions[0], 90, 4, 2).ptx
+    x, y = inputs = numbers(16, 16), signs(16, 16)
+    (got,), _ = run_compiled(kernel_of(body, inputs), inputs)
+    np.testing.assert_array_equal(got, (x[:, :, None] * y[None]).sum(axis, keepdims=True))

@@ -6,6 +6,7 @@ window is a rectangle and each of its guards is one of those edges, or is the sa
 
 import math
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from tilax.backends.cuda.barriers import needs_order
 from tilax.backends.cuda.dialect import BoxLoad, BoxStore, Descriptor, padded, rewrite
@@ -63,6 +64,30 @@ def use_descriptors(block: Block, operands: Collection[Buffer], ranges: Ranges) 
         return ()
 
     return rewrite(block, rule)
+
+
+def is_box(load: ops.Load, ranges: Ranges, definitions: Mapping[Value, Op]) -> bool:
+    """Whether it reads an aligned rectangle, which the engine or wide asynchronous copies can fetch."""
+    return _is_zero(load.other, definitions) and _match(load, ranges, definitions) is not None
+
+
+def rebase_descriptors(block: Block, offsets: Mapping[Buffer, int]) -> Block:
+    """A tensor map starts where one of the call's buffers does. So the view of a buffer in the workspace becomes a
+    taller stack of the same matrices, whose first ones are never read. An offset is a whole number of matrices.
+    """
+
+    def rule(b: Builder, op: Op) -> tuple[Value, ...] | None:
+        if not isinstance(op, BoxLoad) or not offsets.get(op.descriptor.buffer):
+            return None
+        view = op.descriptor
+        matrix = view.shape[-2:]
+        skipped = offsets[view.buffer] // (math.prod(matrix) * view.buffer.dtype.itemsize)
+        taller = Descriptor(view.buffer, (skipped + math.prod(view.shape[:-2]), *matrix), (1, *view.box[-2:]))
+        layer = op.start[0] if len(op.start) > 2 else Affine()
+        b.emit(replace(op, descriptor=taller, start=(layer + skipped, *op.start[-2:])))
+        return ()
+
+    return rewrite(block, rule) if offsets else block
 
 
 def _coordinates(

@@ -4,6 +4,7 @@ Sound because operands are converted only to the result's type, or to one that h
 """
 
 from dataclasses import replace
+from typing import TypeGuard
 
 from tilax.backends.cuda.dialect import padded, rewrite
 from tilax.backends.cuda.numbers import is_native
@@ -16,19 +17,33 @@ def legalize_dots(block: Block, capability: int) -> Block:
     def rule(b: Builder, op: Op) -> Value | None:
         if not isinstance(op, ops.Dot):
             return None
-        *_, m, k = op.lhs.shape
-        n = op.rhs.shape[-1]
-        if min(m, k, n) == 1 or op.result.size * k <= _SMALL:
-            return _all_at_once(b, op)
-        dtype = _operand_type(op, capability)
-        if dtype is None or padded((k,))[0] < (32 if dtype.itemsize == 1 else 16):
-            return _rank_one_updates(b, op)
+        dtype = dot_type(op, capability)
+        if dtype is None:
+            return _all_at_once(b, op) if _is_small(op) else _rank_one_updates(b, op)
         if dtype == dtypes.UINT8:
             return _through_signed(b, op)
         lhs, rhs = (b.convert(x, dtype) for x in (op.lhs, op.rhs))
         return b.dot(lhs, rhs, op.result.dtype, _start(b, op), op.precision)
 
     return rewrite(block, rule)
+
+
+def dot_type(op: ops.Dot, capability: int) -> DType | None:
+    """The type in which the operands are multiplied, or None if this does not stay a dot."""
+    dtype = None if _is_small(op) else _operand_type(op, capability)
+    if dtype is None or padded(op.lhs.shape)[-1] < (32 if dtype.itemsize == 1 else 16):
+        return None
+    return dtype
+
+
+def is_tf32(op: Op) -> TypeGuard[ops.Dot]:
+    """Whether `op` is a dot that, if it stays one, reads only the first 19 bits of its float32 operands."""
+    return isinstance(op, ops.Dot) and op.lhs.dtype == dtypes.FLOAT32 and op.precision != "highest"
+
+
+def _is_small(op: ops.Dot) -> bool:
+    *_, m, k = op.lhs.shape
+    return min(m, k, op.rhs.shape[-1]) == 1 or op.result.size * k <= _SMALL
 
 
 def _operand_type(op: ops.Dot, capability: int) -> DType | None:

@@ -7,7 +7,7 @@ reads memory that nothing writes. Any other value, a branch's condition included
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
@@ -35,8 +35,10 @@ class Schedule:
     shared: tuple[Buffer, ...]  # Scratch that outlives a launch, of which all programs see one copy.
 
 
-def schedule(body: Block) -> Schedule:
+def schedule(body: Block, settled: Collection[Buffer] = ()) -> Schedule:
+    """Buffers that are `settled` are written only by the nests at the start of `body`, and read only after those."""
     planner = _Planner(body)
+    planner.written.difference_update(settled)
     steps = planner.plan(body, _Context())
     # Later pieces come first, as they tell earlier ones which values to leave in memory.
     launches = [planner.finish(piece) for piece in reversed(planner.pieces)][::-1]

@@ -7,7 +7,7 @@ from tilax.analysis.inequalities import Range
 from tilax.backends.cuda import accesses, launches, scratch
 from tilax.backends.cuda.accumulators import hide_constant_accumulators
 from tilax.backends.cuda.barriers import insert_barriers, synchronises
-from tilax.backends.cuda.descriptors import use_descriptors
+from tilax.backends.cuda.descriptors import rebase_descriptors, use_descriptors
 from tilax.backends.cuda.dialect import drop_unused, padded
 from tilax.backends.cuda.dots import legalize_dots
 from tilax.backends.cuda.guards import clamp_guards
@@ -20,8 +20,10 @@ from tilax.backends.cuda.padding import mask_padding
 from tilax.backends.cuda.printer import Frame, print_function
 from tilax.backends.cuda.quick_math import use_quick_math
 from tilax.backends.cuda.ranges import Ranges
+from tilax.backends.cuda.repacking import choose_copies, repack_operands
 from tilax.backends.cuda.reports import log_reports
 from tilax.backends.cuda.sums import shield_sums
+from tilax.backends.cuda.tf32 import round_operands
 from tilax.errors import LimitError
 from tilax.ir import Block, Buffer, Kernel, Value, dtypes, ops, traverse
 from tilax.ir.verifier import verify_scopes
@@ -37,8 +39,15 @@ _MOST_WORKSPACE = 2**36
 
 def lower(kernel: Kernel, capability: int, *, descriptors: bool = True, together: bool = False) -> Module:
     body, log = log_reports(kernel.body)
-    schedule = launches.schedule(body)
-    shared, shared_bytes = scratch.lay_out([*([log.buffer] if log else []), *schedule.shared])
+    # A log must come first in the workspace, and programs that wait for each other have a single launch.
+    copies = [] if log or together else choose_copies(kernel, capability)
+    packing = Runner("packing", kernel)
+    if packing.run(repack_operands, copies):
+        body = packing.result.body
+    repacked = [copy.buffer for copy in copies]
+    rounded = [buffer for buffer in repacked if buffer.dtype == dtypes.FLOAT32]
+    schedule = launches.schedule(body, repacked)
+    shared, shared_bytes = scratch.lay_out([*([log.buffer] if log else []), *schedule.shared], repacked)
     slots = {buffer: slot for slot, buffer in enumerate(kernel.inputs + kernel.outputs)}
     packed = {buffer: _bytes_of(buffer) for buffer in slots if dtypes.bits(buffer.dtype) in (1, 2, 4)}
     slots.update({view: slots[buffer] for buffer, view in packed.items()})
@@ -60,19 +69,20 @@ def lower(kernel: Kernel, capability: int, *, descriptors: bool = True, together
         runner.run(legalize_numbers, capability, known)
         runner.run(use_quick_math)
         runner.run(hide_constant_accumulators, capability)
+        runner.run(round_operands, rounded, known)
         runner.run(shield_sums)
         runner.run(narrow_indices, known)
         runner.run(hide_from_triton, known)
         runner.run(drop_unused)
         ranges = Ranges(runner.result, known)
         if descriptors and capability >= 90 and not fence_atomics:
-            runner.run(use_descriptors, kernel.operands, ranges)
+            runner.run(use_descriptors, [*kernel.operands, *repacked], ranges)
             runner.run(drop_unused)
         runner.run(insert_barriers, ranges, fence_atomics=fence_atomics)
         verify_scopes(kernel.name, runner.result, [program])
         places = {buffer: (offset, 0) for buffer, offset in shared.items()}
         places.update({buffer: (shared_bytes + offset, own_bytes) for buffer, offset in own.items()})
-        bodies.append(runner.result)
+        bodies.append(rebase_descriptors(runner.result, {buffer: shared[buffer] for buffer in repacked}))
         frames.append(Frame(capability, program, programs, places, ranges, fence_atomics))
         size = max(size, shared_bytes + programs * own_bytes)
 
@@ -83,7 +93,7 @@ def lower(kernel: Kernel, capability: int, *, descriptors: bool = True, together
             fix="Use smaller blocks or scratch shapes.",
         )
     workspace = Buffer("workspace", (size,), dtypes.UINT8)
-    slots[workspace] = len(kernel.inputs) + len(kernel.outputs)
+    slots.update(dict.fromkeys([workspace, *repacked], len(kernel.inputs) + len(kernel.outputs)))
     functions = [print_function(kernel.name, n, body, frames[n], workspace) for n, body in enumerate(bodies)]
     return Module(tuple(functions), schedule.steps, slots, workspace, log, together)
 

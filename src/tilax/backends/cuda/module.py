@@ -25,7 +25,9 @@ class Function:
 class Module:
     functions: tuple[Function, ...]
     steps: tuple[Step, ...]
-    slots: dict[Buffer, int]  # Where each buffer lies among the call's inputs, outputs and workspace.
+    # Where each buffer lies among the call's inputs, outputs and workspace. Of scratch, only the packed copies are
+    # listed, whose descriptors count from the start of the workspace.
+    slots: dict[Buffer, int]
     workspace: Buffer
     log: Log | None
     together: bool = False  # Whether the programs of a launch wait for each other.

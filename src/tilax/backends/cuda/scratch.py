@@ -9,13 +9,28 @@ _ALIGNMENT = 128
 _ZEROED_AT_ONCE = 4096
 
 
-def lay_out(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, int], int]:
-    """The offset of each buffer, and the bytes that they take in all. An element takes a byte or more."""
+def lay_out(buffers: Iterable[Buffer], described: Iterable[Buffer] = ()) -> tuple[dict[Buffer, int], int]:
+    """The offset of each buffer, and the bytes that they take in all. An element takes a byte or more.
+
+    Those that are `described` come first. Each lies at a multiple of its own size, as `rebase_descriptors` needs.
+    """
     offsets, end = {}, 0
+    for buffer in sorted(described, key=_bytes, reverse=True):
+        offsets[buffer] = _round_up(end, _bytes(buffer))
+        end = _round_up(offsets[buffer] + _bytes(buffer), _ALIGNMENT)
     for buffer in buffers:
-        offsets[buffer] = end
-        end += -(-buffer.size * buffer.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        if buffer not in offsets:
+            offsets[buffer] = end
+            end += _round_up(_bytes(buffer), _ALIGNMENT)
     return offsets, end
+
+
+def _bytes(buffer: Buffer) -> int:
+    return buffer.size * buffer.dtype.itemsize
+
+
+def _round_up(n: int, step: int) -> int:
+    return -(-n // step) * step
 
 
 def zero(b: Builder, buffer: Buffer) -> None:
