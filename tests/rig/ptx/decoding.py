@@ -4,6 +4,7 @@ A decoder takes each modifier that it understands. Any that it leaves is an erro
 """
 
 import contextlib
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,7 +38,7 @@ class Op:
     guard: Operand | None
     instruction: Instruction
     has_effect: bool = False
-    converges: bool = False  # Whether a warp's threads must run it together.
+    group: int = 1  # How many threads run it together.
     escapes: bool = True  # Whether another block may read a target.
     frees: tuple[int, ...] = ()  # The slots that are dead after it.
 
@@ -126,6 +127,8 @@ class Decoder:
             return self.temporary(np.logical_not, [self.source(name[1:], "pred")], "pred")
         if name[0] == "%":
             return Operand(self.linker.special(name), dtype)
+        if dtype.kind == "f" and re.fullmatch(r"-?\d+\.\d*(e[-+]?\d+)?", name):
+            return self.constant(int(dtype.type(name).view(UINT[dtype.itemsize])), type)
         literal = {"0f": 4, "0d": 8}.get(name[:2].lower())
         if literal not in (None, dtype.itemsize) or (dtype.kind == "f" and not literal):
             raise Unsupported(f"`{name}` is not a .{type}")
@@ -167,8 +170,8 @@ class Decoder:
         target, *names = self.operands(1 + len(types))
         self.pure(compute, list(map(self.source, names, types)), [self.target(target)])
 
-    def effect(self, compute, sources=(), targets=(), *, converges=False):
-        self.code.append(Op(compute, list(sources), list(targets), self.guard, self.instruction, True, converges))
+    def effect(self, compute, sources=(), targets=(), *, group=1):
+        self.code.append(Op(compute, list(sources), list(targets), self.guard, self.instruction, True, group))
 
     @contextlib.contextmanager
     def guard_as_branch(self):

@@ -26,7 +26,7 @@ EXIT = -1  # In place of a block's number.
 class Block:
     barrier: Instruction | None = None  # At which all of a program's threads meet before they enter.
     ops: list[Op] = field(default_factory=list)
-    converges: bool = False  # Whether a warp's threads should enter together.
+    group: int = 1  # How many threads should enter together.
     selector: Operand | None = None
     successors: tuple[int, ...] = ()
 
@@ -184,7 +184,7 @@ def _form_blocks(code, start, exit):
         block = blocks[-1]
         if isinstance(item, Op):
             block.ops.append(item)
-            block.converges |= item.converges
+            block.group = max(block.group, item.group)
         elif isinstance(item, Jump):
             jumps[block] = item
             blocks.append(Block())

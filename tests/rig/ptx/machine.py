@@ -129,6 +129,8 @@ class Machine:
             for op in block.ops:
                 active = lanes
                 if op.guard:
+                    if registers[op.guard.slot] is POISON:
+                        raise Fault("the guard has never been set")
                     if registers[op.guard.slot] is not last_guard:
                         last_guard, guarded = registers[op.guard.slot], lanes.where(self.read(op.guard))
                     active = guarded
@@ -138,6 +140,14 @@ class Machine:
                     registers[slot] = POISON
         except (Fault, Unsupported) as error:
             raise type(error)(f"{error}, in {op.instruction}") from None
+
+    def finish(self):
+        """Every thread has exited."""
+        for queue in self.queues.values():
+            queue.finish()
+        self.races.check()
+        if any(barrier.copies for barrier in self.mbarriers.values()):
+            raise Fault("a program has ended while the copy engine may still be writing its shared memory")
 
     def _execute(self, op, lanes, merge):
         registers = self.registers

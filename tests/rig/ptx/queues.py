@@ -4,6 +4,8 @@ import numpy as np
 
 from rig.ptx.decoding import immediate
 
+_DONE = np.iinfo(np.int64).max  # In place of a group's number.
+
 
 class Queue:
     def __init__(self, machine):
@@ -31,9 +33,6 @@ class Queue:
     def finish(self):
         for _, groups, complete in self.pending:
             complete(groups != _DONE)
-
-
-_DONE = np.iinfo(np.int64).max
 
 
 def queue_of(machine, kind):

@@ -113,7 +113,7 @@ class RaceDetector:
             data = np.concatenate([_units(a, x.size, unit) for a, x in zip(accesses, keys, strict=True)])[order]
             known = writes & np.array([access.data is not None for access in accesses])[source]
             # The elements of one scatter may collide by design. It is many instructions, from one line of source.
-            origins = np.array([hash(a.instruction.line if space == "global" else a.instruction) for a in accesses])
+            origins = np.array([hash(a.instruction.origin if space == "global" else a.instruction) for a in accesses])
             clash = differ(data, known) & differ(origins[source], known)
             racy |= several & (clash | (warps(reads & before_last(writes)) != 0))
         if racy.any():

@@ -9,6 +9,7 @@ import math
 import numpy as np
 
 from rig.ptx.errors import Fault
+from rig.ptx.formats import POISON
 from rig.ptx.linking import EXIT
 from rig.ptx.machine import WARP, Lanes, Machine
 
@@ -52,18 +53,17 @@ class _Scheduler:
             machine.run(block, lanes, alone)
             self.steps += 1 + len(block.ops)
             self._branch(number, lanes)
-        for queue in machine.queues.values():
-            queue.finish()
-        machine.races.check()
+        machine.finish()
 
     def _choose(self):
         """Remove some threads that can run from `ready`. Return their block's number, and them."""
         if len(self.ready) == 1 and not self.spinning:
             return self.ready.popitem()
+        width = self.machine.width
         for number in sorted(self.ready):
             block, lanes = self.blocks[number], self.ready[number]
-            if block.barrier or block.converges:
-                lanes = self._complete(lanes, self.machine.width if block.barrier else WARP)
+            if block.barrier or block.group > 1:
+                lanes = self._complete(lanes, width if block.barrier else math.gcd(block.group, width))
             if lanes.count:
                 return self._take(number, lanes)
         if self.spinning:
@@ -73,7 +73,8 @@ class _Scheduler:
         for number in sorted(self.ready):
             if not self.blocks[number].barrier:  # Its instructions will say whether part of a warp is enough.
                 return self._take(number, self.ready[number])
-        raise Fault(f"a program's threads wait at different barriers, in blocks {sorted(self.ready)}")
+        lines = sorted(self.blocks[number].barrier.line for number in self.ready)
+        raise Fault(f"the threads of a program wait at different barriers, on lines {lines}")
 
     def _complete(self, lanes, width):
         """Those of `lanes` whose group of `width` threads has no living thread elsewhere."""
@@ -103,6 +104,8 @@ class _Scheduler:
     def _ways(self, block, lanes):
         if not block.selector:
             return [(block.successors[0], lanes)]
+        if self.machine.registers[block.selector.slot] is POISON:
+            raise Fault("a branch depends on a register that has never been set")
         selector = self.machine.read(block.selector)
         chosen = selector if selector.size == 1 else lanes.pick(selector)
         low, high = int(chosen.min()), int(chosen.max())

@@ -19,7 +19,7 @@ _TOP_LEVEL = re.compile(
     re.X,
 )
 _STATEMENT = re.compile(
-    rf"\s*(?:(?P<brace>[{{}}])|\.loc\s+(?P<line>\d+\s+\d+).*|(?P<label>{_NAME})\s*:(?!:)|(?P<text>[^;]*);)"
+    rf"\s*(?:(?P<brace>[{{}}])|\.loc\s+(?P<origin>\d+\s+\d+).*|(?P<label>{_NAME})\s*:(?!:)|(?P<text>[^;]*);)"
 )
 _INSTRUCTION = re.compile(rf"(?:@(!?{_NAME})\s+)?([\w.:]+)\s*(.*)", re.S)
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|\([^)]*\)|[^,]+")
@@ -81,11 +81,13 @@ class Instruction:
     modifiers: list[str]
     operands: list  # Each is a name or a number, an Address, or a tuple of names for a vector or a call's list.
     scope: Scope
-    line: str | None  # The place in the source that it was compiled from.
+    line: int  # In the PTX.
+    origin: str | None  # The file and line of the source that it was compiled from.
 
     def __str__(self):
         text = " ".join(self.text.split())
-        return f"`{text}`" if len(text) < 160 else f"`{text[:100]} ... {text[-50:]}`"
+        text = text if len(text) < 160 else f"{text[:100]} ... {text[-50:]}"
+        return f"`{text}` (line {self.line})"
 
 
 @dataclass(eq=False, slots=True)
@@ -100,7 +102,8 @@ class Function:
 
 def parse(text):
     """The module's scope, which holds its variables and the functions that it defines."""
-    text, scope, at = _SECTION.sub("", _IGNORED.sub("", text)), Scope(), 0
+    text = _IGNORED.sub(lambda match: "\n" * match[0].count("\n"), text)
+    text, scope, at = _SECTION.sub("", text), Scope(), 0
     while at < len(text):
         match = _TOP_LEVEL.match(text, at)
         if not match:
@@ -129,16 +132,17 @@ def number(text):
 
 
 def _body(text, at, scope):
-    body, line, outside = [], None, scope.parent
+    body, origin, outside, line = [], None, scope.parent, 1 + text.count("\n", 0, at)
     while scope is not outside:
         match = _STATEMENT.match(text, at)
         if not match:
             raise Unsupported("a function does not end")
+        line += match[0].count("\n")
         at, found = match.end(), match[match.lastgroup].strip()
         if match.lastgroup == "brace":
             scope = Scope(scope) if found == "{" else scope.parent
-        elif match.lastgroup == "line":
-            line = found
+        elif match.lastgroup == "origin":
+            origin = found
         elif match.lastgroup == "label":
             body.append(scope.names.setdefault(found, Label()))
         elif found.startswith(".branchtargets"):
@@ -146,7 +150,7 @@ def _body(text, at, scope):
         elif found.startswith("."):
             _declare(found, scope)
         elif found:
-            body.append(_instruction(found, scope, line))
+            body.append(_instruction(found, scope, line, origin))
     return body, at
 
 
@@ -176,13 +180,13 @@ def _variable(text, scope, of_kernel=False):
     return variable
 
 
-def _instruction(text, scope, line):
+def _instruction(text, scope, line, origin):
     match = _INSTRUCTION.fullmatch(text)
     if not match:
         raise Unsupported(f"cannot parse `{text}`")
     opcode, *modifiers = match[2].split(".")
     operands = [_operand(x) for x in _OPERAND.findall("".join(match[3].split()))]
-    return Instruction(text, match[1], opcode, modifiers, operands, scope, line)
+    return Instruction(text, match[1], opcode, modifiers, operands, scope, line, origin)
 
 
 def _operand(text):

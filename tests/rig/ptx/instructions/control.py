@@ -3,6 +3,7 @@
 from rig.ptx.decoding import Barrier, Jump, decodes, immediate, vector
 from rig.ptx.errors import Fault, Unsupported
 from rig.ptx.instructions.warps import members_of
+from rig.ptx.machine import WARP
 from rig.ptx.syntax import Function, Label, Variable
 
 
@@ -63,7 +64,7 @@ def _copy(d, sources, targets):
 def barrier(d):
     if d.take("warp"):
         d.need("sync")
-        d.effect(members_of, d.sources(d.operands(1), "b32"), converges=True)
+        d.effect(members_of, d.sources(d.operands(1), "b32"), group=WARP)
         return
     d.take("cta")
     d.need("sync")

@@ -1,10 +1,10 @@
 """Floating-point arithmetic. An approximate function is computed in float64, so it is better than a GPU's."""
 
-import ml_dtypes
 import numpy as np
 
 from rig.ptx import rounding
 from rig.ptx.decoding import decodes
+from rig.ptx.errors import Unsupported
 from rig.ptx.formats import DTYPES, FLOATS, HALVES, UINT, join, split
 from rig.ptx.rounding import FORMATS, MODES, flush, narrow, sum_to_odd, widen
 
@@ -48,9 +48,10 @@ class FloatType:
         """The inverse, which rounds."""
         if x.dtype != FORMATS[self.format]:
             x = narrow(x, self.format, mode)
-        if self.flushes:
-            x = narrow(flush(widen(x, self.format), self.format), self.format) if x.dtype.kind == "u" else x
-            x = flush(x, self.format) if x.dtype.kind == "f" else x
+        if self.flushes and self.name in HALVES:
+            x = narrow(flush(widen(x, self.format), self.format), self.format)
+        elif self.flushes:
+            x = flush(x, self.format)
         return x if self.name == self.format else join(x)
 
 
@@ -110,8 +111,10 @@ def approximate(d):
 
         d.elementwise(divide, type.name, type.name)
         return
-    function = _APPROXIMATE.get(d.opcode)
-    d.need(*["approx"] * bool(function))
+    if d.opcode not in _APPROXIMATE:
+        raise Unsupported("it has no approximate form")
+    d.need("approx")
+    function = _APPROXIMATE[d.opcode]
 
     def compute(x):
         result = type.register(function(type.values(x).astype(np.float64)))
@@ -124,8 +127,8 @@ def approximate(d):
 @decodes("min", "max", having=FLOATS)
 def extremum(d):
     type, is_min = FloatType(d), d.opcode == "min"
-    choose = (np.minimum, np.maximum) if d.take("NaN") else (np.fmin, np.fmax)
-    choose, of_ties = (choose[0], np.bitwise_or) if is_min else (choose[1], np.bitwise_and)
+    least, greatest = (np.minimum, np.maximum) if d.take("NaN") else (np.fmin, np.fmax)
+    choose, of_ties = (least, np.bitwise_or) if is_min else (greatest, np.bitwise_and)
 
     def compute(a, b):
         a, b = type.values(a), type.values(b)
@@ -154,7 +157,7 @@ def copy_sign(d):
 @decodes("testp")
 def classify(d):
     type = d.need("f32", "f64")
-    tiny = ml_dtypes.finfo(FORMATS[type]).tiny
+    tiny = np.finfo(FORMATS[type]).tiny
     tests = {
         "finite": np.isfinite,
         "infinite": np.isinf,

@@ -1,5 +1,7 @@
 """Integer arithmetic."""
 
+from functools import partial
+
 import numpy as np
 
 from rig.ptx.decoding import decodes
@@ -45,13 +47,9 @@ def multiply(d):
         return
     half = d.need("lo", "hi", "wide")
     type = result = d.need(*(t for t in INTEGERS if half != "wide" or t[1:] != "64"))
-    product = _high_product if half == "hi" else np.multiply
     if half == "wide":
         result = f"{type[0]}{2 * int(type[1:])}"
-
-        def product(a, b):
-            return np.multiply(a, b, dtype=DTYPES[result])
-
+    product = _high_product if half == "hi" else partial(np.multiply, dtype=DTYPES[result])
     if d.opcode == "mul":
         d.elementwise(product, type, type)
     else:

@@ -70,10 +70,11 @@ def select(d):
 
 def _comparison(d):
     """The type that is compared, and the function that does it."""
-    if d.modifiers[-1:] and d.modifiers[-1] in FLOATS:
-        type, test = FloatType(d, d.modifiers.pop()), _FLOAT[d.need(*_FLOAT)]
-        return type.name, lambda a, b: test(type.values(a), type.values(b))
-    type = d.modifiers.pop() if d.modifiers[-1:] and d.modifiers[-1] in BITS + INTEGERS else d.need(*BITS, *INTEGERS)
+    d.modifiers.reverse()  # In `set`, the type of the result comes first.
+    type = d.need(*BITS, *INTEGERS, *FLOATS)
+    if type in FLOATS:
+        values, test = FloatType(d, type).values, _FLOAT[d.need(*_FLOAT)]
+        return type, lambda a, b: test(values(a), values(b))
     tests = _ORDERED if type[0] == "s" else _UNSIGNED
     return type, tests[d.need(*tests)]
 

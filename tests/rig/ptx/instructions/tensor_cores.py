@@ -58,9 +58,9 @@ def move_matrices(d):
         location.record(WRITE, rows)
 
     if d.opcode == "ldmatrix":
-        d.effect(load, [d.address(place)], d.targets(names), converges=True)
+        d.effect(load, [d.address(place)], d.targets(names), group=WARP)
     else:
-        d.effect(store, [d.address(place), *d.sources(names, "b32")], converges=True)
+        d.effect(store, [d.address(place), *d.sources(names, "b32")], group=WARP)
 
 
 def _shape(d):
@@ -130,7 +130,7 @@ def warp_product(d):
         rhs = _operand(lanes, values[len(a) : -len(c)], right, n)
         return _accumulate(lanes, lhs @ rhs.swapaxes(1, 2), values[-len(c) :], total, saturates)
 
-    d.effect(compute, a + b + c, d.targets(targets), converges=True)
+    d.effect(compute, a + b + c, d.targets(targets), group=WARP)
 
 
 @decodes("wgmma")
@@ -171,7 +171,7 @@ def _warpgroup_product(d):
         return _accumulate(lanes, product, values[len(a) :], total, saturates, lanes.pick(keeps))
 
     sources = [d.source(b, "b64"), d.source(keeps, "pred"), *a, *_fragment(d, accumulator, total, 16 * n)]
-    d.effect(compute, sources, d.targets(accumulator), converges=True)
+    d.effect(compute, sources, d.targets(accumulator), group=_WARPGROUP)
 
 
 def _tile(machine, lanes, descriptors, type, rows, transposed, shared_out):

@@ -60,7 +60,7 @@ def shuffle(d):
             result = np.where(absent.ravel(), reinterpret(POISON, x.dtype), result)
         return one_or_all([result, np.broadcast_to(valid, (machine.size // WARP, WARP)).ravel()][: len(targets)])
 
-    d.effect(compute, d.sources(names, d.need("b32")), targets, converges=True)
+    d.effect(compute, d.sources(names, d.need("b32")), targets, group=WARP)
 
 
 @decodes("vote")
@@ -74,7 +74,7 @@ def vote(d):
         ayes = _ballot(machine.whole(predicate)) & members
         return {"ballot": ayes, "any": ayes != 0, "all": ayes == members, "uni": (ayes == 0) | (ayes == members)}[mode]
 
-    d.effect(compute, [d.source(predicate, "pred"), d.source(mask, "b32")], [d.target(target)], converges=True)
+    d.effect(compute, [d.source(predicate, "pred"), d.source(mask, "b32")], [d.target(target)], group=WARP)
 
 
 @decodes("redux")
@@ -92,7 +92,7 @@ def reduce(d):
         return result
 
     sources = [d.source(source, d.need("u32", "s32", "b32")), d.source(mask, "b32")]
-    d.effect(compute, sources, [d.target(target)], converges=True)
+    d.effect(compute, sources, [d.target(target)], group=WARP)
 
 
 @decodes("elect")
@@ -105,7 +105,7 @@ def elect(d):
         leader = np.bitwise_count((members & -members) - 1).astype(np.uint32)
         return leader, machine.lane == leader
 
-    d.effect(compute, [d.source(mask, "b32")], d.targets(targets.split("|")), converges=True)
+    d.effect(compute, [d.source(mask, "b32")], d.targets(targets.split("|")), group=WARP)
 
 
 @decodes("activemask")
