@@ -22,6 +22,8 @@ from tilax.tools import measure
 _STEPS = 1 << 21
 _CHAINS = 12  # As in EACH_CHAIN: enough sums to hide an instruction's latency, and few enough for 16 registers.
 _BYTES_PER_CORE, _LEAST_BYTES, _MOST_BYTES = 32 << 20, 256 << 20, 2 << 30  # Several times any cache.
+_GPU_MATRIX_SIDE, _GPU_VECTOR_LENGTH = 8192, 1 << 28
+_GPU_SUMS = {"float32": "float32", "bfloat16": "bfloat16", "int8": "int32"}  # By the type of the factors.
 # For a type: its sums, the products in one lane of a step, and each step with the feature that provides it.
 _PRODUCTS: dict[str, tuple[str, int, dict[str | None, str]]] = {
     "float32": ("vf32", 1, {None: "dot_f32"}),
@@ -103,12 +105,12 @@ def _pin(numbers: Iterator[int]) -> None:
 
 def _gpu_peaks(seconds: float) -> Peaks:
     """XLA's own speed on a large matmul and on a large negation."""
-    size, rates = 8192, {}
-    for dtype, sums in (("float32", "float32"), ("bfloat16", "bfloat16"), ("int8", "int32")):
+    size, rates = _GPU_MATRIX_SIDE, {}
+    for dtype, sums in _GPU_SUMS.items():
         x = measure.random_array((size, size), dtype, 0)
         multiply = jax.jit(partial(jnp.einsum, "mk,nk->mn", preferred_element_type=sums))
         rates[dtype] = 2 * size**3 / measure.time_together([partial(multiply, x, x)], seconds)[0]
-    x = jnp.ones(1 << 28, jnp.float32)
+    x = jnp.ones(_GPU_VECTOR_LENGTH, jnp.float32)
     return Peaks(rates, 2 * x.nbytes / measure.time_together([partial(jax.jit(jnp.negative), x)], seconds)[0])
 
 
