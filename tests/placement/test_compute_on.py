@@ -24,7 +24,7 @@ FORMS = {
     "scope": lambda f, where: compute_on(where)(f),
     "function": lambda f, where: compute_on(f, compute_type=where, out_memory_spaces=DEVICE),
 }
-X = np.linspace(0.5, 2, 4, dtype=np.float32)
+X = np.linspace(0.2, 0.8, 4, dtype=np.float32)  # Where no derivative cancels, as a host and a GPU may round sin apart.
 each_form = pytest.mark.parametrize("place", FORMS.values(), ids=FORMS)
 each_type = pytest.mark.parametrize("where", MARKS)
 each_platform = pytest.mark.parametrize("platform", ["cpu", "cuda"])

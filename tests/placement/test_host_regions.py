@@ -26,7 +26,8 @@ def double(x):
 
 def cut_on_cpu(f):
     """A CPU program that is cut as a GPU's would be. It can run here, and can hold callbacks."""
-    lowered = jax.jit(f).trace(X).lower(lowering_platforms=("cpu",))
+    with jax.default_device(jax.devices("cpu")[0]):
+        lowered = jax.jit(f).trace(X).lower()
     with lowered.compiler_ir().context:
         host_regions._Cutter(lowered.compiler_ir()).run()
     return lowered

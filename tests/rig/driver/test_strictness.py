@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+
 from rig.driver import setup
 
 pytest.importorskip("triton")
