@@ -108,6 +108,26 @@ def test_a_kernel_that_prints_and_checks_stays_out_of_graphs(capfd):
         np.testing.assert_array_equal(f(X), 2 * X + 2)
 
 
+def test_cores_that_wait_for_each_other_are_one_cooperative_launch():
+    mesh = pl.tpu.create_tensorcore_mesh("core", num_cores=2)
+
+    @pl.kernel(out_type=X, mesh=mesh, scratch_types=[pl.tpu.SemaphoreType.REGULAR])
+    def relay(x_ref, out_ref, done):
+        @pl.when(jax.lax.axis_index("core") == 1)
+        def _():
+            out_ref[...] = 2 * x_ref[...]
+            pl.semaphore_signal(done, core_index=0)
+
+        @pl.when(jax.lax.axis_index("core") == 0)
+        def _():
+            pl.semaphore_wait(done)
+            out_ref[...] += 1
+
+    with recording() as calls:
+        np.testing.assert_array_equal(relay(X), 2 * X + 1)
+    assert [call["cooperative"] for call in launches(calls, "relay") if call["grid"] == (2, 1, 1)] == [True]
+
+
 def test_shard_map_runs_a_kernel_on_each_gpu():
     mesh, rows = jax.make_mesh((2,), ("i",)), jax.P("i")
     f = jax.jit(jax.shard_map(lambda x: double(x) + jax.lax.axis_index("i"), mesh=mesh, in_specs=rows, out_specs=rows))

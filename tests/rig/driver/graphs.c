@@ -65,6 +65,18 @@ static CUresult describe_fill(const CUDA_MEMSET_NODE_PARAMS *p, work *what) {
   return CUDA_SUCCESS;
 }
 
+/* The structures for a kernel and a fill start with the fields of their older forms. */
+static CUresult describe_node(const CUgraphNodeParams *p, work *what) {
+  switch (p->type) {
+    case CU_GRAPH_NODE_TYPE_KERNEL: return describe_launch((const CUDA_KERNEL_NODE_PARAMS *)&p->kernel, false, what);
+    case CU_GRAPH_NODE_TYPE_MEMCPY: return describe_copy(&p->memcpy.copyParams, what);
+    case CU_GRAPH_NODE_TYPE_MEMSET: return describe_fill((const CUDA_MEMSET_NODE_PARAMS *)&p->memset, what);
+    case CU_GRAPH_NODE_TYPE_GRAPH: *what = (work){GRAPH, .graph = p->graph.graph}; return CUDA_SUCCESS;
+    case CU_GRAPH_NODE_TYPE_EMPTY: *what = (work){NOTHING}; return CUDA_SUCCESS;
+    default: return refuse(CUDA_ERROR_NOT_SUPPORTED, "graph nodes of type %d are not modelled", p->type);
+  }
+}
+
 #define NEW_NODE CUgraphNode *node, CUgraph graph, const CUgraphNode *dependencies, size_t dependency_count
 
 CUresult cuGraphAddEmptyNode(NEW_NODE) {
@@ -91,12 +103,7 @@ CUresult cuGraphAddChildGraphNode(NEW_NODE, CUgraph child) {
 
 CUresult cuGraphAddNode_v2(CUgraphNode *node, CUgraph graph, const CUgraphNode *dependencies,
                            const CUgraphEdgeData *edges, size_t count, CUgraphNodeParams *parameters) {
-  if (parameters->type == CU_GRAPH_NODE_TYPE_KERNEL) /* The two structures have the same fields. */
-    return cuGraphAddKernelNode(node, graph, dependencies, count, (CUDA_KERNEL_NODE_PARAMS *)&parameters->kernel);
-  REQUIRE(parameters->type == CU_GRAPH_NODE_TYPE_GRAPH, CUDA_ERROR_NOT_SUPPORTED,
-          "graph nodes of type %d are not modelled", parameters->type);
-  *node = add_node(graph, (work){GRAPH, .graph = parameters->graph.graph}); /* XLA hands over the child itself. */
-  return CUDA_SUCCESS;
+  return describe_node(parameters, *node = add_node(graph, (work){NOTHING}));
 }
 
 /* Updating an executable graph, which may change arguments but not its shape. */
@@ -155,9 +162,8 @@ CUresult cuGraphExecChildGraphNodeSetParams(CUgraphExec executable, CUgraphNode 
 }
 
 CUresult cuGraphExecNodeSetParams(CUgraphExec executable, CUgraphNode node, CUgraphNodeParams *parameters) {
-  if (parameters->type == CU_GRAPH_NODE_TYPE_KERNEL)
-    return cuGraphExecKernelNodeSetParams(executable, node, (CUDA_KERNEL_NODE_PARAMS *)&parameters->kernel);
-  REQUIRE(parameters->type == CU_GRAPH_NODE_TYPE_GRAPH, CUDA_ERROR_NOT_SUPPORTED,
-          "updating graph nodes of type %d is not modelled", parameters->type);
-  return cuGraphExecChildGraphNodeSetParams(executable, node, parameters->graph.graph);
+  work what;
+  TRY(describe_node(parameters, &what));
+  if (what.kind == GRAPH) what.graph = copy_of(what.graph);
+  return update(executable, node, what);
 }
