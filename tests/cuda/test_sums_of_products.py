@@ -26,12 +26,14 @@ def test_a_small_dot_counts_each_term_once_and_whole(kernel_of, rows, depth):
 
 @pytest.mark.parametrize(("axis", "is_disguised"), [(0, False), (1, False), (1, True), (2, False)])
 def test_a_sum_of_outer_products_is_exact(kernel_of, axis, is_disguised):
+    m, k, n = (64 if other == axis else 16 for other in range(3))  # Shorter sums are printed as PTX anyway.
+
     def body(b, x, y):
-        products = b.apply("mul", b.reshape(b.load(x), (16, 16, 1)), b.reshape(b.load(y), (1, 16, 16)))
+        products = b.apply("mul", b.reshape(b.load(x), (m, k, 1)), b.reshape(b.load(y), (1, k, n)))
         if is_disguised:  # Triton folds this away before it looks for a product.
             products = b.bitcast(b.bitcast(products, dtypes.INT32), dtypes.FLOAT32)
         return [b.reduce("add", products, [axis])]
 
-    x, y = inputs = numbers(16, 16), signs(16, 16)
+    x, y = inputs = numbers(m, k), signs(k, n)
     (got,), _ = run_compiled(kernel_of(body, inputs), inputs)
     np.testing.assert_array_equal(got, (x[:, :, None] * y[None]).sum(axis, keepdims=True))
