@@ -98,6 +98,15 @@ def _private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _processes_on_the_cpu():
+    """The processes that tests start leave a GPU alone, unless their backend is "cuda"."""
+    with pytest.MonkeyPatch.context() as patch:
+        if gpus.card():
+            patch.setenv("JAX_PLATFORMS", "cpu")
+        yield
+
+
 @pytest.fixture
 def backend(request, monkeypatch):
     """Runs a test once on each backend, and gives its name.
@@ -113,9 +122,9 @@ def backend(request, monkeypatch):
     monkeypatch.setenv("TILAX_BACKEND", setting)  # For the threads and processes that a test starts.
     with contextlib.ExitStack() as stack:
         if name == "cuda":
+            monkeypatch.setenv("JAX_PLATFORMS", "cuda,cpu")
             stack.enter_context(gpus.on_card())
         else:
-            monkeypatch.setenv("JAX_PLATFORMS", "cpu")
             stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
         if name == "ptx":
             stack.enter_context(gpus.ptx_backends())

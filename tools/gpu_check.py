@@ -5,6 +5,7 @@
 It runs the value tests and random kernels on the card, a few under compute-sanitizer, and `tilax bench`. It needs
 pytest, pytest-xdist and hypothesis, and no network. The report is rewritten as results come, so a run that is killed
 keeps them. The exit status is 0 if every step passed, 1 if one failed, and 3 if some only timed out or could not run.
+A benchmark passes if its results are right, whatever its speed.
 
 On the tests' mock driver it is a rehearsal, at small sizes:
 
@@ -33,6 +34,7 @@ from timed_steps import Reading, Report, Status, Step, run_step
 ROOT = Path(__file__).resolve().parents[1]
 SPARE_SECONDS = 5  # To stop the last step and write the report.
 PACKAGES = re.compile(r"jax|jaxlib|jax.cuda\d+.p.*|triton|numpy|nvidia.(cudnn|cublas|cuda.runtime).*")
+NO_SANITIZER = "compute-sanitizer is not installed, so nothing was checked. `nvidia-cuda-sanitizer-api` on PyPI has it."
 MOCK_NOTICE = (
     "**This is a rehearsal on a mock driver. No GPU took part, its sizes are small, and its times mean nothing.**"
 )
@@ -107,12 +109,13 @@ def plan(workers: int, *, is_rehearsal: bool) -> list[Step]:
         bench, others = [sys.executable, "-c", SMALL_BENCH], ["softmax", "histogram"]
 
     sanitizer, sanitized = find_sanitizer(), []
-    obstacle = "" if sanitizer else "compute-sanitizer is not installed, so nothing was checked."
+    obstacle = "" if sanitizer else NO_SANITIZER
     if sanitizer and is_rehearsal:
         obstacle = "compute-sanitizer needs a real driver, so nothing was checked."
     for tool in ("memcheck", "racecheck"):
         # XLA tries calls that it expects to fail. Its own allocator would hide each buffer's end in one large block.
         options = [f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
+        options.append("--target-processes=application-only")  # Not the compilers.
         command = [sanitizer or "", *options, *pytest("--slow", "--kernels=4", *few, workers=0)]
         environment = {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
         sanitized.append(Step(f"compute-sanitizer {tool}", 40, command, read_sanitizer, environment, obstacle))

@@ -1,18 +1,26 @@
 """Random kernels give the interpreter's results, with no race among a program's threads."""
 
+import functools
+
 import numpy as np
 import pytest
 from passes.random_kernels import random_case
+from rig import launcher
 from split.test_random_cuts import RandomKernel
 
-from tilax.backends.cuda import compile_kernel, simulate
+from tilax.backends.cuda import simulate
 from tilax.backends.interpreter import interpret
 from tilax.errors import BoundsError
 
 SEEDS = [range(15), pytest.param(range(15, 150), marks=pytest.mark.slow)]
 
 
-def assert_agrees(kernel, inputs, seed, checks):
+def tile_case(seed):
+    kernel, rng = RandomKernel(seed).kernel(), np.random.default_rng(seed)
+    return kernel, [rng.integers(-4, 5, x.shape).astype(x.dtype) for x in kernel.inputs]
+
+
+def assert_agrees(kernel, inputs, seed, checks, simulate=simulate):
     try:
         expected = interpret(kernel, inputs)
     except BoundsError:
@@ -32,13 +40,12 @@ def test_memory_and_control_flow(seeds, no_races):
 @pytest.mark.parametrize("seeds", SEEDS, ids=str)
 def test_tiles(seeds, no_races):
     for seed in seeds:
-        kernel, rng = RandomKernel(seed).kernel(), np.random.default_rng(seed)
-        assert_agrees(kernel, [rng.integers(-4, 5, x.shape).astype(x.dtype) for x in kernel.inputs], seed, checks=False)
+        assert_agrees(*tile_case(seed), seed, checks=False)
 
 
 @pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 20), marks=pytest.mark.slow)], ids=str)
-def test_they_compile(seeds):
+def test_their_ptx_agrees_too(seeds):
     for seed in seeds:
-        for kernel in random_case(seed)[0], RandomKernel(seed).kernel():
-            compiled = compile_kernel(kernel, 80 + seed % 2 * 10, checks=seed % 3 == 0)
-            assert compiled.payload.count(b"\x7fELF") == compiled.source.count("program_id")
+        as_ptx = functools.partial(launcher.simulate, capability=80 + seed % 2 * 10)
+        for kernel, inputs in random_case(seed), tile_case(seed):
+            assert_agrees(kernel, inputs, seed, checks=seed % 3 == 0, simulate=as_ptx)
