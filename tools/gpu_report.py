@@ -52,6 +52,7 @@ def describe(built: Built) -> str:
         f"tiles {' '.join('x'.join(map(str, tile)) for tile in tiles)}, "
         f"programs {'+'.join(str(function.programs) for function in built.module.functions)}, "
         f"warps {built.tiling.num_warps}, stages {built.tiling.num_stages}, spilled {built.spilled_bytes} B, "
+        f"{'serialised, ' * built.is_serialised}"
         f"workspace {built.module.workspace.size} B, {inner_branches(built)}  {' '.join(features)}"
     )
 

@@ -1,5 +1,6 @@
 """Kernels compile for sm_100 and sm_120, use their tensor cores, and fit them. Nothing runs."""
 
+import os
 from functools import partial
 
 import jax
@@ -82,10 +83,11 @@ def test_a_dot_at_the_highest_precision_does_not(capability):
 
 
 @pytest.mark.parametrize("capability", [100, slow(120)])
-def test_a_program_that_may_stop(capability):
+def test_a_program_that_may_stop_holds_no_tensor_memory(capability):
     inputs = [array(SIZE, SIZE), array(SIZE, SIZE), array(SIZE // BLOCK, dtype=jnp.int32)]
     (binary,) = binaries_of(matmul, inputs, capability, checks=True)
     assert "exit;" in binary.ptx and uses_tensor_cores(binary)
+    assert "tcgen05.alloc" not in binary.ptx and "DISABLE_MMA_V5" not in os.environ
 
 
 def with_gradient(op):

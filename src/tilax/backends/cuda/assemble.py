@@ -2,8 +2,11 @@
 
 import json
 import linecache
+import os
 import re
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
 from unittest import mock
@@ -18,7 +21,7 @@ from tilax.backends.cuda.printer import IMPORTS
 from tilax.errors import InternalError
 from tilax.runtime import cache
 
-_FORMAT = "cubin 2"
+_FORMAT = "cubin 3"
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +60,7 @@ def _compile(function: Function, capability: int, num_warps: int, num_stages: in
         knobs.nvidia.scope(),
         # Triton can only print ptxas's log. Redirecting stdout would also take what the user's other threads print.
         mock.patch.object(nvidia, "print", printed.append, create=True),
+        _without_tensor_memory() if function.may_stop else nullcontext(),
     ):
         knobs.cache.dir = folder
         knobs.nvidia.dump_ptxas_log = True
@@ -76,6 +80,8 @@ def _compile(function: Function, capability: int, num_warps: int, num_stages: in
         cubin, ptx, facts = compiled.asm["cubin"], compiled.asm["ptx"], compiled.metadata
     if facts.global_scratch_size or facts.profile_scratch_size:
         raise InternalError(f"Triton wants scratch memory of its own for this source:\n{source}")
+    if function.may_stop and facts.tmem_size:
+        raise InternalError(f"Triton wants tensor memory for this source, which may not free it:\n{source}")
     log = "\n".join(printed)
     return Binary(
         cubin,
@@ -87,3 +93,18 @@ def _compile(function: Function, capability: int, num_warps: int, num_stages: in
         is_serialised="instructions are serialized" in log,
         tensor_maps=list(facts.tensordesc_meta or []),
     )
+
+
+@contextmanager
+def _without_tensor_memory() -> Iterator[None]:
+    """Make dots use `mma` on sm_100. A program must free its tensor memory, which Triton does only at the end."""
+    name = "DISABLE_MMA_V5"  # Triton has no option for it.
+    before = os.environ.get(name)
+    os.environ[name] = "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before

@@ -19,6 +19,7 @@ class Function:
     parameters: tuple[Parameter, ...]
     signature: tuple[str, ...]  # Each parameter's type, as Triton spells it.
     programs: int
+    may_stop: bool  # Whether a program may exit in the middle, at a failed check.
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,7 +40,12 @@ def print_function(kernel_name: str, number: int, body: Block, frame: Frame, wor
         *printer.lines,
     ]
     return Function(
-        name, "\n".join(lines) + "\n", tuple(printer.signature), tuple(printer.signature.values()), frame.programs
+        name,
+        source="\n".join(lines) + "\n",
+        parameters=tuple(printer.signature),
+        signature=tuple(printer.signature.values()),
+        programs=frame.programs,
+        may_stop=any(isinstance(op, Stop) for op in traverse.walk(body)),
     )
 
 
