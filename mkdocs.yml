@@ -56,6 +56,7 @@ nav:
       - configuration.md
   - Devices:
       - gpu.md
+      - gpu-testing.md
       - teams.md
       - placement.md
   - API reference:
