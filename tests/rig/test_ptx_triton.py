@@ -144,7 +144,7 @@ def test_wgmma_on_boxes_that_pass_the_edges_of_their_arrays(run, n):
 
 @pytest.mark.parametrize("deleted", [r"bar\.sync.*", r"wgmma\.wait_group.*", r".*(waitLoop;|try_wait.*)"])
 def test_wgmma_fails_without_its_waits(run, deleted):
-    with pytest.raises(ptx.Fault, match="race|more arrivals"):
+    with pytest.raises(ptx.Fault, match=r"race|more arrivals"):
         run_two_products(run, 32, edit=lambda text: re.sub(deleted, "", text))
 
 
