@@ -10,7 +10,7 @@ from tilax.backends.cuda.assemble import assemble
 from tilax.backends.cuda.lower import lower
 from tilax.backends.interpreter import interpret
 from tilax.ir import Affine, Buffer, Window, lane
-from tilax.ir.dtypes import FLOAT32, INT32, INT64
+from tilax.ir.dtypes import BOOL, FLOAT32, INT32, INT64
 
 INT8, UINT8 = np.dtype("int8"), np.dtype("uint8")
 TABLE = np.arange(4096, dtype=np.int32) * 3 + 1
@@ -138,6 +138,25 @@ def test_a_loop_that_combines_reductions_in_another_way(check_ptx, inner, outer)
         return b.loop(0, 3, step, [b.full((32,), 0, FLOAT32)] * 2)
 
     check_ptx(body, np.random.default_rng(0).choice(np.float32([-1, 1]), (3, 32, 128)))
+
+
+@pytest.mark.parametrize("shape", [(), (48,)])
+@pytest.mark.parametrize("loop", ["for", "while"])
+def test_carried_values_that_start_equal_and_take_each_others_places(check_ptx, loop, shape):
+    def body(b):
+        def step(oldest, older, last):
+            return older, last, b.apply("add", oldest, last)
+
+        def until_large(*state):
+            largest = b.reshape(b.reduce("max", state[-1], [0]), ()) if shape else state[-1]
+            return b.apply("lt", largest, 50), *step(*state)
+
+        inits = [b.full(shape, 1, INT32)] * 3
+        if loop == "for":
+            return b.loop(0, 10, lambda _, *state: step(*state), inits)
+        return b.loop_while(b.constant(True, BOOL), until_large, inits)
+
+    check_ptx(body)
 
 
 @pytest.mark.parametrize("capability", [80, 90])

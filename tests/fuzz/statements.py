@@ -255,7 +255,16 @@ class Statements(Values):
     def _carried(self):
         """Types for values that cross a loop or a branch."""
         kinds = [(self.pick([self._target().shape, self.shape()]), self.dtype()) for _ in range(self.number(0, 2))]
+        kinds += kinds[-1:] * self.one_in(3)
         return [Tile(self.fresh("c"), *kind, EXACT_UP_TO.get(kind[1], 0) // 4) for kind in kinds]
+
+    def _twins(self, carried):
+        """Whether to tie the last two together: they start as one value, or one is the other from the turn before."""
+        return len(carried) > 1 and replace(carried[-1], name=carried[-2].name) == carried[-2] and not self.one_in(3)
+
+    def _first(self, carried):
+        first = self._next(carried, 0)
+        return [*first[:-1], first[-2]] if self._twins(carried) else first
 
     def _next(self, carried, depth=1):
         return [self.within(self.value(x.shape, x.dtype, depth), x.bound) for x in carried]
@@ -279,7 +288,7 @@ class Statements(Values):
         for n, (x, y) in enumerate(zip(carried, following, strict=True)):
             if x.dtype != "bool" and self.one_in(2):
                 following[n] = self.within(self.let(f"{x} + {y}", x.shape, x.dtype, x.bound + y.bound), x.bound)
-        return following
+        return [*following[:-1], carried[-2]] if self._twins(carried) else following
 
     def _for(self, depth):
         counter, carried, name = Counter(self.fresh("k"), self._trips() + 1), self._carried(), self.fresh("body")
@@ -287,7 +296,7 @@ class Statements(Values):
         if self.one_in(2):
             lower, upper = f"i32(0) + {self.index(2)}", f"i32({self.number(0, 1)}) + {self.index(counter.limit)}"
             unroll = ""
-        first = self._next(carried, 0)
+        first = self._first(carried)
         with self.function(f"def {name}({counter.name}, carry):", counter.limit):
             self.emit(f"{counter.name}, {listed(carried)} = jnp.asarray({counter.name}, i32), carry")
             self.emit(f"return {listed(self._iterate(counter, carried, depth))}")
@@ -295,7 +304,7 @@ class Statements(Values):
 
     def _while(self, depth):
         counter, carried, name = Counter(self.fresh("k"), self._trips() + 1), self._carried(), self.fresh("body")
-        first, goes = self._next(carried, 0), f"c[0] < {self.pick([counter.limit, self.index(counter.limit + 1)])}"
+        first, goes = self._first(carried), f"c[0] < {self.pick([counter.limit, self.index(counter.limit + 1)])}"
         if self.one_in(3):
             memory = self._target()
             if memory.dtype not in COMPUTED_AS:

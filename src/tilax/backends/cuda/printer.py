@@ -224,6 +224,16 @@ class _Printer(Speller):
         if targets:
             self.line(f"{self.listed(targets)} = {self.listed(values)}")
 
+    def initialise(self, carried: Sequence[Value], inits: Sequence[Value]) -> None:
+        """Triton carries only the variables that hold another object after one turn of the loop.
+
+        So in `a, b = b, f(a, b)` it would take `a` for a constant if both began as one object. A call makes a new one.
+        """
+        if len(carried) < 2:
+            return self.assign(carried, inits)
+        self.helpers["distinct"] = "@triton.jit\ndef distinct(x):\n    return x\n\n"
+        self.line(f"{self.listed(carried)} = {', '.join(f'distinct({self.name(x)})' for x in inits)}")
+
     def block(self, block: Block, targets: Sequence[Value] = ()) -> None:
         self.indent += "    "
         before = len(self.lines)
@@ -267,7 +277,7 @@ class _Printer(Speller):
             self.line(f"# {place}")
         match op:
             case ops.For():
-                self.assign(op.carried, op.inits)
+                self.initialise(op.carried, op.inits)
                 spell = self.sum if op.counter.dtype == INT32 else self.integer
                 bounds = ", ".join(spell(bound, op.counter.dtype) for bound in (op.lower, op.upper))
                 steps = f"tl.range({bounds}, num_stages={self.stages[op]})" if op in self.stages else f"range({bounds})"
@@ -276,7 +286,7 @@ class _Printer(Speller):
                 self.names.update(zip(op.results, map(self.name, op.carried), strict=True))
             case ops.While():
                 state = (Value((), dtypes.BOOL), *op.carried)
-                self.assign(state, (op.condition, *op.inits))
+                self.initialise(state, (op.condition, *op.inits))
                 self.line(f"while {self.name(state[0])}:")
                 self.block(op.body, state)
                 if any(value.shape for value in state):
