@@ -186,6 +186,15 @@ def test_a_pipelined_loop_reads_what_its_last_step_wrote(check_ptx, capability, 
     check_ptx(body, np.roll(np.eye(64, dtype=half), 1, 0), capability=capability, stages=3)
 
 
+@pytest.mark.parametrize(("capability", "instruction"), [(80, "mma.sync"), (90, "wgmma.mma_async")])
+def test_a_dot_of_bytes_wraps(check_ptx, capability, instruction):
+    def body(b, x):
+        return [b.dot(b.load(x), b.load(x), INT32, b.constant(2**31 - 1, INT32))]
+
+    x = np.random.default_rng(0).integers(-128, 128, (64, 64), INT8)
+    assert instruction in check_ptx(body, x, capability=capability)
+
+
 def test_padding_may_shift_too_far_and_divide_by_zero(check_ptx):
     def body(b, x):
         out = Buffer("out", (512, 4), INT32)

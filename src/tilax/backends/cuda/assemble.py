@@ -5,7 +5,7 @@ import linecache
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -21,7 +21,7 @@ from tilax.backends.cuda.printer import IMPORTS
 from tilax.errors import InternalError
 from tilax.runtime import cache
 
-_FORMAT = "cubin 3"
+_FORMAT = "cubin 4"
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +60,7 @@ def _compile(function: Function, capability: int, num_warps: int, num_stages: in
         knobs.nvidia.scope(),
         # Triton can only print ptxas's log. Redirecting stdout would also take what the user's other threads print.
         mock.patch.object(nvidia, "print", printed.append, create=True),
+        mock.patch.object(nvidia.CUDABackend, "make_ptx", _wrapping_ptx),
         _without_tensor_memory() if function.may_stop else nullcontext(),
     ):
         knobs.cache.dir = folder
@@ -93,6 +94,11 @@ def _compile(function: Function, capability: int, num_warps: int, num_stages: in
         is_serialised="instructions are serialized" in log,
         tensor_maps=list(facts.tensordesc_meta or []),
     )
+
+
+def _wrapping_ptx(*arguments: Any, make_ptx: Callable[..., str] = nvidia.CUDABackend.make_ptx) -> str:
+    """Triton's integer dots saturate, and it has no option against that. JAX's wrap."""
+    return re.sub(r"(mma\S*)\.satfinite", r"\1", make_ptx(*arguments))
 
 
 @contextmanager
