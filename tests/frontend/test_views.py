@@ -1,6 +1,7 @@
 """Reads and writes through chains of views, against the same steps in NumPy."""
 
 import math
+from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
@@ -138,9 +139,11 @@ def test_masked_lanes_may_be_out_of_bounds():
         (lambda ref, n: pl.load(ref, pl.ds(n, 8), mask=jnp.arange(8) != 4).sum(), "the index is 9"),
     ],
 )
-def test_bad_access_is_reported(body, report):
-    with pytest.raises(
-        (jax.errors.JaxRuntimeError, pl.BoundsError), match=rf"(?s)ref is out of bounds.*test_views.py.*{report}\."
+def test_bad_access_is_reported(body, report, backend):
+    message = rf"(?s)ref is out of bounds.*test_views.py.*{report}\."
+    with (
+        pl.checked() if backend in ("ptx", "cuda") else nullcontext(),  # Otherwise a GPU skips the access.
+        pytest.raises((jax.errors.JaxRuntimeError, pl.BoundsError), match=message),
     ):
         jax.block_until_ready(update(body, np.zeros(8, np.float32), np.float32(0), np.int32(4)))
 
