@@ -110,6 +110,21 @@ def test_a_matmul_fails_without_its_waits(run, deleted, error, message):
         run_matmul(run, "fp16", "fp32", 80, edit=lambda text: re.sub(deleted, "", text))
 
 
+@triton.jit
+def narrow_product(x, y, out):
+    rows, columns = tl.arange(0, 64), tl.arange(0, 8)
+    narrow = rows[:, None] * 8 + columns[None, :]
+    tl.store(out + narrow, tl.dot(tl.load(x + rows[:, None] * 64 + rows[None, :]), tl.load(y + narrow)))
+
+
+def test_rows_too_short_to_swizzle(run):
+    """Triton 3.9 gives them to `wgmma`, with stray bits in the descriptor. Triton 3.6 uses `mma`."""
+    x, y = small_integers((64, 64), np.float16), small_integers((64, 8), np.float16, 1)
+    out = np.zeros((64, 8), np.float32)
+    assert "n8k16" in run(narrow_product, 1, x, y, out)
+    np.testing.assert_array_equal(out, x.astype(float) @ y)
+
+
 @pytest.mark.parametrize("capability", [80, pytest.param(90, marks=slow)])
 def test_tensor_cores_truncate_float32(run, capability):
     x, y = np.full((64, 32), 1 + 2**-10 + 2**-11 + 2**-12, np.float32), np.eye(32, dtype=np.float32)

@@ -206,9 +206,10 @@ def _tile(machine, lanes, descriptors, type, rows, transposed, shared_out):
 def _chunks(descriptor, rows, transposed):
     """The address of each 16 bytes of a matrix. They run along K, or if it is transposed along 8 of its rows."""
     start, leading, stride = ((descriptor >> n & 0x3FFF) << 4 for n in (0, 16, 32))
-    if (descriptor >> 49 & 7).any():
-        raise Unsupported("a matrix descriptor with a base offset")
     width = np.array([16, 128, 64, 32])[descriptor >> 62 & 3]
+    # The base offset is a phase of the swizzle. With no swizzle it means nothing, and Triton leaves bits in it.
+    if ((descriptor >> 49 & 7) * (width > 16)).any():
+        raise Unsupported("a swizzled matrix with a base offset")
     if transposed:
         along, k = 16 * np.arange(rows // 8)[:, None], np.arange(16)
         across, down = np.where(width == 16, stride, leading), np.where(width == 16, leading, stride)
