@@ -68,7 +68,7 @@ def uses_tensor_cores(binary):
 )
 def test_dots_use_the_tensor_cores(dtype, capability):
     operand = array(SIZE, SIZE, dtype=dtype)
-    (binary,) = binaries_of(matmul, [operand, operand, None], capability)
+    binary = binaries_of(matmul, [operand, operand, None], capability)[-1]  # Earlier launches pack the operands.
     assert uses_tensor_cores(binary) and not binary.spilled_bytes
     if dtype != "int8":  # Triton 3.6 has only the older instructions for it.
         assert bool(binary.tensor_columns) == (capability == 100)
