@@ -16,7 +16,7 @@ class LaunchMachine(Machine):
     def launch(self, kernel, module, bodies):
         """Run the module's steps, with `bodies` in the place of its functions."""
         for view, slot in module.slots.items():
-            if view not in kernel.operands and view is not module.workspace:
+            if view not in kernel.operands and slot != module.slots[module.workspace]:
                 self.memory[view] = np.frombuffer(packed(self.memory[kernel.operands[slot]]), np.uint8)
         for number, counters in module.steps:
             body = bodies[number]

@@ -37,7 +37,7 @@ _IDIOMS = {
     arithmetic_idioms.regrouping: (4, (0, 1)),
     arithmetic_idioms.special_floats: (2, (0, 1)),
     arithmetic_idioms.signed_division: (3, (0, 1)),
-    tensor_idioms.dense_layer: (7, (0, 0, 1, 1, 2)),
+    tensor_idioms.dense_layer: (10, (0, 0, 1, 1, 2)),
     tensor_idioms.shallow_dot: (4, (0, 0, 1)),
     tensor_idioms.transposed_chain: (9, (0, 0, 1)),
     tensor_idioms.repeated_load: (6, (0, 0, 1)),

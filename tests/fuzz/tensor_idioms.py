@@ -25,7 +25,8 @@ def dense_layer(s):
     product = dot(f"{x}[:, {part}]", f"{y}[{', '.join([part, ':'][order])}]", dtype, f"mk,{'kn'[order]}->mn")
     with s.function(f"def {name}(k, c):"):
         s.emit(f"return c + {product}")
-    total = s.let(f"lax.fori_loop(0, {steps}, {name}, jnp.zeros({(m, n)}, {dtype}))", (m, n), dtype, 64 * k * steps)
+    trips = steps if s.one_in(2) else f"i32({steps}) - {s.loaded((1,), 'i32')}[0] % 2"  # It may not run at all.
+    total = s.let(f"lax.fori_loop(0, {trips}, {name}, jnp.zeros({(m, n)}, {dtype}))", (m, n), dtype, 64 * k * steps)
     bias = s.loaded(s.pick([(1, n), (m, 1), (m, n)]), dtype)
     forms = [f"jnp.maximum({total}, {bias})", f"{total} * 2 + {bias}", f"jnp.where({total} > 0, {total}, {bias})"]
     finished = s.let(s.pick([*forms, f"{total} + jnp.flip({total}, 1)"]), (m, n), dtype, 2 * total.bound + 8)

@@ -10,7 +10,7 @@ from unittest import mock
 from tilax.backends.cpu.isa import ISAS, Isa
 from tilax.backends.cuda.device import Device
 
-# Limits of the hardware, such as alignments and the width of a vector, are in neither table.
+# Limits of the hardware, such as alignments and the width of a vector, are in no table.
 
 # Sizes at which a rewrite starts to pay. A shrunk machine sets nearly all of them low.
 SIZES = {
@@ -31,6 +31,7 @@ SIZES = {
     "backends.cpu.dot_operands": {"_CONFLICTING_BYTES": (4, 32)},
     "backends.cpu.prefetch": {"_UNCACHED_BYTES": (1,), "_AHEAD_BYTES": (128, 4096)},
     "backends.cuda.dots": {"_SMALL": (0, 64, 512)},
+    "backends.cuda.repacking": {"_TILE_BYTES": (256, 1024), "_TILE_ROW": (8, 16)},
     "backends.cuda.repeats": {"_LEAST_LANES": (0, 16)},
     "backends.cuda.scratch": {"_ZEROED_AT_ONCE": (16, 64)},
     "backends.cuda.tiling": {
@@ -44,6 +45,9 @@ SIZES = {
         "_STREAMING_TILE": (8, 16, 64),
     },
 }
+
+# These are set low on every machine, since shrunk tiles are mostly too small for the tensor cores.
+EAGER = {"backends.cuda.repacking": {"_LEAST_READS": (0, 0, 0, 1), "_LEAST_LOADED": (0,)}}
 
 # Budgets past which a rewrite gives up or takes another way. A shrunk machine sets a few of them low.
 BUDGETS = {
@@ -107,7 +111,7 @@ def hardware_for(rng, *, is_shrunk):
     isa = isa.extended(frozenset(isa.extensions if rng.randrange(2) else ()))
     device = Device(rng.choice([80, 90, 90]), 132, 227 << 10, 32 << 10)
     with contextlib.ExitStack() as stack:
-        for table, share in ((SIZES, 0.9), (BUDGETS, 0.1)) if is_shrunk else ():
+        for table, share in (EAGER, 1), (SIZES, 0.9 * is_shrunk), (BUDGETS, 0.1 * is_shrunk):
             for module, constants in table.items():
                 for name, values in constants.items():
                     if rng.random() < share:
