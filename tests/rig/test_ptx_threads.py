@@ -73,6 +73,22 @@ def test_calls_with_local_memory_and_a_table():
     np.testing.assert_array_equal(run(body, zeros(32), outside=outside), expected)
 
 
+def test_a_function_chooses_between_the_addresses_of_its_parameters():
+    outside = """
+        .func (.param .b32 result) choose(.param .b32 n, .param .b32 other) {
+            .reg .b32 %r<4>; .reg .pred %p;
+            ld.param.b32 %r0, [n];  setp.lt.u32 %p, %r0, 9;  mov.b32 %r1, n;  mov.b32 %r2, other;
+            selp.b32 %r3, %r1, %r2, %p;  ld.param.b32 %r0, [%r3];  st.param.b32 [result], %r0;  ret;
+        }
+    """
+    body = """{
+        .param .b32 a; .param .b32 b; .param .b32 c;
+        st.param.b32 [a], %t;  st.param.b32 [b], 9;  call (c), choose, (a, b);  ld.param.b32 %r1, [c];
+        st.global.u32 [%mine0], %r1;
+    }"""
+    np.testing.assert_array_equal(run(body, zeros(32), outside=outside), np.minimum(LANE, 9))
+
+
 def test_an_indexed_branch_and_labels_in_scopes():
     body = """
         rem.u32 %r1, %t, 3;  ways: .branchtargets a, b, c;  brx.idx %r1, ways;

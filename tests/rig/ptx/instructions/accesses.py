@@ -46,6 +46,8 @@ def take_hints(d):
 
 def _space_and_address(d, operand):
     space, address = d.take(*_SPACES), d.address(operand)
+    if space == "param::func" or (space == "param" and not d.function.is_entry):
+        space = "local"  # Where ptxas puts a function's parameter if its address is taken.
     space = space and space.partition("::")[0]
     variable = isinstance(operand, Address) and d.instruction.scope.find(operand.base)
     return variable.space if isinstance(variable, Variable) else space, address
