@@ -1,7 +1,6 @@
 """Reads and writes through chains of views, against the same steps in NumPy."""
 
 import math
-from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
@@ -142,7 +141,7 @@ def test_masked_lanes_may_be_out_of_bounds():
 def test_bad_access_is_reported(body, report, backend):
     message = rf"(?s)ref is out of bounds.*test_views.py.*{report}\."
     with (
-        pl.checked() if backend in ("ptx", "cuda") else nullcontext(),  # Otherwise a GPU skips the access.
+        pl.enable_debug_checks(backend in ("ptx", "cuda")),  # Otherwise a GPU skips the access.
         pytest.raises((jax.errors.JaxRuntimeError, pl.BoundsError), match=message),
     ):
         jax.block_until_ready(update(body, np.zeros(8, np.float32), np.float32(0), np.int32(4)))
