@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import tilax as pl
-from teams.collectives import DMA, REGULAR
+from support.collectives import DMA, REGULAR
 from tilax import tpu as pltpu
 from tilax import triton as plgpu
 from tilax.backends.cuda.backend import build

@@ -13,7 +13,7 @@ from jax import lax
 from jax._src import dispatch
 
 import tilax as pl
-from teams.collectives import DMA, REGULAR, all_gather, all_reduce, over_devices, reduce_scatter, shift
+from support.collectives import DMA, REGULAR, all_gather, all_reduce, over_devices, reduce_scatter, shift
 from tilax import tpu as pltpu
 
 on_cpu = pytest.mark.parametrize("backend", ["cpu"], indirect=True)
@@ -189,7 +189,7 @@ def test_an_error_in_an_earlier_kernel_ends_the_wait_for_its_device(backend):
 def test_a_device_that_never_comes_is_reported():
     script = """
 import jax, numpy as np
-from teams.collectives import over_devices, shift
+from support.collectives import over_devices, shift
 over_devices(2, lambda x: jax.lax.cond(x[0] == 0, shift, lambda x: x, x))(np.arange(2)).block_until_ready()
 """
     done = python(script, JAX_NUM_CPU_DEVICES="2", TILAX_DEVICE_TIMEOUT="1")
