@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from tilax import ops
-from tilax.tools import measure
+from tilax.timing import measure
 
 ROUNDS = 5
 SHAPES = ((1, 2048, 12, 64), (1, 2048, 8, 128))  # Batch, length, heads, depth.

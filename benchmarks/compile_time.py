@@ -19,8 +19,8 @@ from jax import lax
 
 import tilax as pl
 from tilax.backends import cpu, cuda
-from tilax.call import trace_kernels
 from tilax.ir import Kernel
+from tilax.launch.primitive import trace_kernels
 
 ROWS, COLUMNS = 4096, 128
 

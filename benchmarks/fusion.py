@@ -12,7 +12,7 @@ import numpy as np
 
 import tilax
 from tilax import fuser
-from tilax.tools import measure
+from tilax.timing import measure
 
 SECONDS = 2.0
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tilax import ops
-from tilax.tools import measure
+from tilax.timing import measure
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))

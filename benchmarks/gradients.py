@@ -9,7 +9,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from tilax.tools import measure
+from tilax.timing import measure
 from tilax.tools.suite import KERNELS, Workload
 
 SECONDS = 2.0

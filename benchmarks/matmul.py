@@ -18,8 +18,8 @@ import jax.numpy as jnp
 import tilax as pl
 from tilax import ops
 from tilax import tpu as pltpu
-from tilax.tools import measure
-from tilax.tools.measure import Case
+from tilax.timing import measure
+from tilax.timing.measure import Case
 
 pl.install()
 

@@ -17,7 +17,7 @@ import numpy as np
 from apart import process, time_apart
 
 import tilax
-from tilax.tools import measure
+from tilax.timing import measure
 
 SHAPES = {"matmul": [(2048, 2048)] * 2, "attention": [(1, 8, 2048, 128)] * 3}
 BLOCK = 512

@@ -11,7 +11,7 @@ from functools import partial
 
 import jax
 
-from tilax.tools import measure
+from tilax.timing import measure
 from tilax.tools.bench import kernels_named
 from tilax.tools.suite import KERNELS, Workload
 

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from apart import process, time_apart
 
-from tilax.tools import measure
+from tilax.timing import measure
 from tilax.tools.bench import kernels_named
 from tilax.tools.suite import KERNELS, Workload
 

@@ -18,8 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import tilax
-from tilax.tools import measure
-from tilax.tools.measure import Case
+from tilax.timing import measure
+from tilax.timing.measure import Case
 
 HEADS, LENGTH, DEPTH = 8, 2048, 128
 DTYPES = ("float32", "bfloat16")

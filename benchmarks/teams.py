@@ -13,7 +13,7 @@ from jax import lax
 
 import tilax
 from tilax import tpu as pltpu
-from tilax.tools import measure
+from tilax.timing import measure
 
 SECONDS = 2.0
 

@@ -12,7 +12,8 @@ import jax
 import numpy as np
 from apart import process, time_apart
 
-from tilax.tools import bench, measure, suite
+from tilax.timing import measure
+from tilax.tools import bench, suite
 
 
 def prepared(name, size):

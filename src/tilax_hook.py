@@ -69,7 +69,7 @@ def _main_under_checker() -> None:
     try:
         _main()
     finally:
-        if checking := sys.modules.get("tilax.call.checking"):
+        if checking := sys.modules.get("tilax.launch.checking"):
             checking.exit_on_fault(sys.exception())
 
 

@@ -11,7 +11,7 @@ import gpus
 import jax
 import pytest
 
-from tilax.call import use_backend
+from tilax.launch.options import use_backend
 
 jax.config.update("jax_num_cpu_devices", 8)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Many tests start a process, which would compile all of Tilax again.

@@ -12,9 +12,9 @@ import numpy as np
 
 from tilax.backends.choices import DEFAULTS
 from tilax.backends.interpreter.machine import poison
-from tilax.call import callback, selection
-from tilax.call.custom_call import custom_call_p
-from tilax.call.prepared import Launch
+from tilax.launch import callback, options
+from tilax.launch.custom_call import custom_call_p
+from tilax.launch.prepared import Launch
 
 # The name of a backend is in the key of each cache, JAX's and Tilax's, so no two of these share compiled code.
 PTX_BACKENDS = {"ptx-80": 80, "ptx-90": 90}
@@ -33,7 +33,7 @@ def ptx_backends():
         return launcher.simulate(prepared.kernel, checks=prepared.checks, capability=PTX_BACKENDS[backend])
 
     stack = contextlib.ExitStack()
-    stack.enter_context(mock.patch.object(selection, "_BACKENDS", (*selection._BACKENDS, *PTX_BACKENDS)))
+    stack.enter_context(mock.patch.object(options, "_BACKENDS", (*options._BACKENDS, *PTX_BACKENDS)))
     stack.enter_context(mock.patch.object(callback, "_interpreter", interpreter))
     return stack
 

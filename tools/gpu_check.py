@@ -51,7 +51,8 @@ print(f"Device: {gpus[0].device_kind}, compute capability {gpus[0].compute_capab
 # The benchmark finds a GPU's peaks on arrays that would take the emulator days, and for int8 XLA needs cuBLAS.
 SMALL_BENCH = """
 import sys
-from tilax.tools import cli, peaks
+from tilax.tools import cli
+from tilax.timing import peaks
 peaks._GPU_MATRIX_SIDE, peaks._GPU_VECTOR_LENGTH = 32, 1024
 del peaks._GPU_SUMS["int8"]
 sys.exit(cli.main(["bench", "--size", "small", "--seconds", "0.01", *sys.argv[1:]]))
@@ -104,7 +105,7 @@ def plan(workers: int, *, is_rehearsal: bool) -> list[Step]:
     values, random, few = ["tests", "--ignore=tests/fuzz"], [RANDOM_KERNELS], [*SANITIZED, f"{RANDOM_KERNELS}[0]"]
     bench, others = [sys.executable, "-m", "tilax", "bench", "--size", "gpu"], []
     if is_rehearsal:
-        values = ["tests/call/test_batching.py", "tests/cuda/test_sums_of_products.py"]
+        values = ["tests/tracing/test_batching.py", "tests/backends/cuda/test_sums_of_products.py"]
         random = [f"{RANDOM_KERNELS}[0]", f"{RANDOM_KERNELS}[1]", "--kernels=2"]
         bench, others = [sys.executable, "-c", SMALL_BENCH], ["softmax", "histogram"]
 

@@ -16,10 +16,10 @@ import jax
 
 import tilax
 from tilax.backends.cuda.backend import Built, build
-from tilax.call import trace_kernels
 from tilax.errors import TilaxError
 from tilax.ir import Value, ops, traverse
-from tilax.passes.split_dimensions import is_parallel
+from tilax.launch.primitive import trace_kernels
+from tilax.tiling.split_dimensions import is_parallel
 
 FEATURES = {"wgmma": "wgmma.mma_async", "mma": "mma.sync", "TMA": "cp.async.bulk.tensor"}
 

@@ -1,11 +1,9 @@
 """Tilax: Pallas kernels, compiled for CPUs and NVIDIA GPUs."""
 
-from tilax._install import install
-from tilax.call.checking import checked
 from tilax.call.cores import core_map, kernel
 from tilax.call.export import lower_as_mlir, pallas_export_experimental
 from tilax.call.pallas_call import pallas_call
-from tilax.call.primitive import call_p as pallas_call_p
+from tilax.compat.install import install
 from tilax.errors import BoundsError, KernelError, RaceError, TilaxError, TilaxWarning, UnsupportedError
 from tilax.language.access import Slice, ds, dslice, load, store, swap
 from tilax.language.arithmetic import (
@@ -18,16 +16,6 @@ from tilax.language.arithmetic import (
     next_power_of_2,
     reciprocal,
     strides_from_shape,
-)
-from tilax.language.atomics import (
-    atomic_add,
-    atomic_and,
-    atomic_cas,
-    atomic_max,
-    atomic_min,
-    atomic_or,
-    atomic_xchg,
-    atomic_xor,
 )
 from tilax.language.control import loop, when
 from tilax.language.cost import estimate_cost
@@ -58,12 +46,24 @@ from tilax.language.specs import (
     squeezed,
 )
 from tilax.language.state import empty, empty_like, run_state
-from tilax.language.tpu_hints import delay
+from tilax.language.tpu.hints import delay
+from tilax.language.triton.atomics import (
+    atomic_add,
+    atomic_and,
+    atomic_cas,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_xchg,
+    atomic_xor,
+)
 from tilax.language.views import pad_ref, select_ref
+from tilax.launch.checking import checked
+from tilax.launch.primitive import call_p as pallas_call_p
 
 # isort: split
 from tilax import compute_on, fuser, mosaic_gpu, ops, tpu, tpu_sc, triton  # These are built on the names above.
-from tilax.tools.explain import explain
+from tilax.inspection import explain
 from tilax.tuning import autotune
 
 __all__ = [

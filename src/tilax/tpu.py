@@ -15,15 +15,6 @@ from tilax.errors import LoweringException
 from tilax.language.access import load_view as load
 from tilax.language.access import store_view as store
 from tilax.language.arithmetic import reciprocal
-from tilax.language.buffered import BufferedRef, BufferedRefBase, BufferType
-from tilax.language.copies import async_copy, async_remote_copy, make_async_copy, make_async_remote_copy, sync_copy
-from tilax.language.cores import TensorCoreMesh, core_barrier, create_tensorcore_mesh, run_on_first_core
-from tilax.language.interpret import (
-    InterpretParams,
-    force_tpu_interpret_mode,
-    reset_tpu_interpret_mode_state,
-    set_tpu_interpret_mode,
-)
 from tilax.language.memory import ANY, HOST, CoreMemorySpace, SemaphoreType, dma_semaphore, semaphore
 from tilax.language.memory import TpuMemorySpace as MemorySpace
 from tilax.language.params import CoreType, GridDimensionSemantics, SideEffectType
@@ -37,8 +28,8 @@ from tilax.language.semaphores import (
     semaphore_wait,
 )
 from tilax.language.specs import PrefetchScalarGridSpec
-from tilax.language.tpu_arrays import conv, einshape, repeat, roll
-from tilax.language.tpu_bits import (
+from tilax.language.tpu.arrays import conv, einshape, repeat, roll
+from tilax.language.tpu.bits import (
     bitcast,
     join_bits,
     pack_elementwise,
@@ -48,7 +39,10 @@ from tilax.language.tpu_bits import (
     unpack_elementwise,
     unpack_fp6,
 )
-from tilax.language.tpu_hints import (
+from tilax.language.tpu.buffered import BufferedRef, BufferedRefBase, BufferType
+from tilax.language.tpu.copies import async_copy, async_remote_copy, make_async_copy, make_async_remote_copy, sync_copy
+from tilax.language.tpu.cores import TensorCoreMesh, core_barrier, create_tensorcore_mesh, run_on_first_core
+from tilax.language.tpu.hints import (
     ACC,
     annotate,
     delay,
@@ -61,8 +55,14 @@ from tilax.language.tpu_hints import (
     touch,
     trace_value,
 )
-from tilax.language.tpu_info import ChipVersion, TpuInfo, get_tpu_info, get_tpu_info_for_chip, is_tpu_device
-from tilax.language.tpu_random import (
+from tilax.language.tpu.info import ChipVersion, TpuInfo, get_tpu_info, get_tpu_info_for_chip, is_tpu_device
+from tilax.language.tpu.interpret import (
+    InterpretParams,
+    force_tpu_interpret_mode,
+    reset_tpu_interpret_mode_state,
+    set_tpu_interpret_mode,
+)
+from tilax.language.tpu.random import (
     prng_random_bits,
     prng_seed,
     sample_block,

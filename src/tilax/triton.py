@@ -3,7 +3,8 @@
 from tilax.language.access import load_view as load
 from tilax.language.access import store_view as store
 from tilax.language.arithmetic import dot, max_contiguous
-from tilax.language.atomics import (
+from tilax.language.params import TritonCompilerParams as CompilerParams
+from tilax.language.triton.atomics import (
     atomic_add,
     atomic_and,
     atomic_cas,
@@ -13,7 +14,7 @@ from tilax.language.atomics import (
     atomic_xchg,
     atomic_xor,
 )
-from tilax.language.gpu import (
+from tilax.language.triton.gpu import (
     CUSTOM_CALL_TARGET_NAME,
     GpuInfo,
     GpuVersion,
@@ -24,7 +25,6 @@ from tilax.language.gpu import (
     get_gpu_info_from_version,
     is_gpu_device,
 )
-from tilax.language.params import TritonCompilerParams as CompilerParams
 
 __all__ = [
     "CUSTOM_CALL_TARGET_NAME",

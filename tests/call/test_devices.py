@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from call.support import in_kernel
 from jax import P, lax
 from jax.sharding import AxisType, ManualAxisType
+from support.calls import in_kernel
 
 import tilax as pl
 

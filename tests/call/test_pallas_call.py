@@ -7,8 +7,9 @@ import pytest
 
 import tilax as pl
 from tilax import tpu
-from tilax.call import callback, use_backend
 from tilax.errors import SetupError, UnsupportedError
+from tilax.launch import callback
+from tilax.launch.options import use_backend
 
 X = np.arange(8, dtype=np.float32)
 HALVES = pl.BlockSpec((4,), lambda i: i)

@@ -7,8 +7,8 @@ import pytest
 
 import tilax as pl
 from tilax import tpu, triton
-from tilax.call import trace_kernels
 from tilax.ir import ops, traverse
+from tilax.launch.primitive import trace_kernels
 
 
 def floats(*shape):

@@ -9,9 +9,10 @@ import pytest
 from jax import lax
 
 import tilax as pl
-from tilax.call import trace_kernels, use_backend
 from tilax.errors import UnsupportedError
 from tilax.ir import ops, traverse
+from tilax.launch.options import use_backend
+from tilax.launch.primitive import trace_kernels
 
 BACKENDS = ["interpreter", pytest.param("cpu", marks=pytest.mark.slow), "ptx", "cuda"]
 pytestmark = [pytest.mark.parametrize("backend", BACKENDS, indirect=True), pytest.mark.usefixtures("backend")]

@@ -10,9 +10,9 @@ import pytest
 from jax import lax
 
 import tilax as pl
-from tilax.call import trace_kernels
 from tilax.errors import TilaxWarning, UnsupportedError
 from tilax.ir import ops, traverse
+from tilax.launch.primitive import trace_kernels
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 on_each_backend = pytest.mark.parametrize(

@@ -10,8 +10,8 @@ import pytest
 
 import tilax as pl
 from tilax import tpu as pltpu
-from tilax.call import trace_kernels
 from tilax.ir import Order, ops, traverse
+from tilax.launch.primitive import trace_kernels
 from tilax.passes import optimize
 from tilax.passes.target import Target
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import tilax as pl
-from tilax.call import trace_kernels
 from tilax.ir import ops, traverse
+from tilax.launch.primitive import trace_kernels
 
 BACKENDS = ["interpreter", pytest.param("cpu", marks=pytest.mark.slow), "ptx", "cuda"]
 pytestmark = [pytest.mark.parametrize("backend", BACKENDS, indirect=True), pytest.mark.usefixtures("backend")]

@@ -10,7 +10,7 @@ from jax import lax
 import tilax as pl
 from tilax import fuser
 from tilax.backends.cuda.backend import build
-from tilax.call import trace_kernels
+from tilax.launch.primitive import trace_kernels
 
 X = np.random.default_rng(0).integers(-3, 4, (10, 20)).astype(np.float32)
 

@@ -12,8 +12,8 @@ from jax.extend.core import jaxpr_as_fun
 
 import tilax as pl
 from tilax import fuser
-from tilax.call import use_backend
 from tilax.fuser import _automatic
+from tilax.launch.options import use_backend
 
 A, B, C, BIG = array(16, 16), array(16, 16, seed=1), array(16, 16, seed=2), array(40, 32)
 

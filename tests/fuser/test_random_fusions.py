@@ -10,7 +10,7 @@ from fuser.fusibles import array, matmul, row_cumsum
 from jax import lax
 
 from tilax import fuser
-from tilax.call import use_backend
+from tilax.launch.options import use_backend
 
 # Each takes two 16 x 16 arrays and a traced index, and makes a third.
 OPS = [

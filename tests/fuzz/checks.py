@@ -11,18 +11,18 @@ from unittest import mock
 import gpus
 import jax
 import numpy as np
-from checker.screening import outcome
+from backends.checker.screening import outcome
 from fuzz import model
 from fuzz.stages import Stages, assert_equal
 from fuzz.thresholds import hardware_for
 
 from tilax import TilaxWarning, UnsupportedError, checked, pallas_call_p
-from tilax.analysis.dimensions import op_costs
 from tilax.backends import cpu
 from tilax.backends.cuda import backend as cuda
 from tilax.backends.interpreter import interpret
-from tilax.call import use_backend
 from tilax.frontend import build_kernel
+from tilax.launch.options import use_backend
+from tilax.tiling.dimensions import op_costs
 from tilax.tpu import InterpretParams, force_tpu_interpret_mode
 
 STEP = 1e-7

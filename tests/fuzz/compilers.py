@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from cpu.standalone import SANITIZERS, Machine
+from backends.cpu.standalone import SANITIZERS, Machine
 
 from tilax.backends.cpu.isa import ISAS, native
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
-from cpu.standalone import packed
+from backends.cpu.standalone import packed
 
 from tilax.backends.cuda.dialect import Barrier, BoxLoad, BoxStore, padded
 from tilax.backends.cuda.launches import PROGRAMS

@@ -9,7 +9,7 @@ import textwrap
 from collections import Counter
 
 import pytest
-from cpu.standalone import every_machine
+from backends.cpu.standalone import every_machine
 from fuzz.compilers import machines
 from fuzz.kernels import PLAIN, cases
 from fuzz.search import search

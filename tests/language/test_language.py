@@ -8,7 +8,7 @@ from jax import lax
 
 import tilax as pl
 from tilax import tpu, triton
-from tilax.call import use_backend
+from tilax.launch.options import use_backend
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tilax.tools.measure import random_array
+from tilax.timing.measure import random_array
 
 
 def _assert_close(actual, expected):

@@ -7,7 +7,7 @@ import pytest
 
 import tilax
 from tilax.ops import matmul
-from tilax.tools.measure import random_array
+from tilax.timing.measure import random_array
 
 
 def check(sizes, x_dtype="float32", y_dtype=None, **options):

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import tilax
-from tilax.call import trace_kernels
+from tilax.launch.primitive import trace_kernels
 from tilax.ops import matmul, quantize, quantized_matmul
-from tilax.tools.measure import random_array
+from tilax.timing.measure import random_array
 
 
 def scale_of_each(weights):

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from support.passes import CPU, GPU, block, build, checked, checked_call, find, grid, orders, parallel_axes, when
 
 import tilax as pl
-from passes.support import CPU, GPU, block, build, checked, checked_call, find, grid, orders, parallel_axes, when
 from tilax import tpu as pltpu
 from tilax.errors import TilaxWarning
 from tilax.ir import Affine, Window, lane, ops

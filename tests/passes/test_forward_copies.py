@@ -5,16 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from support.passes import CPU, GPU, checked, find, orders
 
 import tilax as pl
 from tilax import tpu as pltpu
 from tilax.backends.interpreter import interpret
-from tilax.call import trace_kernels
 from tilax.errors import KernelError
 from tilax.ir import ops
+from tilax.launch.primitive import trace_kernels
 from tilax.passes import optimize
-
-from .support import CPU, GPU, checked, find, orders
 
 ROWS, WIDTH, PAGES, STEPS = 4, 16, 12, 6
 ANY = pl.BlockSpec(memory_space=pl.ANY)

@@ -4,11 +4,10 @@ import random
 
 import numpy as np
 import pytest
+from support.passes import CPU, GPU, checked, find, when
 
 from tilax.ir import Affine, Buffer, Builder, Kernel, Window, lane, ops
 from tilax.ir.dtypes import INT32
-
-from .support import CPU, GPU, checked, find, when
 
 PAGES, ROWS, WIDTH = 16, 2, 8
 

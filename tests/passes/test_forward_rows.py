@@ -4,13 +4,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from support.passes import CPU, GPU, checked, find
 
 import tilax as pl
 from tilax import tpu as pltpu
-from tilax.call import trace_kernels
 from tilax.ir import ops
-
-from .support import CPU, GPU, checked, find
+from tilax.launch.primitive import trace_kernels
 
 ROWS, WIDTH = 8, 16
 X = np.random.default_rng(0).integers(1, 100, (2 * ROWS + 3, WIDTH + 5), np.int32)

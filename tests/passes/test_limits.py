@@ -3,8 +3,8 @@
 import sys
 
 import pytest
+from support.passes import CPU, build, grid, when
 
-from passes.support import CPU, build, grid, when
 from tilax.errors import LimitError, Location
 from tilax.ir import Affine, Window, lane
 from tilax.ir.dtypes import INT32

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from support.passes import CPU, GPU, block, build, checked, find, grid, orders, when
 
-from passes.support import CPU, GPU, block, build, checked, find, grid, orders, when
 from tilax.ir import Affine, Order, Window, lane, ops
 from tilax.ir.dtypes import INT32
 

@@ -1,8 +1,8 @@
 """Which loops run in parallel, and who owns scratch."""
 
 import pytest
+from support.passes import CPU, block, build, checked, find, grid, orders, when
 
-from passes.support import CPU, block, build, checked, find, grid, orders, when
 from tilax.errors import TilaxWarning
 from tilax.ir import Affine, Order, Window, lane, ops
 from tilax.ir.dtypes import INT32

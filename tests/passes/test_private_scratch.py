@@ -7,15 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from support.passes import CPU, GPU, build, checked, checked_call, grid, parallel_axes
 
 import tilax as pl
-from passes.support import CPU, GPU, build, checked, checked_call, grid, parallel_axes
 from tilax import tpu as pltpu
 from tilax.backends.interpreter import interpret
-from tilax.call import trace_kernels
 from tilax.errors import KernelError, TilaxWarning
 from tilax.ir import Affine, Order, Window, lane
 from tilax.ir.dtypes import INT32
+from tilax.launch.primitive import trace_kernels
 from tilax.passes import optimize
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -1,7 +1,7 @@
 import pytest
+from support.passes import CPU, GPU, assert_final_form, assert_same_results
+from support.random_kernels import random_case
 
-from passes.random_kernels import random_case
-from passes.support import CPU, GPU, assert_final_form, assert_same_results
 from tilax.backends.interpreter import interpret
 from tilax.errors import BoundsError
 from tilax.passes import optimize

@@ -2,8 +2,8 @@ import math
 
 import numpy as np
 import pytest
+from support.passes import CPU, GPU, assert_same_results, block, build, checked, find, grid, when
 
-from passes.support import CPU, GPU, assert_same_results, block, build, checked, find, grid, when
 from tilax.errors import BoundsError
 from tilax.ir import Affine, Window, lane, ops, to_text, traverse
 from tilax.ir.dtypes import FLOAT32, INT32

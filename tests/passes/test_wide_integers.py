@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from support.passes import CPU, GPU, find
 
 import tilax as pl
-from passes.support import CPU, GPU, find
 from tilax import triton as plgpu
 from tilax.backends.interpreter import interpret
-from tilax.call import trace_kernels
 from tilax.errors import LimitError
 from tilax.ir import ops
+from tilax.launch.primitive import trace_kernels
 from tilax.passes import optimize
 from tilax.passes.rewriter import Rewriter
 

@@ -16,8 +16,8 @@ from jax.experimental import serialize_executable
 
 import tilax as pl
 from tilax.backends import cpu
-from tilax.call import trace_kernels
-from tilax.call.handlers import configure_cpu
+from tilax.launch.handlers import configure_cpu
+from tilax.launch.primitive import trace_kernels
 from tilax.runtime import toolchain
 from tilax.runtime.cpu import payload
 from tilax.runtime.signature import signature

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from shipped.support import assert_agree, normal, run_check, shipped
+from support.shipped import assert_agree, normal, run_check, shipped
 
 import tilax
 

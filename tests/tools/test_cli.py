@@ -8,8 +8,8 @@ import pytest
 
 from tilax import ops
 from tilax.errors import SetupError
+from tilax.timing.measure import Case, measure
 from tilax.tools.cli import main
-from tilax.tools.measure import Case, measure
 
 QUICK = ["bench", "--size", "small", "--seconds", "0.01"]
 

@@ -7,8 +7,8 @@ import pytest
 
 from tilax.backends import cpu
 from tilax.backends.cpu.isa import native
-from tilax.call import trace_kernels
-from tilax.tools import measure
+from tilax.launch.primitive import trace_kernels
+from tilax.timing import measure
 from tilax.tools.suite import KERNELS, SIZES, Workload
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import tilax as pl
-from tilax.call import use_backend
 from tilax.errors import InternalError, SetupError, SpecError
+from tilax.launch.options import use_backend
 from tilax.tuning import autotune, search
 
 X = np.arange(256, dtype=np.float32).reshape(32, 8)

@@ -11,8 +11,8 @@ from tilax.backends import cpu
 from tilax.backends.choices import Choices
 from tilax.backends.cuda.device import describe
 from tilax.backends.cuda.tiling import tilings
-from tilax.call.primitive import trace_kernels
 from tilax.ir import to_text
+from tilax.launch.primitive import trace_kernels
 from tilax.passes import optimize
 from tilax.passes.target import Target
 from tilax.tuning.config import Config

@@ -1,7 +1,3 @@
-"""`pallas_call`, and the JAX primitive behind it."""
+"""The public calls: `pallas_call`, `kernel`, `core_map` and `emit_pipeline`."""
 
-from tilax.call import derivatives as derivatives  # Gives the primitive its rules.
-from tilax.call.primitive import trace_kernels
-from tilax.call.selection import use_backend
-
-__all__ = ["trace_kernels", "use_backend"]
+from tilax.autodiff import derivatives as derivatives  # Gives the primitive of a call its rules.

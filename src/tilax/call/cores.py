@@ -13,12 +13,12 @@ from tilax.call.passed_refs import PassedView, distinct_refs, pack_views, unpack
 from tilax.call.tracing import Request, function_name
 from tilax.errors import ArgumentTypeError, SpecError, UnsupportedError
 from tilax.language.control import when
-from tilax.language.cores import TensorCoreMesh
 from tilax.language.memory import MemoryRef, TpuMemorySpace, holds_semaphores
 from tilax.language.params import CostEstimate
-from tilax.language.program import Cores
 from tilax.language.specs import BlockSpec, GridSpec
+from tilax.language.tpu.cores import TensorCoreMesh
 from tilax.language.views import memory_space_of
+from tilax.tracing.program import Cores
 
 
 def kernel(

@@ -11,10 +11,10 @@ import jax
 from jax import lax
 
 from tilax import _jax
-from tilax.call.primitive import prepare
-from tilax.call.shardings import explicit_sharding, resharded
 from tilax.errors import UnsupportedError
-from tilax.language.program import Program
+from tilax.launch.primitive import prepare
+from tilax.launch.shardings import explicit_sharding, resharded
+from tilax.tracing.program import Program
 
 Axes: TypeAlias = frozenset[Hashable]
 

@@ -11,18 +11,18 @@ import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from tilax import _jax
-from tilax.call.arguments import as_array, narrow_size, parse_grid
-from tilax.call.checking import requested_checks
 from tilax.call.devices import cast_operand, cast_result, varying_axes
-from tilax.call.keys import fresh_keys, operand_keys
-from tilax.call.primitive import call_p
-from tilax.call.selection import Backend, current_backend
 from tilax.call.tracing import Request, trace_program
 from tilax.errors import SpecError, UnsupportedError
 from tilax.language.debug import enable_debug_checks, enable_poison_buffers
-from tilax.language.interpret import checks_promises
 from tilax.language.params import CompilerParams, CostEstimate
 from tilax.language.specs import BlockSpec, GridSpec, no_block_spec
+from tilax.language.tpu.interpret import checks_promises
+from tilax.launch.checking import requested_checks
+from tilax.launch.options import Backend, current_backend
+from tilax.launch.primitive import call_p
+from tilax.tracing.arguments import as_array, narrow_size, parse_grid
+from tilax.tracing.keys import fresh_keys, operand_keys
 
 
 class AlsoCapturedError(Exception):

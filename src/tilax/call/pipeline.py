@@ -15,21 +15,21 @@ import jax.numpy as jnp
 from jax import lax
 
 from tilax import _jax
-from tilax.call.arguments import parse_grid
-from tilax.call.nested import Window, run_nested
 from tilax.call.pipeline_blocks import Blocks, PipelineOperand, Share, mark_overwritten
 from tilax.errors import SpecError, UnsupportedError
-from tilax.language.buffered import (
+from tilax.language.grid import num_programs, program_id
+from tilax.language.memory import stays_in_place
+from tilax.language.params import GridDimensionSemantics
+from tilax.language.specs import BlockSpec, no_block_spec
+from tilax.language.tpu.buffered import (
     BufferedRef,
     BufferedRefBase,
     BufferType,
     makes_own_copies,
 )
-from tilax.language.grid import num_programs, program_id
-from tilax.language.memory import stays_in_place
-from tilax.language.params import GridDimensionSemantics
-from tilax.language.specs import BlockSpec, no_block_spec
 from tilax.language.views import require_ref, with_chosen
+from tilax.tracing.arguments import parse_grid
+from tilax.tracing.nested import Window, run_nested
 
 
 class Tiling(enum.Enum):

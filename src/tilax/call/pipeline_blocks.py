@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from tilax import _jax
-from tilax.language.buffered import BufferType, block_index, block_of, block_shape, makes_own_copies
 from tilax.language.control import when
 from tilax.language.memory import TpuMemorySpace, stays_in_place
 from tilax.language.scoped import empty_ref_like
 from tilax.language.specs import BlockSpec, BoundedSlice, Indirect
+from tilax.language.tpu.buffered import BufferType, block_index, block_of, block_shape, makes_own_copies
 from tilax.language.views import Choice, mirror_ref
 
 

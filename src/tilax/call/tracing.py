@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from tilax import _jax
-from tilax.call.arguments import check_static, match_specs, parse_aliases, parse_dims
 from tilax.errors import ArgumentTypeError, BoundsError, Location, SpecError, TilaxError
 from tilax.frontend import converter
 from tilax.frontend.staging import Use
@@ -20,9 +19,10 @@ from tilax.language.debug import enable_debug_checks, enable_poison_buffers
 from tilax.language.grid import DynamicSize, current_grid
 from tilax.language.memory import ANY, MemoryRef, TpuMemorySpace, array_type, holds_semaphores, ref_type, scratch_type
 from tilax.language.params import CompilerParams
-from tilax.language.peers import RemoteEffect, current_cores
-from tilax.language.program import Axis, Cores, Operand, Program
 from tilax.language.specs import Blocked, BlockSpec, GridSpec
+from tilax.language.tpu.peers import RemoteEffect, current_cores
+from tilax.tracing.arguments import check_static, match_specs, parse_aliases, parse_dims
+from tilax.tracing.program import Axis, Cores, Operand, Program
 
 # `Program.choices` for calls that are traced in a `with` block. JAX's caches see it.
 compiler_choices = jax.make_user_context(default_value=())

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from tilax.frontend.converter import Converter
 from tilax.frontend.views import FAR, GridBlock, View, saturated, shown
 from tilax.ir import Affine, Window, ops
-from tilax.language.program import Operand
 from tilax.language.specs import BlockDim, Blocked, Element, Squeezed
+from tilax.tracing.program import Operand
 
 
 def block_index(cx: Converter, operand: Operand, prefetched: Sequence[View]) -> list[Affine]:

@@ -20,7 +20,7 @@ from tilax.frontend.views import Reshaped, View, bounds
 from tilax.ir import Affine, Lane, Shape, Value, Window, dtypes
 from tilax.ir.builder import extent
 from tilax.ir.values import broadcast_shapes
-from tilax.language.program import Fused, Program
+from tilax.tracing.program import Fused, Program
 
 Index: TypeAlias = tuple[Affine, ...]
 

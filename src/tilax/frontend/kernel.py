@@ -10,7 +10,7 @@ from tilax.frontend.scratch import fresh_semaphores, scope_semaphores, with_glob
 from tilax.frontend.team import Member, needs_team
 from tilax.frontend.views import Clipped, Memory, View, storage_type, writable_type
 from tilax.ir import Affine, Block, Buffer, Kernel, Order, Value, dtypes, verify
-from tilax.language.program import Batch, Fused, Program
+from tilax.tracing.program import Batch, Fused, Program
 
 
 def build_kernel(program: Program, *, checking: bool = False) -> Kernel:

@@ -11,7 +11,7 @@ from tilax.frontend.views import Memory, View
 from tilax.ir import Affine, Buffer, Order, Value, Window, dtypes, ops
 from tilax.language.debug import is_poisonable, poison_value
 from tilax.language.memory import holds_semaphores
-from tilax.language.program import Program
+from tilax.tracing.program import Program
 
 
 class Nest:

@@ -16,7 +16,7 @@ from tilax.frontend.converter import Converter
 from tilax.frontend.views import Memory, View
 from tilax.ir import Affine, Block, Buffer, Op, Value, Window, dtypes, ops, traverse
 from tilax.language.memory import holds_semaphores
-from tilax.language.program import Program
+from tilax.tracing.program import Program
 
 
 @dataclass(frozen=True, slots=True, eq=False)

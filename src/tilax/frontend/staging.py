@@ -22,8 +22,8 @@ from tilax.ir import Block, Buffer, Value, dtypes, numerics, ops, traverse
 from tilax.ir.numerics import Array
 from tilax.language.memory import stays_in_place
 from tilax.language.params import TritonCompilerParams
-from tilax.language.program import Operand, Program
 from tilax.language.specs import Blocked, Squeezed
+from tilax.tracing.program import Operand, Program
 
 _POINTS_LISTED = 1 << 20
 

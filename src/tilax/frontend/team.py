@@ -18,9 +18,9 @@ from tilax.frontend.converter import Converter
 from tilax.frontend.scratch import AllocateGlobal, assert_drained
 from tilax.ir import Affine, Block, Buffer, Kernel, Op, Value, Window, dtypes, ops, traverse
 from tilax.language.memory import holds_semaphores
-from tilax.language.peers import RemoteEffect
-from tilax.language.program import Program
 from tilax.language.scoped import Global
+from tilax.language.tpu.peers import RemoteEffect
+from tilax.tracing.program import Program
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -8,12 +8,12 @@ import jax
 from jax.extend.core import jaxprs_in_params
 
 from tilax import _jax
-from tilax.call.jaxprs import arguments, flattened, read, run_equations, variables
-from tilax.call.primitive import call_p
 from tilax.fuser._plan import Plan, plan_fusion
 from tilax.fuser._types import retyped
-from tilax.language.program import Fused, Operand, Program
 from tilax.language.specs import Blocked
+from tilax.launch.primitive import call_p
+from tilax.tracing.jaxprs import arguments, flattened, read, run_equations, variables
+from tilax.tracing.program import Fused, Operand, Program
 
 _BODIES = {"scan": ("jaxpr",), "while": ("body_jaxpr",), "cond": ("branches",)}
 

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 import jax.numpy as jnp
 
 from tilax import _jax
-from tilax.analysis.dimensions import run_counts
-from tilax.call.jaxprs import variables
 from tilax.frontend import build_kernel
 from tilax.ir import Buffer, ops
 from tilax.language.elementwise import is_elementwise
-from tilax.language.program import Program
+from tilax.tiling.dimensions import run_counts
+from tilax.tracing.jaxprs import variables
+from tilax.tracing.program import Program
 
 _CHEAP = frozenset(
     [

@@ -10,9 +10,9 @@ import numpy as np
 from jax import lax
 
 from tilax import _jax
-from tilax.call.jaxprs import arguments, called_jaxpr, read, variables
 from tilax.fuser._marks import CUSTOM, find_mark, mark_p, marking
 from tilax.language.elementwise import is_elementwise
+from tilax.tracing.jaxprs import arguments, called_jaxpr, read, variables
 
 Apply = Callable[[_jax.Eqn, list[Any]], Sequence[Any]]
 

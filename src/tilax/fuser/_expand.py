@@ -7,7 +7,6 @@ from typing import Any
 import jax
 
 from tilax import _jax
-from tilax.call.jaxprs import read, variables
 from tilax.call.tracing import function_name
 from tilax.errors import SpecError
 from tilax.fuser._equations import rebind, run_some, type_of
@@ -15,6 +14,7 @@ from tilax.fuser._fusible import Fusion
 from tilax.fuser._marks import FUSIBLE, Mark, split_operands
 from tilax.fuser._refusals import Refusal
 from tilax.fuser._regions import Neighbourhood, Region
+from tilax.tracing.jaxprs import read, variables
 
 _serial = itertools.count()
 

@@ -9,14 +9,14 @@ import jax
 from jax.extend.core import jaxprs_in_params
 
 from tilax import _jax
-from tilax.call.jaxprs import arguments, called_jaxpr, read, variables
-from tilax.call.primitive import call_p
 from tilax.errors import SpecError
 from tilax.fuser import _automatic
 from tilax.fuser._equations import needed, rebind, run, run_some
 from tilax.fuser._expand import Expansion, result_groups
 from tilax.fuser._marks import CUSTOM, FUSIBLE, Mark, find_mark, holds_fusible, is_call_of, is_marking, marking
 from tilax.fuser._types import retyped
+from tilax.launch.primitive import call_p
+from tilax.tracing.jaxprs import arguments, called_jaxpr, read, variables
 
 
 def fuse(

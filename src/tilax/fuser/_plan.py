@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from tilax import _jax
-from tilax.call.jaxprs import variables
 from tilax.frontend.converter import RULES
 from tilax.frontend.fused import RESHAPES
 from tilax.frontend.staging import Use
@@ -16,7 +15,8 @@ from tilax.frontend.team import needs_team
 from tilax.fuser._cost import reads_per_element, repeating_pays
 from tilax.fuser._types import is_spread
 from tilax.language.elementwise import is_elementwise
-from tilax.language.program import Program
+from tilax.tracing.jaxprs import variables
+from tilax.tracing.program import Program
 
 _VIEWS = ("broadcast_in_dim", "transpose", "slice", "dynamic_slice", "rev", "iota", *RESHAPES)
 _LONGEST_CHAIN = 100

@@ -7,7 +7,6 @@ from typing import Any
 from jax.extend.core import Literal
 
 from tilax import _jax
-from tilax.call.jaxprs import variables
 from tilax.fuser._blocks import Block, full_shape, same_blocks, whole
 from tilax.fuser._custom import pull_custom, push_custom
 from tilax.fuser._equations import needed
@@ -17,6 +16,7 @@ from tilax.fuser._pull_rules import Site, pull_rule
 from tilax.fuser._push_rules import push_rule
 from tilax.fuser._refusals import Misfit, NoRule
 from tilax.language.elementwise import is_elementwise
+from tilax.tracing.jaxprs import variables
 
 Piece = tuple[Any, Block]  # A block of a variable or literal.
 

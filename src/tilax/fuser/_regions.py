@@ -7,12 +7,12 @@ from typing import Any
 import jax
 
 from tilax import _jax
-from tilax.call.jaxprs import called_jaxpr, variables
 from tilax.fuser._marks import CUSTOM, FUSIBLE, find_mark, is_call_of
 from tilax.fuser._pull_rules import pull_rule
 from tilax.fuser._push_rules import push_rule
 from tilax.fuser._refs import READ, WRITES, is_access, is_ref_type
 from tilax.fuser._types import is_spread
+from tilax.tracing.jaxprs import called_jaxpr, variables
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 
 from tilax import _jax
-from tilax.call.jaxprs import variables
 from tilax.errors import SpecError
 from tilax.fuser._blocks import Block, from_spec, full_shape, kernel_shape, to_spec
 from tilax.fuser._equations import trace_fusion
@@ -17,6 +16,7 @@ from tilax.fuser._positions import Point, Prefetch
 from tilax.fuser._propagate import Pull, push
 from tilax.fuser._refusals import Misfit
 from tilax.language.specs import BlockSpec, no_block_spec
+from tilax.tracing.jaxprs import variables
 
 Function = Callable[..., Any]
 

@@ -9,11 +9,11 @@ from jax import lax
 from jax.extend.core import jaxprs_in_params
 
 from tilax import _jax
-from tilax.call.jaxprs import read, variables
 from tilax.fuser._equations import needed, rebind, run_some, trace_fusion
 from tilax.fuser._marks import CUSTOM, marking, scalar_p, write_p
 from tilax.fuser._refs import READ, access, is_access, is_ref_type
 from tilax.fuser._refusals import Misfit, NoRule
+from tilax.tracing.jaxprs import read, variables
 
 Function = Callable[..., Any]
 Values = tuple[Any, ...]

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from tilax import _jax
 from tilax.errors import SpecError
-from tilax.language.interpret import checks_promises
+from tilax.language.tpu.interpret import checks_promises
 
 T = TypeVar("T")
 

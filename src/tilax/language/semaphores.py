@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 from tilax import _jax
 from tilax.errors import SpecError
 from tilax.language.memory import SemaphoreType, TpuMemorySpace
-from tilax.language.peers import DeviceIdType, Peer, RemoteEffect, find_peer
 from tilax.language.scoped import Barrier, Global
+from tilax.language.tpu.peers import DeviceIdType, Peer, RemoteEffect, find_peer
 from tilax.language.views import describe, memory_space_of, require_ref, with_chosen
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 
-from tilax.tools import measure
-from tilax.tools.measure import Result
-from tilax.tools.peaks import measure_peaks
+from tilax.timing import measure
+from tilax.timing.measure import Result
+from tilax.timing.peaks import measure_peaks
 from tilax.tools.suite import KERNELS, SIZES, Workload
 
 JSON_VERSION = 1

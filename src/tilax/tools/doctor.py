@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 from tilax.call.pallas_call import pallas_call
-from tilax.call.selection import current_backend
 from tilax.errors import SetupError, TilaxError
+from tilax.launch.options import current_backend
 from tilax.runtime import cuda, host, toolchain
 from tilax.tools import cache
 

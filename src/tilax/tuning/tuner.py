@@ -10,9 +10,9 @@ import jax
 
 from tilax import _jax
 from tilax.backends.choices import CANDIDATES
-from tilax.call.checking import requested_checks
-from tilax.call.selection import COMPILED, current_backend
 from tilax.errors import ArgumentTypeError, SpecError, warn
+from tilax.launch.checking import requested_checks
+from tilax.launch.options import COMPILED, current_backend
 from tilax.runtime import cache
 from tilax.tuning import keys, results
 from tilax.tuning.config import Config, Space, frozen, is_storable

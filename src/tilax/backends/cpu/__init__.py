@@ -17,16 +17,16 @@ from tilax.backends.cpu.verifier import verify_statements
 from tilax.ir import Kernel, verify
 from tilax.ir.verifier import refuse_assembly
 from tilax.passes import pipeline
-from tilax.passes.join_dot_steps import join_dot_steps
-from tilax.passes.order_programs import start_longest_first
-from tilax.passes.outline_programs import outline_programs
-from tilax.passes.privatise_atomics import privatise_atomics
 from tilax.passes.runner import Runner
-from tilax.passes.share_reductions import share_reductions
 from tilax.passes.simplify import simplify
-from tilax.passes.split_dimensions import split_for_tasks
 from tilax.passes.target import Target
 from tilax.runtime import cpu, host, toolchain
+from tilax.tiling.join_dot_steps import join_dot_steps
+from tilax.tiling.order_programs import start_longest_first
+from tilax.tiling.outline_programs import outline_programs
+from tilax.tiling.privatise_atomics import privatise_atomics
+from tilax.tiling.share_reductions import share_reductions
+from tilax.tiling.split_dimensions import split_for_tasks
 
 # Integers wrap, buffers are read under several types, and only the code that asks for it fuses multiply and add.
 FLAGS = ("-O2", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno", "-w", "-Wno-psabi")

@@ -25,10 +25,10 @@ from tilax.ir.numerics import Array
 from tilax.ir.verifier import refuse_assembly
 from tilax.passes import optimize
 from tilax.passes.simplify import simplify
-from tilax.passes.split_dimensions import is_parallel
 from tilax.passes.target import Target
 from tilax.runtime import cuda as runtime
 from tilax.runtime import cuda_log
+from tilax.tiling.split_dimensions import is_parallel
 
 if TYPE_CHECKING:
     from tilax.backends.cuda.assemble import Binary

@@ -9,7 +9,7 @@ from dataclasses import replace
 from tilax.analysis.axes import Part, keeps_apart, operand_parts
 from tilax.backends.cuda.dialect import drop_unused, rewrite
 from tilax.ir import Affine, Builder, Kernel, Op, Value, ops
-from tilax.passes.chunks import Chunk, emit_chunk
+from tilax.tiling.chunks import Chunk, emit_chunk
 
 
 def halve_epilogues(kernel: Kernel, lanes: int) -> Kernel:

@@ -20,7 +20,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from tilax.analysis.dimensions import run_counts
 from tilax.backends.cuda.descriptors import is_box
 from tilax.backends.cuda.dialect import padded
 from tilax.backends.cuda.dots import dot_type, is_tf32
@@ -43,6 +42,7 @@ from tilax.ir import (
     traverse,
 )
 from tilax.passes.rewriter import replace_ops
+from tilax.tiling.dimensions import run_counts
 
 # A copy moves an element through global memory twice, at about an eighth of the pace of shared memory.
 _LEAST_READS = 8  # Of each element.

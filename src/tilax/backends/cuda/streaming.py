@@ -2,7 +2,7 @@
 
 from tilax.backends.cuda.dialect import Barrier, Stop
 from tilax.ir import Block, Op, Order, dtypes, ops, traverse
-from tilax.passes.spill_tiles import padded_size
+from tilax.tiling.spill_tiles import padded_size
 
 _BYTES_IN_FLIGHT = 32 << 10  # For one program.
 _MOST_STAGES = 8

@@ -10,24 +10,24 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tilax.analysis.axes import space
-from tilax.analysis.dimensions import Cuts, Dimension, Program
-from tilax.analysis.products import made_from_dots
 from tilax.backends.choices import DEFAULTS, Choices
 from tilax.backends.cuda.device import Device
 from tilax.backends.cuda.epilogues import halve_epilogues
 from tilax.backends.cuda.exponents import fold_exponents
 from tilax.backends.cuda.repeats import load_repeats
 from tilax.ir import Block, Kernel, Op, Value, dtypes, ops, to_text, traverse, verify
-from tilax.passes.fit_tiles import Limits, fit_tiles
-from tilax.passes.merge_loops import merge_loops
-from tilax.passes.order_programs import order_programs
 from tilax.passes.runner import Runner
 from tilax.passes.simplify import simplify
-from tilax.passes.skip_masked_tiles import skip_masked_tiles
-from tilax.passes.spill_tiles import next_power_of_two, padded_size
-from tilax.passes.split_dimensions import Smaller, refine, split_programs
 from tilax.passes.target import Target
-from tilax.passes.transpose_dots import transpose_dots
+from tilax.tiling.dimensions import Cuts, Dimension, Program
+from tilax.tiling.fit_tiles import Limits, fit_tiles
+from tilax.tiling.merge_loops import merge_loops
+from tilax.tiling.order_programs import order_programs
+from tilax.tiling.products import made_from_dots
+from tilax.tiling.skip_masked_tiles import skip_masked_tiles
+from tilax.tiling.spill_tiles import next_power_of_two, padded_size
+from tilax.tiling.split_dimensions import Smaller, refine, split_programs
+from tilax.tiling.transpose_dots import transpose_dots
 
 _KIB = 1024
 _WARP = 32

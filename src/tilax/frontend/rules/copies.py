@@ -13,7 +13,7 @@ from tilax.frontend.team import Reach
 from tilax.frontend.transforms import transformed
 from tilax.frontend.views import View, storage_type
 from tilax.ir import Affine, Value, Window, dtypes, lanes, ops
-from tilax.language.peers import Peer
+from tilax.language.tpu.peers import Peer
 
 _PIECE_SIZE = 4096  # Elements. A copy whose size is traced moves pieces of about this many, as far as it needs.
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tilax.tools.measure import Case
+from tilax.timing.measure import Case
 from tilax.tools.suite import attention, matmuls, rows, streams
 from tilax.tools.suite.workload import SIZES, Workload
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 import tilax as pl
 from tilax import tpu as pltpu
-from tilax.tools.measure import Case
+from tilax.timing.measure import Case
 from tilax.tools.suite.workload import Ref, Workload, einsum, on_cpu, semantics
 
 _HIDDEN = -1e30

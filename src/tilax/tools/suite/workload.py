@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from tilax import tpu as pltpu
-from tilax.tools.measure import random_array
+from tilax.timing.measure import random_array
 
 SIZES = ("small", "cpu", "gpu")
 Ref: TypeAlias = Any

@@ -1,0 +1,182 @@
+"""From a linear kernel to the kernels of its transpose, kept as parallel as it was."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from tilax.analysis.effects import accesses, effects
+from tilax.autodiff.backward.first_touch import is_stored_once, start_from_zero
+from tilax.autodiff.backward.reversal import Reverser
+from tilax.autodiff.linearity import dependent_items, is_linear
+from tilax.errors import no_derivative
+from tilax.ir import Block, Buffer, Kernel, Op, Value, dtypes, ops, traverse, verify
+from tilax.passes.pipeline import optimize
+from tilax.passes.remove_dead_code import remove_dead_code
+from tilax.passes.rewriter import replace_ops
+from tilax.passes.simplify import simplify
+from tilax.passes.target import Target
+from tilax.tiling.dimensions import op_costs, trip_count
+from tilax.tiling.privatise_atomics import privatise_atomics, without_atomics
+from tilax.tiling.split_dimensions import parallel_nest
+
+_UNCHECKED = Target(can_stop=False)  # Every access keeps its mask, whatever the backend does with the checks.
+_ENOUGH_PROGRAMS = 64
+_SMALL_SHARE = 16  # A result this many times smaller than the largest operand is summed in private tables.
+_MOST_ADDED_WORK = 1.25  # By a kernel for each result.
+
+
+@dataclass(frozen=True, slots=True)
+class Backward:
+    """`kernel` takes the inputs that are not linear, then the seeds. Its outputs start with those for `inputs`."""
+
+    kernel: Kernel
+    inputs: tuple[int, ...]
+
+
+def backward_kernels(kernel: Kernel, linear: Sequence[int], seeded: Sequence[int], processors: int) -> list[Backward]:
+    """Transpose `kernel` in the inputs at `linear`. Only the outputs at `seeded` have cotangents that are not zero.
+
+    Atomics are the last resort, for when there would otherwise be fewer programs than `processors`.
+    """
+    kernel = _without(kernel, ops.Print)
+    _refuse_reversal(kernel)
+    checks = remove_dead_code(replace(simplify(kernel, Target(can_stop=True)), outputs=())).body
+    forward = optimize(kernel, _UNCHECKED)
+    transposed = _Transposed(forward, linear, seeded)
+    goal = min(_ENOUGH_PROGRAMS, _programs(forward))
+
+    def arrange(inputs: Sequence[int]) -> list[Backward]:
+        whole = transposed.only(inputs)
+        totals = [x for x in whole.outputs if x not in whole.inputs]
+        best = _settled(whole, atomic=())
+        small = [x for x in totals if x.size * _SMALL_SHARE <= max(y.size for y in whole.operands)]
+        if _programs(best) < goal and small:
+            best = max(best, privatise_atomics(_settled(whole, small), 1, least_updates=1), key=_programs)
+        apart = (_work(transposed.only([n])) for n in inputs)
+        if _programs(best) < goal and len(inputs) > 1 and sum(apart) <= _MOST_ADDED_WORK * _work(whole):
+            return [backward for n in inputs for backward in arrange([n])]
+        if _programs(best) < min(goal, processors):
+            best = max(best, _settled(whole, totals), key=_programs)
+        for n, total in zip(inputs, whole.outputs, strict=False):
+            best = start_from_zero(best, total, _held(kernel.inputs[n])) if total in totals else best
+        return [Backward(best, tuple(inputs))]
+
+    first, *rest = arrange(linear)
+    return [replace(first, kernel=_checked(first.kernel, kernel, checks)), *rest]
+
+
+def _without(kernel: Kernel, kind: type[Op]) -> Kernel:
+    dropped = [op for op in traverse.walk(kernel.body) if isinstance(op, kind)]
+    return replace(kernel, body=replace_ops(kernel.body, dict.fromkeys(dropped, ())))
+
+
+def _refuse_reversal(kernel: Kernel) -> None:
+    for op in traverse.walk(kernel.body):
+        if ops.synchronises(op):
+            raise no_derivative("An access through which programs take turns", op.loc)
+        if isinstance(op, ops.HostCall):
+            raise no_derivative(f"{op.name}, which only the interpreter runs,", op.loc)
+    if kernel.team:
+        raise no_derivative("A kernel over several cores", kernel.loc)
+
+
+def _checked(backward: Kernel, kernel: Kernel, checks: Block) -> Kernel:
+    """Put the forward kernel's checks first, as it may never run. Those that need its outputs are left to it."""
+    if not (effects(checks.ops).reads - traverse.scratch(checks)) <= set(backward.inputs) - set(kernel.outputs):
+        return backward
+    backward = replace(backward, body=Block(ops=(*traverse.clone(checks).ops, *backward.body.ops)))
+    verify(backward)
+    return backward
+
+
+def _held(buffer: Buffer) -> dtypes.DType:
+    return buffer.dtype if dtypes.bits(buffer.dtype) >= 8 else dtypes.widened(buffer.dtype)
+
+
+class _Transposed:
+    """The transpose for all linear inputs at once, with atomics wherever it adds to memory."""
+
+    def __init__(self, forward: Kernel, linear: Sequence[int], seeded: Sequence[int]) -> None:
+        self.forward, body = forward, forward.body
+        seeds = {forward.outputs[n]: replace(forward.outputs[n]) for n in seeded}
+        dependent = dependent_items(body, [forward.inputs[n] for n in linear])
+        _refuse_nonlinear(body, dependent)
+        r = Reverser(body, dependent, has_padding=_has_padding(body, dependent))
+        r.loc, memory = forward.loc, {}
+        self.primals = [
+            replace(x) if x in forward.outputs else x for n, x in enumerate(forward.inputs) if n not in linear
+        ]
+        initial = dict(zip((x for n, x in enumerate(forward.inputs) if n not in linear), self.primals, strict=True))
+        for buffer in (x for x in forward.operands if x.size):
+            if buffer in dependent:
+                wide = replace(buffer, dtype=dtypes.widened(buffer.dtype))
+                is_result = buffer in forward.inputs and buffer not in initial
+                r.shadows[buffer] = seeds.get(buffer) or (
+                    wide if is_result else r.allocate(wide.name, wide.shape, wide.dtype)
+                )
+            elif buffer in forward.outputs:
+                r.changing.add(buffer)
+                memory[buffer] = r.allocate(buffer.name, buffer.shape, buffer.dtype, zeroed=False)
+                if buffer in initial:
+                    r.store(memory[buffer], None, r.load(initial[buffer]))
+        r.reverse(body, memory)
+        self.results = {n: r.shadows.get(x := forward.inputs[n]) or replace(x) for n in linear}
+        self.seeds = list(seeds.values())
+        # Clearing a seed only hides it from earlier stores to the same place.
+        once = [
+            seed
+            for x, seed in seeds.items()
+            if x not in effects(body.ops).reads and x not in forward.inputs and is_stored_once(body, x)
+        ]
+        written = accesses(r.ops)
+        idle = [op for seed in once for op in written.get(seed, ()) if isinstance(op, ops.Store)]
+        self.body = replace_ops(Block(ops=tuple(r.ops)), dict.fromkeys(idle, ()))
+
+    def only(self, inputs: Sequence[int]) -> Kernel:
+        """A kernel for some of the results. Its further outputs are the seeds that it changes."""
+        results, written = [self.results[n] for n in inputs], effects(self.body.ops).writes
+        outputs = (*results, *(seed for seed in self.seeds if seed in written and seed not in results))
+        others = [ops.Allocate(x) for x in self.results.values() if x not in outputs and x not in self.seeds and x.size]
+        body = Block(ops=(*others, *self.body.ops))
+        return remove_dead_code(
+            Kernel(f"{self.forward.name}_transposed", (*self.primals, *self.seeds), outputs, body, self.forward.loc)
+        )
+
+
+def _has_padding(body: Block, dependent: set[Value | Buffer]) -> bool:
+    """Whether some lanes are computed from padding, or are left out of a write. A linear load pads with true zeros."""
+    return any(
+        isinstance(op, ops.Access) and not op.window.is_total and isinstance(op, ops.Load) != (op.buffer in dependent)
+        for op in traverse.walk(body)
+    )
+
+
+def _refuse_nonlinear(body: Block, dependent: set[Value | Buffer]) -> None:
+    for op in traverse.walk(body):
+        if isinstance(op, ops.While) and not dependent.isdisjoint([*traverse.definitions(op), *effects([op]).writes]):
+            raise no_derivative("A `while` loop with no bound", op.loc, "Count its steps with lax.fori_loop")
+        if not is_linear(op, dependent):
+            raise no_derivative("This operation, which is not linear in what is being transposed,", op.loc)
+
+
+def _settled(kernel: Kernel, atomic: Collection[Buffer]) -> Kernel:
+    """Optimised, with plain sums into all buffers but these."""
+    own = {buffer: buffer for buffer in accesses(kernel.body.ops) if buffer not in atomic}
+    return optimize(replace(kernel, body=without_atomics(kernel.body, own)), _UNCHECKED)
+
+
+def _work(kernel: Kernel) -> float:
+    return sum(op_costs(kernel.body).values())
+
+
+def _programs(kernel: Kernel) -> int:
+    """How many programs share the bulk of the work."""
+    block = kernel.body
+    while block.ops:
+        heaviest = max(block.ops, key=lambda op: sum(op_costs(Block(ops=(op,))).values()))
+        if nest := parallel_nest(heaviest):
+            return math.prod(map(trip_count, nest))
+        block = (*traverse.blocks(heaviest), Block())[0]
+    return 1

@@ -1,0 +1,243 @@
+"""Running a block backwards.
+
+Its primal ops run forwards first, and then its linear ones are transposed in reverse. A nested block is computed again
+when its turn comes, on copies of the memory that it saw. A sequential loop leaves checkpoints of its state for that.
+Whatever the linear ops do not need is dead code, so an accumulator that only adds saves nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from tilax.analysis.effects import effects
+from tilax.analysis.facts import Facts
+from tilax.autodiff.backward.cotangents import Cotangents
+from tilax.ir import Affine, Block, Buffer, Op, Order, Value, Window, dtypes, ops, traverse
+from tilax.tiling.partials import slot
+
+Memory: TypeAlias = dict[
+    Buffer, Buffer
+]  # Where each primal buffer that changes is now. A store to any other is dropped.
+
+# The bytes of one loop's checkpoints, if it has a bound and if it has none. Past them, steps are computed again.
+_TAPE_BYTES, _OPEN_TAPE_BYTES = 64 << 20, 4 << 20
+_LEAST_SLOTS = 16
+
+
+class Reverser(Cotangents):
+    def __init__(self, body: Block, linear: Collection[Value | Buffer], *, has_padding: bool) -> None:
+        super().__init__(linear, has_padding=has_padding)
+        self.facts = Facts.throughout(body)
+        self.changing = {buffer for buffer in effects(body.ops).writes if buffer not in linear}
+
+    def reverse(self, block: Block, memory: Memory, seeds: Sequence[tuple[Value, Value]] = ()) -> dict[Value, Value]:
+        """`seeds` pair yielded values with cotangents. Returns those of the block's parameters and free values."""
+        outer, self.pending, memory = self.pending, {}, dict(memory)
+        steps: list[tuple[Op, Callable[[], None] | None]] = []
+        for op in block.ops:
+            self.loc = op.loc
+            if isinstance(op, ops.Allocate):
+                if op.buffer in self.linear:
+                    self.shadows[op.buffer] = self.allocate(
+                        op.buffer.name, op.buffer.shape, dtypes.widened(op.buffer.dtype)
+                    )
+                else:
+                    memory[op.buffer] = self.allocate(
+                        op.buffer.name, op.buffer.shape, op.buffer.dtype, zeroed=op.zeroed
+                    )
+            elif not any(map(self._is_linear, traverse.walk(op))) and not self._linear(traverse.results(op)):
+                self._forward([op], memory)
+            elif isinstance(op, ops.For):
+                steps.append((op, self._loop(op, memory)))
+            else:
+                steps.append((op, self._branch(op, memory) if isinstance(op, ops.If) else None))
+        for value, cotangent in seeds:
+            self.give(value, cotangent)
+        for op, step in reversed(steps):
+            self.loc = op.loc
+            step() if step else self.transpose_op(op)
+        found, self.pending = self.pending, outer
+        return found
+
+    def _is_linear(self, op: Op) -> bool:
+        if isinstance(op, ops.Store | ops.Atomic | ops.Allocate):
+            return op.buffer in self.linear
+        return not traverse.blocks(op) and bool(self._linear(traverse.results(op)))
+
+    def _linear(self, values: Sequence[Value]) -> list[Value]:
+        return [value for value in values if value in self.linear]
+
+    def _primal(self, items: Sequence[Value], keys: Sequence[Value]) -> tuple[Value, ...]:
+        """Those `items` whose keys are not linear. Any before the first key, such as a counter, stay."""
+        flags = [True] * (len(items) - len(keys)) + [key not in self.linear for key in keys]
+        return tuple(item for item, flag in zip(items, flags, strict=False) if flag)
+
+    # Forwards.
+
+    def _stripped(self, block: Block, memory: Memory) -> Block:
+        """The primal ops of `block`, on `memory`."""
+        kept: list[Op] = []
+        memory = memory | {op.buffer: op.buffer for op in block.ops if isinstance(op, ops.Allocate)}
+        for op in block.ops:
+            if self._is_linear(op) or (
+                isinstance(op, ops.Access) and op.buffer in self.changing and op.buffer not in memory
+            ):
+                continue
+            if isinstance(op, ops.Access):
+                op = replace(op, buffer=memory.get(op.buffer, op.buffer))
+            elif isinstance(op, ops.For | ops.While | ops.If):
+                keys = op.results
+                op = replace(op, results=self._primal(keys, keys))
+                if not isinstance(op, ops.If):
+                    op = replace(op, inits=self._primal(op.inits, keys))
+                op = traverse.map_blocks(op, lambda inner, keys=keys: self._without_linear(inner, keys, memory))  # type: ignore[misc]
+            kept.append(replace(op, order=Order.SEQUENTIAL) if isinstance(op, ops.For) else op)
+        return replace(block, ops=tuple(kept))
+
+    def _without_linear(self, block: Block, keys: Sequence[Value], memory: Memory) -> Block:
+        params = self._primal(block.params, keys) if block.params else ()
+        return Block(params, self._stripped(block, memory).ops, self._primal(block.yields, keys))
+
+    def _inline(self, block: Block, arguments: Sequence[Value] = ()) -> tuple[Value, ...]:
+        values = {value: self.primals[value] for value in traverse.free_values(block)}
+        copy = traverse.clone(block, values | dict(zip(block.params, arguments, strict=True)))
+        self.ops += copy.ops
+        return copy.yields
+
+    def _forward(self, forward: Sequence[Op], memory: Memory) -> None:
+        block = self._stripped(Block(ops=tuple(forward)), memory)
+        results = tuple(value for op in block.ops for value in traverse.results(op))
+        self.primals.update(zip(results, self._inline(replace(block, yields=results)), strict=True))
+
+    def _copy(self, buffer: Buffer, value: Value) -> Buffer:
+        copy = self.allocate(buffer.name, buffer.shape, buffer.dtype, zeroed=False)
+        self.store(copy, None, value)
+        return copy
+
+    def _snapshot(self, op: Op, memory: Memory) -> Memory:
+        """Copies of what `op` reads, as it is now."""
+        read = effects([op]).reads
+        return {buffer: self._copy(buffer, self.load(home)) for buffer, home in memory.items() if buffer in read}
+
+    # Each of these runs an op forwards, and returns what runs it backwards.
+
+    def _branch(self, op: ops.If, memory: Memory) -> Callable[[], None]:
+        saved, free = self._snapshot(op, memory), self._linear(traverse.free_values(op))
+        self._forward([op], memory)
+
+        def backwards() -> None:
+            cotangents = [self.pending.pop(result, None) for result in op.results]
+
+            def side(block: Block) -> Callable[[], list[Value]]:
+                seeds = [(x, cotangent) for x, cotangent in zip(block.yields, cotangents, strict=True) if cotangent]
+                return lambda: self._gathered(self.reverse(block, saved, seeds), free)
+
+            for value, cotangent in zip(
+                free, self.branch(self.primals[op.condition], side(op.then), side(op.otherwise)), strict=True
+            ):
+                self.give(value, cotangent)
+
+        return backwards
+
+    def _gathered(self, found: dict[Value, Value], values: Sequence[Value]) -> list[Value]:
+        return [found.get(value) or self.zeros(value) for value in values]
+
+    def _loop(self, op: ops.For, memory: Memory) -> Callable[[], None]:
+        lower, upper = (
+            x.substitute(lambda atom: self.primals[atom] if isinstance(atom, Value) else atom)
+            for x in (op.lower, op.upper)
+        )
+        saved, free = self._snapshot(op, memory), self._linear(traverse.free_values(op.body))
+        if op.order is Order.PARALLEL:
+            self._forward([op], memory)
+            return lambda: self._independent_steps(op, lower, upper, saved, free)
+        restore = self._with_checkpoints(op, lower, upper, memory, saved)
+        carried = self._linear(op.carried)
+        yielded, inits = (
+            [x for x, param in zip(each, op.carried, strict=True) if param in self.linear]
+            for each in (op.body.yields, op.inits)
+        )
+
+        def step(turn: Value, *state: Value) -> list[Value]:
+            counter = self.primals[op.counter] = self.index(upper - 1 - turn)
+            found = self.reverse(op.body, restore(counter), list(zip(yielded, state, strict=False)))
+            totals = zip(free, state[len(carried) :], strict=True)
+            return [
+                *self._gathered(found, carried),
+                *(self.apply("add", x, found[v]) if v in found else x for v, x in totals),
+            ]
+
+        def backwards() -> None:
+            state = [*map(self.take, self._linear(op.results)), *map(self.zeros, free)]
+            results = self.loop(0, upper - lower, step, state, grid_axis=op.grid_axis)
+            for value, cotangent in zip([*inits, *free], results, strict=True):
+                self.give(value, cotangent)
+
+        return backwards
+
+    def _independent_steps(
+        self, op: ops.For, lower: Affine, upper: Affine, memory: Memory, free: Sequence[Value]
+    ) -> None:
+        """They keep their order and carry nothing, so that the loop may prove parallel again."""
+        totals = [self.allocate("total", value.shape, dtypes.widened(value.dtype)) for value in free]
+
+        def step(counter: Value) -> None:
+            self.primals[op.counter] = counter
+            for total, cotangent in zip(totals, self._gathered(self.reverse(op.body, memory), free), strict=True):
+                self.add_to(total, Window.whole(total.shape), cotangent)
+
+        self.loop(lower, upper, step, grid_axis=op.grid_axis or 0)
+        for value, total in zip(free, totals, strict=True):
+            self.give(value, self.load(total))
+
+    def _with_checkpoints(
+        self, op: ops.For, lower: Affine, upper: Affine, memory: Memory, saved: Memory
+    ) -> Callable[[Value], Memory]:
+        """Run a sequential loop. Returns what sets its primal state to that at the start of a step."""
+        written = effects([op]).writes
+        params, buffers = self._primal(op.carried, op.carried), [buffer for buffer in saved if buffer in written]
+        items: list[Value | Buffer] = [*params, *buffers]
+        most, size = self.facts.range(op.upper - op.lower)[1], max(1, sum(x.size * x.dtype.itemsize for x in items))
+        affordable = max(_LEAST_SLOTS, (_TAPE_BYTES if most * size <= 64 * _TAPE_BYTES else _OPEN_TAPE_BYTES) // size)
+        slots = max(1, min(most, affordable))
+        stride = self.constant(1, dtypes.INDEX)
+        if slots < most:
+            stride = self.apply("max", self.apply("div", self.index(upper - lower + slots - 1), slots), 1)
+        tapes = [self.allocate("checkpoints", (slots, *x.shape), x.dtype, zeroed=False) for x in items]
+
+        def place(counter: Value) -> tuple[list[Window], Value]:
+            """The checkpoint before a step, and how many steps lie between them."""
+            steps = self.index(Affine.of(counter) - lower)
+            number = self.apply("min", self.apply("max", self.apply("div", steps, stride), 0), slots - 1)
+            return [slot([Affine.of(number)], x.shape) for x in items], self.apply("rem", steps, stride)
+
+        def advance(on: Memory) -> Callable[..., Sequence[Value]]:
+            return lambda *state: self._inline(self._without_linear(op.body, op.carried, on), state)
+
+        def record(counter: Value, *state: Value) -> Sequence[Value]:
+            windows, since = place(counter)
+
+            def save() -> None:
+                for tape, window, value in zip(
+                    tapes, windows, [*state, *(self.load(memory[x]) for x in buffers)], strict=True
+                ):
+                    self.store(tape, window, value)
+
+            self.branch(self.apply("eq", since, 0), save)
+            return advance(memory)(counter, *state)
+
+        def restore(counter: Value) -> Memory:
+            windows, since = place(counter)
+            values = list(map(self.load, tapes, windows))
+            own = saved | {x: self._copy(x, value) for x, value in zip(buffers, values[len(params) :], strict=True)}
+            state = self.loop(Affine.of(counter) - since, counter, advance(own), values[: len(params)])
+            self.primals.update(zip(params, state, strict=True))
+            return own
+
+        inits = [self.primals[init] for init in self._primal(op.inits, op.carried)]
+        self.primals.update(
+            zip(self._primal(op.results, op.carried), self.loop(lower, upper, record, inits), strict=True)
+        )
+        return restore

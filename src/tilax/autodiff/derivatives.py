@@ -1,0 +1,270 @@
+"""The derivatives of a call.
+
+Its tangent is another call, on the primals and their tangents. The transpose of a call that is linear in some inputs is
+`transposed_p`, which lowers to backward kernels. Its own rules are put together from those two.
+"""
+
+import functools
+import math
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from tilax import _jax
+from tilax.autodiff.tangents import tangent_program
+from tilax.errors import no_derivative
+from tilax.ir import to_text
+from tilax.launch.eager import run_eagerly
+from tilax.launch.fingerprint import fingerprint
+from tilax.launch.operands import launch
+from tilax.launch.options import INTERPRETER
+from tilax.launch.prepared import Launch
+from tilax.launch.primitive import call_p, prepare
+from tilax.launch.shardings import explicit_sharding, resharded, result_type, shard_batch, spread_axes, vary
+from tilax.runtime import host
+from tilax.tracing.batching import batch_first, batch_program
+from tilax.tracing.jaxprs import all_equations
+from tilax.tracing.keys import fresh_keys
+from tilax.tracing.program import Fused, Program
+
+_GPU_PROCESSORS = 128
+
+_tangent_programs: weakref.WeakKeyDictionary[Program, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+def _tangent_program(program: Program, given: Sequence[int]) -> tuple[Program, list[int]]:
+    """Trace with the settings of the kernel's own trace. A scope within it may have turned on 64-bit types as well."""
+    eqns = list(all_equations(program.body))
+    if on_hi_types := next(filter(_jax.has_hi_types, eqns), None):
+        raise no_derivative("Within a kernel, a value of a hijax type", _jax.equation_location(on_hi_types, None))
+    needs_x64 = any(_jax.has_64_bits(var.aval) for eqn in eqns for var in eqn.outvars)
+    with _jax.using(program.settings), jax.enable_x64(needs_x64 or _jax.option("jax_enable_x64")):
+        return tangent_program(program, given)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, program: Program, backend: str, varying: Any) -> Any:
+    if isinstance(program, Fused):
+        raise no_derivative("A fused function that uses Refs", program.loc, "Differentiate it before fusing")
+    first, count = program.num_scalars, len(program.inputs)
+    given = tuple(n for n, tangent in enumerate(tangents[first:]) if type(tangent) is not ad.Zero)
+    known = _tangent_programs.setdefault(program, {})
+    if given not in known:
+        known[given] = _tangent_program(program, given)
+    widened, live = known[given]
+    results = call_p.bind(*primals, program=program, backend=backend, varying=varying)
+    pushed = {}
+    if outputs := [n - count for n in live if n >= count]:
+        slopes = [ad.instantiate_zeros(tangents[first + n]) for n in live if n < count]
+        types = (*varying, *(varying[n] for n in outputs))
+        both = call_p.bind(*fresh_keys(primals), *slopes, program=widened, backend=backend, varying=types)
+        pushed = dict(zip(outputs, both[len(results) :], strict=True))
+    return results, [pushed.get(n, ad.Zero(jax.typeof(x).to_tangent_aval())) for n, x in enumerate(results)]
+
+
+@dataclass(frozen=True)
+class _Map:
+    """A call, as a linear map from its operands at `linear` to its results at `seeded`."""
+
+    program: Program
+    backend: str
+    varying: tuple[frozenset[Hashable], ...]  # All the same, and those of `types` too: it is a map on each device.
+    linear: tuple[int, ...]
+    seeded: tuple[int, ...]
+    types: tuple[_jax.Aval, ...]  # Those of the cotangents of the linear operands.
+
+    def __repr__(self) -> str:
+        return f"{self.program.name}, linear={self.linear}, seeded={self.seeded}"
+
+    def merge(self, primals: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+        """The operands of the call, of which `values` are the linear ones."""
+        operands = list(primals)
+        for position, value in zip(self.linear, values, strict=True):
+            operands.insert(position, value)
+        return operands
+
+    def apply(self, primals: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+        operands = fresh_keys(self.merge(primals, values))
+        results = call_p.bind(*operands, program=self.program, backend=self.backend, varying=self.varying)
+        return [results[n] for n in self.seeded]
+
+    def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """The operands of `transposed_p`: the primals, and the seeds."""
+        count = len(operands) - len(self.seeded)
+        return list(operands[:count]), list(operands[count:])
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, program: Program, backend: str, varying: Any) -> list[Any]:
+    linear = tuple(n for n, x in enumerate(operands) if ad.is_undefined_primal(x))
+    seeded = tuple(n for n, x in enumerate(cotangents) if type(x) is not ad.Zero)
+    if not seeded:
+        return [None] * len(operands)
+    avals = [x.aval if n in linear else jax.typeof(x) for n, x in enumerate(operands)]
+    if any(avals[n].manual_axis_type.unreduced for n in linear):
+        raise no_derivative("A kernel with an unreduced operand", program.loc, "Add it up with lax.psum first")
+    differing = [x.manual_axis_type.varying | x.manual_axis_type.unreduced for x in avals]
+    axes = frozenset().union(*differing, *(varying[n] for n in seeded))
+    seeds = [_share(cotangents[n], axes - varying[n]) for n in seeded]
+    primals = fresh_keys(x for n, x in enumerate(operands) if n not in linear)
+    # Not the tangent's dtype: `linear_transpose` takes maps on integers too.
+    held = {n: program.inputs[n - program.num_scalars].dtype for n in linear}
+    types = tuple(result_type(avals[n].shape, held[n], axes, avals) for n in linear)
+    linear_map = _Map(program, backend, (axes,) * len(varying), linear, seeded, types)
+    results = transposed_p.bind(*primals, *seeds, map=linear_map)
+    totals = {n: _total(x, avals[n]) for n, x in zip(linear, results, strict=True)}
+    return [totals.get(n) for n in range(len(operands))]
+
+
+def _share(seed: jax.Array, axes: frozenset[Hashable]) -> jax.Array:
+    """A device's part of the cotangent of a result that is the same along `axes`. `_total` adds the parts up again."""
+    count = math.prod(map(lax.axis_size, axes))
+    return vary(seed if count == 1 else lax.div(seed, lax.full_like(seed, count)), axes)
+
+
+def _total(cotangent: jax.Array, operand: _jax.Aval) -> jax.Array:
+    """An operand that several devices share was used by each of them."""
+    if shared := jax.typeof(cotangent).manual_axis_type.varying - operand.manual_axis_type.varying:
+        cotangent = lax.psum(cotangent, tuple(sorted(shared, key=str)))
+    sharding = explicit_sharding(operand.to_ct_aval())
+    return cotangent if sharding is None else resharded(cotangent, sharding)
+
+
+ad.primitive_jvps[call_p] = _jvp
+ad.primitive_transposes[call_p] = _transpose
+
+transposed_p = Primitive("tilax_transposed")
+transposed_p.multiple_results = True
+transposed_p.def_abstract_eval(lambda *_, map: map.types)
+
+
+@dataclass(frozen=True)
+class _Request:
+    """Compares by content, so that equal calls share their backward kernels."""
+
+    forward: Launch
+    backend: str
+    linear: tuple[int, ...]
+    seeded: tuple[int, ...]
+    dtypes: tuple[Any, ...]
+
+    @staticmethod
+    def of(map: _Map) -> "_Request":
+        backend = map.backend if isinstance(map.backend, str) else INTERPRETER  # The checker saw the forward pass.
+        return _Request(prepare(map.program), backend, map.linear, map.seeded, tuple(x.dtype for x in map.types))
+
+
+@_jax.cache(256)
+def _launches(request: _Request, processors: int) -> list[tuple[Launch, tuple[int, ...]]]:
+    from tilax.autodiff.backward import backward_kernels
+
+    launches = []
+    for backward in backward_kernels(request.forward.kernel, request.linear, request.seeded, processors):
+        kernel, dtypes = backward.kernel, [request.dtypes[request.linear.index(n)] for n in backward.inputs]
+        if request.forward.debug:
+            print(f"The IR of {kernel.name}:\n{to_text(kernel)}\n")
+        types = (*dtypes, *(x.dtype for x in kernel.outputs[len(dtypes) :]))
+        prepared = replace(
+            request.forward, kernel=kernel, fingerprint=fingerprint(kernel), result_types=types, has_side_effects=False
+        )
+        launches.append((prepared, backward.inputs))
+    return launches
+
+
+def _run(request: _Request, processors: int, *operands: jax.Array) -> list[jax.Array]:
+    """The kernels work on real parts, which makes them the adjoint. JAX's transpose is its conjugate."""
+
+    def conjugate(x: jax.Array) -> jax.Array:
+        return jnp.conj(x) if jnp.iscomplexobj(x) else x
+
+    count, results = len(operands) - len(request.seeded), dict[int, jax.Array]()
+    for prepared, inputs in _launches(request, processors):
+        results.update(
+            zip(
+                inputs,
+                launch(prepared, request.backend, [*operands[:count], *map(conjugate, operands[count:])]),
+                strict=False,
+            )
+        )
+    return [conjugate(results[n]) for n in request.linear]
+
+
+def _lower(processors: Callable[[], int], *operands: jax.Array, map: _Map) -> list[jax.Array]:
+    return _run(_Request.of(map), processors(), *operands)
+
+
+@_jax.cache(256)
+def _jitted(request: _Request, processors: int) -> Callable[..., Any]:
+    return jax.jit(functools.partial(_run, request, processors))
+
+
+@transposed_p.def_impl
+def _run_eagerly(*operands: Any, map: _Map) -> Any:
+    processors = host.usable_cpus() if jax.default_backend() == "cpu" else _GPU_PROCESSORS
+    name = f"the gradient of {map.program.name.removesuffix('_jvp')}"
+    return run_eagerly(_jitted(_Request.of(map), processors), operands, name, map.program.loc)
+
+
+def _transposed_jvp(operands: Sequence[Any], tangents: Sequence[Any], *, map: _Map) -> Any:
+    (primals, seeds), (slopes, seed_slopes) = map.split(operands), map.split(tangents)
+    terms = []
+    if any(type(x) is not ad.Zero for x in seed_slopes):
+        terms.append(transposed_p.bind(*primals, *(ad.instantiate_zeros(x) for x in seed_slopes), map=map))
+    if varied := {n: x for n, x in enumerate(slopes) if type(x) is not ad.Zero}:
+
+        def change(*values: Any) -> Any:
+            def at(given: dict[int, Any]) -> list[Any]:
+                return map.apply([given.get(n, x) for n, x in enumerate(primals)], values)
+
+            return jax.jvp(at, ({n: primals[n] for n in varied},), (varied,))[1]
+
+        terms.append(jax.linear_transpose(change, *map.types)(seeds))
+    return transposed_p.bind(*operands, map=map), [functools.reduce(lax.add, each) for each in zip(*terms, strict=True)]
+
+
+def _transposed_transpose(cotangents: Sequence[Any], *operands: Any, map: _Map) -> list[Any]:
+    primals, seeds = map.split(operands)
+    values = [ad.instantiate_zeros(x) for x in cotangents]
+    if not any(ad.is_undefined_primal(x) for x in primals):
+        return [None] * len(primals) + [
+            x if ad.is_undefined_primal(seed) else None
+            for x, seed in zip(map.apply(primals, values), seeds, strict=True)
+        ]
+    # It is a second derivative, which is linear in these primals too.
+    unknown = {n: x.aval for n, x in enumerate(primals) if ad.is_undefined_primal(x)}
+    (found,) = jax.linear_transpose(
+        lambda given: map.apply([given.get(n, x) for n, x in enumerate(primals)], values), unknown
+    )(seeds)
+    return [found.get(n) for n in range(len(operands))]
+
+
+def _transposed_batch(axis: Any, operands: Sequence[Any], axes: Sequence[int | None], *, map: _Map) -> Any:
+    """The transpose of the batched call."""
+    varying = map.varying[0] | spread_axes(axis, operands)
+    (primals, seeds), (primal_axes, seed_axes) = map.split(operands), map.split(axes)
+    seeds = [vary(x, varying) for x in seeds]
+    map = replace(map, varying=(varying,) * len(map.varying))
+    if all(position is None for position in axes):
+        map = replace(map, types=tuple(result_type(x.shape, x.dtype, varying, [x]) for x in map.types))
+        return transposed_p.bind(*primals, *seeds, map=map), [None] * len(map.types)
+    seeds = [batch_first(x, n, axis.size) for x, n in zip(seeds, seed_axes, strict=True)]
+    count = len(map.linear)
+    program, moved = batch_program(
+        map.program, axis.size, map.merge(primals, [None] * count), map.merge(primal_axes, [0] * count)
+    )
+    primals = [x for n, x in enumerate(moved) if n not in map.linear]
+    types = tuple(result_type((axis.size, *x.shape), x.dtype, varying, [x]) for x in map.types)
+    results = transposed_p.bind(*primals, *seeds, map=replace(map, program=program, types=types))
+    return shard_batch(results, axis, operands, axes), [0] * count
+
+
+mlir.register_lowering(transposed_p, mlir.lower_fun(functools.partial(_lower, lambda: _GPU_PROCESSORS)))
+mlir.register_lowering(transposed_p, mlir.lower_fun(functools.partial(_lower, host.usable_cpus)), platform="cpu")
+ad.primitive_jvps[transposed_p] = _transposed_jvp
+ad.primitive_transposes[transposed_p] = _transposed_transpose
+batching.fancy_primitive_batchers[transposed_p] = _transposed_batch

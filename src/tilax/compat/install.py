@@ -1,0 +1,107 @@
+"""Making `import jax.experimental.pallas` give Tilax."""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+
+from tilax import _jax
+from tilax.errors import SetupError, warn
+from tilax.language.tpu.random import KEY_IMPL
+
+_ROOTS = ("jax.experimental.pallas", "jax.pallas")
+_COMPUTE_ON = "jax.experimental.compute_on"
+_DIALECTS = ("tpu", "triton", "fuser", "mosaic_gpu", "tpu_sc")
+_PLATFORMS = ("cpu", "cuda")
+_TUNED_SIZES = f"{_ROOTS[0]}.ops.tpu.ragged_paged_attention.tuned_block_sizes"
+
+
+class _TunedSizesLoader(importlib.machinery.SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        vars(module)["get_tpu_version"] = lambda: 6
+
+
+class _TunedSizesFinder:
+    """JAX's ragged paged attention picks block sizes by the TPU's version, and raises on any other device."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        spec = importlib.machinery.PathFinder.find_spec(name, path) if name == _TUNED_SIZES else None
+        if spec and spec.origin:
+            spec.loader = _TunedSizesLoader(name, spec.origin)
+        return spec
+
+
+class _Alias(ModuleType):
+    """Tilax under another name. Its path is empty, so that no part of JAX's Pallas can load through it."""
+
+    def __init__(self, name: str) -> None:
+        package = sys.modules["tilax"]
+        super().__init__(name, package.__doc__)
+        self.__spec__ = importlib.machinery.ModuleSpec(name, None, is_package=True)
+        self.__path__ = []
+        # Under Pallas's name, `ops` are JAX's.
+        names = [public for public in package.__all__ if public not in ("ops", "compute_on")]
+        vars(self).update({public: getattr(package, public) for public in names}, __all__=names)
+
+
+def install() -> bool:
+    """Put Tilax in the place of JAX's Pallas and `compute_on`, for the rest of the process. Call it before they load.
+
+    It does not start JAX's backends, and calling it again does nothing. On a device that Tilax does not support,
+    such as a TPU, it warns and changes nothing. Returns whether Tilax is in place.
+    """
+    if isinstance(sys.modules.get(_ROOTS[0]), _Alias):
+        return True
+    if (platform := _jax.expected_platform()) not in _PLATFORMS:
+        warn(
+            f"tilax.install() left JAX's own Pallas in place, because JAX runs on {platform!r} here.",
+            cause="Tilax compiles for CPUs and NVIDIA GPUs only.",
+            fix="To run kernels with Tilax on this machine's CPU, set JAX_PLATFORMS=cpu.",
+        )
+        return False
+    if loaded := [root for root in _ROOTS if root in sys.modules]:
+        raise SetupError(
+            f"tilax.install() came too late: {loaded[0]} is already imported.",
+            _jax.caller_location(),
+            cause="Modules that have imported JAX's Pallas would go on using it.",
+            fix="Call tilax.install() before importing anything that uses Pallas.",
+        )
+    for root in _ROOTS:
+        _place(root, _Alias(root))
+        for dialect in _DIALECTS:
+            _place(f"{root}.{dialect}", importlib.import_module(f"tilax.{dialect}"))
+        _place(f"{root}.tpu.core", sys.modules["tilax.tpu"])
+    if _COMPUTE_ON in sys.modules:
+        warn(
+            f"Code that has already imported {_COMPUTE_ON} keeps JAX's own.",
+            _jax.caller_location(),
+            cause="In a GPU program, XLA ends the process if JAX's compute_on places a kernel on the host.",
+            fix="Call tilax.install() before importing anything that uses compute_on.",
+        )
+    _place(_COMPUTE_ON, importlib.import_module("tilax.compute_on"))
+    _jax.name_key_kind(KEY_IMPL)
+    _keep_shipped_kernels()
+    sys.meta_path.insert(0, _TunedSizesFinder())
+    return True
+
+
+def _place(name: str, module: ModuleType) -> None:
+    parent, _, leaf = name.rpartition(".")
+    setattr(importlib.import_module(parent), leaf, module)
+    sys.modules[name] = module
+
+
+def _keep_shipped_kernels() -> None:
+    """Leave `pallas.ops` pointing at JAX's files. They are ordinary kernels, and now import Tilax."""
+    folder = os.path.join(_jax.JAX_FOLDER, "experimental", "pallas")
+    spec = importlib.machinery.PathFinder.find_spec(f"{_ROOTS[0]}.ops", [folder])
+    if spec and spec.loader:
+        module = importlib.util.module_from_spec(spec)
+        _place(spec.name, module)
+        spec.loader.exec_module(module)

@@ -1,0 +1,113 @@
+"""Finding the kernels that a program calls, and the operands of the first run of each."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, jaxprs_in_params
+from jax.interpreters import mlir
+
+from tilax import _jax
+from tilax.autodiff.derivatives import transposed_p
+from tilax.launch.prepared import Launch
+from tilax.launch.primitive import call_p, prepare
+from tilax.tracing.program import Program
+
+_PRIMITIVES = (call_p, transposed_p)
+
+
+@dataclass
+class Call:
+    prepared: Launch
+    program: Program | None  # A backward kernel that Tilax derives has none.
+    operands: list[np.ndarray] | None = None  # None until it runs. Under `shard_map`, those of one device.
+
+
+class Calls:
+    """Calls of equal kernels count as one."""
+
+    def __init__(self) -> None:
+        self._found: dict[bytes, Call] = {}
+        self._is_open = True
+        self._implementations = {primitive: primitive.impl for primitive in _PRIMITIVES}
+
+    def __iter__(self) -> Iterator[Call]:
+        return iter(self._found.values())
+
+    def finish(self) -> list[Call]:
+        jax.effects_barrier()
+        self._is_open = False
+        return list(self)
+
+    def note(self, primitive: Primitive, params: dict[str, Any], types: Sequence[Any]) -> list[Call]:
+        if primitive is call_p:
+            calls = [Call(prepare(params["program"]), params["program"])]
+        else:
+            plain = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types]
+            traced = jax.make_jaxpr(partial(self._implementations[primitive], **params))(*plain)
+            calls = [Call(eqn.params["prepared"], None) for eqn in _equations(traced) if "prepared" in eqn.params]
+        return [self._found.setdefault(call.prepared.fingerprint, call) for call in calls]
+
+    def run(self, primitive: Primitive, *operands: Any, **params: Any) -> Any:
+        """Do what the primitive does, and keep its operands."""
+        calls = self.note(primitive, params, list(map(jax.typeof, operands))) if self._is_open else []
+
+        def keep(*values: Any) -> None:
+            for call in calls:
+                if call.operands is None:
+                    call.operands = [np.array(x) for x in values]
+
+        if any(call.operands is None for call in calls):
+            jax.debug.callback(keep, *(jax.random.key_data(x) if _is_key(x) else x for x in operands))
+        return self._implementations[primitive](*operands, **params)
+
+    def watched(self, item: Any) -> Any:
+        """A jaxpr whose calls, at any depth, are noted now and keep their operands when they run."""
+        if type(item) in (tuple, list):
+            return type(item)(map(self.watched, item))
+        if not isinstance(item, Jaxpr | ClosedJaxpr) or not any(e.primitive in _PRIMITIVES for e in _equations(item)):
+            return item
+        jaxpr: Any = _jax.open_jaxpr(item)[0]
+        changed = jaxpr.replace(eqns=list(map(self._watched_equation, jaxpr.eqns)))
+        return changed if jaxpr is item else item.replace(jaxpr=changed)
+
+    def _watched_equation(self, eqn: _jax.Eqn) -> _jax.Eqn:
+        if eqn.primitive not in _PRIMITIVES:
+            return eqn.replace(params={name: self.watched(value) for name, value in eqn.params.items()})
+        self.note(eqn.primitive, eqn.params, [x.aval for x in eqn.invars])
+        types = [x.aval for x in eqn.outvars], eqn.effects
+        return eqn.replace(
+            primitive=_watched_p, params={"run": partial(self.run, eqn.primitive, **eqn.params), "types": lambda: types}
+        )
+
+
+_watched_p = Primitive("tilax_watched")
+_watched_p.multiple_results = True
+_watched_p.def_effectful_abstract_eval(lambda *_, run, types: types())
+mlir.register_lowering(_watched_p, mlir.lower_fun(lambda *xs, run, types: run(*xs), multiple_results=True))
+
+
+def watch_process() -> Calls:
+    """Watch every call that this process lowers or runs from now on."""
+    calls = Calls()
+    for primitive in _PRIMITIVES:
+        run: Callable[..., Any] = partial(calls.run, primitive)
+        primitive.def_impl(run)
+        for platform in (None, "cpu"):
+            mlir.register_lowering(primitive, mlir.lower_fun(run, multiple_results=True), platform=platform)
+    return calls
+
+
+def _is_key(x: Any) -> bool:
+    return jnp.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
+
+
+def _equations(jaxpr: Any) -> Iterator[_jax.Eqn]:
+    for eqn in _jax.open_jaxpr(jaxpr)[0].eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from _equations(inner)

@@ -1,0 +1,177 @@
+"""Compiling a kernel as XLA lowers it, into a custom call. Backends are imported when first needed."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib import metadata
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from tilax import _jax
+from tilax.backends.compiled import Compiled
+from tilax.errors import LimitError, UnsupportedError
+from tilax.ir import to_text
+from tilax.launch.handlers import configure_cpu, register_handlers
+from tilax.launch.placed_effects import is_partitioned, lower_replicated
+from tilax.launch.prepared import Launch, effects_of
+from tilax.launch.stored import Executable, stored
+from tilax.placement.marks import is_on_host
+from tilax.runtime import host, toolchain
+from tilax.runtime.signature import signature
+
+
+class Gpu(NamedTuple):
+    """The defaults serve a machine that has none."""
+
+    capability: int = 90
+    sms: int | None = None
+    memory_bytes: int | None = None
+
+
+custom_call_p = Primitive("tilax_custom_call")
+custom_call_p.multiple_results = True
+custom_call_p.def_effectful_abstract_eval(
+    lambda *_, prepared: (
+        [jax.core.ShapedArray(x.shape, x.dtype) for x in prepared.kernel.outputs],
+        effects_of(prepared),
+    )
+)
+
+
+@_jax.cache(256)
+def _executable(prepared: Launch, gpu: Gpu | None) -> Executable:
+    if prepared.debug:
+        compiled = _compile(prepared, gpu)
+        return Executable(compiled.payload, compiled.workspace_bytes)
+    if gpu is None:
+        machine = [toolchain.describe(), str(host.usable_cpus()), os.environ.get("TILAX_CPU_ISA", "")]
+    else:
+        versions = [package.version for package in metadata.distributions(name="triton")]
+        machine = [f"{gpu.capability} {gpu.sms}", f"checks={prepared.checks}", *versions]
+    return stored([prepared.fingerprint, repr(prepared.choices), *machine], lambda: _compile(prepared, gpu))
+
+
+def _compile(prepared: Launch, gpu: Gpu | None) -> Compiled:
+    if gpu is None:
+        from tilax.backends import cpu
+
+        compiled = cpu.compile_kernel(prepared.kernel, choices=prepared.choices)
+    else:
+        from tilax.backends import cuda
+        from tilax.runtime.cuda import with_signature
+
+        compiled = cuda.compile_kernel(
+            prepared.kernel, gpu.capability, sms=gpu.sms, checks=prepared.checks, choices=prepared.choices
+        )
+        results = [*prepared.kernel.outputs, *_workspace(compiled.workspace_bytes)]
+        buffers = signature(prepared.kernel.inputs, results)
+        compiled = replace(compiled, payload=with_signature(compiled.payload, buffers))
+    if prepared.debug:
+        name = prepared.kernel.name
+        print(f"The optimised IR of {name}:\n{to_text(compiled.optimized)}\n\nThe code of {name}:\n{compiled.source}")
+    return compiled
+
+
+def _workspace(size: int) -> list[Any]:
+    """The result that follows the kernel's own, if it needs one."""
+    return [jax.core.ShapedArray((size,), np.uint8)] if size else []
+
+
+def _local_gpu() -> Gpu | None:
+    """The GPU to compile for: JAX's default device if that is one, or else the first.
+
+    JAX shares one lowering among all devices, and does not tell it where the program will run. So the code suits every
+    GPU here of that capability, and the handler refuses a GPU that it does not suit.
+    """
+    try:
+        devices = jax.local_devices(backend="cuda")
+    except RuntimeError:
+        return None
+    default = jax.config.values["jax_default_device"]
+    capability = (default if default in devices else devices[0]).compute_capability
+    alike = [device for device in devices if device.compute_capability == capability]
+    major, minor = map(int, capability.split("."))
+    sms = min(getattr(device, "core_count", 0) for device in alike)
+    memory_bytes = max((device.memory_stats() or {}).get("bytes_limit", 0) for device in alike)
+    return Gpu(10 * major + minor, sms or None, memory_bytes or None)
+
+
+def _lower_cpu(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch) -> Sequence[Any]:
+    compiled = _executable(prepared, None)
+    configure_cpu()
+    return _custom_call(ctx, operands, "tilax_cpu", prepared, compiled, prepared.has_side_effects)
+
+
+def _lower_cuda(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch) -> Sequence[Any]:
+    from tilax.runtime.cuda import is_synchronous
+
+    if is_on_host(_jax.equation_metadata(ctx)):
+        return _lower_on_host(ctx, operands, prepared)
+    present = _local_gpu()
+    compiled = _executable(prepared, present or Gpu())
+    if present and present.memory_bytes and compiled.workspace_bytes > present.memory_bytes:
+        raise LimitError(
+            f"Kernel {prepared.kernel.name!r} needs more memory than this GPU has.",
+            prepared.kernel.loc,
+            cause=f"Its scratch takes {compiled.workspace_bytes:,} bytes, and JAX may use {present.memory_bytes:,}.",
+            fix="Use smaller blocks or scratch shapes, or raise XLA_PYTHON_CLIENT_MEM_FRACTION.",
+        )
+    if present:
+        register_handlers("cuda")
+    # A kernel that prints or checks must wait for the GPU, so XLA may not capture it in a graph.
+    waits = is_synchronous(compiled.payload)
+    target = "tilax_cuda_synchronous" if waits else "tilax_cuda"
+    return _custom_call(ctx, operands, target, prepared, compiled, waits or prepared.has_side_effects)
+
+
+def _lower_on_host(ctx: _jax.LoweringContext, operands: Sequence[Any], prepared: Launch) -> Sequence[Any]:
+    """CPU code in a GPU program. The call is cut out of its host region later, and its handler stages the buffers."""
+    kernel = prepared.kernel
+    if kernel.team and kernel.team.devices > 1:
+        raise UnsupportedError(
+            f"{kernel.name} cannot run on the host of a GPU program.",
+            kernel.loc,
+            cause="It copies or signals between devices, and here those are GPUs.",
+            fix="Exchange data between kernels with JAX's collectives, or run on CPU devices with JAX_PLATFORMS=cpu.",
+        )
+    compiled = _executable(prepared, None)
+    configure_cpu()
+    if _local_gpu():
+        register_handlers("cuda")
+    return _custom_call(ctx, operands, "tilax_cuda_host", prepared, compiled, prepared.has_side_effects)
+
+
+def _custom_call(
+    ctx: _jax.LoweringContext,
+    operands: Sequence[Any],
+    target: str,
+    prepared: Launch,
+    compiled: Executable,
+    has_effect: bool,
+) -> Sequence[Any]:
+    if has_effect and is_partitioned(ctx):
+        return lower_replicated(ctx, custom_call_p.bind, operands, prepared)
+    kernel = prepared.kernel
+    ctx = ctx.replace(avals_out=[*ctx.avals_out, *_workspace(compiled.workspace_bytes)])
+    aliases = {i: kernel.outputs.index(x) for i, x in enumerate(kernel.inputs) if x in kernel.outputs}
+    lower = jax.ffi.ffi_lowering(target, operand_output_aliases=aliases, has_side_effect=has_effect)
+    results: Any = lower(ctx, *operands, kernel=compiled.payload)
+    return list(results)[: len(kernel.outputs)]
+
+
+def _refuse_platform(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch) -> Sequence[Any]:
+    raise UnsupportedError(
+        f"{prepared.kernel.name} cannot be compiled for this device.",
+        prepared.kernel.loc,
+        cause="Tilax compiles for CPUs and NVIDIA GPUs only.",
+        fix="Use JAX's own Pallas on this device, or set JAX_PLATFORMS=cpu.",
+    )
+
+
+mlir.register_lowering(custom_call_p, _refuse_platform)
+mlir.register_lowering(custom_call_p, _lower_cpu, platform="cpu")
+mlir.register_lowering(custom_call_p, _lower_cuda, platform="cuda")

@@ -1,0 +1,65 @@
+"""Running a compiled kernel that has an effect, where XLA would have to partition it.
+
+XLA refuses to, and Shardy drops any sharding that says how. So the call goes in a `shard_map` over the axes that are
+not manual yet. Each device computes the whole result, as it does for any other kernel, and only the first prints.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax import lax
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, PartitionSpec
+
+from tilax import _jax
+from tilax.ir import Block, ops, traverse
+from tilax.launch.fingerprint import fingerprint
+from tilax.launch.prepared import Launch
+
+
+def is_partitioned(ctx: _jax.LoweringContext) -> bool:
+    """Whether XLA spreads this op over several devices, as it does unless every axis of the mesh is manual."""
+    return bool(_mesh_and_open_axes(ctx)[1])
+
+
+def lower_replicated(
+    ctx: _jax.LoweringContext, bind: Callable[..., Any], operands: Sequence[Any], prepared: Launch
+) -> Sequence[Any]:
+    """Lower `bind(*operands, prepared=prepared)` with every axis manual."""
+    mesh, axes = _mesh_and_open_axes(ctx)
+
+    def on_each_device(*arrays: jax.Array) -> Any:
+        if not any(isinstance(op, ops.Print) for op in traverse.walk(prepared.kernel.body)):
+            return bind(*arrays, prepared=prepared)
+        kernel = replace(prepared.kernel, body=_without_prints(prepared.kernel.body))
+        quiet = replace(prepared, kernel=kernel, fingerprint=fingerprint(kernel), debug=False)
+        first, others = (functools.partial(bind, prepared=launch) for launch in (prepared, quiet))
+        return lax.cond(lax.axis_index(axes) == 0, first, others, *arrays)
+
+    whole = PartitionSpec()
+    mapped = jax.shard_map(
+        on_each_device, mesh=mesh, in_specs=whole, out_specs=whole, axis_names=set(axes), check_vma=False
+    )
+    with jax.sharding.use_abstract_mesh(mesh), jax.enable_x64(True):  # Every dtype of a launch is stated.
+        plain = ctx.replace(avals_in=[jax.core.ShapedArray(x.shape, x.dtype) for x in prepared.kernel.inputs])
+        return mlir.lower_fun(mapped, multiple_results=True)(plain, *operands)
+
+
+def _mesh_and_open_axes(ctx: _jax.LoweringContext) -> tuple[AbstractMesh, tuple[Any, ...]]:
+    context: Any = ctx.module_context.axis_context
+    mesh = jax.sharding.get_abstract_mesh()
+    if hasattr(context, "manual_axes"):
+        return mesh, tuple(name for name in context.mesh.axis_names if name not in context.manual_axes)
+    if (count := getattr(context, "num_devices", 1)) == 1:
+        return mesh, ()
+    if mesh.size != count:  # No mesh is in scope, and only the operands are sharded.
+        mesh = AbstractMesh((count,), ("devices",))
+    return mesh, mesh.axis_names
+
+
+def _without_prints(block: Block) -> Block:
+    kept = (traverse.map_blocks(op, _without_prints) for op in block.ops if not isinstance(op, ops.Print))
+    return replace(block, ops=tuple(kept))

@@ -1,0 +1,170 @@
+"""The primitive that stands for a call in a jaxpr.
+
+Its parameters are `program`, which transformations rewrite; `backend`; and `varying`, the axes of a `shard_map` along
+which each result varies. It lowers to a launch of the program's IR.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive, jaxprs_in_params
+from jax.interpreters import batching, mlir, partial_eval
+
+from tilax import _jax
+from tilax.backends.checks import Checks
+from tilax.backends.choices import Choices
+from tilax.errors import Location, warn
+from tilax.frontend import build_kernel
+from tilax.frontend.host import refusal
+from tilax.ir import Kernel, to_text
+from tilax.language.debug import CheckEffect
+from tilax.language.params import SideEffectType, side_effects
+from tilax.launch.checking import raising_faults
+from tilax.launch.eager import run_eagerly
+from tilax.launch.fingerprint import fingerprint
+from tilax.launch.operands import launch
+from tilax.launch.options import INTERPRETER, Backend
+from tilax.launch.prepared import KernelEffect, Launch
+from tilax.launch.shardings import result_type, shard_batch, spread_axes
+from tilax.launch.teams import Seating, launch_team
+from tilax.tracing.batching import batch_program
+from tilax.tracing.program import Fused, Program
+
+call_p = Primitive("tilax_call")
+call_p.multiple_results = True
+
+_launches: weakref.WeakKeyDictionary[Program, dict[bool, Launch]] = weakref.WeakKeyDictionary()
+
+
+def prepare(program: Program, *, checking: bool = False) -> Launch:
+    known = _launches.setdefault(program, {})
+    if checking not in known:
+        if program.debug:
+            print(f"The jaxpr of {program.name}:\n{program.body}\n")
+        with _jax.using(program.settings):
+            kernel = build_kernel(program, checking=checking)
+        if program.debug:
+            print(f"The IR of {program.name}:\n{to_text(kernel)}\n")
+        known[checking] = Launch(
+            kernel,
+            fingerprint(kernel),
+            result_types=tuple(output.dtype for output in program.outputs),
+            has_side_effects=checking
+            or _is_kept(program)
+            or side_effects(program.compiler_params) is not SideEffectType.PURE,
+            checks=program.checks,
+            debug=program.debug,
+            choices=_choices(program),
+            refusal=refusal(kernel),
+        )
+    return known[checking]
+
+
+def _choices(program: Program) -> Choices:
+    """A fused call has those of the call within it."""
+    return _choices(next(_programs(program.graph))) if isinstance(program, Fused) else Choices(**dict(program.choices))
+
+
+def _backend_for(program: Program, requested: Backend) -> Backend:
+    """The interpreter takes over what no backend has, but only under `interpret=True`."""
+    if isinstance(requested, Checks) or requested == INTERPRETER or (error := prepare(program).refusal) is None:
+        return requested
+    if not program.may_interpret:
+        raise error
+    _warn_of_interpreter(program.name, str(error).partition("\n")[0], error.loc)
+    return INTERPRETER
+
+
+@functools.cache
+def _warn_of_interpreter(name: str, reason: str, loc: Location | None) -> None:
+    summary = f"{name} runs in the interpreter, which is far slower than compiled code."
+    warn(summary, loc, cause=reason, fix="Move that operation out of the kernel.")
+
+
+def _is_kept(program: Program) -> bool:
+    """Whether the call must run even if nothing uses its results."""
+    checks = any(isinstance(effect, CheckEffect) for effect in program.body.effects)
+    is_declared = side_effects(program.compiler_params) is SideEffectType.SIDE_EFFECTING
+    return is_declared or checks or _jax.reaches_host(program.body)
+
+
+@call_p.def_effectful_abstract_eval
+def _result_types(
+    *operands: _jax.Aval, program: Program, backend: Backend, varying: tuple[frozenset[Hashable], ...]
+) -> tuple[list[_jax.Aval], set[KernelEffect]]:
+    results = [
+        result_type(program.batched_shape(position, output.shape), output.dtype, axes, operands)
+        for position, (output, axes) in enumerate(zip(program.outputs, varying, strict=True), len(operands))
+    ]
+    # A fault is an effect, for which `jax.effects_barrier` waits.
+    return results, {KernelEffect()} if isinstance(backend, Checks) or _is_kept(program) else set()
+
+
+def _launch(prepared: Launch, backend: Backend, seating: Seating | None, *operands: jax.Array) -> list[jax.Array]:
+    return launch_team(prepared, backend, seating, operands) if seating else launch(prepared, backend, operands)
+
+
+def _plan(program: Program, backend: Backend) -> tuple[Launch, Backend, Seating | None]:
+    prepared = prepare(program, checking=isinstance(backend, Checks))
+    return prepared, _backend_for(program, backend), Seating.of(program) if prepared.kernel.team else None
+
+
+@_jax.cache(1024)
+def _jitted(*plan: Any) -> Callable[..., Any]:
+    """Launches compare by content, so code that builds the same call again and again compiles it once."""
+    return jax.jit(lambda *operands: _launch(*plan, *operands))
+
+
+@call_p.def_impl
+def _run(*operands: Any, program: Program, backend: Backend, varying: Any) -> Any:
+    with raising_faults() if isinstance(backend, Checks) else nullcontext():
+        return run_eagerly(_jitted(*_plan(program, backend)), operands, program.name, program.loc)
+
+
+def _lower(*operands: jax.Array, program: Program, backend: Backend, varying: Any) -> list[jax.Array]:
+    return _launch(*_plan(program, backend), *operands)
+
+
+def _batch(
+    axis: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], *, program: Program, **params: Any
+) -> tuple[list[jax.Array], list[int | None]]:
+    params["varying"] = tuple(own | spread_axes(axis, operands) for own in params["varying"])
+    if all(position is None for position in axes):
+        return call_p.bind(*operands, program=program, **params), [None] * len(program.outputs)
+    program, moved = batch_program(program, axis.size, operands, axes)
+    results = call_p.bind(*moved, program=program, **params)
+    return shard_batch(results, axis, operands, axes), [0] * len(program.outputs)
+
+
+def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], _jax.Eqn | None]:
+    """The checker lets a result that nothing reads hold anything."""
+    eqn = rest[-1]  # JAX 0.12 passes the live operands before it.
+    if not any(used) and not eqn.effects:
+        return [False] * len(eqn.invars), None
+    if isinstance(checks := eqn.params["backend"], Checks):
+        unused = frozenset(n for n, is_used in enumerate(used) if not is_used)
+        eqn = eqn.replace(params={**eqn.params, "backend": replace(checks, unused=unused)})
+    return [True] * len(eqn.invars), eqn
+
+
+partial_eval.dce_rules[call_p] = _drop_unused
+mlir.register_lowering(call_p, mlir.lower_fun(_lower, multiple_results=True))
+batching.fancy_primitive_batchers[call_p] = _batch
+
+
+def trace_kernels(f: Callable[..., Any], *args: Any) -> list[Kernel]:
+    """The IR, before any pass, of each `pallas_call` that `f(*args)` makes."""
+    return [build_kernel(program) for program in _programs(jax.make_jaxpr(lambda *a: f(*a))(*args))]
+
+
+def _programs(jaxpr: Any) -> Iterator[Program]:
+    for eqn in _jax.open_jaxpr(jaxpr)[0].eqns:
+        if eqn.primitive is call_p:
+            yield eqn.params["program"]
+        for inner in jaxprs_in_params(eqn.params):
+            yield from _programs(inner)

@@ -1,5 +1,0 @@
-"""Reverse mode, as the transpose of a kernel that is linear in some of its inputs."""
-
-from tilax.passes.backward.kernels import backward_kernels
-
-__all__ = ["backward_kernels"]

@@ -1,0 +1,233 @@
+"""Making every tile fit, by cutting its dimensions into sequential loops.
+
+A tile that is too large is never built. Each reduction and effect that it reaches becomes a loop over chunks, which
+computes the chunks that it needs (see `stages`). What cannot be computed again goes through scratch. Sound but for
+the order of sums; stores whose lanes may meet keep their order.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tilax.analysis.axes import keeps_apart, operand_parts, reduces, space
+from tilax.analysis.recompute import Dataflow
+from tilax.ir import Kernel, Op, Shape, Value, Window, dtypes, ops, traverse
+from tilax.passes.remove_dead_code import remove_dead_code
+from tilax.tiling.products import made_from_dots
+from tilax.tiling.spill_tiles import next_power_of_two, padded_size, spill, spill_rigid_tiles
+from tilax.tiling.stages import Sink, emit_stages, make_sink
+
+_LEAST_DOT_SIDE = 32
+_USUAL_DEPTH = 64  # What a long contracted axis is likely to be cut to.
+_SPILL_OPERANDS_OVER = 3  # Times their limit. Below that, going through memory costs more than it saves.
+_MANY_STAGES = 16
+_LONGEST_CHAIN = 16
+_PATIENCE = 6  # Rounds of planning that end in a spill, before the kernel is taken for a long chain.
+_MINOR_TILE = 8  # A tile this many times smaller than the one being cut does not draw its other users in.
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    tile: int  # Lanes of any tile, with each axis rounded up to a power of two.
+    operand_bytes: int  # What an operand of a dot should take at most.
+    chained: int | None = None  # Lanes of an operand that is made from another dot, such as attention's weights.
+
+
+def fit_tiles(kernel: Kernel, limits: Limits) -> Kernel:
+    rounds_of_spills = 0
+    while True:
+        kernel = remove_dead_code(spill_rigid_tiles(kernel, limits.tile))
+        flow = Dataflow(kernel.body)
+        plans = list(_Planner(flow, limits).plans())
+        if not plans:
+            return kernel
+        if spills := {value for plan in plans for value in plan.spills}:
+            rounds_of_spills += 1
+            if rounds_of_spills == _PATIENCE:
+                spills |= _between_sections(flow, limits.tile)
+            kernel = spill(kernel, spills)
+        else:
+            sinks = {sink.place: sink for plan in plans for sink in plan.sinks}
+            kernel = replace(kernel, body=emit_stages(flow, kernel.body, sinks))
+
+
+def _between_sections(flow: Dataflow, tile: int) -> set[Value]:
+    """Tiles to spill so that a long chain falls into short sections, which are then planned side by side.
+
+    A round of planning sees back only as far as the first tile that it spills, so a chain would take a round a link.
+    """
+    depths: dict[Value, int] = {}
+    crossing: set[Value] = set()
+    for op in flow.position:
+        sources = [value for value in traverse.operands(op) if value in depths]
+        is_link = isinstance(op, ops.Dot | ops.Cumulative | ops.Reduce)
+        if is_link or sources:
+            depth = is_link + max((depths[value] for value in sources), default=0)
+            depths.update(dict.fromkeys(traverse.results(op), depth))
+            crossing.update(value for value in sources if depths[value] // _PATIENCE < depth // _PATIENCE)
+    return {value for value in crossing if padded_size(value.shape) > tile}
+
+
+@dataclass(frozen=True, slots=True)
+class _Plan:
+    axes: dict[Op, int]  # The ops that one dimension passes through, and its axis in each.
+    sinks: list[Sink]
+    spills: set[Value]  # What must go to scratch first.
+    misses: int  # Uses that still need a whole tile.
+
+    @property
+    def cost(self) -> tuple[int, int, int]:
+        """To minimise in this order: the lanes spilled, the misses, and the dots' operands that each chunk rereads."""
+        dots = ((op, axis) for op, axis in self.axes.items() if isinstance(op, ops.Dot))
+        uncut = sum(value.size for dot in dots for value, n in (operand_parts(*dot) or [])[:2] if n is None)
+        chunks = max((-(-extent // size) for extent, size in (sink.cut for sink in self.sinks)), default=1)
+        return sum(value.size for value in self.spills), self.misses, chunks * uncut
+
+
+class _Planner:
+    def __init__(self, flow: Dataflow, limits: Limits) -> None:
+        self.flow = flow
+        self.limits = limits
+        self.products = made_from_dots(flow.position) if limits.chained else {}
+
+    def plans(self) -> Iterator[_Plan]:
+        """Cuts that do not meet each other. Later ops choose first, since their cuts change what they use."""
+        places: set[Op] = set()
+        taken: set[Op] = set()
+        for op in reversed(self.flow.position):
+            large = (value for value in traverse.results(op) if padded_size(value.shape) > self.limits.tile)
+            if any(user in taken for value in large for user in self.flow.users[value]):
+                taken.add(op)
+            plan = None if op in taken else self.fit_tile(op) or self.fit_operands(op)
+            if plan and places.isdisjoint(sink.place for sink in plan.sinks):
+                places.update(sink.place for sink in plan.sinks)
+                taken.update(plan.axes, (step for sink in plan.sinks for step, _ in sink.recipe.steps))
+                yield plan
+
+    def fit_tile(self, op: Op) -> _Plan | None:
+        shape = _tile(op)
+        if padded_size(shape) <= self.limits.tile:
+            return None
+        plans = filter(None, (self.plan(op, axis, padded_size(shape)) for axis, n in enumerate(shape) if n > 1))
+        return min(plans, key=lambda plan: plan.cost, default=None)
+
+    def fit_operands(self, op: Op) -> _Plan | None:
+        if not isinstance(op, ops.Dot) or op.lhs.shape[-1] <= _LEAST_DOT_SIDE:
+            return None
+        largest = max(op.lhs, op.rhs, key=lambda value: padded_size(value.shape) / self.operand_limit(value))
+        excess = padded_size(largest.shape) / self.operand_limit(largest)
+        plan = self.plan(op, len(op.result.shape), padded_size(largest.shape)) if excess > 1 else None
+        return plan if plan and (excess > _SPILL_OPERANDS_OVER or not plan.spills) else None
+
+    def operand_limit(self, value: Value) -> int:
+        limit = self.limits.operand_bytes * 8 // max(8, dtypes.bits(value.dtype))
+        return min(limit, self.limits.chained) if self.limits.chained and value in self.products else limit
+
+    def plan(self, first: Op, axis: int, lanes: int) -> _Plan | None:
+        axes, misses = self.spread(first, axis, lanes)
+        if checkpoints := self.checkpoints(axes):
+            return _Plan(axes, [], checkpoints, misses)
+        size = self.chunk_size(axes, next_power_of_two(space(first)[axis]))
+        sinks = [make_sink(self.flow, op, n, size) for op, n in axes.items() if _is_sink(op, n)]
+        # When two reductions meet in one op, only one can take it in. The other waits for the next round.
+        sinks = [sink for sink in {sink.place: sink for sink in sinks}.values() if not self.is_stuck(sink)]
+        spills = {value for sink in sinks for value in sink.recipe.blocked}
+        useful = spills or any(first is sink.op or (first, axis) in sink.recipe.steps for sink in sinks)
+        return _Plan(axes, sinks, spills, misses) if useful else None
+
+    def checkpoints(self, axes: dict[Op, int]) -> set[Value]:
+        """Tiles to store along a long chain with many stages, each of which would compute it from its start."""
+        if sum(_is_sink(op, axis) for op, axis in axes.items()) <= _MANY_STAGES:
+            return set()
+        depths: dict[Value, int] = {}
+        chosen = set()
+        for op in sorted(axes, key=self.flow.position.__getitem__):
+            depth = 1 + max((depths.get(value, 0) for value in traverse.operands(op)), default=0)
+            for result in () if _is_sink(op, axes[op]) else traverse.results(op):
+                if depth >= _LONGEST_CHAIN and not all(isinstance(user, ops.Store) for user in self.flow.users[result]):
+                    chosen.add(result)
+                else:
+                    depths[result] = depth
+        return chosen
+
+    def is_stuck(self, sink: Sink) -> bool:
+        """Whether it stores a tile that cannot be cut this way, so that spilling the tile would lead back here."""
+        op = sink.op
+        if not (isinstance(op, ops.Store) and op.value in sink.recipe.blocked and self.flow.users[op.value] == [op]):
+            return False
+        source = self.flow.definitions.get(op.value)
+        if source is None or (isinstance(source, ops.Load) and not source.volatile):
+            return False
+        return op.window == Window.whole(op.value.shape) and self.flow.block[source] is self.flow.block[op]
+
+    def spread(self, first: Op, axis: int, lanes: int) -> tuple[dict[Op, int], int]:
+        """Follow an axis to the ops that it is tied to, in both directions."""
+        axes: dict[Op, int] = {}
+        pending, misses = [(first, axis)], 0
+        while pending:
+            op, axis = pending.pop()
+            parts = operand_parts(op, axis)
+            if op in axes or parts is None or not self.can_cut(op, axis):
+                misses += axes.get(op) != axis
+                continue
+            axes[op] = axis
+            for value, n in parts:
+                source = self.flow.definitions.get(value)
+                is_major = padded_size(value.shape) * _MINOR_TILE >= min(lanes, self.limits.tile)
+                if n is not None and source and is_major and isinstance(source, (*ops.PURE, ops.Load)):
+                    pending.append((source, n))
+            for result in () if _is_sink(op, axis) else traverse.results(op):
+                for user in self.flow.users[result]:
+                    tied = [n for n in range(len(space(user))) if (result, axis) in (operand_parts(user, n) or ())]
+                    pending += [(user, n) for n in tied[:1]]
+                    misses += not tied
+        return axes, misses
+
+    def can_cut(self, op: Op, axis: int) -> bool:
+        leads = all(n == 1 for n in space(op)[:axis])
+        match op:
+            case ops.Atomic(result=Value()) | ops.Load(volatile=True):
+                return False
+            case ops.Store() | ops.Atomic():
+                return leads or keeps_apart(op.window, axis)
+            case ops.Assert():
+                return leads
+        return not reduces(op, axis) or padded_size(_tile(op)) <= self.limits.tile
+
+    def chunk_size(self, axes: dict[Op, int], extent: int) -> int:
+        """The largest power of two at which all that the dimension passes through fits."""
+        size, least = extent // 2, 1
+        for op, axis in axes.items():
+            if isinstance(op, ops.Dot):
+                least = max(least, _LEAST_DOT_SIDE if axis >= len(op.result.shape) - 2 else 1)
+                depth = next_power_of_two(op.lhs.shape[-1])
+                shrinks = 1 if reduces(op, axis) else max(1, depth // _USUAL_DEPTH)
+                for value, n in (operand_parts(op, axis) or [])[:2]:
+                    if n is not None:
+                        size = min(size, self.operand_limit(value) * shrinks * extent // padded_size(value.shape))
+            if not reduces(op, axis) and not self.only_feeds_dots(op):
+                size = min(size, self.limits.tile * extent // padded_size(_tile(op)))
+        return max(size, min(least, extent // 2))
+
+    def only_feeds_dots(self, op: Op) -> bool:
+        """Whether the op makes an operand for dots, whose contracted axis can be cut later."""
+        users = [user for result in traverse.results(op) for user in self.flow.users[result]]
+        if isinstance(op, ops.Dot) or not users:
+            return False
+        return all(
+            (isinstance(user, ops.Dot) and user.acc not in traverse.results(op))
+            or (
+                isinstance(user, ops.Reindex | ops.Elementwise)
+                and len(traverse.operands(user)) == 1
+                and self.only_feeds_dots(user)
+            )
+            for user in users
+        )
+
+
+def _tile(op: Op) -> Shape:
+    """The shape of what an op makes, or of the lanes of its effect."""
+    return op.result.shape if isinstance(op, ops.Reduce | ops.Dot) else space(op)
+
+
+def _is_sink(op: Op, axis: int) -> bool:
+    return isinstance(op, ops.Store | ops.Atomic | ops.Assert) or reduces(op, axis)

@@ -1,0 +1,1 @@
+"""Timing kernels, and measuring what the machine can do."""

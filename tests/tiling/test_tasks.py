@@ -1,0 +1,122 @@
+"""How work is shared out on a CPU: there is enough for many threads, and their number changes no result."""
+
+import math
+
+import jax
+import numpy as np
+import pytest
+from backends.cpu.standalone import Machine
+from support.task_kernels import KERNELS
+from support.tiled_kernels import F32, I32, assert_same_results, build, find
+
+from tilax.backends import cpu
+from tilax.ir import Affine, Window, lane, ops, verify
+from tilax.launch.primitive import trace_kernels
+from tilax.tiling.dimensions import op_costs, trip_count
+from tilax.tiling.split_dimensions import map_nests
+from tilax.tools import suite
+
+THREADS = 64
+
+
+def traced(name):
+    run, shapes, _ = KERNELS[name]
+    (kernel,) = trace_kernels(run, *(jax.ShapeDtypeStruct(shape, F32) for shape in shapes))
+    return kernel
+
+
+def task_counts(kernel):
+    """The tasks of each nest that does a notable part of the work. The nests must do nearly all of it."""
+    verify(kernel)
+    costs, nests = op_costs(kernel.body), []
+    map_nests(kernel, nests.append)
+    shares = [sum(costs[op] for op in op_costs(nest[0].body)) / sum(costs.values()) for nest in nests]
+    assert sum(shares) > 0.9  # The calling thread copies a tile that a serial loop carries.
+    return [math.prod(map(trip_count, nest)) for nest, share in zip(nests, shares, strict=True) if share > 0.05]
+
+
+@pytest.mark.parametrize("name", suite.KERNELS)
+def test_each_kernel_of_the_suite_has_a_task_for_each_of_many_threads(name):
+    case = suite.KERNELS[name](suite.Workload("cpu", abstract=True))
+    for kernel in trace_kernels(case.kernel, *case.inputs):
+        assert min(task_counts(cpu.optimize(kernel, THREADS))) >= THREADS
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_kernel_with_few_programs_still_has_many_tasks(name):
+    assert min(task_counts(cpu.optimize(traced(name), THREADS))) >= THREADS // 2
+
+
+QUICK = ("wide dot", "turned", "scale and sum", "long dot")
+
+
+@pytest.mark.parametrize("name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in KERNELS])
+def test_results_are_right_and_the_same_to_the_bit_for_any_number_of_threads(name):
+    _, shapes, meaning = KERNELS[name]
+    kernel, rng = traced(name), np.random.default_rng(0)
+    inputs = [rng.standard_normal(shape, np.float32) for shape in shapes]
+    operands = inputs + [np.ones(buffer.shape, F32) for buffer in kernel.inputs[len(inputs) :]]
+    first, *others = (Machine(cpu.native()).run(cpu.optimize(kernel, n), operands) for n in (1, 2, THREADS))
+    for got, want in zip(first, jax.tree.leaves(meaning(*inputs)), strict=True):
+        np.testing.assert_allclose(got, want, rtol=0, atol=1e-4 * np.abs(want).max())
+    for outputs in others:
+        assert [x.tobytes() for x in outputs] == [x.tobytes() for x in first]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["cross-entropy", "attention-tpu", "block-sparse", "scan"])
+def test_narrow_cuts_of_the_suite_change_no_bit(name):
+    case = suite.KERNELS[name](suite.Workload("cpu"))
+    (kernel,) = trace_kernels(case.kernel, *case.inputs)
+    inputs = [np.asarray(x) for x in case.inputs]
+    one, many = (Machine(cpu.native()).run(cpu.optimize(kernel, n), inputs) for n in (1, THREADS))
+    assert [x.tobytes() for x in one] == [x.tobytes() for x in many]
+
+
+def test_atomics_go_to_private_tables_and_those_that_add_nothing_go():
+    def body(b, i, j, x, table):
+        values = b.load(x, Window((64,), (lane(0) + i * 64 * 7 + j * 64,)))
+        bins = Window((64,), (Affine.of(b.apply("and", values, 7)),))
+        for value in (values, b.constant(0, I32)):
+            b.emit(ops.Atomic(None, "add", table, bins, value))
+
+    kernel = build(body, [((64 * 35,), I32)], [((8,), I32)], (5, 7))
+    optimized = cpu.optimize(kernel, 2)
+    (atomic,) = find(optimized, ops.Atomic)
+    assert atomic.buffer not in kernel.outputs
+    assert "__atomic" not in cpu.generate(optimized, cpu.native())
+    assert_same_results(kernel, optimized)
+
+
+@pytest.mark.parametrize(("stride", "in_place"), [(64, True), (63, False)])
+def test_atomics_that_never_meet_need_no_tables(stride, in_place):
+    def body(b, i, x, out):
+        for _ in range(16):
+            b.emit(ops.Atomic(None, "add", out, Window((64,), (lane(0) + i * stride,)), b.load(x)))
+
+    kernel = build(body, [((64,), I32)], [((64 * 8,), I32)], (8,))
+    optimized = cpu.optimize(kernel, 2)
+    assert not find(optimized, ops.Atomic)
+    assert bool(find(optimized, ops.Allocate)) != in_place
+    assert_same_results(kernel, optimized)
+
+
+def test_the_longest_programs_start_first():
+    def body(b, i, x, out):
+        def step(k, total):
+            return [b.apply("add", b.apply("mul", total, 3), b.load(x, Window((), (Affine.of(k),))))]
+
+        b.store(out, Window((), (i,)), b.loop(0, i + 1, step, [b.constant(0, I32)])[0])
+
+    kernel = build(body, [((9,), I32)], [((9,), I32)], (9,))
+    optimized = cpu.optimize(kernel, 2)
+    programs, steps = find(optimized, ops.For)
+    assert steps.upper.coefficient(programs.counter) == -1
+    assert_same_results(kernel, optimized)
+
+
+def test_a_small_kernel_is_left_whole():
+    kernel = build(
+        lambda b, x, out: b.store(out, None, b.reduce("add", b.load(x), [0])), [((4096,), F32)], [((1,), F32)]
+    )
+    assert not find(cpu.optimize(kernel, THREADS), ops.For)
