@@ -18,7 +18,7 @@ import pytest
 
 import tilax as pl
 from tilax import tpu
-from tilax.tools.explain import explain
+from tilax.inspection import explain
 
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
 HOSTILE = "a\"b'c %n %s */ </script><script>document.title='run'</script> \\"
