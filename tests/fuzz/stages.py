@@ -12,7 +12,7 @@ from fuzz.judge_gpu import LaunchMachine
 from tilax.backends import cpu
 from tilax.backends.cuda import backend as cuda
 from tilax.ir import Kernel, dtypes, to_text, verify
-from tilax.passes.runner import Runner, recorded_passes
+from tilax.passes.manager import PassManager, recorded_passes
 
 
 def assert_equal(results, expected):
@@ -31,13 +31,13 @@ class Coverage:
 
     def watching(self):
         """Passes that never change anything are in no history, and must count too."""
-        run = Runner.run
+        run = PassManager.run
 
-        def noting(runner, step, *arguments, **options):
+        def noting(manager, step, *arguments, **options):
             self.fired[step.__name__] += 0
-            return run(runner, step, *arguments, **options)
+            return run(manager, step, *arguments, **options)
 
-        return mock.patch.object(Runner, "run", noting)
+        return mock.patch.object(PassManager, "run", noting)
 
     def add(self, names):
         self.kernels += 1

@@ -10,7 +10,7 @@ from tilax.analysis.facts import Facts
 from tilax.analysis.points import Points
 from tilax.errors import Location
 from tilax.ir import Block, Kernel, Order, ops, traverse
-from tilax.passes.runner import History
+from tilax.passes.manager import History
 from tilax.tracing.program import Program
 
 _Path = tuple[tuple[ops.Op, Block], ...]  # The ops around a loop, outermost first, each with the block that holds it.

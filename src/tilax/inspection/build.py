@@ -8,7 +8,7 @@ from tilax.backends.choices import Choices
 from tilax.backends.cpu import statements
 from tilax.backends.cpu.isa import native
 from tilax.ir import Block, Kernel, Order, Shape, ops, traverse
-from tilax.passes.runner import History, recorded_passes
+from tilax.passes.manager import History, recorded_passes
 from tilax.runtime import host
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from tilax.errors import Location
 from tilax.ir.affine import Affine, Window
@@ -271,6 +271,15 @@ class Order(enum.Enum):
     PARALLEL = "parallel"  # The passes found that they may run at once. Such a loop carries no values.
 
 
+class Carry(NamedTuple):
+    """A loop-carried value: after the loop, within its body, before the first iteration, and for the next one."""
+
+    result: Value
+    param: Value
+    init: Value
+    following: Value
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class For(Op):
     """Count from `lower` up to `upper`, exclusive. The body takes the counter, then the carried values.
@@ -295,6 +304,15 @@ class For(Op):
     def carried(self) -> tuple[Value, ...]:
         return self.body.params[1:]
 
+    @property
+    def carries(self) -> list[Carry]:
+        return list(map(Carry, self.results, self.carried, self.inits, self.body.yields))
+
+    @property
+    def trips(self) -> Affine:
+        """How often the body runs, if that is not negative."""
+        return self.upper - self.lower
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class While(Op):
@@ -308,6 +326,10 @@ class While(Op):
     @property
     def carried(self) -> tuple[Value, ...]:
         return self.body.params
+
+    @property
+    def carries(self) -> list[Carry]:
+        return list(map(Carry, self.results, self.carried, self.inits, self.body.yields[1:]))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -401,6 +423,10 @@ class Kernel:
     @property
     def operands(self) -> tuple[Buffer, ...]:
         return tuple(dict.fromkeys(self.inputs + self.outputs))
+
+    @property
+    def read_only(self) -> frozenset[Buffer]:
+        return frozenset(self.inputs) - frozenset(self.outputs)
 
 
 PURE = (Constant, Index, Elementwise, Reindex, Reshape, Concatenate, Reduce, Cumulative, Dot, Assembly)

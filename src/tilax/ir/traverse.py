@@ -9,6 +9,7 @@ from tilax.ir.ops import Allocate, Attach, Block, For, HostCall, If, Op, While
 from tilax.ir.values import Buffer, Value
 
 AnyOp = TypeVar("AnyOp", bound=Op)
+_LOOPS = (For, While)
 _NESTING = (For, While, If)
 
 
@@ -87,9 +88,13 @@ def blocks(op: Op) -> tuple[Block, ...]:
 
 
 def map_blocks(op: Op, change: Callable[[Block], Block]) -> Op:
+    """The op itself comes back if each of its blocks does."""
     if isinstance(op, If):
-        return replace(op, then=change(op.then), otherwise=change(op.otherwise))
-    return replace(op, body=change(op.body)) if isinstance(op, For | While) else op
+        then, otherwise = change(op.then), change(op.otherwise)
+        return op if then is op.then and otherwise is op.otherwise else replace(op, then=then, otherwise=otherwise)
+    if isinstance(op, _LOOPS) and (body := change(op.body)) is not op.body:
+        return replace(op, body=body)
+    return op
 
 
 def walk(root: Block | Op) -> Iterator[Op]:
@@ -129,12 +134,15 @@ def scratch(root: Block | Op) -> set[Buffer]:
 
 def substitute(block: Block, values: Mapping[Value, Value]) -> Block:
     """Replace uses of values, at any depth."""
+    if not values:
+        return block
 
     def change(value: Value) -> Value:
         return values.get(value, value)
 
-    ops = (map_blocks(map_operands(op, change), lambda inner: substitute(inner, values)) for op in block.ops)
-    return Block(block.params, tuple(ops), tuple(map(change, block.yields)))
+    ops = tuple(map_blocks(map_operands(op, change), lambda inner: substitute(inner, values)) for op in block.ops)
+    yields = tuple(map(change, block.yields))
+    return block if ops == block.ops and yields == block.yields else Block(block.params, ops, yields)
 
 
 def clone(block: Block, values: Mapping[Value, Value] | None = None) -> Block:

@@ -11,7 +11,7 @@ from tilax.analysis.effects import accesses, effects, is_box, is_injective, wind
 from tilax.analysis.facts import through
 from tilax.analysis.pieces import read_only_operands
 from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Op, Value, Window, broadcast_shapes, ops, traverse
-from tilax.passes.rewriter import replace_ops
+from tilax.ir.rewrite import replace_ops
 
 _SHORTEST_ROW = 16  # Shorter rows would waste the vector lanes that the whole tile fills.
 _DEEPEST = 64  # The longest chain of ops that moves.

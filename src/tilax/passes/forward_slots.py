@@ -13,8 +13,9 @@ from tilax.analysis.effects import accesses, defined_in
 from tilax.analysis.facts import Facts
 from tilax.analysis.pieces import Pieces, find_mirrors, lane_part, read_only_operands
 from tilax.ir import Affine, Atom, Buffer, Kernel, Op, Value, Window, dtypes, ops, traverse
+from tilax.ir.rewrite import replace_ops
 from tilax.passes.fold import Folder
-from tilax.passes.rewriter import Rewriter, replace_ops
+from tilax.passes.rewriter import Rewriter
 
 _MOST_SLOTS = 16
 _MOST_PIECES = 64  # In one read.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from tilax.analysis.facts import INDEX_TYPES, Facts
 from tilax.ir import Affine, Block, Builder, Kernel, Op, Value, ops, traverse
-from tilax.passes.rewriter import replace_ops
+from tilax.ir.rewrite import replace_ops
 
 
 def merge_checks(kernel: Kernel) -> Kernel:

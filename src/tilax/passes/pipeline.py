@@ -12,6 +12,7 @@ from tilax.passes.forward_copies import forward_copies
 from tilax.passes.forward_rows import forward_rows
 from tilax.passes.forward_slots import forward_slots
 from tilax.passes.hoist import hoist_loads, hoist_scalars
+from tilax.passes.manager import PassManager
 from tilax.passes.merge_checks import merge_checks
 from tilax.passes.narrow_tiles import narrow_tiles
 from tilax.passes.peel_loops import peel_loops
@@ -21,7 +22,6 @@ from tilax.passes.privatise_outputs import privatise_outputs
 from tilax.passes.promote_memory import promote_memory
 from tilax.passes.refuse import drop_asserts, refuse_bad_accesses, refuse_long_kernel
 from tilax.passes.remove_dead_code import remove_dead_code
-from tilax.passes.runner import Runner
 from tilax.passes.simplify import simplify
 from tilax.passes.split_loops import split_loops
 from tilax.passes.target import Target
@@ -52,12 +52,12 @@ def optimize(kernel: Kernel, target: Target, *, without: Collection[str] = (), v
     """
     if unknown := sorted(set(without) - set(OPTIONAL)):
         raise ValueError(f"{unknown} are not among the optional passes, {OPTIONAL}")
-    runner = Runner("frontend", kernel)
+    manager = PassManager("frontend", kernel)
 
     def run(step: Callable[..., Kernel], **options: object) -> bool:
-        changed = step.__name__ not in without and runner.run(step, **options)
+        changed = step.__name__ not in without and manager.run(step, **options)
         if changed and verify_each:
-            verify(runner.result)
+            verify(manager.result)
         return changed
 
     def tidy() -> None:
@@ -102,5 +102,5 @@ def optimize(kernel: Kernel, target: Target, *, without: Collection[str] = (), v
     run(accumulate_dots)
     if run(confine_tiles):
         run(remove_dead_code)
-    verify(runner.result)
-    return runner.result
+    verify(manager.result)
+    return manager.result

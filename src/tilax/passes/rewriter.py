@@ -70,12 +70,6 @@ def needed_by(earlier: Sequence[Op], values: Iterable[Value]) -> list[Op]:
     return found[::-1]
 
 
-def replace_ops(block: Block, replacements: Mapping[Op, Sequence[Op]]) -> Block:
-    """Put other ops in the place of some that have no blocks, at any depth."""
-    visited = (traverse.map_blocks(op, lambda inner: replace_ops(inner, replacements)) for op in block.ops)
-    return replace(block, ops=tuple(new for op in visited for new in replacements.get(op, (op,))))
-
-
 def is_repeatable(op: Op) -> bool:
     """Whether running `op` twice is harmless, as long as memory stays the same."""
     return isinstance(op, (*ops.PURE, ops.Assert)) or (isinstance(op, ops.Load) and not op.volatile)

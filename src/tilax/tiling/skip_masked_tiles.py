@@ -14,7 +14,8 @@ from dataclasses import replace
 
 from tilax.analysis.inequalities import in_worst_lane
 from tilax.ir import Affine, Builder, Kernel, Op, Value, dtypes, ops, traverse
-from tilax.passes.rewriter import needed_by, replace_ops
+from tilax.ir.rewrite import replace_ops
+from tilax.passes.rewriter import needed_by
 from tilax.passes.simplify import simplify
 from tilax.passes.split_loops import Splitter
 from tilax.passes.target import Target

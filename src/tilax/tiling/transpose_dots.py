@@ -13,8 +13,8 @@ from typing import TypeVar
 
 from tilax.analysis.recompute import Dataflow
 from tilax.ir import Block, Builder, Kernel, Op, Value, Window, lanes, ops, traverse
+from tilax.ir.rewrite import replace_ops
 from tilax.passes.remove_dead_code import remove_dead_code
-from tilax.passes.rewriter import replace_ops
 
 _LONGEST_CHAIN = 32
 _Item = TypeVar("_Item")

@@ -9,7 +9,7 @@ from tilax.analysis.dependence import is_partitioned
 from tilax.analysis.effects import accesses, are_disjoint, defined_in, is_injective
 from tilax.analysis.facts import Facts
 from tilax.ir import Affine, Block, Buffer, Builder, DType, Kernel, Op, Order, Value, Window, lanes, ops, traverse
-from tilax.passes.rewriter import replace_ops
+from tilax.ir.rewrite import replace_ops
 
 _CLEARING_PROGRAMS = 64
 _MOST_COMPARED = 16

@@ -12,9 +12,9 @@ from tilax.autodiff.backward.reversal import Reverser
 from tilax.autodiff.linearity import dependent_items, is_linear
 from tilax.errors import no_derivative
 from tilax.ir import Block, Buffer, Kernel, Op, Value, dtypes, ops, traverse, verify
+from tilax.ir.rewrite import replace_ops
 from tilax.passes.pipeline import optimize
 from tilax.passes.remove_dead_code import remove_dead_code
-from tilax.passes.rewriter import replace_ops
 from tilax.passes.simplify import simplify
 from tilax.passes.target import Target
 from tilax.tiling.dimensions import op_costs, trip_count

@@ -17,7 +17,7 @@ from tilax.backends.cpu.verifier import verify_statements
 from tilax.ir import Kernel, verify
 from tilax.ir.verifier import refuse_assembly
 from tilax.passes import pipeline
-from tilax.passes.runner import Runner
+from tilax.passes.manager import PassManager
 from tilax.passes.simplify import simplify
 from tilax.passes.target import Target
 from tilax.runtime import cpu, host, toolchain
@@ -42,12 +42,12 @@ def generate(kernel: Kernel, isa: Isa) -> str:
 
 
 def to_statements(kernel: Kernel, isa: Isa) -> Kernel:
-    runner = Runner("statements", kernel.body)
-    runner.run(view_reshapes)
-    runner.run(lower, isa)
-    runner.run(hoist_packing)
-    runner.run(fuse_rows)
-    lowered = replace(kernel, body=runner.result)
+    manager = PassManager("statements", kernel.body)
+    manager.run(view_reshapes)
+    manager.run(lower, isa)
+    manager.run(hoist_packing)
+    manager.run(fuse_rows)
+    lowered = replace(kernel, body=manager.result)
     verify_statements(lowered)
     return lowered
 
@@ -59,28 +59,28 @@ def optimize(kernel: Kernel, threads: int, without: Collection[str] = ()) -> Ker
     """
     refuse_assembly(kernel)
     whole = passes.optimize(kernel, _TARGET, without=set(without) - {step.__name__ for step in _OWN})
-    runner = Runner("tasks", whole)
+    manager = PassManager("tasks", whole)
 
     def run(step: Callable[..., Kernel], *arguments: int) -> None:
         if step.__name__ not in without:
-            runner.run(step, *arguments)
+            manager.run(step, *arguments)
 
     run(join_dot_steps)
     if kernel.team is None:  # These make tasks, and a core is one thread.
         run(outline_programs, _PROGRAMS)
         run(share_reductions, _PROGRAMS)
-    is_reshaped = runner.result is not whole
-    runner.run(fix_sum_orders)  # Before anything that knows the number of threads.
-    uncut = runner.result
+    is_reshaped = manager.result is not whole
+    manager.run(fix_sum_orders)  # Before anything that knows the number of threads.
+    uncut = manager.result
     if kernel.team is None:
         run(privatise_atomics, threads)
         run(split_for_tasks, threads)
         run(start_longest_first)
-    if is_reshaped or runner.result is not uncut:
-        runner.run(simplify, _TARGET)  # Not sooner: it unwraps loops of one trip.
-    if runner.result is not whole:
-        verify(runner.result)
-    return runner.result
+    if is_reshaped or manager.result is not uncut:
+        manager.run(simplify, _TARGET)  # Not sooner: it unwraps loops of one trip.
+    if manager.result is not whole:
+        verify(manager.result)
+    return manager.result
 
 
 def compile_kernel(kernel: Kernel, *, choices: Choices = DEFAULTS) -> Compiled:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from tilax.backends.cuda.dialect import fold, from_word, padded, rewrite, to_word, word_type
+from tilax.backends.cuda.dialect import fold, from_word, padded, to_word, word_type
 from tilax.ir import (
     Affine,
     Block,
@@ -22,6 +22,7 @@ from tilax.ir import (
     traverse,
 )
 from tilax.ir.dtypes import UINT32
+from tilax.ir.rewrite import rewrite
 
 _MOST_THREADS = 1024  # Of one program.
 

@@ -11,8 +11,9 @@ Always sound: `opaque` is the identity.
 
 from dataclasses import replace
 
-from tilax.backends.cuda.dialect import machine_function, rewrite
+from tilax.backends.cuda.dialect import machine_function
 from tilax.ir import Block, Builder, Op, Value, dtypes, ops, traverse
+from tilax.ir.rewrite import rewrite
 
 
 def hide_constant_accumulators(block: Block, capability: int) -> Block:

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from tilax.analysis.effects import effects
 from tilax.backends.cuda.device import Device
-from tilax.backends.cuda.dialect import fold, rewrite
+from tilax.backends.cuda.dialect import fold
 from tilax.errors import DEADLOCK_FIX, DEADLOCK_SUMMARY, LimitError, UnsupportedError
 from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Op, Order, Value, Window, dtypes, lane, ops
+from tilax.ir.rewrite import rewrite
 
 _MOST_NAMED = 8  # Cores in the report of a deadlock.
 

@@ -9,9 +9,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from tilax.backends.cuda.barriers import needs_order
-from tilax.backends.cuda.dialect import BoxLoad, BoxStore, Descriptor, padded, rewrite
+from tilax.backends.cuda.dialect import BoxLoad, BoxStore, Descriptor, padded
 from tilax.backends.cuda.ranges import Ranges, fits
 from tilax.ir import Affine, Block, Buffer, Builder, Op, Value, Window, dtypes, lane, linearize, ops, traverse
+from tilax.ir.rewrite import rewrite
 
 _ALIGNMENT = 16  # Bytes, for each row of the array and of a box.
 _LONGEST_SIDE = 256

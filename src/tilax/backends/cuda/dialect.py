@@ -5,9 +5,7 @@ line of Triton, and `convert`, `div` and the shifts have the machine's meaning r
 """
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
 from tilax.ir import Affine, Block, Buffer, Builder, DType, Op, Shape, Value, dtypes, lanes, linearize, ops, traverse
 from tilax.ir.values import broadcast_shapes
@@ -61,35 +59,6 @@ class BoxStore(Op):
     descriptor: Descriptor
     start: tuple[Affine, ...]
     value: Value
-
-
-# Emits ops in place of the given one, and returns what stands for its results. None keeps the op.
-Rule: TypeAlias = Callable[[Builder, Op], Value | Sequence[Value] | None]
-
-
-def rewrite(block: Block, rule: Rule) -> Block:
-    """Apply `rule` to each op, inner blocks first. What it emits is not visited again."""
-    builder = Builder()
-    replaced: dict[Value, Value] = {}
-
-    def current(value: Value) -> Value:
-        return replaced.get(value, value)
-
-    def visit(old: Block) -> Block:
-        def body(*_: Value) -> list[Value]:
-            for original in old.ops:
-                op = traverse.map_blocks(traverse.map_operands(original, current), visit)
-                with builder.at(op.loc):
-                    new = rule(builder, op)
-                if new is None:
-                    builder.emit(op)
-                else:
-                    replaced.update(zip(traverse.results(op), [new] if isinstance(new, Value) else new, strict=False))
-            return list(map(current, old.yields))
-
-        return builder.block(old.params, body)
-
-    return visit(block)
 
 
 def drop_unused(block: Block) -> Block:

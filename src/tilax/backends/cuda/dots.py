@@ -6,9 +6,10 @@ Sound because operands are converted only to the result's type, or to one that h
 from dataclasses import replace
 from typing import TypeGuard
 
-from tilax.backends.cuda.dialect import padded, rewrite
+from tilax.backends.cuda.dialect import padded
 from tilax.backends.cuda.numbers import is_native
 from tilax.ir import Affine, Block, Builder, DType, Op, Value, Window, dtypes, lanes, ops
+from tilax.ir.rewrite import rewrite
 
 _SMALL = 4096  # Up to this many products are cheaper to make all at once than to stage for the tensor cores.
 

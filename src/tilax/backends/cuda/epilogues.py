@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilax.analysis.axes import Part, keeps_apart, operand_parts
-from tilax.backends.cuda.dialect import drop_unused, rewrite
+from tilax.backends.cuda.dialect import drop_unused
 from tilax.ir import Affine, Builder, Kernel, Op, Value, ops
+from tilax.ir.rewrite import rewrite
 from tilax.tiling.chunks import Chunk, emit_chunk
 
 

@@ -24,7 +24,7 @@ import numpy as np
 from tilax.analysis.recompute import Dataflow
 from tilax.backends.cuda.quick_math import quick_exponentials
 from tilax.ir import Builder, Kernel, Op, Value, dtypes, lane, ops, traverse
-from tilax.passes.rewriter import replace_ops
+from tilax.ir.rewrite import replace_ops
 
 _LEAST_SCALE = 2.0**-64
 _MOST_VISITS = 16

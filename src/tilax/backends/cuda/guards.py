@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tilax.analysis.inequalities import Range
-from tilax.backends.cuda.dialect import rewrite
 from tilax.backends.cuda.ranges import Ranges
 from tilax.ir import Affine, Atom, Block, Builder, Lane, Op, Shape, Value, dtypes, ops
 from tilax.ir.builder import extent
+from tilax.ir.rewrite import rewrite
 
 _LARGEST = 2**62  # For the magnitudes of all terms together, so that the printer may add up any of them.
 _DIGIT = 24  # Bits. Thousands of products of two digits fit in 64, and a lane is one digit.

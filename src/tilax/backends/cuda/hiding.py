@@ -22,9 +22,9 @@ from dataclasses import replace
 from itertools import combinations
 
 from tilax.analysis.inequalities import Range
-from tilax.backends.cuda.dialect import rewrite
 from tilax.backends.cuda.ranges import Ranges
 from tilax.ir import Block, Builder, Lane, Op, Value, dtypes, ops, traverse
+from tilax.ir.rewrite import rewrite
 
 
 def hide_from_triton(block: Block, known: Mapping[Value, Range]) -> Block:

@@ -27,7 +27,7 @@ from tilax.backends.cuda.tf32 import round_operands
 from tilax.errors import LimitError
 from tilax.ir import Block, Buffer, Kernel, Value, dtypes, ops, traverse
 from tilax.ir.verifier import verify_scopes
-from tilax.passes.runner import Runner
+from tilax.passes.manager import PassManager
 
 _MOST_LANES = 2**20  # Triton's limit on a tile.
 _DEEPEST_LOOP = 20  # Python's limit, which Triton source must keep.
@@ -41,7 +41,7 @@ def lower(kernel: Kernel, capability: int, *, descriptors: bool = True, together
     body, log = log_reports(kernel.body)
     # A log must come first in the workspace, and programs that wait for each other have a single launch.
     copies = [] if log or together else choose_copies(kernel, capability)
-    packing = Runner("packing", kernel)
+    packing = PassManager("packing", kernel)
     if packing.run(repack_operands, copies):
         body = packing.result.body
     repacked = [copy.buffer for copy in copies]
@@ -55,9 +55,9 @@ def lower(kernel: Kernel, capability: int, *, descriptors: bool = True, together
     bodies, frames, size = [], [], shared_bytes
     for launch in schedule.launches:
         known = {x: (count.start, count.stop) for x, count in zip(launch.body.params, launch.counts, strict=True)}
-        runner = Runner("launch", launch.body)
-        _legalize_tiles(runner, capability, packed, known)
-        body = runner.result
+        manager = PassManager("launch", launch.body)
+        _legalize_tiles(manager, capability, packed, known)
+        body = manager.result
         fence_atomics = synchronises(launch.body)
         own, own_bytes = scratch.lay_out(op.buffer for op in traverse.walk(body) if isinstance(op, ops.Allocate))
         _check_depth(body)
@@ -65,24 +65,24 @@ def lower(kernel: Kernel, capability: int, *, descriptors: bool = True, together
         if together:
             programs = launches.programs_loop(body).upper.constant
         known[program] = 0, programs - 1
-        runner.run(launches.distribute, program, programs)
-        runner.run(legalize_numbers, capability, known)
-        runner.run(use_quick_math)
-        runner.run(hide_constant_accumulators, capability)
-        runner.run(round_operands, rounded, known)
-        runner.run(shield_sums)
-        runner.run(narrow_indices, known)
-        runner.run(hide_from_triton, known)
-        runner.run(drop_unused)
-        ranges = Ranges(runner.result, known)
+        manager.run(launches.distribute, program, programs)
+        manager.run(legalize_numbers, capability, known)
+        manager.run(use_quick_math)
+        manager.run(hide_constant_accumulators, capability)
+        manager.run(round_operands, rounded, known)
+        manager.run(shield_sums)
+        manager.run(narrow_indices, known)
+        manager.run(hide_from_triton, known)
+        manager.run(drop_unused)
+        ranges = Ranges(manager.result, known)
         if descriptors and capability >= 90 and not fence_atomics:
-            runner.run(use_descriptors, [*kernel.operands, *repacked], ranges)
-            runner.run(drop_unused)
-        runner.run(insert_barriers, ranges, fence_atomics=fence_atomics)
-        verify_scopes(kernel.name, runner.result, [program])
+            manager.run(use_descriptors, [*kernel.operands, *repacked], ranges)
+            manager.run(drop_unused)
+        manager.run(insert_barriers, ranges, fence_atomics=fence_atomics)
+        verify_scopes(kernel.name, manager.result, [program])
         places = {buffer: (offset, 0) for buffer, offset in shared.items()}
         places.update({buffer: (shared_bytes + offset, own_bytes) for buffer, offset in own.items()})
-        bodies.append(rebase_descriptors(runner.result, {buffer: shared[buffer] for buffer in repacked}))
+        bodies.append(rebase_descriptors(manager.result, {buffer: shared[buffer] for buffer in repacked}))
         frames.append(Frame(capability, program, programs, places, ranges, fence_atomics))
         size = max(size, shared_bytes + programs * own_bytes)
 
@@ -103,18 +103,18 @@ def _bytes_of(buffer: Buffer) -> Buffer:
 
 
 def _legalize_tiles(
-    runner: Runner[Block], capability: int, packed: dict[Buffer, Buffer], known: dict[Value, Range]
+    manager: PassManager[Block], capability: int, packed: dict[Buffer, Buffer], known: dict[Value, Range]
 ) -> None:
-    runner.run(scratch.zero_scratch)
-    runner.run(clamp_guards, known)
-    runner.run(legalize_dots, capability)
-    runner.run(accesses.order_lanes)
-    runner.run(accesses.legalize_atomics, capability)
-    runner.run(accesses.unpack_loads, packed)
-    runner.run(drop_unused)
-    runner.run(legalize_movement)
-    runner.run(mask_padding)
-    for op in traverse.walk(runner.result):
+    manager.run(scratch.zero_scratch)
+    manager.run(clamp_guards, known)
+    manager.run(legalize_dots, capability)
+    manager.run(accesses.order_lanes)
+    manager.run(accesses.legalize_atomics, capability)
+    manager.run(accesses.unpack_loads, packed)
+    manager.run(drop_unused)
+    manager.run(legalize_movement)
+    manager.run(mask_padding)
+    for op in traverse.walk(manager.result):
         shapes = [op.window.shape] if isinstance(op, ops.Access) else [x.shape for x in traverse.results(op)]
         if large := [shape for shape in shapes if math.prod(padded(shape)) > _MOST_LANES]:
             raise LimitError(

@@ -7,8 +7,9 @@ from those. Anything else is stored to scratch and loaded back.
 import math
 from dataclasses import replace
 
-from tilax.backends.cuda.dialect import from_word, padded, position, rewrite, to_word
+from tilax.backends.cuda.dialect import from_word, padded, position, to_word
 from tilax.ir import Affine, Block, Builder, Op, Shape, Value, Window, dtypes, lane, lanes, ops
+from tilax.ir.rewrite import rewrite
 
 
 def legalize_movement(block: Block) -> Block:

@@ -11,10 +11,11 @@ import ml_dtypes
 import numpy as np
 
 from tilax.analysis.inequalities import Range
-from tilax.backends.cuda.dialect import padded, rewrite
+from tilax.backends.cuda.dialect import padded
 from tilax.backends.cuda.ranges import Ranges, fits
 from tilax.ir import Block, Builder, DType, Op, Value, dtypes, numerics, ops, traverse
 from tilax.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, UINT8
+from tilax.ir.rewrite import rewrite
 
 _NATIVE_FLOAT8 = {"float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5"}
 

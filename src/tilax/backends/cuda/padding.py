@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import ml_dtypes
 
-from tilax.backends.cuda.dialect import padded, rewrite
+from tilax.backends.cuda.dialect import padded
 from tilax.ir import Affine, Block, Builder, DType, Op, Shape, Value, Window, dtypes, functions, lane, ops, traverse
+from tilax.ir.rewrite import rewrite
 
 
 def mask_padding(block: Block) -> Block:

@@ -6,8 +6,9 @@ is large. A subtraction could bring those digits to the front, so what feeds one
 
 import math
 
-from tilax.backends.cuda.dialect import machine_function, rewrite
+from tilax.backends.cuda.dialect import machine_function
 from tilax.ir import Block, Builder, Op, Value, dtypes, ops, traverse
+from tilax.ir.rewrite import rewrite
 
 _SMOOTH = frozenset({"add", "sub", "mul", "div", "neg", "select", "exp", "exp2"})
 

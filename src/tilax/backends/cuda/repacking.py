@@ -41,7 +41,7 @@ from tilax.ir import (
     ops,
     traverse,
 )
-from tilax.passes.rewriter import replace_ops
+from tilax.ir.rewrite import replace_ops
 from tilax.tiling.dimensions import run_counts
 
 # A copy moves an element through global memory twice, at about an eighth of the pace of shared memory.

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from tilax.ir import Affine, Builder, Kernel, Lane, Op, Shape, Window, dtypes, lanes, ops, traverse
 from tilax.ir.builder import extent
-from tilax.passes.rewriter import replace_ops
+from tilax.ir.rewrite import replace_ops
 
 _LEAST_LANES = 4096  # A smaller tile is never cut, and is cheaper to repeat in registers.
 

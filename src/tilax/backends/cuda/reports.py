@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 
 from tilax.backends.cuda.barriers import synchronises
-from tilax.backends.cuda.dialect import Stop, fold, position, rewrite, to_word
+from tilax.backends.cuda.dialect import Stop, fold, position, to_word
 from tilax.errors import report_around
 from tilax.ir import Affine, Block, Buffer, Builder, Op, Value, Window, broadcast_shapes, dtypes, ops, traverse
+from tilax.ir.rewrite import rewrite
 from tilax.runtime import cuda_log
 from tilax.runtime.cuda_log import Field, Site
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from tilax.backends.cuda.dialect import rewrite
 from tilax.ir import Affine, Block, Buffer, Builder, Op, Value, Window, lanes, ops
+from tilax.ir.rewrite import rewrite
 
 _ALIGNMENT = 128
 _ZEROED_AT_ONCE = 4096

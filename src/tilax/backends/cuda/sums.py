@@ -13,8 +13,8 @@ Always sound: an axis of size 1 moves no element.
 
 from dataclasses import replace
 
-from tilax.backends.cuda.dialect import rewrite
 from tilax.ir import Block, Builder, Op, Value, dtypes, ops
+from tilax.ir.rewrite import rewrite
 
 
 def shield_sums(block: Block) -> Block:

@@ -18,10 +18,11 @@ from dataclasses import replace
 import ml_dtypes
 
 from tilax.analysis.inequalities import Range
-from tilax.backends.cuda.dialect import machine_function, rewrite
+from tilax.backends.cuda.dialect import machine_function
 from tilax.backends.cuda.dots import is_tf32
 from tilax.backends.cuda.ranges import Ranges
 from tilax.ir import Block, Buffer, Builder, Op, Value, dtypes, ops, traverse
+from tilax.ir.rewrite import rewrite
 
 _DIGITS = 11  # The significant bits of TF32.
 

@@ -16,7 +16,7 @@ from tilax.backends.cuda.epilogues import halve_epilogues
 from tilax.backends.cuda.exponents import fold_exponents
 from tilax.backends.cuda.repeats import load_repeats
 from tilax.ir import Block, Kernel, Op, Value, dtypes, ops, to_text, traverse, verify
-from tilax.passes.runner import Runner
+from tilax.passes.manager import PassManager
 from tilax.passes.simplify import simplify
 from tilax.passes.target import Target
 from tilax.tiling.dimensions import Cuts, Dimension, Program
@@ -55,24 +55,24 @@ def tilings(kernel: Kernel, target: Target, device: Device, choices: Choices = D
     seen = set()
     has_dot = any(isinstance(op, ops.Dot) for op in traverse.walk(kernel.body))
     for shrink, limits in _limits(kernel, device, has_dot, choices.tile_shrink):
-        runner = Runner("tiling", kernel)
-        runner.run(split_programs, partial(_choose_cuts, device=device, lanes=limits.tile))
-        runner.run(simplify, target)
-        runner.run(load_repeats)
-        runner.run(fit_tiles, limits)
-        runner.run(simplify, target)
-        runner.run(merge_loops)
-        if shrink != _SHRINKS[-1] and _live_products(runner.result.body) >= _REGISTERS:
+        manager = PassManager("tiling", kernel)
+        manager.run(split_programs, partial(_choose_cuts, device=device, lanes=limits.tile))
+        manager.run(simplify, target)
+        manager.run(load_repeats)
+        manager.run(fit_tiles, limits)
+        manager.run(simplify, target)
+        manager.run(merge_loops)
+        if shrink != _SHRINKS[-1] and _live_products(manager.result.body) >= _REGISTERS:
             continue
-        runner.run(transpose_dots)
-        runner.run(fold_exponents)
-        runner.run(order_programs, device.sms)
-        runner.run(simplify, target)
-        cut = runner.result
+        manager.run(transpose_dots)
+        manager.run(fold_exponents)
+        manager.run(order_programs, device.sms)
+        manager.run(simplify, target)
+        cut = manager.result
         # After a failure, more warps share the registers out, and fewer stages leave shared memory.
         warps = choices.num_warps or (_warps(cut, has_dot) if shrink == choices.tile_shrink else _most_warps(cut))
         stages = max(1, (choices.num_stages or _stages(cut, device)) - shrink // choices.tile_shrink // 4)
-        for form in _forms(runner, limits.tile if has_dot and shrink == 1 else None, target):
+        for form in _forms(manager, limits.tile if has_dot and shrink == 1 else None, target):
             if (key := (to_text(form), warps, stages)) not in seen:
                 seen.add(key)
                 verify(form)
@@ -92,17 +92,17 @@ def _limits(kernel: Kernel, device: Device, has_dot: bool, first: int) -> Iterat
             yield from ((shrink, replace(limits, chained=_DOT_SIDE * depth)) for depth in _CHAINED_DEPTHS)
 
 
-def _forms(runner: Runner[Kernel], accumulator: int | None, target: Target) -> Iterator[Kernel]:
+def _forms(manager: PassManager[Kernel], accumulator: int | None, target: Target) -> Iterator[Kernel]:
     """The same tiles, in forms that need fewer and fewer registers."""
-    skipping = Runner("masked tiles", runner.result)
+    skipping = PassManager("masked tiles", manager.result)
     if skipping.run(skip_masked_tiles, target):
         skipping.run(simplify, target)
         yield skipping.result
-    yield runner.result
+    yield manager.result
     if accumulator:  # One that fills the registers is worth keeping, even if it must be finished in halves.
-        runner.run(halve_epilogues, accumulator)
-        runner.run(simplify, target)
-        yield runner.result
+        manager.run(halve_epilogues, accumulator)
+        manager.run(simplify, target)
+        yield manager.result
 
 
 def _choose_cuts(program: Program, device: Device, lanes: int) -> Cuts:

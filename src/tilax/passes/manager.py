@@ -1,6 +1,6 @@
 """Running a list of passes, and keeping what each one made for whoever asks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Concatenate, Generic, ParamSpec, TypeAlias, TypeVar
@@ -26,10 +26,12 @@ def recorded_passes() -> Iterator[list[History]]:
         _histories.reset(token)
 
 
-class Runner(Generic[Subject]):
+class PassManager(Generic[Subject]):
     """Holds a kernel, or the body of one, while passes rewrite it."""
 
-    def __init__(self, name: str, subject: Subject) -> None:
+    def __init__(self, name: str, subject: Subject, *, without: Collection[str] = ()) -> None:
+        """It skips the passes that `without` names."""
+        self._without = without
         self.result: Subject = subject
         self._history: History | None = None
         if (histories := _histories.get()) is not None:
@@ -43,6 +45,8 @@ class Runner(Generic[Subject]):
         **options: Arguments.kwargs,
     ) -> bool:
         """Run a pass, and say whether it made a new object."""
+        if step.__name__ in self._without:
+            return False
         before = self.result
         self.result = step(before, *arguments, **options)
         if self.result is not before and self._history is not None:

@@ -1,0 +1,96 @@
+"""The one walk that rewrites IR: a rule sees each op, and keeps it or emits others in its place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeAlias, TypeVar
+
+from tilax.ir import traverse
+from tilax.ir.builder import Builder
+from tilax.ir.ops import Block, Kernel, Op
+from tilax.ir.values import Value
+
+Root = TypeVar("Root", Kernel, Block)
+# None keeps the op. Anything else drops it, and stands for its results. An empty sequence renames nothing, so it suits
+# an op that has no result, and one whose results the new ops define again.
+Replacement: TypeAlias = Value | Sequence[Value] | None
+Rule: TypeAlias = Callable[[Builder, Op], Replacement]
+
+
+class Rewriter(Builder):
+    """Visits inner blocks first, and never what it emits. Whatever does not change stays the same object."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._renamed: dict[Value, Value] = {}
+
+    def run(self, root: Root) -> Root:
+        if isinstance(root, Block):
+            return self.rewrite_block(root)
+        body = self.rewrite_block(root.body)
+        return root if body is root.body else replace(root, body=body)
+
+    def rewrite(self, op: Op) -> Replacement:
+        """The rule. What it emits comes before a kept op."""
+        return None
+
+    def rewrite_inner(self, op: Op, block: Block) -> Block:
+        """Visit a block of `op`. Override this to keep a scope, or to stay out of the block."""
+        return self.rewrite_block(block)
+
+    def rewrite_block(self, block: Block) -> Block:
+        outer, self.ops = self.ops, []
+        for op in block.ops:
+            self._visit(op)
+        new_ops, self.ops = tuple(self.ops), outer
+        yields = tuple(map(self.current, block.yields))
+        return block if new_ops == block.ops and yields == block.yields else Block(block.params, new_ops, yields)
+
+    def current(self, value: Value) -> Value:
+        """What now stands for a value of the original."""
+        return self._renamed.get(value, value)
+
+    def _visit(self, op: Op) -> None:
+        if self._renamed:
+            op = traverse.map_operands(op, self.current)
+        if traverse.blocks(op):
+            op = traverse.map_blocks(op, lambda block: self.rewrite_inner(op, block))
+        outer, self.loc = self.loc, op.loc
+        new = self.rewrite(op)
+        if new is None:
+            self.emit(op)
+        else:
+            self._renamed.update(zip(traverse.results(op), [new] if isinstance(new, Value) else new, strict=False))
+        self.loc = outer
+
+
+def rewrite(root: Root, rule: Rule, *, enters: Callable[[Op], bool] | None = None) -> Root:
+    """Apply `rule` to each op, but not within the blocks of an op that `enters` rejects."""
+
+    class WithRule(Rewriter):
+        def rewrite(self, op: Op) -> Replacement:
+            return rule(self, op)
+
+        def rewrite_inner(self, op: Op, block: Block) -> Block:
+            is_entered = enters is None or enters(op)
+            return self.rewrite_block(block) if is_entered else traverse.substitute(block, self._renamed)
+
+    return WithRule().run(root)
+
+
+def expand(root: Root, expansion: Callable[[Op], Sequence[Op] | None]) -> Root:
+    """Put `expansion(op)` in the place of each op for which that is not None. The new ops define the same results."""
+
+    def rule(b: Builder, op: Op) -> Replacement:
+        if (new := expansion(op)) is None:
+            return None
+        b.ops += new
+        return ()
+
+    return rewrite(root, rule)
+
+
+def replace_ops(root: Root, replacements: Mapping[Op, Sequence[Op]]) -> Root:
+    """`expand` by a table. An op with blocks is found only if nothing within it is replaced."""
+    return expand(root, replacements.get)

@@ -1,0 +1,22 @@
+"""The thresholds of the CPU's code generator. `thresholds.py` says how each table is used."""
+
+SIZES = {
+    "backends.cpu.dot_operands": {"_CONFLICTING_BYTES": (4, 32)},
+    "backends.cpu.fuse": {"_STRIP_BYTES": (1, 200, 2000)},
+    "backends.cpu.lower_dot": {"_PACKED_BYTES": (4096, 8192), "_DEEPEST_WORDS": (16, 32), "_LONG_ROW": (8, 32)},
+    "backends.cpu.lower_transpose": {"_NARROWEST": (2, 8)},
+    "backends.cpu.prefetch": {"_UNCACHED_BYTES": (1,), "_AHEAD_BYTES": (128, 4096)},
+}
+EAGER = {}
+BUDGETS = {
+    "backends.cpu.c_program": {"_LONG_KERNEL": (0,)},
+    "backends.cpu.fuse": {"_MOST_PASSED": (1,), "_MOST_JOINED": (2,), "_LONGEST_NEST": (6,)},
+    "backends.cpu.lower_dot": {
+        "_THIN": (0, 4),
+        "_FEW": (16,),
+        "_SWEPT_ROWS": (3,),
+        "_STREAMED_WORDS": (16,),
+        "_STREAMED_ROWS": (0, 32),
+    },
+    "backends.cpu.placement": {"_CHEAP": (0, 100), "_DEEPEST": (1, 3)},
+}
