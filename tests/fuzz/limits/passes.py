@@ -1,4 +1,4 @@
-"""The thresholds of the analyses, the passes and the GPU's code generator. `thresholds.py` says how each table is used."""
+"""The thresholds of the analyses, the passes and the GPU's code. `thresholds.py` says how each table is used."""
 
 SIZES = {
     "autodiff.backward.first_touch": {"_CLEARING_PROGRAMS": (2, 64), "_MOST_COMPARED": (1, 16)},
