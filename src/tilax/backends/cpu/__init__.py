@@ -6,21 +6,17 @@ from dataclasses import replace
 from tilax import passes
 from tilax.backends.choices import DEFAULTS, Choices
 from tilax.backends.compiled import Compiled
-from tilax.backends.cpu.c_program import prelude, print_program
-from tilax.backends.cpu.fuse import fuse_rows
-from tilax.backends.cpu.hoist import hoist_packing
-from tilax.backends.cpu.isa import Isa, native
-from tilax.backends.cpu.lower import lower
-from tilax.backends.cpu.reshapes import view_reshapes
+from tilax.backends.cpu.c_program import prelude
+from tilax.backends.cpu.isa import native
+from tilax.backends.cpu.library import FLAGS, build, generate, to_statements
 from tilax.backends.cpu.sum_order import fix_sum_orders
-from tilax.backends.cpu.verifier import verify_statements
 from tilax.ir import Kernel, verify
 from tilax.ir.verifier import refuse_assembly
 from tilax.passes import pipeline
 from tilax.passes.manager import PassManager
 from tilax.passes.simplify import simplify
 from tilax.passes.target import Target
-from tilax.runtime import cpu, host, toolchain
+from tilax.runtime import host
 from tilax.tiling.join_dot_steps import join_dot_steps
 from tilax.tiling.order_programs import start_longest_first
 from tilax.tiling.outline_programs import outline_programs
@@ -28,28 +24,12 @@ from tilax.tiling.privatise_atomics import privatise_atomics
 from tilax.tiling.share_reductions import share_reductions
 from tilax.tiling.split_dimensions import split_for_tasks
 
-# Integers wrap, buffers are read under several types, and only the code that asks for it fuses multiply and add.
-FLAGS = ("-O2", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno", "-w", "-Wno-psabi")
+__all__ = ["FLAGS", "OPTIONAL", "compile_kernel", "generate", "native", "optimize", "prelude", "to_statements"]
+
 _TARGET = Target(can_stop=True)
 _PROGRAMS = 64  # With fewer, reductions are shared. That reorders sums, so the number is the same on every machine.
 _OWN = (join_dot_steps, outline_programs, share_reductions, privatise_atomics, split_for_tasks, start_longest_first)
 OPTIONAL = (*pipeline.OPTIONAL, *(step.__name__ for step in _OWN))
-
-
-def generate(kernel: Kernel, isa: Isa) -> str:
-    """The C for `kernel` as it stands, which follows `prelude(isa)`."""
-    return print_program(to_statements(kernel, isa), isa)
-
-
-def to_statements(kernel: Kernel, isa: Isa) -> Kernel:
-    manager = PassManager("statements", kernel.body)
-    manager.run(view_reshapes)
-    manager.run(lower, isa)
-    manager.run(hoist_packing)
-    manager.run(fuse_rows)
-    lowered = replace(kernel, body=manager.result)
-    verify_statements(lowered)
-    return lowered
 
 
 def optimize(kernel: Kernel, threads: int, without: Collection[str] = ()) -> Kernel:
@@ -85,7 +65,4 @@ def optimize(kernel: Kernel, threads: int, without: Collection[str] = ()) -> Ker
 
 def compile_kernel(kernel: Kernel, *, choices: Choices = DEFAULTS) -> Compiled:
     isa = replace(native(), choices=choices)
-    optimized = optimize(kernel, host.usable_cpus() * choices.task_factor)
-    source = generate(optimized, isa)
-    library = toolchain.build_library(prelude(isa) + source, [*FLAGS, *isa.flags])
-    return Compiled(cpu.payload(library, isa.features), source, optimized)
+    return build(optimize(kernel, host.usable_cpus() * choices.task_factor), isa)
