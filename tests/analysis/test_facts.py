@@ -8,7 +8,7 @@ import pytest
 from tilax.analysis.effects import are_disjoint, fills
 from tilax.analysis.facts import Facts
 from tilax.analysis.points import Points
-from tilax.ir import Affine, Block, Buffer, Builder, Window, lane, ops
+from tilax.ir import Affine, Block, Buffer, Builder, Value, Window, lane, ops
 from tilax.ir.dtypes import INT32, UINT32
 
 FUNCTIONS = ["add", "sub", "mul", "div", "rem", "min", "max", "and", "or", "xor", "shl", "shr", "sar"]
@@ -82,3 +82,20 @@ def test_check_on_one_tile_says_nothing_of_the_lanes_of_a_longer_one():
     facts.learn_all(Block(ops=tuple(b.ops)))
     assert facts.proves(Affine.of(limit) - tile, (8,))
     assert not facts.proves(Affine.of(limit) - lane(0), (16,))
+
+
+def test_a_remembered_proof_serves_only_where_its_facts_hold():
+    i, n = (Value((), INT32) for _ in range(2))
+    goal = Affine.of(n) - i
+
+    def proves(*assumed, bounds=()):
+        facts = Facts()
+        facts.declare(n)
+        facts.declare(i, bounds=bounds)
+        for guard in assumed:
+            facts.assume(guard)
+        return facts.proves(goal)
+
+    for _ in range(2):
+        assert proves(goal - 1) and proves(bounds=[goal]) and proves(Affine.of(n) - 5, 5 - Affine.of(i))
+        assert not proves() and not proves(goal + 1) and not proves(Affine.of(n) - 5, 6 - Affine.of(i))

@@ -1,5 +1,6 @@
 """Expressions, the printer, and copying."""
 
+import numpy as np
 import pytest
 
 from tilax.ir import (
@@ -94,3 +95,9 @@ def test_substitute_reaches_windows_at_any_depth():
     changed = traverse.substitute(loop.body, {loop.counter: row})
     rows = [op.window.index[0] for op in traverse.walk(changed) if isinstance(op, ops.Access)]
     assert rows == [lane(0), Affine.of(row), Affine.of(row)]
+
+
+def test_numpy_integers_combine_with_expressions():
+    assert np.int64(3) * lane(0) == lane(0) * 3
+    assert np.int32(3) + lane(0) == lane(0) + 3
+    assert np.int32(3) - lane(0) == 3 - lane(0)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tilax.ir.values import Shape, Value
 
 
-@dataclass(frozen=True, slots=True)
-class Lane:
+# `Lane` and `Affine` are tuples so that comparing and hashing them, which the passes do constantly, runs no Python.
+class Lane(NamedTuple):
     """An element's position along one axis of the tile being read, written or built."""
 
     axis: int
@@ -24,8 +24,7 @@ def _order(term: tuple[Atom, int]) -> tuple[int, int]:
     return (0, atom.axis) if isinstance(atom, Lane) else (1, atom.serial)
 
 
-@dataclass(frozen=True, slots=True)
-class Affine:
+class Affine(NamedTuple):
     """`constant + sum(coefficient * atom)`, in exact arithmetic: unlike the user's integers, it never wraps.
 
     A `Value` atom is a 32- or 64-bit integer, either a scalar or a tile that stretches to the shape at hand.
@@ -46,28 +45,32 @@ class Affine:
         totals: dict[Atom, int] = {}
         for atom, coefficient in terms:
             totals[atom] = totals.get(atom, 0) + coefficient
-        return Affine(tuple(sorted((term for term in totals.items() if term[1]), key=_order)), constant)
+        return Affine(tuple(sorted([term for term in totals.items() if term[1]], key=_order)), constant)
 
-    def __add__(self, other: Indexable) -> Affine:
+    def __add__(self, other: Indexable) -> Affine:  # type: ignore[override]
+        if type(other) is int:
+            return Affine(self.terms, self.constant + other)
         other = Affine.of(other)
         if not (self.terms and other.terms):
             return Affine(self.terms or other.terms, self.constant + other.constant)
         return Affine.sum(self.terms + other.terms, self.constant + other.constant)
 
-    __radd__ = __add__
+    def __radd__(self, other: Indexable) -> Affine:
+        return self + other
 
-    def __mul__(self, factor: int) -> Affine:
+    def __mul__(self, factor: int) -> Affine:  # type: ignore[override]
         if factor == 1:
             return self
         return Affine(tuple([(atom, n * factor) for atom, n in self.terms if factor]), self.constant * factor)
 
-    __rmul__ = __mul__
+    def __rmul__(self, factor: int) -> Affine:  # type: ignore[override]
+        return self * int(factor)
 
     def __neg__(self) -> Affine:
         return self * -1
 
     def __sub__(self, other: Indexable) -> Affine:
-        return self + -Affine.of(other)
+        return self + (-other if type(other) is int else -Affine.of(other))
 
     def __rsub__(self, other: Indexable) -> Affine:
         return -self + other
@@ -83,7 +86,7 @@ class Affine:
 
     @property
     def values(self) -> tuple[Value, ...]:
-        return tuple(atom for atom, _ in self.terms if isinstance(atom, Value))
+        return tuple([atom for atom, _ in self.terms if isinstance(atom, Value)])
 
     @property
     def lanes(self) -> dict[int, int]:
@@ -96,7 +99,7 @@ class Affine:
         return max([abs(self.constant), *(abs(n) for _, n in self.terms)])
 
     def coefficient(self, atom: Atom) -> int:
-        return next((n for other, n in self.terms if other == atom), 0)
+        return dict(self.terms).get(atom, 0)
 
     def without_lanes(self) -> Affine:
         return Affine(tuple(term for term in self.terms if isinstance(term[0], Value)), self.constant)
@@ -118,6 +121,7 @@ class Affine:
         return Affine.sum(terms, constant)
 
 
+Affine.__array_ufunc__ = None  # type: ignore[attr-defined]  # A NumPy integer leaves `n * expression` to `__rmul__`.
 Indexable: TypeAlias = Affine | Atom | int
 
 

@@ -1,5 +1,6 @@
 """Appending ops to a block, with their result types worked out."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -28,6 +29,14 @@ def extent(expression: Affine, shape: Shape) -> Shape:
     if expression.is_scalar:
         return ()
     return tuple(n if expression.varies_along(axis) else 1 for axis, n in enumerate(shape))
+
+
+def _rounded(value: Scalar, dtype: DType) -> Scalar:
+    with np.errstate(all="ignore"):
+        return np.array(value).astype(dtype).astype(dtypes.widened(dtype)).item()
+
+
+_rounded_integer = functools.lru_cache(4096)(_rounded)  # Not for floats: 0.0 and -0.0 are equal keys.
 
 
 class Builder:
@@ -61,8 +70,7 @@ class Builder:
             self.ops = outer
 
     def constant(self, value: Scalar, dtype: DType) -> Value:
-        with np.errstate(all="ignore"):
-            exact = np.array(value).astype(dtype).astype(dtypes.widened(dtype)).item()
+        exact = _rounded_integer(value, dtype) if type(value) is int else _rounded(value, dtype)
         return self._define(ops.Constant, (), dtype, exact)
 
     def full(self, shape: Shape, value: Scalar, dtype: DType) -> Value:

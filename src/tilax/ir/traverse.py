@@ -11,6 +11,7 @@ from tilax.ir.values import Buffer, Value
 AnyOp = TypeVar("AnyOp", bound=Op)
 _LOOPS = (For, While)
 _NESTING = (For, While, If)
+_SEVERAL_RESULTS = frozenset({For, While, If, HostCall})
 
 
 def _operand_fields(op: Op) -> tuple[str, ...]:
@@ -19,21 +20,24 @@ def _operand_fields(op: Op) -> tuple[str, ...]:
 
 
 def results(op: Op) -> tuple[Value, ...]:
-    if isinstance(op, (For, While, If, HostCall)):
-        return op.results
+    if type(op) in _SEVERAL_RESULTS:
+        return op.results  # type: ignore[attr-defined]
     result = getattr(op, "result", None)
     return () if result is None else (result,)
 
 
 def operands(op: Op) -> list[Value]:
     """The values that `op` itself uses, with repeats. Uses inside its blocks are not included."""
-    if (known := op.known_operands) is not None:
-        return list(known)
-    found: list[Value] = []
-    for name in _operand_fields(op):
-        _collect(getattr(op, name), found)
-    object.__setattr__(op, "known_operands", tuple(found))
-    return found
+    return list(_operands(op))
+
+
+def _operands(op: Op) -> tuple[Value, ...]:
+    if (known := op.known_operands) is None:
+        found: list[Value] = []
+        for name in _operand_fields(op):
+            _collect(getattr(op, name), found)
+        object.__setattr__(op, "known_operands", known := tuple(found))
+    return known
 
 
 def _collect(item: object, found: list[Value]) -> None:
@@ -50,7 +54,8 @@ def _collect(item: object, found: list[Value]) -> None:
 
 def map_operands(op: AnyOp, change: Callable[[Value], Value]) -> AnyOp:
     """Replace the values that `op` itself uses."""
-    if all(change(value) is value for value in operands(op)):
+    old = _operands(op)
+    if tuple(map(change, old)) == old:
         return op
     return replace(op, **{name: _mapped(getattr(op, name), change) for name in _operand_fields(op)})
 

@@ -46,8 +46,9 @@ class Buffer:
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """The shape that covers scalars and tiles of one rank, stretching axes of size 1."""
-    tiles = [shape for shape in shapes if shape]
-    return tuple(map(max, zip(*tiles, strict=True)))
+    if not any(shapes):
+        return ()
+    return tuple(map(max, zip(*filter(None, shapes), strict=True)))
 
 
 def stretches_to(shape: Shape, target: Shape) -> bool:
