@@ -64,17 +64,9 @@ def _main() -> None:
         runpy.run_path(sys.argv[0], run_name="__main__")
 
 
-def _main_under_checker() -> None:
-    """Show a fault alone, as the checker found it, and not wrapped in XLA's traceback."""
+if __name__ == "__main__":
     try:
         _main()
-    finally:
+    finally:  # Show a fault alone, as the checker found it, and not wrapped in XLA's traceback.
         if checking := sys.modules.get("tilax.launch.checking"):
             checking.exit_on_fault(sys.exception())
-
-
-if __name__ == "__main__":
-    if os.environ.get("TILAX_CHECK", "") in ("", "0"):
-        _main()
-    else:
-        _main_under_checker()

@@ -14,7 +14,7 @@ from tilax.backends.choices import DEFAULTS
 from tilax.backends.interpreter.machine import poison
 from tilax.launch import callback, options
 from tilax.launch.custom_call import custom_call_p
-from tilax.launch.prepared import Launch
+from tilax.launch.prepared import PreparedKernel
 
 # The name of a backend is in the key of each cache, JAX's and Tilax's, so no two of these share compiled code.
 PTX_BACKENDS = {"ptx-80": 80, "ptx-90": 90}
@@ -72,9 +72,11 @@ def on_card():
 def run_on_card(kernel, inputs):
     """The outputs of IR that is compiled now, past every cache of whole kernels, and launched by the real handler."""
     fresh = tuple(buffer for buffer in kernel.outputs if buffer not in kernel.inputs)
-    launch = Launch(
-        kernel=replace(kernel, inputs=kernel.inputs + fresh),  # What it leaves unwritten is then as in the interpreter.
+    kernel = replace(kernel, inputs=kernel.inputs + fresh)  # What it leaves unwritten is then as in the interpreter.
+    launch = PreparedKernel(
         fingerprint=uuid.uuid4().bytes,
+        header=kernel,
+        build=lambda: kernel,
         result_types=tuple(buffer.dtype for buffer in kernel.outputs),
         has_side_effects=False,
         checks=False,

@@ -7,7 +7,6 @@ import operator
 import os
 import sys
 import sysconfig
-import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import CodeType, TracebackType
@@ -17,8 +16,10 @@ import jax
 import jax.extend.core
 from jax._src import (
     ad_checkpoint,
+    callback,
     config,
     core,
+    debugging,
     dispatch,
     hardware_utils,
     hijax,
@@ -49,6 +50,8 @@ ClosedJaxpr: TypeAlias = Any
 Eqn: TypeAlias = Any
 LoweringContext: TypeAlias = Any
 MemorySpace: TypeAlias = Any
+
+KeyType = prng.KeyTy  # The class of the dtypes of random keys.
 
 JAX_FOLDER = os.path.dirname(jax.__file__)
 
@@ -89,7 +92,12 @@ def using(settings: Settings) -> Iterator[None]:
 
 def random_stream_of(eqn: Eqn) -> bool:
     """`threefry_partitionable`, as it was where `eqn` was traced."""
-    with eqn.ctx.manager:
+    return _random_stream_in(eqn.ctx)
+
+
+@functools.lru_cache(64)
+def _random_stream_in(context: Any) -> bool:
+    with context.manager:
         return config.threefry_partitionable.value
 
 
@@ -120,46 +128,6 @@ def trace(
     with using(_KERNEL_SETTINGS), extend_axis_env_nd(axes):
         # A new lambda, because JAX caches traces by function.
         return _expand_within(jax.make_jaxpr(lambda *args: function(*args))(*avals), {})
-
-
-_MOST_TRACES = 4  # JAX traces some code several times, as when a loop's carry changes its weak type.
-_counting = threading.local()
-
-
-@contextmanager
-def limiting_length(limit: int, error: Callable[[], Exception]) -> Iterator[None]:
-    """Raise `error()` as soon as what this block traces has over `limit` operations. A literal counts as one too."""
-    lengths: dict[int, int] = {}
-    total = 0
-
-    def count(frame: Any, eqn: Any) -> None:
-        nonlocal total
-        added = 1 + sum(isinstance(x.val, core.Literal) for x in eqn.in_tracers)
-        earlier = lengths.get(id(frame), 0) if len(frame.tracing_eqns) > 1 else 0
-        lengths[id(frame)] = earlier + added
-        total += added
-        if earlier + added > limit or total > _MOST_TRACES * limit:
-            raise error()
-
-    _watch_equations()
-    outer, _counting.count = getattr(_counting, "count", None), count
-    try:
-        yield
-    finally:
-        _counting.count = outer
-
-
-@functools.cache
-def _watch_equations() -> None:
-    frames: Any = partial_eval.JaxprStackFrame
-    add = frames.add_eqn
-
-    def add_and_count(frame: Any, eqn: Any) -> None:
-        add(frame, eqn)
-        if count := getattr(_counting, "count", None):
-            count(frame, eqn)
-
-    frames.add_eqn = add_and_count
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
@@ -214,13 +182,13 @@ def allow_effect(effect: type) -> None:
 
 def axis_names(closed: ClosedJaxpr) -> set[Hashable]:
     """The named axes that a jaxpr uses."""
-    return {effect.name for effect in closed.effects if type(effect).__name__ == "NamedAxisEffect"}
+    return {effect.name for effect in closed.effects if isinstance(effect, core.NamedAxisEffect)}
 
 
 def reaches_host(closed: ClosedJaxpr) -> bool:
     """Whether a jaxpr prints, or has another callback that must run."""
-    names = ("DebugEffect", "OrderedDebugEffect", "IOEffect", "OrderedIOEffect")
-    return any(type(effect).__name__ in names for effect in closed.effects)
+    kinds = debugging.DebugEffect, debugging.OrderedDebugEffect, callback.IOEffect, callback.OrderedIOEffect
+    return any(isinstance(effect, kinds) for effect in closed.effects)
 
 
 def option(name: str) -> bool:
@@ -236,6 +204,13 @@ def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
     return len(constants), len(carried)
 
 
+def plain_parameters(eqn: Eqn) -> dict[str, Any]:
+    """An equation's parameters, with counts in place of the trees that group the operands and results of a scan."""
+    if "ft_in" not in eqn.params:
+        return dict(eqn.params)
+    return {**eqn.params, "ft_in": scan_counts(eqn.params), "ft_out": None}
+
+
 def split_view(view: Any) -> tuple[Any, tuple[Any, ...]]:
     """The Ref under a view, and the transforms that lead from it to the view."""
     if not isinstance(view, TransformedRef):
@@ -245,7 +220,7 @@ def split_view(view: Any) -> tuple[Any, tuple[Any, ...]]:
 
 
 def key_impl(dtype: Any) -> Any:
-    """The generator behind a key dtype: its `key_shape`, and its functions of one key's data."""
+    """The generator behind a key dtype or spec: its `key_shape`, and its functions of one key's data."""
     return dtype._impl
 
 
@@ -269,16 +244,6 @@ def sampler(distribution: str) -> Callable[..., jax.Array]:
 
 def is_ref(x: Any) -> bool:
     return isinstance(x, TransformedRef | jax.Ref)
-
-
-def name_key_kind(spec: Any) -> None:
-    """Let `jax.random.key(seed, impl=name)` find a kind of key that `define_prng_impl` made.
-
-    Private parts of JAX's Pallas register the same name when a library imports them, which JAX would refuse.
-    """
-    impl, register = spec._impl, prng.register_prng
-    prng.prngs.setdefault(impl.name, impl)
-    vars(prng)["register_prng"] = lambda other: None if other.name == impl.name else register(other)
 
 
 # Hijax: primitives that JAX defines by an expansion into others, with derivatives of their own.
@@ -403,30 +368,6 @@ def cache(size: int) -> Callable[[Callable[..., Any]], Any]:
     return util.cache(size, trace_context_in_key=False)
 
 
-def after_lowering(function: Callable[[], None]) -> None:
-    """Call `function` whenever JAX has lowered a program, before XLA compiles it."""
-
-    def listen(event: str, duration_secs: float, **_: Any) -> None:
-        if event == "/jax/core/compile/jaxpr_to_mlir_module_duration":
-            function()
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-
-
-def edit_lowered_modules(edit: Callable[[Any, Sequence[str]], None]) -> None:
-    """Let `edit(module, platforms)` change each module that JAX lowers, before it is compiled or exported."""
-    lower = _mlir.lower_jaxpr_to_module
-
-    @functools.wraps(lower)
-    def lower_and_edit(*args: Any, **kwargs: Any) -> Any:
-        result = lower(*args, **kwargs)
-        with result.module.context:
-            edit(result.module, kwargs["platforms"])
-        return result
-
-    vars(_mlir)["lower_jaxpr_to_module"] = lower_and_edit
-
-
 def emit_callback(ctx: LoweringContext, function: Callable[..., Any], operands: Sequence[Any]) -> Sequence[Any]:
     """Call `function` on the host, with NumPy arrays."""
     results, _, _ = mlir.emit_python_callback(
@@ -455,6 +396,22 @@ def expected_platform() -> str:
     if any("cuda" in name for name in plugins):
         return "cuda"
     return next((kind for kind in ("rocm", "metal", "oneapi", "neuron") if any(kind in n for n in plugins)), "cpu")
+
+
+# What `compat/` wraps, each as an owner and a name.
+
+ADD_EQUATION = partial_eval.JaxprStackFrame, "add_eqn"  # It takes the frame of a trace, and the equation.
+LOWER_TO_MODULE = _mlir, "lower_jaxpr_to_module"
+REGISTER_KEY_IMPL = prng, "register_prng"
+KEY_IMPLS = prng.prngs  # By name.
+
+
+def count_literals(traced_eqn: Any) -> int:
+    return sum(isinstance(x.val, core.Literal) for x in traced_eqn.in_tracers)
+
+
+def has_one_equation(frame: Any) -> bool:
+    return len(frame.tracing_eqns) == 1
 
 
 # Placement.
@@ -507,7 +464,7 @@ def _positions(code: CodeType) -> list[Any]:
     return list(code.co_positions())
 
 
-def _locate(frame: Frame, caller: Location | None = None) -> Location:
+def locate(frame: Frame, caller: Location | None = None) -> Location:
     code, offset = frame
     line, last_line, start, end = _positions(code)[max(offset, 0) // 2]
     columns = (start, end) if line == last_line and start is not None else None
@@ -515,11 +472,11 @@ def _locate(frame: Frame, caller: Location | None = None) -> Location:
 
 
 def _innermost(frames: Iterable[Frame]) -> Location | None:
-    return next((_locate(frame) for frame in frames if _is_user_code(frame[0])), None)
+    return next((locate(frame) for frame in frames if _is_user_code(frame[0])), None)
 
 
-def equation_location(eqn: Eqn, enclosing: Location | None) -> Location | None:
-    """The user's calls that led to `eqn`, from where its jaxpr began. `enclosing` is where that jaxpr is used."""
+def user_frames(eqn: Eqn) -> list[Frame]:
+    """The user's calls that led to `eqn`, innermost first, back to where its jaxpr began."""
     traceback = eqn.source_info.traceback
     frames = []
     for code, offset in zip(*traceback.raw_frames(), strict=True) if traceback else ():
@@ -527,8 +484,13 @@ def equation_location(eqn: Eqn, enclosing: Location | None) -> Location | None:
             frames.append((code, offset))
         elif code.co_name.startswith("trace_to_jaxpr"):
             break
-    for frame in reversed(frames):
-        enclosing = _locate(frame, enclosing)
+    return frames
+
+
+def equation_location(eqn: Eqn, enclosing: Location | None) -> Location | None:
+    """Where `eqn` is in the user's source. `enclosing` is where its jaxpr is used."""
+    for frame in reversed(user_frames(eqn)):
+        enclosing = locate(frame, enclosing)
     return enclosing
 
 

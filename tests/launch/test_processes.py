@@ -84,6 +84,19 @@ def test_an_export_with_a_symbolic_grid_runs_in_a_new_process(tmp_path):
     assert output == "step 0\nstep 1\n[2, 2]\n"
 
 
+def test_a_program_without_a_kernel_starts_no_compiler(tmp_path):
+    script = """
+        import jax, numpy as np, tilax
+        from jax.experimental.serialize_executable import deserialize_and_load, serialize
+        from tilax.runtime import toolchain
+        toolchain.build_library = None
+        x, negate = np.int32([1, 2]), jax.jit(lambda x: -x)
+        loaded = deserialize_and_load(*serialize(negate.lower(x).compile()))
+        print(negate(x), jax.export.export(negate)(x).call(x), loaded(x))
+    """
+    assert python("-c", script) == "[-1 -2] [-1 -2] [-1 -2]\n"
+
+
 def test_symbolic_arrays_are_refused():
     with pytest.raises(pl.UnsupportedError, match="x_ref has the symbolic shape"):
         exported(lambda x: pl.pallas_call(lambda x_ref, out_ref: None, x)(x), "n")

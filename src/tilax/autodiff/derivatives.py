@@ -22,12 +22,12 @@ from tilax.autodiff.tangents import tangent_program
 from tilax.errors import no_derivative
 from tilax.ir import to_text
 from tilax.launch.eager import run_eagerly
-from tilax.launch.fingerprint import fingerprint
 from tilax.launch.operands import launch
-from tilax.launch.options import INTERPRETER
-from tilax.launch.prepared import Launch
+from tilax.launch.options import COMPILED, INTERPRETER
+from tilax.launch.prepared import PreparedKernel, summary
 from tilax.launch.primitive import call_p, prepare
 from tilax.launch.shardings import explicit_sharding, resharded, result_type, shard_batch, spread_axes, vary
+from tilax.launch.stored import stored
 from tilax.runtime import host
 from tilax.tracing.batching import batch_first, batch_program
 from tilax.tracing.jaxprs import all_equations
@@ -147,7 +147,7 @@ transposed_p.def_abstract_eval(lambda *_, map: map.types)
 class _Request:
     """Compares by content, so that equal calls share their backward kernels."""
 
-    forward: Launch
+    forward: PreparedKernel
     backend: str
     linear: tuple[int, ...]
     seeded: tuple[int, ...]
@@ -156,24 +156,36 @@ class _Request:
     @staticmethod
     def of(map: _Map) -> "_Request":
         backend = map.backend if isinstance(map.backend, str) else INTERPRETER  # The checker saw the forward pass.
-        return _Request(prepare(map.program), backend, map.linear, map.seeded, tuple(x.dtype for x in map.types))
+        forward = prepare(map.program, backend)
+        return _Request(forward, backend, map.linear, map.seeded, tuple(x.dtype for x in map.types))
 
 
 @_jax.cache(256)
-def _launches(request: _Request, processors: int) -> list[tuple[Launch, tuple[int, ...]]]:
-    from tilax.autodiff.backward import backward_kernels
+def _backward_kernels(request: _Request, processors: int) -> list[tuple[PreparedKernel, tuple[int, ...]]]:
+    """Each with the operands whose cotangents it gives. They are derived only if the disk cache lacks something."""
+    forward = replace(request.forward, has_side_effects=False)
 
-    launches = []
-    for backward in backward_kernels(request.forward.kernel, request.linear, request.seeded, processors):
-        kernel, dtypes = backward.kernel, [request.dtypes[request.linear.index(n)] for n in backward.inputs]
-        if request.forward.debug:
-            print(f"The IR of {kernel.name}:\n{to_text(kernel)}\n")
-        types = (*dtypes, *(x.dtype for x in kernel.outputs[len(dtypes) :]))
-        prepared = replace(
-            request.forward, kernel=kernel, fingerprint=fingerprint(kernel), result_types=types, has_side_effects=False
-        )
-        launches.append((prepared, backward.inputs))
-    return launches
+    @functools.cache
+    def derive() -> Sequence[Any]:
+        from tilax.autodiff.backward import backward_kernels
+
+        return backward_kernels(forward.kernel, request.linear, request.seeded, processors)
+
+    def summarise() -> list[Any]:
+        return [(*summary(backward.kernel), backward.inputs) for backward in derive()]
+
+    key: list[str | bytes] = ["backward", forward.fingerprint, repr((request.linear, request.seeded, processors))]
+    is_stored = request.backend == COMPILED and not forward.refusal
+    kernels = []
+    for n, (fingerprint, header, inputs) in enumerate(stored(key, summarise) if is_stored else summarise()):
+        dtypes = [request.dtypes[request.linear.index(position)] for position in inputs]
+        dtypes += [x.dtype for x in header.outputs[len(dtypes) :]]
+        build = functools.partial(lambda n: derive()[n].kernel, n)
+        prepared = replace(forward, fingerprint=fingerprint, header=header, build=build, result_types=tuple(dtypes))
+        if forward.debug:
+            print(f"The IR of {header.name}:\n{to_text(prepared.kernel)}\n")
+        kernels.append((prepared, inputs))
+    return kernels
 
 
 def _run(request: _Request, processors: int, *operands: jax.Array) -> list[jax.Array]:
@@ -183,14 +195,9 @@ def _run(request: _Request, processors: int, *operands: jax.Array) -> list[jax.A
         return jnp.conj(x) if jnp.iscomplexobj(x) else x
 
     count, results = len(operands) - len(request.seeded), dict[int, jax.Array]()
-    for prepared, inputs in _launches(request, processors):
-        results.update(
-            zip(
-                inputs,
-                launch(prepared, request.backend, [*operands[:count], *map(conjugate, operands[count:])]),
-                strict=False,
-            )
-        )
+    given = [*operands[:count], *map(conjugate, operands[count:])]
+    for prepared, inputs in _backward_kernels(request, processors):
+        results.update(zip(inputs, launch(prepared, request.backend, given), strict=False))
     return [conjugate(results[n]) for n in request.linear]
 
 

@@ -58,7 +58,7 @@ def kernel(
             in_specs = tree.unflatten([BlockSpec(memory_space=space) for space in spaces])
             out_specs = jax.tree.map(lambda x: BlockSpec(memory_space=_space(x)), outputs)
             spec = GridSpec((), in_specs, out_specs, scratch)
-            request = Request(function, outputs, spec, (), {}, params, title, bool(debug), bool(interpret), loc, cores)
+            request = Request(function, outputs, spec, (), {}, params, title, bool(debug), loc, cores)
             return make_call(request, (), interpret, metadata)
 
         build_once, run_on_views = functools.cache(build), unpacking_views(run, {})

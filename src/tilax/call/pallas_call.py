@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -18,8 +19,7 @@ from tilax.language.debug import enable_debug_checks, enable_poison_buffers
 from tilax.language.params import CompilerParams, CostEstimate
 from tilax.language.specs import BlockSpec, GridSpec, no_block_spec
 from tilax.language.tpu.interpret import checks_promises
-from tilax.launch.checking import requested_checks
-from tilax.launch.options import Backend, current_backend
+from tilax.launch.options import Options
 from tilax.launch.primitive import call_p
 from tilax.tracing.arguments import as_array, narrow_size, parse_grid
 from tilax.tracing.keys import fresh_keys, operand_keys
@@ -82,7 +82,7 @@ def pallas_call(
     params = parse_params(compiler_params, backend)
     axes, dynamic_sizes = parse_grid(grid_spec.grid, params)
     aliases = dict(input_output_aliases or {})
-    request = Request(kernel, out_shape, grid_spec, axes, aliases, params, name, bool(debug), bool(interpret), loc)
+    request = Request(kernel, out_shape, grid_spec, axes, aliases, params, name, bool(debug), loc)
     return make_call(request, dynamic_sizes, interpret, metadata)
 
 
@@ -91,12 +91,14 @@ def make_call(
 ) -> Callable[..., Any]:
     labels = {"kernel_metadata": json.dumps(dict(metadata), default=str)} if metadata else {}
 
-    def bind(settings: tuple[Backend, bool, bool], sizes: list[jax.Array], args: tuple[Any, ...]) -> Any:
+    def bind(options: Options, sizes: list[jax.Array], args: tuple[Any, ...]) -> Any:
         """The results, and by position the new values of the arguments that the kernel updates."""
-        backend, checks, poison = settings
-        is_checked = not isinstance(backend, str)
-        with enable_debug_checks(checks or is_checked), enable_poison_buffers(poison), checks_promises(is_checked):
-            program, captured, updated = trace_program(request, args)
+        backend, checks, poison = options.backend, options.checks, options.poison
+        with enable_debug_checks(checks), enable_poison_buffers(poison), checks_promises(not isinstance(backend, str)):
+            traced, captured, updated = trace_program(request, args)
+        program = replace(
+            traced, checks=checks, poison=poison, choices=options.choices, may_interpret=options.may_interpret
+        )
         scalars = list(map(narrow_size, sizes, [axis for axis in program.grid if axis.size is None]))
         scalars += [jnp.asarray(jax.lax.axis_index(name), np.int32) for name in program.outer_axes]
         inputs = [*jax.tree.leaves(args), *(x[...] if _jax.is_ref(x) else x for x in captured)]
@@ -121,10 +123,8 @@ def make_call(
         given, tree = jax.tree.flatten(args)
         leaves = [x[...] if request.cores and _jax.is_ref(x) else x for x in given]
         _check_arrays(leaves)
-        chosen = requested_checks(interpret) or current_backend()
-        settings = chosen, enable_debug_checks.value, enable_poison_buffers.value
         sizes = list(map(as_array, dynamic_sizes))
-        jaxpr, shapes = trace(settings, sizes, jax.tree.unflatten(tree, leaves))
+        jaxpr, shapes = trace(Options.resolve(interpret), sizes, jax.tree.unflatten(tree, leaves))
         if both := {id(x) for x in given if _jax.is_ref(x)} & set(map(id, jaxpr.consts)):
             raise AlsoCapturedError(both)
         flat = _jax.run_jaxpr(jaxpr, jaxpr.consts, [*sizes, *leaves])  # `jaxpr_as_fun` would turn `debug_nans` off.

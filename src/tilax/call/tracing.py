@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from tilax import _jax
+from tilax.compat.patches import limiting_length
 from tilax.errors import ArgumentTypeError, BoundsError, Location, SpecError, TilaxError
 from tilax.frontend import converter
 from tilax.frontend.staging import Use
-from tilax.language.debug import enable_debug_checks, enable_poison_buffers
 from tilax.language.grid import DynamicSize, current_grid
 from tilax.language.memory import ANY, MemoryRef, TpuMemorySpace, array_type, holds_semaphores, ref_type, scratch_type
 from tilax.language.params import CompilerParams
@@ -23,9 +23,6 @@ from tilax.language.specs import Blocked, BlockSpec, GridSpec
 from tilax.language.tpu.peers import RemoteEffect, current_cores
 from tilax.tracing.arguments import check_static, match_specs, parse_aliases, parse_dims
 from tilax.tracing.program import Axis, Cores, Operand, Program
-
-# `Program.choices` for calls that are traced in a `with` block. JAX's caches see it.
-compiler_choices = jax.make_user_context(default_value=())
 
 
 @dataclass(frozen=True)
@@ -40,7 +37,6 @@ class Request:
     compiler_params: CompilerParams | None
     name: str | None
     debug: bool
-    may_interpret: bool
     loc: Location | None
     cores: Cores | None = None
 
@@ -95,10 +91,6 @@ def trace_program(request: Request, args: tuple[Any, ...]) -> tuple[Program, lis
         debug=request.debug,
         loc=loc,
         outer_axes=tuple(sorted(tracer.outer_axes | {name for name, _ in mesh}, key=str)),
-        checks=enable_debug_checks.value,
-        poison=enable_poison_buffers.value,
-        choices=compiler_choices.value,
-        may_interpret=request.may_interpret,
         cores=request.cores,
         mesh=mesh,
     )
@@ -200,7 +192,7 @@ class _Tracer:
                     fix="Write results to the output Refs, as in out_ref[...] = value.",
                 )
 
-        with _jax.limiting_length(converter.MOST_OPS, lambda: converter.too_long(_jax.caller_location())):
+        with limiting_length(converter.MOST_OPS, lambda: converter.too_long(_jax.caller_location())):
             jaxpr = self.trace(flat, refs)
         for position, constant in enumerate(jaxpr.consts):
             if not (_jax.is_ref(constant) or _is_empty(constant) or (self.cores and not np.ndim(constant))):

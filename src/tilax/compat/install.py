@@ -7,8 +7,10 @@ import os
 import sys
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Any
 
 from tilax import _jax
+from tilax.compat.patches import wrap
 from tilax.errors import SetupError, warn
 from tilax.language.tpu.random import KEY_IMPL
 
@@ -85,7 +87,7 @@ def install() -> bool:
             fix="Call tilax.install() before importing anything that uses compute_on.",
         )
     _place(_COMPUTE_ON, importlib.import_module("tilax.compute_on"))
-    _jax.name_key_kind(KEY_IMPL)
+    _name_key_impl(_jax.key_impl(KEY_IMPL))
     _keep_shipped_kernels()
     sys.meta_path.insert(0, _TunedSizesFinder())
     return True
@@ -95,6 +97,15 @@ def _place(name: str, module: ModuleType) -> None:
     parent, _, leaf = name.rpartition(".")
     setattr(importlib.import_module(parent), leaf, module)
     sys.modules[name] = module
+
+
+def _name_key_impl(impl: Any) -> None:
+    """Let `jax.random.key(seed, impl=name)` find Tilax's generator.
+
+    Private parts of JAX's Pallas register the same name when a library imports them, which JAX would refuse.
+    """
+    _jax.KEY_IMPLS.setdefault(impl.name, impl)
+    wrap(*_jax.REGISTER_KEY_IMPL, lambda register, other: None if other.name == impl.name else register(other))
 
 
 def _keep_shipped_kernels() -> None:

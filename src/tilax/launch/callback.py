@@ -20,12 +20,12 @@ from tilax.ir import Buffer, dtypes
 from tilax.launch import faults
 from tilax.launch.options import INTERPRETER, Backend
 from tilax.launch.placed_effects import is_partitioned, lower_replicated
-from tilax.launch.prepared import Launch, effects_of
+from tilax.launch.prepared import PreparedKernel
 
 callback_p = Primitive("tilax_callback")
 callback_p.multiple_results = True
 callback_p.def_effectful_abstract_eval(
-    lambda *_, prepared, backend: (list(map(_word_type, prepared.kernel.outputs)), effects_of(prepared))
+    lambda *_, prepared, backend: (list(map(_word_type, prepared.header.outputs)), prepared.effects)
 )
 
 
@@ -48,7 +48,7 @@ def _viewed(x: Any, like: Any) -> np.ndarray:
 
 
 @_jax.cache(256)
-def _interpreter(prepared: Launch, backend: Backend) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
+def _interpreter(prepared: PreparedKernel, backend: Backend) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
     if isinstance(backend, Checks):
         from tilax.backends import checker
 
@@ -64,14 +64,16 @@ def _interpreter(prepared: Launch, backend: Backend) -> Callable[[Sequence[np.nd
     return simulate(prepared.kernel, checks=prepared.checks)
 
 
-def _lower_callback(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch, backend: Backend) -> Sequence[Any]:
+def _lower_callback(
+    ctx: _jax.LoweringContext, *operands: Any, prepared: PreparedKernel, backend: Backend
+) -> Sequence[Any]:
     if is_partitioned(ctx):
         return _lower_on_each_device(ctx, operands, prepared, backend)
     run, result_types = _interpreter(prepared, backend), ctx.avals_out
 
     def callback(*words: np.ndarray) -> tuple[np.ndarray, ...]:
         try:
-            return tuple(map(_viewed, run(list(map(_viewed, words, prepared.kernel.inputs))), result_types))
+            return tuple(map(_viewed, run(list(map(_viewed, words, prepared.header.inputs))), result_types))
         except BaseException as error:
             if isinstance(error, KernelError):
                 faults.record(error, backend.owner if isinstance(backend, Checks) else backend)
@@ -81,15 +83,15 @@ def _lower_callback(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch,
 
 
 def _lower_on_each_device(
-    ctx: _jax.LoweringContext, operands: Sequence[Any], prepared: Launch, backend: Backend
+    ctx: _jax.LoweringContext, operands: Sequence[Any], prepared: PreparedKernel, backend: Backend
 ) -> Sequence[Any]:
     """If one device ran it for all, a fault there would leave the others waiting for its results until XLA aborts."""
-    inputs = prepared.kernel.inputs
+    inputs = prepared.header.inputs
 
     def arrays(*words: jax.Array) -> list[jax.Array]:
         return list(map(from_words, words, inputs))
 
-    def bind(*held: jax.Array, prepared: Launch) -> Any:
+    def bind(*held: jax.Array, prepared: PreparedKernel) -> Any:
         return callback_p.bind(*map(to_words, held), prepared=prepared, backend=backend)
 
     types = [jax.core.ShapedArray(x.shape, x.dtype) for x in inputs]

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -17,6 +16,7 @@ from tilax.errors import KernelError, SetupError
 from tilax.ir import Kernel
 from tilax.language.tpu.interpret import interpret_params
 from tilax.launch import faults
+from tilax.runtime import settings
 
 SCREENED_FROM = 2**17  # Elements, in all operands.
 _SETTINGS = {"0": None, "1": Checks(), "nans": Checks(nans=True)}
@@ -41,7 +41,9 @@ def raising_faults() -> AbstractContextManager[None]:
 
 
 def exit_on_fault(error: BaseException | None) -> None:
-    """End a program, which has raised `error` or none, with the report of its first fault if it has one."""
+    """Under TILAX_CHECK, end a program, which has raised `error` or none, with the report of its first fault."""
+    if settings.check() == "0":
+        return
     faults.settle()
     fault = faults.take_unraised(None) or (error and faults.fault_in(error)) or error
     if isinstance(fault, KernelError):
@@ -58,7 +60,7 @@ def screened(kernel: Kernel, checks: Checks) -> Kernel | None:
 
 def requested_checks(interpret: Any) -> Checks | None:
     """For a call that is traced now, with this `interpret=`."""
-    setting = os.environ.get("TILAX_CHECK") or "0"
+    setting = settings.check()
     if setting not in _SETTINGS:
         raise SetupError(f"TILAX_CHECK is {setting!r}.", fix='Set it to 1, to "nans" or to 0.')
     strict: Checks | None = _strict.value or _SETTINGS[setting]

@@ -1,6 +1,5 @@
 """Compiling a kernel as XLA lowers it, into a custom call. Backends are imported when first needed."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib import metadata
@@ -12,15 +11,14 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from tilax import _jax
-from tilax.backends.compiled import Compiled
 from tilax.errors import LimitError, UnsupportedError
 from tilax.ir import to_text
-from tilax.launch.handlers import configure_cpu, register_handlers
+from tilax.launch.handlers import configure_cpu, local_gpus, register_handlers
 from tilax.launch.placed_effects import is_partitioned, lower_replicated
-from tilax.launch.prepared import Launch, effects_of
-from tilax.launch.stored import Executable, stored
+from tilax.launch.prepared import PreparedKernel
+from tilax.launch.stored import stored
 from tilax.placement.marks import is_on_host
-from tilax.runtime import host, toolchain
+from tilax.runtime import host, settings, toolchain
 from tilax.runtime.signature import signature
 
 
@@ -32,30 +30,34 @@ class Gpu(NamedTuple):
     memory_bytes: int | None = None
 
 
+class Executable(NamedTuple):
+    payload: bytes
+    workspace_bytes: int
+
+
 custom_call_p = Primitive("tilax_custom_call")
 custom_call_p.multiple_results = True
 custom_call_p.def_effectful_abstract_eval(
     lambda *_, prepared: (
-        [jax.core.ShapedArray(x.shape, x.dtype) for x in prepared.kernel.outputs],
-        effects_of(prepared),
+        [jax.core.ShapedArray(x.shape, x.dtype) for x in prepared.header.outputs],
+        prepared.effects,
     )
 )
 
 
 @_jax.cache(256)
-def _executable(prepared: Launch, gpu: Gpu | None) -> Executable:
+def _executable(prepared: PreparedKernel, gpu: Gpu | None) -> Executable:
     if prepared.debug:
-        compiled = _compile(prepared, gpu)
-        return Executable(compiled.payload, compiled.workspace_bytes)
+        return _compile(prepared, gpu)
     if gpu is None:
-        machine = [toolchain.describe(), str(host.usable_cpus()), os.environ.get("TILAX_CPU_ISA", "")]
+        machine = [toolchain.describe(), str(host.usable_cpus()), str(settings.cpu_isa())]
     else:
         versions = [package.version for package in metadata.distributions(name="triton")]
         machine = [f"{gpu.capability} {gpu.sms}", f"checks={prepared.checks}", *versions]
-    return stored([prepared.fingerprint, repr(prepared.choices), *machine], lambda: _compile(prepared, gpu))
+    return stored(["code", prepared.fingerprint, repr(prepared.choices), *machine], lambda: _compile(prepared, gpu))
 
 
-def _compile(prepared: Launch, gpu: Gpu | None) -> Compiled:
+def _compile(prepared: PreparedKernel, gpu: Gpu | None) -> Executable:
     if gpu is None:
         from tilax.backends import cpu
 
@@ -67,13 +69,13 @@ def _compile(prepared: Launch, gpu: Gpu | None) -> Compiled:
         compiled = cuda.compile_kernel(
             prepared.kernel, gpu.capability, sms=gpu.sms, checks=prepared.checks, choices=prepared.choices
         )
-        results = [*prepared.kernel.outputs, *_workspace(compiled.workspace_bytes)]
-        buffers = signature(prepared.kernel.inputs, results)
+        results = [*prepared.header.outputs, *_workspace(compiled.workspace_bytes)]
+        buffers = signature(prepared.header.inputs, results)
         compiled = replace(compiled, payload=with_signature(compiled.payload, buffers))
     if prepared.debug:
-        name = prepared.kernel.name
+        name = prepared.header.name
         print(f"The optimised IR of {name}:\n{to_text(compiled.optimized)}\n\nThe code of {name}:\n{compiled.source}")
-    return compiled
+    return Executable(compiled.payload, compiled.workspace_bytes)
 
 
 def _workspace(size: int) -> list[Any]:
@@ -87,9 +89,7 @@ def _local_gpu() -> Gpu | None:
     JAX shares one lowering among all devices, and does not tell it where the program will run. So the code suits every
     GPU here of that capability, and the handler refuses a GPU that it does not suit.
     """
-    try:
-        devices = jax.local_devices(backend="cuda")
-    except RuntimeError:
+    if not (devices := local_gpus()):
         return None
     default = jax.config.values["jax_default_device"]
     capability = (default if default in devices else devices[0]).compute_capability
@@ -100,13 +100,13 @@ def _local_gpu() -> Gpu | None:
     return Gpu(10 * major + minor, sms or None, memory_bytes or None)
 
 
-def _lower_cpu(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch) -> Sequence[Any]:
+def _lower_cpu(ctx: _jax.LoweringContext, *operands: Any, prepared: PreparedKernel) -> Sequence[Any]:
     compiled = _executable(prepared, None)
     configure_cpu()
     return _custom_call(ctx, operands, "tilax_cpu", prepared, compiled, prepared.has_side_effects)
 
 
-def _lower_cuda(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch) -> Sequence[Any]:
+def _lower_cuda(ctx: _jax.LoweringContext, *operands: Any, prepared: PreparedKernel) -> Sequence[Any]:
     from tilax.runtime.cuda import is_synchronous
 
     if is_on_host(_jax.equation_metadata(ctx)):
@@ -115,8 +115,8 @@ def _lower_cuda(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch) -> 
     compiled = _executable(prepared, present or Gpu())
     if present and present.memory_bytes and compiled.workspace_bytes > present.memory_bytes:
         raise LimitError(
-            f"Kernel {prepared.kernel.name!r} needs more memory than this GPU has.",
-            prepared.kernel.loc,
+            f"Kernel {prepared.header.name!r} needs more memory than this GPU has.",
+            prepared.header.loc,
             cause=f"Its scratch takes {compiled.workspace_bytes:,} bytes, and JAX may use {present.memory_bytes:,}.",
             fix="Use smaller blocks or scratch shapes, or raise XLA_PYTHON_CLIENT_MEM_FRACTION.",
         )
@@ -128,9 +128,9 @@ def _lower_cuda(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch) -> 
     return _custom_call(ctx, operands, target, prepared, compiled, waits or prepared.has_side_effects)
 
 
-def _lower_on_host(ctx: _jax.LoweringContext, operands: Sequence[Any], prepared: Launch) -> Sequence[Any]:
+def _lower_on_host(ctx: _jax.LoweringContext, operands: Sequence[Any], prepared: PreparedKernel) -> Sequence[Any]:
     """CPU code in a GPU program. The call is cut out of its host region later, and its handler stages the buffers."""
-    kernel = prepared.kernel
+    kernel = prepared.header
     if kernel.team and kernel.team.devices > 1:
         raise UnsupportedError(
             f"{kernel.name} cannot run on the host of a GPU program.",
@@ -149,13 +149,13 @@ def _custom_call(
     ctx: _jax.LoweringContext,
     operands: Sequence[Any],
     target: str,
-    prepared: Launch,
+    prepared: PreparedKernel,
     compiled: Executable,
     has_effect: bool,
 ) -> Sequence[Any]:
     if has_effect and is_partitioned(ctx):
         return lower_replicated(ctx, custom_call_p.bind, operands, prepared)
-    kernel = prepared.kernel
+    kernel = prepared.header
     ctx = ctx.replace(avals_out=[*ctx.avals_out, *_workspace(compiled.workspace_bytes)])
     aliases = {i: kernel.outputs.index(x) for i, x in enumerate(kernel.inputs) if x in kernel.outputs}
     lower = jax.ffi.ffi_lowering(target, operand_output_aliases=aliases, has_side_effect=has_effect)
@@ -163,10 +163,10 @@ def _custom_call(
     return list(results)[: len(kernel.outputs)]
 
 
-def _refuse_platform(ctx: _jax.LoweringContext, *operands: Any, prepared: Launch) -> Sequence[Any]:
+def _refuse_platform(ctx: _jax.LoweringContext, *operands: Any, prepared: PreparedKernel) -> Sequence[Any]:
     raise UnsupportedError(
-        f"{prepared.kernel.name} cannot be compiled for this device.",
-        prepared.kernel.loc,
+        f"{prepared.header.name} cannot be compiled for this device.",
+        prepared.header.loc,
         cause="Tilax compiles for CPUs and NVIDIA GPUs only.",
         fix="Use JAX's own Pallas on this device, or set JAX_PLATFORMS=cpu.",
     )

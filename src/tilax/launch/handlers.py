@@ -6,9 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 import jax
-from jaxlib import xla_client
 
-from tilax import _jax
+from tilax.compat.patches import before_loading
 from tilax.errors import SetupError
 
 
@@ -42,33 +41,19 @@ def configure_cpu() -> None:
     cpu.configure()
 
 
-@functools.cache
 def _offer_handlers() -> None:
     """An export or a serialised executable needs the handlers, though Tilax has lowered none of its kernels."""
-    with suppress(SetupError):  # A program with no kernel must run without a compiler. Lowering one reports this.
+    with suppress(SetupError):  # It may hold no kernel after all, or only be printed.
         register_handlers("cpu")
-        if _has_gpu():
+        if local_gpus():
             register_handlers("cuda")
 
 
-def _has_gpu() -> bool:
+def local_gpus() -> list[Any]:
     try:
-        return bool(jax.local_devices(backend="cuda"))
+        return jax.local_devices(backend="cuda")
     except RuntimeError:
-        return False
+        return []
 
 
-def _offer_before_loading() -> None:
-    """XLA looks handlers up as it loads an executable, and JAX has no event for that."""
-    deserialize = xla_client.Client.deserialize_executable
-
-    @functools.wraps(deserialize)
-    def offer_and_deserialize(*args: Any, **kwargs: Any) -> Any:
-        _offer_handlers()
-        return deserialize(*args, **kwargs)
-
-    xla_client.Client.deserialize_executable = offer_and_deserialize
-
-
-_jax.after_lowering(_offer_handlers)
-_offer_before_loading()
+before_loading(b"tilax_c", _offer_handlers)  # The name of each target starts so.

@@ -1,7 +1,6 @@
 """Running IR from an XLA program: as a custom call to compiled code, or as a callback to an interpreter."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -13,19 +12,18 @@ from tilax.ir import Buffer, DType
 from tilax.launch.callback import callback_p, from_words, to_words
 from tilax.launch.checking import screened
 from tilax.launch.custom_call import custom_call_p
-from tilax.launch.fingerprint import fingerprint
 from tilax.launch.options import COMPILED, Backend
-from tilax.launch.prepared import Launch
+from tilax.launch.prepared import PreparedKernel
 
 
-def launch(prepared: Launch, backend: Backend, operands: Sequence[jax.Array]) -> list[jax.Array]:
+def launch(prepared: PreparedKernel, backend: Backend, operands: Sequence[jax.Array]) -> list[jax.Array]:
     # The call may have been traced in a local `enable_x64`, which is over by now. Every dtype in a launch is stated.
     with jax.enable_x64(True):
         return _launch(prepared, backend, operands)
 
 
-def _launch(prepared: Launch, backend: Backend, operands: Sequence[jax.Array]) -> list[jax.Array]:
-    kernel = prepared.kernel
+def _launch(prepared: PreparedKernel, backend: Backend, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    kernel = prepared.header
     held = [_to_storage(x, buffer) for x, buffer in zip(operands, kernel.inputs, strict=True)]
 
     def interpreted() -> list[jax.Array]:
@@ -34,9 +32,8 @@ def _launch(prepared: Launch, backend: Backend, operands: Sequence[jax.Array]) -
 
     if backend == COMPILED:
         results = custom_call_p.bind(*held, prepared=prepared)
-    elif isinstance(backend, Checks) and (screen := screened(kernel, backend)):
-        quick = replace(prepared, kernel=screen, fingerprint=fingerprint(screen))
-        *unsuspected, alarm = custom_call_p.bind(*held, prepared=quick)
+    elif isinstance(backend, Checks) and (screen := screened(prepared.kernel, backend)):
+        *unsuspected, alarm = custom_call_p.bind(*held, prepared=prepared.with_kernel(screen))
         results = lax.cond(alarm, interpreted, lambda: unsuspected)
     else:
         results = interpreted()

@@ -1,13 +1,16 @@
-"""Choosing what runs a kernel."""
+"""How a call is compiled and run, as the environment, the `with` blocks around it and `interpret=` decide."""
 
-import os
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import jax
 
 from tilax.backends.checks import Checks
 from tilax.errors import SetupError
+from tilax.language.debug import enable_debug_checks, enable_poison_buffers
+from tilax.launch.checking import requested_checks
+from tilax.runtime import settings
 
 Backend: TypeAlias = str | Checks
 
@@ -16,15 +19,35 @@ INTERPRETER = "interpreter"
 _BACKENDS = (COMPILED, INTERPRETER, "triton-interpreter")
 _override = jax.make_user_context(default_value=None)
 
+# `Options.choices` for calls that are traced in a `with` block. JAX's caches see it.
+compiler_choices = jax.make_user_context(default_value=())
+
+
+@dataclass(frozen=True)
+class Options:
+    """Resolved once, when a call is traced. Whatever comes later reads them from the call's equation."""
+
+    backend: Backend  # The checker, if anything asks for it. Or else `use_backend`, TILAX_BACKEND, or compiled code.
+    may_interpret: bool  # Whether the interpreter may run what no backend can.
+    checks: bool  # Whether `debug_check` has an effect.
+    poison: bool
+    choices: tuple[tuple[str, int], ...]  # The compiler's, where `autotune` departs from the defaults.
+
+    @staticmethod
+    def resolve(interpret: Any = False) -> "Options":
+        checker = requested_checks(interpret)
+        return Options(
+            backend=checker or _override.value or _checked(settings.backend() or COMPILED),
+            may_interpret=bool(interpret),
+            checks=checker is not None or enable_debug_checks.value,
+            poison=enable_poison_buffers.value,
+            choices=compiler_choices.value,
+        )
+
 
 def use_backend(name: str) -> AbstractContextManager[Any]:
     """Override TILAX_BACKEND in a `with` block. JAX's caches see this, so a jitted function is traced again for it."""
     return _override(_checked(name))
-
-
-def current_backend() -> str:
-    """The backend for a call that is traced now."""
-    return _override.value or _checked(os.environ.get("TILAX_BACKEND") or COMPILED)
 
 
 def _checked(name: str) -> str:

@@ -6,7 +6,6 @@ not manual yet. Each device computes the whole result, as it does for any other 
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -15,9 +14,9 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from tilax import _jax
-from tilax.ir import Block, ops, traverse
-from tilax.launch.fingerprint import fingerprint
-from tilax.launch.prepared import Launch
+from tilax.ir import Builder, Op, ops
+from tilax.ir.rewrite import rewrite
+from tilax.launch.prepared import PreparedKernel
 
 
 def is_partitioned(ctx: _jax.LoweringContext) -> bool:
@@ -26,17 +25,17 @@ def is_partitioned(ctx: _jax.LoweringContext) -> bool:
 
 
 def lower_replicated(
-    ctx: _jax.LoweringContext, bind: Callable[..., Any], operands: Sequence[Any], prepared: Launch
+    ctx: _jax.LoweringContext, bind: Callable[..., Any], operands: Sequence[Any], prepared: PreparedKernel
 ) -> Sequence[Any]:
     """Lower `bind(*operands, prepared=prepared)` with every axis manual."""
     mesh, axes = _mesh_and_open_axes(ctx)
 
     def on_each_device(*arrays: jax.Array) -> Any:
-        if not any(isinstance(op, ops.Print) for op in traverse.walk(prepared.kernel.body)):
+        quiet = rewrite(prepared.kernel, _drop_print)
+        if quiet is prepared.kernel:
             return bind(*arrays, prepared=prepared)
-        kernel = replace(prepared.kernel, body=_without_prints(prepared.kernel.body))
-        quiet = replace(prepared, kernel=kernel, fingerprint=fingerprint(kernel), debug=False)
-        first, others = (functools.partial(bind, prepared=launch) for launch in (prepared, quiet))
+        first = functools.partial(bind, prepared=prepared)
+        others = functools.partial(bind, prepared=prepared.with_kernel(quiet, debug=False))
         return lax.cond(lax.axis_index(axes) == 0, first, others, *arrays)
 
     whole = PartitionSpec()
@@ -44,7 +43,7 @@ def lower_replicated(
         on_each_device, mesh=mesh, in_specs=whole, out_specs=whole, axis_names=set(axes), check_vma=False
     )
     with jax.sharding.use_abstract_mesh(mesh), jax.enable_x64(True):  # Every dtype of a launch is stated.
-        plain = ctx.replace(avals_in=[jax.core.ShapedArray(x.shape, x.dtype) for x in prepared.kernel.inputs])
+        plain = ctx.replace(avals_in=[jax.core.ShapedArray(x.shape, x.dtype) for x in prepared.header.inputs])
         return mlir.lower_fun(mapped, multiple_results=True)(plain, *operands)
 
 
@@ -60,6 +59,5 @@ def _mesh_and_open_axes(ctx: _jax.LoweringContext) -> tuple[AbstractMesh, tuple[
     return mesh, mesh.axis_names
 
 
-def _without_prints(block: Block) -> Block:
-    kept = (traverse.map_blocks(op, _without_prints) for op in block.ops if not isinstance(op, ops.Print))
-    return replace(block, ops=tuple(kept))
+def _drop_print(_: Builder, op: Op) -> tuple[()] | None:
+    return () if isinstance(op, ops.Print) else None

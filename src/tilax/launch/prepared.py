@@ -1,13 +1,16 @@
-"""A kernel that is ready to launch."""
+"""A kernel that is ready for a backend. Its IR is built only if something needs it, which a cache hit does not."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from jax.extend.core import Effect
 
 from tilax import _jax
 from tilax.backends.choices import Choices
 from tilax.errors import UnsupportedError
-from tilax.ir import DType, Kernel
+from tilax.ir import Block, DType, Kernel
+from tilax.launch.fingerprint import fingerprint
 
 
 @dataclass(frozen=True)
@@ -18,12 +21,18 @@ class KernelEffect(Effect):
 _jax.allow_effect(KernelEffect)
 
 
-@dataclass(frozen=True)
-class Launch:
-    """A kernel that is ready for a backend. Equal launches share their compiled code."""
+def summary(kernel: Kernel) -> tuple[bytes, Kernel]:
+    """The fingerprint and the header of a `PreparedKernel`, which are small enough to store."""
+    return fingerprint(kernel), replace(kernel, body=Block())
 
-    kernel: Kernel = field(compare=False, repr=False)
+
+@dataclass(frozen=True)
+class PreparedKernel:
+    """Equal ones share their compiled code."""
+
     fingerprint: bytes
+    header: Kernel = field(compare=False, repr=False)  # The kernel with an empty body: its name, operands and team.
+    build: Callable[[], Kernel] = field(compare=False, repr=False)
     result_types: tuple[DType, ...]  # As the user sees them. The kernel's own may be wider.
     has_side_effects: bool
     checks: bool  # Whether a GPU reports faults, at the price of waiting for the kernel.
@@ -32,6 +41,17 @@ class Launch:
     # Why only the interpreter can run it, if that is so.
     refusal: UnsupportedError | None = field(compare=False, repr=False)
 
+    @property
+    def kernel(self) -> Kernel:
+        return self.build()
 
-def effects_of(prepared: Launch) -> set[Effect]:
-    return {KernelEffect()} if prepared.has_side_effects else set()
+    @property
+    def effects(self) -> set[Effect]:
+        return {KernelEffect()} if self.has_side_effects else set()
+
+    def with_kernel(self, kernel: Kernel, **changes: Any) -> "PreparedKernel":
+        digest, header = summary(kernel)
+        return replace(self, fingerprint=digest, header=header, build=lambda: kernel, **changes)
+
+
+Launch = PreparedKernel

@@ -26,11 +26,12 @@ from tilax.language.debug import CheckEffect
 from tilax.language.params import SideEffectType, side_effects
 from tilax.launch.checking import raising_faults
 from tilax.launch.eager import run_eagerly
-from tilax.launch.fingerprint import fingerprint
 from tilax.launch.operands import launch
-from tilax.launch.options import INTERPRETER, Backend
-from tilax.launch.prepared import KernelEffect, Launch
+from tilax.launch.options import COMPILED, INTERPRETER, Backend
+from tilax.launch.prepared import KernelEffect, PreparedKernel, summary
+from tilax.launch.program_digest import program_digest
 from tilax.launch.shardings import result_type, shard_batch, spread_axes
+from tilax.launch.stored import stored
 from tilax.launch.teams import Seating, launch_team
 from tilax.tracing.batching import batch_program
 from tilax.tracing.program import Fused, Program
@@ -38,31 +39,40 @@ from tilax.tracing.program import Fused, Program
 call_p = Primitive("tilax_call")
 call_p.multiple_results = True
 
-_launches: weakref.WeakKeyDictionary[Program, dict[bool, Launch]] = weakref.WeakKeyDictionary()
+_prepared: weakref.WeakKeyDictionary[Program, dict[bool, PreparedKernel]] = weakref.WeakKeyDictionary()
 
 
-def prepare(program: Program, *, checking: bool = False) -> Launch:
-    known = _launches.setdefault(program, {})
+def prepare(program: Program, backend: Backend = INTERPRETER) -> PreparedKernel:
+    """For compiled code, the disk cache maps the program's digest to the summary of its kernel, as in ccache."""
+    checking, known = isinstance(backend, Checks), _prepared.setdefault(program, {})
     if checking not in known:
-        if program.debug:
-            print(f"The jaxpr of {program.name}:\n{program.body}\n")
-        with _jax.using(program.settings):
-            kernel = build_kernel(program, checking=checking)
-        if program.debug:
-            print(f"The IR of {program.name}:\n{to_text(kernel)}\n")
-        known[checking] = Launch(
-            kernel,
-            fingerprint(kernel),
+        # It gets a copy, because a value that held its own key would never leave `_prepared`.
+        build = functools.cache(functools.partial(_build, replace(program), checking))
+        digest = program_digest(program) if backend == COMPILED and not program.debug else None
+        # The digest does not cover what a primitive without a rule does, so such a kernel is built each time.
+        found = digest and stored(["program", digest], lambda: None if refusal(build()) else summary(build()))
+        is_pure = side_effects(program.compiler_params) is SideEffectType.PURE and not _is_kept(program)
+        known[checking] = PreparedKernel(
+            *(found or summary(build())),
+            build,
             result_types=tuple(output.dtype for output in program.outputs),
-            has_side_effects=checking
-            or _is_kept(program)
-            or side_effects(program.compiler_params) is not SideEffectType.PURE,
+            has_side_effects=checking or not is_pure,
             checks=program.checks,
             debug=program.debug,
             choices=_choices(program),
-            refusal=refusal(kernel),
+            refusal=None if found else refusal(build()),
         )
     return known[checking]
+
+
+def _build(program: Program, checking: bool) -> Kernel:
+    if program.debug:
+        print(f"The jaxpr of {program.name}:\n{program.body}\n")
+    with _jax.using(program.settings):
+        kernel = build_kernel(program, checking=checking)
+    if program.debug:
+        print(f"The IR of {program.name}:\n{to_text(kernel)}\n")
+    return kernel
 
 
 def _choices(program: Program) -> Choices:
@@ -105,18 +115,20 @@ def _result_types(
     return results, {KernelEffect()} if isinstance(backend, Checks) or _is_kept(program) else set()
 
 
-def _launch(prepared: Launch, backend: Backend, seating: Seating | None, *operands: jax.Array) -> list[jax.Array]:
+def _launch(
+    prepared: PreparedKernel, backend: Backend, seating: Seating | None, *operands: jax.Array
+) -> list[jax.Array]:
     return launch_team(prepared, backend, seating, operands) if seating else launch(prepared, backend, operands)
 
 
-def _plan(program: Program, backend: Backend) -> tuple[Launch, Backend, Seating | None]:
-    prepared = prepare(program, checking=isinstance(backend, Checks))
-    return prepared, _backend_for(program, backend), Seating.of(program) if prepared.kernel.team else None
+def _plan(program: Program, backend: Backend) -> tuple[PreparedKernel, Backend, Seating | None]:
+    prepared = prepare(program, backend)
+    return prepared, _backend_for(program, backend), Seating.of(program) if prepared.header.team else None
 
 
 @_jax.cache(1024)
 def _jitted(*plan: Any) -> Callable[..., Any]:
-    """Launches compare by content, so code that builds the same call again and again compiles it once."""
+    """Prepared kernels compare by content, so code that builds the same call again and again compiles it once."""
     return jax.jit(lambda *operands: _launch(*plan, *operands))
 
 

@@ -1,46 +1,60 @@
-"""Keeps whole compiled kernels in the disk cache, so that a new process need not import the compiler or run a pass."""
+"""Keeping what Tilax derives from a kernel in the disk cache, so that a new process need not run the compiler."""
 
 import functools
 import hashlib
-import json
+import os
+import pickle
+import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TypeVar
+
+import jax
+import jaxlib.version
+import ml_dtypes
+import numpy as np
 
 from tilax import errors
-from tilax.backends.compiled import Compiled
 from tilax.runtime import cache
 
+T = TypeVar("T")
 
-class Executable(NamedTuple):
-    payload: bytes
-    workspace_bytes: int
+
+def stored(key: Sequence[str | bytes], make: Callable[[], T]) -> T:
+    """The result of `make()`, with the warnings that it gave. Pickles are as safe here as the code beside them."""
+    is_new = False
+
+    def pickled() -> bytes:
+        nonlocal is_new
+        with errors.recorded_warnings() as reports:
+            result, is_new = make(), True
+        return pickle.dumps((result, reports))
+
+    result: T
+    result, reports = pickle.loads(cache.cached([*_software(), *key], pickled))
+    for report in () if is_new else reports:
+        warnings.warn(report, errors.TilaxWarning, stacklevel=2)
+    return result
 
 
 @functools.cache
-def _own_code() -> bytes:
-    """Stands for the version of the entries' format too, as any change to Tilax changes it."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*")):
-        if path.suffix in (".py", ".h", ".c"):
-            digest.update(path.read_bytes())
-    return digest.digest()
+def _software() -> tuple[str | bytes, ...]:
+    """Changes with any file of Tilax, and so stands for the version of the entries' format too."""
+    files = sorted(_sources(str(Path(__file__).parents[1])))
+
+    def digest() -> bytes:
+        return hashlib.sha256(b"\0".join(Path(path).read_bytes() for path, *_ in files)).digest()
+
+    versions = sys.version, jax.__version__, jaxlib.version.__version__, np.__version__, ml_dtypes.__version__
+    return cache.cached(["sources", repr(files)], digest), *versions
 
 
-def stored(key: Sequence[str | bytes], compile_kernel: Callable[[], Compiled]) -> Executable:
-    """The result of `compile_kernel()`, with the warnings that it gave."""
-    compiled_now = False
-
-    def make() -> bytes:
-        nonlocal compiled_now
-        with errors.recorded_warnings() as reports:
-            compiled, compiled_now = compile_kernel(), True
-        header = {"workspace_bytes": compiled.workspace_bytes, "warnings": reports}
-        return json.dumps(header).encode() + b"\n" + compiled.payload
-
-    line, _, payload = cache.cached(["kernel", _own_code(), *key], make).partition(b"\n")
-    header = json.loads(line)
-    for report in () if compiled_now else header["warnings"]:
-        warnings.warn(report, errors.TilaxWarning, stacklevel=2)
-    return Executable(payload, header["workspace_bytes"])
+def _sources(folder: str) -> Iterator[tuple[str, int, int, int]]:
+    """Each file with its size and times, which are quicker to get than its contents. No tool can set `st_ctime`."""
+    for entry in os.scandir(folder):
+        if entry.name.endswith((".py", ".h", ".c")):
+            status = entry.stat()
+            yield entry.path, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        elif entry.is_dir() and entry.name != "__pycache__":
+            yield from _sources(entry.path)

@@ -9,10 +9,9 @@ import numpy as np
 from jax import lax
 
 from tilax.errors import UnsupportedError
-from tilax.launch.fingerprint import fingerprint
 from tilax.launch.operands import launch
 from tilax.launch.options import COMPILED, Backend
-from tilax.launch.prepared import Launch
+from tilax.launch.prepared import PreparedKernel
 from tilax.tracing.program import Program
 
 
@@ -28,9 +27,11 @@ class Seating:
         return Seating(tuple((name, size, first + program.outer_axes.index(name)) for name, size in program.mesh))
 
 
-def launch_team(prepared: Launch, backend: Backend, seating: Seating, operands: Sequence[jax.Array]) -> list[jax.Array]:
+def launch_team(
+    prepared: PreparedKernel, backend: Backend, seating: Seating, operands: Sequence[jax.Array]
+) -> list[jax.Array]:
     """Supply the kernel's further operands: its rank, and the zeros that its shared memory starts as."""
-    kernel, team = prepared.kernel, prepared.kernel.team
+    kernel, team = prepared.header, prepared.header.team
     assert team is not None
     if team.devices > jax.local_device_count(backend="cpu") and jax.process_count() > 1:
         raise UnsupportedError(
@@ -51,9 +52,7 @@ def launch_team(prepared: Launch, backend: Backend, seating: Seating, operands: 
     # Callbacks cannot wait for each other, so each device's interpreter plays all of them.
     from tilax.passes.join_devices import join_devices
 
-    joined = join_devices(kernel)
+    joined = prepared.with_kernel(join_devices(prepared.kernel))
     everyone = [lax.all_gather(x, tuple(name for name, _, _ in seating.axes)) for x in given]
-    results = launch(
-        replace(prepared, kernel=joined, fingerprint=fingerprint(joined)), backend, [*everyone, device, device]
-    )
+    results = launch(joined, backend, [*everyone, device, device])
     return [x[device] for x in results[:count]]

@@ -13,6 +13,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
 
 from tilax import _jax
+from tilax.compat.patches import edit_lowered_modules
 from tilax.errors import warn
 from tilax.placement import spaces
 from tilax.placement.marks import COMPUTE_TYPE, HOST
@@ -43,10 +44,10 @@ _OPERAND_OPS = ("stablehlo.constant", "stablehlo.broadcast_in_dim")
 @functools.cache
 def guard_host_regions() -> None:
     """From now on, cut every module that is lowered for a GPU."""
-    _jax.edit_lowered_modules(lambda module, platforms: _Cutter(module).run() if "cuda" in platforms else None)
+    edit_lowered_modules(lambda module, platforms: _HostSplitter(module).run() if "cuda" in platforms else None)
 
 
-class _Cutter:
+class _HostSplitter:
     def __init__(self, module: ir.Module) -> None:
         self._module = module
         self._symbols = ir.SymbolTable(module.operation)

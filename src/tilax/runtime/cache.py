@@ -21,7 +21,6 @@ from tilax.errors import warn
 from tilax.runtime import settings
 
 _FORMAT_VERSION = 1
-_DEFAULT_MEGABYTES = 512
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _UNFINISHED = ".part"
 _OWN_NAME = re.compile(r"[0-9a-f]{64}|[0-9a-f]{32}\.part")
@@ -32,13 +31,8 @@ _reported: set[Path] = set()
 
 def directory() -> Path:
     """The folder of this user's entries. Its parent may be shared with other users and other versions."""
-    root = os.environ.get("TILAX_CACHE_DIR") or platformdirs.user_cache_dir("tilax")
+    root = settings.cache_folder() or platformdirs.user_cache_dir("tilax")
     return Path(os.path.expanduser(root), f"v{_FORMAT_VERSION}-user{os.geteuid()}")
-
-
-def limit() -> int:
-    """In bytes."""
-    return settings.integer("TILAX_CACHE_MB", _DEFAULT_MEGABYTES) * 2**20
 
 
 def entries() -> dict[Path, int]:
@@ -53,7 +47,7 @@ def entries() -> dict[Path, int]:
 
 def cached(key_parts: Sequence[str | bytes], make: Callable[[], bytes]) -> bytes:
     """What `make()` returns, from the disk if it has been made under this key before."""
-    capacity = limit()
+    capacity = settings.cache_bytes()
     if not capacity:
         return make()
     path, name = directory(), _entry_name(key_parts)

@@ -1,8 +1,28 @@
-"""Reading numbers from the environment."""
+"""The TILAX_* environment variables. No other file reads them."""
 
 import os
 
 from tilax.errors import SetupError
+
+
+def backend() -> str | None:
+    return os.environ.get("TILAX_BACKEND") or None
+
+
+def check() -> str:
+    return os.environ.get("TILAX_CHECK") or "0"
+
+
+def cpu_isa() -> str | None:
+    return os.environ.get("TILAX_CPU_ISA") or None
+
+
+def cache_folder() -> str | None:
+    return os.environ.get("TILAX_CACHE_DIR") or None
+
+
+def cache_bytes() -> int:
+    return integer("TILAX_CACHE_MB", 512) * 2**20
 
 
 def integer(name: str, default: int, lowest: int = 0, highest: int = 2**31 - 1) -> int:

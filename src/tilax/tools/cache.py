@@ -3,7 +3,7 @@
 import argparse
 
 from tilax.errors import SetupError
-from tilax.runtime import cache
+from tilax.runtime import cache, settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,4 +27,5 @@ def describe(*, clear: bool = False) -> str:
             fix="Set TILAX_CACHE_DIR to a folder of your own.",
         ) from None
     held = f"{len(entries)} entries, {sum(entries.values()) / 2**20:.1f} MiB"
-    return f"{cache.directory()}: " + (f"removed {held}" if clear else f"{held} of at most {cache.limit() // 2**20}")
+    state = f"removed {held}" if clear else f"{held} of at most {settings.cache_bytes() // 2**20}"
+    return f"{cache.directory()}: {state}"

@@ -13,7 +13,8 @@ import numpy as np
 
 from tilax.call.pallas_call import pallas_call
 from tilax.errors import SetupError, TilaxError
-from tilax.launch.options import current_backend
+from tilax.launch.handlers import local_gpus
+from tilax.launch.options import Options
 from tilax.runtime import cuda, host, toolchain
 from tilax.tools import cache
 
@@ -58,9 +59,7 @@ def _cpu() -> str:
 
 
 def _gpu() -> str:
-    try:
-        devices = jax.local_devices(backend="cuda")
-    except RuntimeError:
+    if not (devices := local_gpus()):
         return "JAX finds no NVIDIA GPU. To use one, install JAX's CUDA build and the extra tilax[cuda]."
     if _version("triton") is None:
         raise SetupError("JAX has a GPU, but Triton is not installed.", fix="Install the extra tilax[cuda].")
@@ -79,4 +78,5 @@ def _kernel() -> str:
     doubled = np.asarray(pallas_call(double, x)(x))  # `array_equal` would swallow an error of the run.
     if not np.array_equal(doubled, 2 * x):
         raise SetupError("A kernel that doubles an array gave a wrong result.", fix="Try another C compiler in CC.")
-    return f"gives the right result on {jax.default_backend()} ({current_backend()})"
+    backend = chosen if isinstance(chosen := Options.resolve().backend, str) else "checker"
+    return f"gives the right result on {jax.default_backend()} ({backend})"

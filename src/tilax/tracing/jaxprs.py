@@ -4,11 +4,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 
 from tilax import _jax
 
 CALLS = ("jit", "closed_call", "eval_jaxpr", "call", "custom_jvp_call", "custom_vjp_call", "remat2")
+
+
+def is_jaxpr(item: Any) -> bool:
+    return isinstance(item, Jaxpr | ClosedJaxpr)
 
 
 def called_jaxpr(eqn: _jax.Eqn) -> Any:

@@ -80,14 +80,13 @@ class Program:
     loc: Location | None = None
     outer_axes: tuple[Hashable, ...] = ()  # Those of an enclosing `shard_map` or `vmap` that the kernel asks about.
     batches: tuple[Batch, ...] = ()  # The outermost first.
-    checks: bool = False  # Whether `enable_debug_checks` was on.
-    poison: bool = False  # Whether `enable_poison_buffers` was on.
-    choices: tuple[tuple[str, int], ...] = ()  # The compiler's, where `autotune` departs from the defaults.
-    may_interpret: bool = False  # Whether the interpreter may run what no backend can.
+    # These four are its `launch.options.Options`.
+    checks: bool = False
+    poison: bool = False
+    choices: tuple[tuple[str, int], ...] = ()
+    may_interpret: bool = False
     cores: Cores | None = None
-    mesh: tuple[
-        tuple[Hashable, int], ...
-    ] = ()  # The axes of the devices, if they reach each other. All are outer axes.
+    mesh: tuple[tuple[Hashable, int], ...] = ()  # The outer axes along which devices reach each other.
     # JAX's, when the call was traced. Derivatives and lowering come later, and may find others.
     settings: _jax.Settings = field(default_factory=_jax.current_settings)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tilax.backends.choices import DEFAULTS
-from tilax.call.tracing import compiler_choices
+from tilax.launch.options import compiler_choices
 
 Space: TypeAlias = Mapping[str, tuple[Any, ...]]
 

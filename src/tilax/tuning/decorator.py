@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Options:
+class SearchSettings:
     """The arguments of `autotune`."""
 
     space: Space
@@ -62,16 +62,17 @@ def autotune(
         if not isinstance(value, int | float) or not 0 <= value < math.inf:
             raise SpecError(f"{option} is {value!r}.", loc, fix="Give a finite number that is not negative.")
     path = None if file is None else Path(file).expanduser().absolute()
-    options = Options(_parse_space(candidates, loc), budget, path, compiler, tolerance, inputs, progress, name, loc)
+    space = _parse_space(candidates, loc)
+    settings = SearchSettings(space, budget, path, compiler, tolerance, inputs, progress, name, loc)
 
     def decorate(function: Callable[..., Result]) -> Callable[..., Result]:
-        _check_parameters(function, options)
+        _check_parameters(function, settings)
 
         @functools.cache
         def tuner() -> Any:
             from tilax.tuning.tuner import Tuner
 
-            return Tuner(function, options)
+            return Tuner(function, settings)
 
         @functools.wraps(function, updated=())
         def tuned(*args: Any, **kwargs: Any) -> Result:
@@ -106,11 +107,11 @@ def _parse_space(candidates: Any, loc: Location | None) -> Space:
     return space
 
 
-def _check_parameters(function: Callable[..., Any], options: Options) -> None:
+def _check_parameters(function: Callable[..., Any], settings: SearchSettings) -> None:
     signature = inspect.signature(function)
-    for name in options.space:
+    for name in settings.space:
         try:
             signature.bind_partial(**{name: None})
         except TypeError:
             cause, fix = f"Its parameters are {signature}.", "Name a parameter that can be passed by keyword."
-            raise ArgumentTypeError(f"The function takes no {name!r}.", options.loc, cause=cause, fix=fix) from None
+            raise ArgumentTypeError(f"The function takes no {name!r}.", settings.loc, cause=cause, fix=fix) from None

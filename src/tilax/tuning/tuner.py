@@ -11,12 +11,11 @@ import jax
 from tilax import _jax
 from tilax.backends.choices import CANDIDATES
 from tilax.errors import ArgumentTypeError, SpecError, warn
-from tilax.launch.checking import requested_checks
-from tilax.launch.options import COMPILED, current_backend
+from tilax.launch.options import COMPILED, Options
 from tilax.runtime import cache
 from tilax.tuning import keys, results
 from tilax.tuning.config import Config, Space, frozen, is_storable
-from tilax.tuning.decorator import Options
+from tilax.tuning.decorator import SearchSettings
 from tilax.tuning.progress import Progress
 from tilax.tuning.results import Key
 from tilax.tuning.search import Search
@@ -24,19 +23,19 @@ from tilax.tuning.trials import Trials, is_array
 
 
 class Tuner:
-    def __init__(self, function: Callable[..., Any], options: Options) -> None:
-        self._function, self._options = function, options
+    def __init__(self, function: Callable[..., Any], settings: SearchSettings) -> None:
+        self._function, self._settings = function, settings
         self._signature = inspect.signature(function)
-        self._name = options.name or keys.describe_function(function)
+        self._name = settings.name or keys.describe_function(function)
         # Not in the cache's own folder, from which any file may be evicted.
-        self._path = options.file or Path(f"{cache.directory()}-tuning.json")
+        self._path = settings.file or Path(f"{cache.directory()}-tuning.json")
         self._known: dict[Key, Config] = {}
         self._can_save = True
 
     def config(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Config:
         bound = self._signature.bind_partial(*args, **kwargs)
-        space = {name: x for name, x in self._options.space.items() if name not in {*bound.arguments, *kwargs}}
-        if self._options.space and not space:
+        space = {name: x for name, x in self._settings.space.items() if name not in {*bound.arguments, *kwargs}}
+        if self._settings.space and not space:
             return Config((), ())
         bound.apply_defaults()
         device = keys.find_device((args, kwargs))
@@ -55,18 +54,18 @@ class Tuner:
             self._known[key] = stored
             return stored
         # An interpreter's timings say nothing about the device.
-        if not self._options.budget or current_backend() != COMPILED or requested_checks(False):
+        if not self._settings.budget or Options.resolve().backend != COMPILED:
             return stored or start
 
         tried = [results.to_config(fields) for fields in entry.get("unfinished", ())] if stored else []
-        choices = CANDIDATES.get(device.platform, {}) if self._options.compiler else {}
+        choices = CANDIDATES.get(device.platform, {}) if self._settings.compiler else {}
         with (
             jax.core.eval_context(),
             jax.sharding.use_abstract_mesh(_mesh()),
             jax.default_device(device),
             jax.disable_jit(False),
         ):
-            trials = Trials(self._function, (self._examples(args), kwargs), self._options.tolerance)
+            trials = Trials(self._function, (self._examples(args), kwargs), self._settings.tolerance)
             search = Search(space, choices, trials.build)
             self._known[key] = self._search(
                 key, search, [start, stored or _still_listed(entry, space) or start], tried, candidates
@@ -89,14 +88,14 @@ class Tuner:
         return results.to_config(entry | {"arguments": values})
 
     def _examples(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        if self._options.inputs is None:
+        if self._settings.inputs is None:
             return args
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype) if is_array(x) else x, args)
-        examples = self._options.inputs(*shapes)
+        examples = self._settings.inputs(*shapes)
         wanted = keys.describe_inputs({"args": args})
         if (found := keys.describe_inputs({"args": examples})) != wanted:
             cause, fix = f"It returns {found}, and the call has {wanted}.", "Return a tuple, with one for each."
-            raise ArgumentTypeError("`inputs` does not match the call.", self._options.loc, cause=cause, fix=fix)
+            raise ArgumentTypeError("`inputs` does not match the call.", self._settings.loc, cause=cause, fix=fix)
         return tuple(examples)
 
     def _search(self, key: Key, search: Search, starts: list[Config], tried: list[Config], candidates: Any) -> Config:
@@ -106,11 +105,11 @@ class Tuner:
                 self._save(key, results.to_fields(search.best) | facts | more)
 
         progress, is_finished = (
-            Progress(self._name.rpartition(".")[2], self._options.budget, self._options.progress),
+            Progress(self._name.rpartition(".")[2], self._settings.budget, self._settings.progress),
             False,
         )
         try:
-            for _ in search.steps(starts, tried, self._options.budget):
+            for _ in search.steps(starts, tried, self._settings.budget):
                 save(unfinished=list(map(results.to_fields, search.tried)))
                 progress.update(search)
             save()
@@ -123,7 +122,7 @@ class Tuner:
             config, error = next(iter(search.dropped.items()))
             raise SpecError(
                 f"None of the {len(search.dropped)} candidates for {self._name} runs.",
-                _jax.error_location(error) or self._options.loc,
+                _jax.error_location(error) or self._settings.loc,
                 cause=f"With {config}: {type(error).__name__}: {error}",
                 fix="Mend that. The function must run alone: pass it every array, and keep collectives outside it.",
             ) from error
@@ -132,7 +131,7 @@ class Tuner:
             reference = next(config for config in search.tried if config not in search.dropped)
             warn(
                 f"autotune dropped {len(wrong)} of the candidates for {self._name}, which give another answer.",
-                self._options.loc,
+                self._settings.loc,
                 cause=f"With {config}, {error}, compared with {reference}.",
                 fix="Check the kernel with both. If the difference is only rounding, raise `tolerance`.",
             )
@@ -140,7 +139,7 @@ class Tuner:
             config, error = next(iter(bugs.items()))
             warn(
                 f"autotune dropped {len(bugs)} of the candidates for {self._name}, which met a bug in Tilax.",
-                self._options.loc,
+                self._settings.loc,
                 cause=f"With {config}: InternalError: {error}",
                 fix="Please report it. The result is the best of the other candidates.",
             )

@@ -1,0 +1,88 @@
+"""The functions of JAX that Tilax wraps, where JAX offers no hook. `_jax.py` says where the private ones are."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+from jaxlib import xla_client
+
+from tilax import _jax
+
+_MOST_TRACES = 4  # JAX traces some code several times, as when a loop's carry changes its weak type.
+_counting = threading.local()
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """From now on, `owner.name(...)` is `wrapper(original, ...)`."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, wrapped)
+
+
+@contextmanager
+def limiting_length(limit: int, error: Callable[[], Exception]) -> Iterator[None]:
+    """Raise `error()` as soon as what this block traces has over `limit` operations. A literal counts as one too."""
+    lengths: dict[int, int] = {}
+    total = 0
+
+    def count(frame: Any, eqn: Any) -> None:
+        nonlocal total
+        added = 1 + _jax.count_literals(eqn)
+        earlier = 0 if _jax.has_one_equation(frame) else lengths.get(id(frame), 0)
+        lengths[id(frame)] = earlier + added
+        total += added
+        if earlier + added > limit or total > _MOST_TRACES * limit:
+            raise error()
+
+    _watch_equations()
+    outer, _counting.count = getattr(_counting, "count", None), count
+    try:
+        yield
+    finally:
+        _counting.count = outer
+
+
+@functools.cache
+def _watch_equations() -> None:
+    def add_and_count(add: Callable[..., None], frame: Any, eqn: Any) -> None:
+        add(frame, eqn)
+        if count := getattr(_counting, "count", None):
+            count(frame, eqn)
+
+    wrap(*_jax.ADD_EQUATION, add_and_count)
+
+
+def edit_lowered_modules(edit: Callable[[Any, Sequence[str]], None]) -> None:
+    """Let `edit(module, platforms)` change each module that JAX lowers, before it is compiled or exported."""
+
+    def lower_and_edit(lower: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = lower(*args, **kwargs)
+        with result.module.context:
+            edit(result.module, kwargs["platforms"])
+        return result
+
+    wrap(*_jax.LOWER_TO_MODULE, lower_and_edit)
+
+
+def before_loading(mark: bytes, prepare: Callable[[], None]) -> None:
+    """Call `prepare` before JAX lowers an export, or loads a serialised executable, that may hold the text `mark`."""
+
+    def read_export(read: Callable[..., Any], exported: Any, *args: Any, **kwargs: Any) -> Any:
+        if mark in exported.mlir_module_serialized:
+            prepare()
+        return read(exported, *args, **kwargs)
+
+    def load_executable(load: Callable[..., Any], client: Any, serialized: bytes, *args: Any, **kwargs: Any) -> Any:
+        if client.platform != "cpu" or mark in serialized:  # A GPU's may be compressed.
+            prepare()
+        return load(client, serialized, *args, **kwargs)
+
+    wrap(jax.export.Exported, "mlir_module", read_export)
+    wrap(xla_client.Client, "deserialize_executable", load_executable)
