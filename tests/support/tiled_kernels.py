@@ -5,7 +5,7 @@ import numpy as np
 from tilax.analysis.axes import space
 from tilax.backends.interpreter import interpret
 from tilax.ir import Affine, Buffer, Builder, Kernel, Order, Window, dtypes, lane, lanes, ops, traverse, verify
-from tilax.tiling.spill_tiles import padded_size
+from tilax.tiling.chunks import padded_size
 
 F32, I32, BF16 = dtypes.FLOAT32, dtypes.INT32, dtypes.BFLOAT16
 

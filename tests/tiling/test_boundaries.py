@@ -7,7 +7,7 @@ from support.tiled_kernels import F32, I32, assert_same_results, build, find, tr
 from tilax.backends.interpreter import interpret
 from tilax.errors import KernelError
 from tilax.ir import Affine, Order, Window, lane, ops, traverse
-from tilax.tiling.dimensions import analyse_program
+from tilax.tiling.dimensions import ProgramBody
 from tilax.tiling.fit_tiles import Limits, fit_tiles
 from tilax.tiling.merge_loops import merge_loops
 from tilax.tiling.order_programs import order_programs
@@ -137,7 +137,7 @@ def _loop_of_no_trips(b, x, out):
 )
 def test_chunks_see_memory_as_the_whole_tile_did(body, can_split):
     kernel = build(body, [((256,), I32)], [((256,), I32)])
-    assert bool(analyse_program(kernel.body, 1).dimensions) == can_split
+    assert bool(ProgramBody(kernel.body).dimensions) == can_split
     assert_same_results(kernel, split_programs(kernel, lambda program: dict.fromkeys(program.dimensions, 48)))
     assert_same_results(kernel, fit_tiles(kernel, SMALL))
 

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from support.tiled_kernels import F32, I32, assert_same_results, attention, block, build, find, matmul, trips
 
+from tilax.backends.cpu.tiling import split_for_tasks
 from tilax.backends.interpreter import interpret
 from tilax.errors import KernelError
 from tilax.ir import Affine, Order, Window, lane, ops
-from tilax.tiling.split_dimensions import split_for_tasks, split_programs
+from tilax.tiling.split_dimensions import split_programs
 
 
 def cut_all(kernel, size):

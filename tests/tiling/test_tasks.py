@@ -13,7 +13,7 @@ from tilax.backends import cpu
 from tilax.ir import Affine, Window, lane, ops, verify
 from tilax.launch.primitive import trace_kernels
 from tilax.tiling.dimensions import op_costs, trip_count
-from tilax.tiling.split_dimensions import map_nests
+from tilax.tiling.nests import map_nests
 from tilax.tools import suite
 
 THREADS = 64

@@ -1,4 +1,7 @@
-"""Holding a tile that is the same all along an axis as one lane of it, even from step to step of a loop.
+"""Uniformity analysis: a tile that is the same all along an axis is held as one lane of it, even across a loop.
+
+    for ..., %m: [128, 128] = -inf                 for ..., %m: [128, 1] = -inf
+      yield max %m, (broadcast %top)       =>        yield max %m, %top
 
 TPU kernels repeat a row's running maximum and sum across 128 lanes. Always sound: a tile is narrowed only along axes
 where every lane is computed alike from the same numbers. The wide tile is left as a broadcast, for `simplify` to take.
@@ -8,7 +11,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilax.analysis.axes import operand_parts
-from tilax.ir import Affine, Block, Builder, Kernel, Op, Shape, Value, Window, broadcast_shapes, ops, traverse
+from tilax.ir import Affine, Block, Kernel, Op, Shape, Value, Window, broadcast_shapes, ops, traverse
+from tilax.ir.rewrite import Replacement, Rewriter
 
 
 def narrow_tiles(kernel: Kernel) -> Kernel:
@@ -17,7 +21,7 @@ def narrow_tiles(kernel: Kernel) -> Kernel:
     joined = (op for op in traverse.walk(kernel.body) if not isinstance(op, ops.Reindex | ops.Elementwise))
     if all(shapes.of(value) == value.shape for op in joined for value in traverse.results(op)):
         return kernel
-    return replace(kernel, body=_Narrower(shapes).block(kernel.body))
+    return _Narrower(shapes).run(kernel)
 
 
 class _Shapes:
@@ -45,7 +49,7 @@ class _Shapes:
                 for param, init in zip(op.carried, op.inits, strict=True):
                     self.least.setdefault(param, self.of(init))
                 self.visit(op.body)
-                self.join(op.carried, op.carried, op.inits, op.body.yields[isinstance(op, ops.While) :])
+                self.join(op.carried, op.carried, op.inits, [carry.following for carry in op.carries])
                 self.join(op.results, op.carried)
             elif isinstance(op, ops.If):
                 self.visit(op.then)
@@ -77,10 +81,10 @@ class _Shapes:
         return source, Window(shape, index)
 
 
-class _Narrower:
+class _Narrower(Rewriter):
     def __init__(self, shapes: _Shapes) -> None:
+        super().__init__()
         self.shapes = shapes
-        self.builder = Builder()
         self.narrowed: dict[Value, Value] = {}
 
     def narrow(self, value: Value) -> Value:
@@ -91,33 +95,34 @@ class _Narrower:
     def widen(self, values: Sequence[Value]) -> None:
         for value in values:
             if self.narrow(value) is not value:
-                self.builder.broadcast(self.narrow(value), value.shape)
-                self.builder.ops[-1] = traverse.with_results(self.builder.ops[-1], (value,))
+                self.broadcast(self.narrow(value), value.shape)
+                self.ops[-1] = traverse.with_results(self.ops[-1], (value,))
 
     def handed(self, values: Sequence[Value], targets: Sequence[Value]) -> tuple[Value, ...]:
         """`values` in the narrow shapes of `targets`, which match the last of them."""
         others = len(values) - len(targets)
         pairs = zip(values[others:], targets, strict=True)
-        return *values[:others], *(self.builder.broadcast(self.narrow(x), self.shapes.of(to)) for x, to in pairs)
+        return *values[:others], *(self.broadcast(self.narrow(x), self.shapes.of(to)) for x, to in pairs)
 
-    def block(self, block: Block, results: Sequence[Value] = ()) -> Block:
+    def rewrite_inner(self, op: Op, block: Block) -> Block:
         def body(*_: Value) -> Sequence[Value]:
             self.widen(block.params)
-            for op in block.ops:
-                with self.builder.at(op.loc):
-                    self.builder.emit(self.op(op))
-                    self.widen(traverse.results(op))
-            return self.handed(block.yields, results)
+            self.ops += self.rewrite_block(block).ops
+            return self.handed(block.yields, traverse.results(op))
 
-        return self.builder.block(tuple(map(self.narrow, block.params)), body)
+        return self.block(tuple(map(self.narrow, block.params)), body)
 
-    def op(self, op: Op) -> Op:
+    def rewrite(self, op: Op) -> Replacement:
         results = traverse.results(op)
         narrow = tuple(map(self.narrow, results))
         if isinstance(op, ops.For | ops.While):
             op = replace(op, inits=self.handed(op.inits, results))
-        elif narrow != results and isinstance(op, ops.Elementwise):
+        elif narrow == results:
+            return None
+        elif isinstance(op, ops.Elementwise):
             op = traverse.map_operands(op, self.narrow)
-        elif narrow != results and (view := self.shapes.as_view(op)):
-            return ops.Reindex(narrow[0], self.narrow(view[0]), view[1], loc=op.loc)
-        return traverse.with_results(traverse.map_blocks(op, lambda block: self.block(block, results)), narrow)
+        elif view := self.shapes.as_view(op):
+            op = ops.Reindex(narrow[0], self.narrow(view[0]), view[1])
+        self.emit(traverse.with_results(op, narrow))
+        self.widen(results)
+        return ()

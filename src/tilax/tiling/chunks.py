@@ -10,6 +10,15 @@ from tilax.ir import Affine, Buffer, Builder, Lane, Op, Shape, Value, Window, fu
 Parts: TypeAlias = Callable[[Value, int | None], Value]  # Finds the chunk of a value along an axis.
 
 
+def next_power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+def padded_size(shape: Shape) -> int:
+    """The lanes that a tile takes up when each axis is rounded up to a power of two."""
+    return 1 << sum((n - 1).bit_length() for n in shape)
+
+
 @dataclass(frozen=True, slots=True)
 class Chunk:
     """`size` lanes from `start`, out of `extent`. In the last chunk, lanes past the extent hold any values."""
@@ -43,6 +52,23 @@ class Chunk:
         guards = [self.shift(guard, axis) for guard in window.guards]
         guards += [self.guard(axis)] if guarded and self.is_ragged else []
         return Window(self.shape(window.shape, axis), tuple(index), tuple(guards), window.mask)
+
+
+class Cutter:
+    """Emits ops for one chunk, and keeps the chunks of their results."""
+
+    def __init__(self, builder: Builder, chunk: Chunk) -> None:
+        self.builder = builder
+        self.chunk = chunk
+        self.parts: dict[Part, Value] = {}
+
+    def part(self, value: Value, axis: int | None) -> Value:
+        return self.parts.get((value, None), value) if axis is None else self.parts[value, axis]
+
+    def cut(self, op: Op, axis: int, cut_scratch: Buffer | None = None) -> None:
+        """Emit `op` for the chunk, unless that chunk of its result is known."""
+        if not any((result, axis) in self.parts for result in traverse.results(op)):
+            self.parts |= emit_chunk(self.builder, op, axis, self.chunk, self.part, cut_scratch)
 
 
 def emit_chunk(

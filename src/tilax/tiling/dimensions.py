@@ -3,15 +3,16 @@
 A dimension starts from an axis of the written operands, each of whose elements is then touched by one chunk alone.
 It takes in whatever those writes need, backwards through ops, carried values and scratch. A value that is needed in
 two roles, as in `x @ x.T`, has a version for each. What lacks the dimension is repeated by every chunk, so a
-dimension that something reduces is sound to cut, but `Program.work` shows that it gains nothing.
+dimension that something reduces is sound to cut, but `ProgramBody.work` shows that it gains nothing.
 """
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeAlias
 
 from tilax.analysis.axes import operand_parts, source_axis, space
@@ -19,8 +20,10 @@ from tilax.ir import Affine, Block, Buffer, Lane, Op, Shape, Value, Window, ops,
 
 Version: TypeAlias = tuple[Value | Buffer | Op, int | None]  # Cut along that axis, or with None whole.
 Cuts: TypeAlias = Mapping["Dimension", int]  # The size of a chunk, for each dimension that is cut.
+Smaller: TypeAlias = Callable[["Dimension", int], int]  # The next size to try after a size, or the same one for none.
 
 _UNKNOWN_TRIPS = 8
+_MOST_ADDED_WORK = 1.35  # A halving that costs more than this repeats too much of the program.
 # The time that a lane takes, where it differs from an elementwise op's. A Reindex is folded into its user.
 _COSTS: dict[type[Op], float] = {ops.Dot: 1 / 32, ops.Load: 2, ops.Store: 2, ops.Atomic: 8, ops.Reindex: 0}
 
@@ -43,7 +46,7 @@ class Dimension:
         return any(axis is not None and axis >= len(op.result.shape) - 2 for op, axes in dots for axis in axes)
 
     def shapes_a_sum(self, short: int) -> bool:
-        """Whether a reduction keeps it after an axis that it combines, or beside a last axis of up to `short` lanes."""
+        """Whether cutting it could leave a sum with nothing but axes of up to `short` lanes to vectorise over."""
         for op, axes in self.versions.items():
             if isinstance(op, ops.Reduce | ops.Dot) and (cut := [axis for axis in axes if axis is not None]):
                 last = [n for n in space(op) if n > 1][-2 if isinstance(op, ops.Dot) else -1 :]
@@ -52,14 +55,21 @@ class Dimension:
         return False
 
 
-@dataclass(frozen=True, slots=True)
-class Program:
-    """The body of a nest of parallel loops, which runs `count` times."""
+@dataclass(frozen=True)
+class ProgramBody:
+    """The body of a nest of parallel loops, which runs `count` times. It is analysed only as far as a policy asks."""
 
     body: Block
-    count: int
-    dimensions: tuple[Dimension, ...]
-    costs: Mapping[Op, float]
+    count: int = 1
+    preferred: Collection[tuple[Buffer, int | None]] = ()
+
+    @cached_property
+    def costs(self) -> dict[Op, float]:
+        return op_costs(self.body)
+
+    @cached_property
+    def dimensions(self) -> tuple[Dimension, ...]:
+        return tuple(_Finder(self.body, self.costs).dimensions(self.preferred))
 
     def count_after(self, cuts: Cuts) -> int:
         return self.count * math.prod(-(-dimension.extent // size) for dimension, size in cuts.items())
@@ -81,17 +91,40 @@ class Program:
                     shape[axis] = min(shape[axis], size)
         return tuple(shape)
 
+    def refine(self, cuts: Cuts, smaller: Smaller, most_added: float | None = None) -> Cuts | None:
+        """Make the chunks of one dimension smaller: the one that repeats the least work, leading axes first."""
+        best, least = None, self.work(cuts) * (most_added or _MOST_ADDED_WORK)
+        for dimension in sorted(self.dimensions, key=lambda dimension: dimension.is_contiguous):
+            size = cuts.get(dimension, dimension.extent)
+            overlaps = any(other is not dimension and set(other.origins) & set(dimension.origins) for other in cuts)
+            if not overlaps and (finer := smaller(dimension, size)) < size:
+                candidate = {**cuts, dimension: finer}
+                if (work := self.work(candidate)) < least:
+                    best, least = candidate, work / 1.01  # Scalar work should not decide between near equals.
+        return best
+
+    def refine_until(self, cuts: Cuts, smaller: Smaller, is_done: Callable[[Cuts], bool]) -> Cuts:
+        while not is_done(cuts) and (finer := self.refine(cuts, smaller)):
+            cuts = finer
+        return cuts
+
+    def shrink(self, cuts: Cuts, smaller: Smaller, footprint: Callable[[Cuts], int], goal: int) -> Cuts:
+        """Refine until `footprint` is within `goal`, with only such cuts as lessen it."""
+
+        def if_it_helps(dimension: Dimension, size: int) -> int:
+            finer = smaller(dimension, size)
+            return finer if footprint({**cuts, dimension: finer}) < held else size
+
+        while (held := footprint(cuts)) > goal and (refined := self.refine(cuts, if_it_helps)):
+            cuts = refined
+        return cuts
+
 
 def trip_count(loop: Op) -> int:
     """How often a loop's body runs, or a guess."""
-    if isinstance(loop, ops.For) and (span := loop.upper - loop.lower).is_constant:
-        return max(span.constant, 0)
+    if isinstance(loop, ops.For) and loop.trips.is_constant:
+        return max(loop.trips.constant, 0)
     return _UNKNOWN_TRIPS
-
-
-def analyse_program(body: Block, count: int, preferred: Collection[tuple[Buffer, int | None]] = ()) -> Program:
-    """A buffer with an axis in `preferred` is cut along that one or not at all."""
-    return Program(body, count, tuple(_Finder(body).dimensions(preferred)), op_costs(body))
 
 
 def run_counts(block: Block, runs: int = 1) -> Iterator[tuple[Op, int]]:
@@ -105,6 +138,10 @@ def run_counts(block: Block, runs: int = 1) -> Iterator[tuple[Op, int]]:
 def op_costs(block: Block) -> dict[Op, float]:
     """The time that each op takes in all, in lanes of elementwise ops."""
     return {op: runs * math.prod(space(op)) * _COSTS.get(type(op), 1) for op, runs in run_counts(block)}
+
+
+def total_work(body: Iterable[Op]) -> float:
+    return sum(op_costs(Block(ops=tuple(body))).values())
 
 
 def scratch_axis(access: ops.Access, axis: int) -> int | None:
@@ -123,10 +160,11 @@ class _Ownership:
 
 
 class _Finder:
-    def __init__(self, body: Block) -> None:
+    def __init__(self, body: Block, costs: Mapping[Op, float]) -> None:
+        self.costs = costs
         self.everything = list(traverse.walk(body))
         self.definitions = traverse.definitions(body)
-        self.scratch = {op.buffer for op in self.everything if isinstance(op, ops.Allocate)}
+        self.scratch = traverse.scratch(body)
         self.accesses: dict[Buffer, list[ops.Access]] = defaultdict(list)
         self.linked: dict[Value, tuple[Value, ...]] = {}  # Values that must be cut alike to pass in and out of blocks.
         self.varying: set[Value] = set()  # Values that are defined more than once in a run of the program.
@@ -137,11 +175,9 @@ class _Finder:
                 for group in zip(op.results, op.then.yields, op.otherwise.yields, strict=True):
                     self.linked[group[0]] = group
             elif isinstance(op, ops.For | ops.While):
-                yields = op.body.yields[isinstance(op, ops.While) :]
-                for carry in zip(op.results, op.carried, op.inits, yields, strict=True):
-                    self.linked[carry[0]] = self.linked[carry[1]] = carry
+                for carry in op.carries:
+                    self.linked[carry.result] = self.linked[carry.param] = carry
                 self.varying.update(op.body.params, traverse.definitions(op.body))
-        self.costs = op_costs(body)
 
     def writes(self, buffer: Buffer) -> list[ops.Access]:
         return [op for op in self.accesses[buffer] if not isinstance(op, ops.Load)]

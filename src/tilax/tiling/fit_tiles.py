@@ -1,25 +1,30 @@
-"""Making every tile fit, by cutting its dimensions into sequential loops.
+"""Making every tile fit a limit: choosing the axes to strip-mine, and the tiles to spill.
 
-A tile that is too large is never built. Each reduction and effect that it reaches becomes a loop over chunks, which
-computes the chunks that it needs (see `stages`). What cannot be computed again goes through scratch. Sound but for
-the order of sums; stores whose lanes may meet keep their order.
+    %s: [128, 4096] = dot %q, %kt            %m = for %j in 0 .. 32, %top = -inf
+    %m = reduce 'max', %s, (1)         =>      %s: [128, 128] = dot %q, (128 columns of %kt)
+                                               yield max %top, (reduce 'max', %s, (1))
+
+A tile that is too large is never built. Each round follows an axis of such a tile to the reductions and effects that it
+reaches, and makes loops of them. What cannot be computed again there is spilled first. Sound as `strip_mine` and
+`spill_tiles` are.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from tilax.analysis.axes import keeps_apart, operand_parts, reduces, space
+from tilax.analysis.axes import operand_parts, reduces, space
 from tilax.analysis.recompute import Dataflow
-from tilax.ir import Kernel, Op, Shape, Value, Window, dtypes, ops, traverse
+from tilax.ir import Kernel, Op, Value, Window, dtypes, ops, traverse
 from tilax.passes.remove_dead_code import remove_dead_code
+from tilax.tiling.chunks import next_power_of_two, padded_size
 from tilax.tiling.products import made_from_dots
-from tilax.tiling.spill_tiles import next_power_of_two, padded_size, spill, spill_rigid_tiles
-from tilax.tiling.stages import Sink, emit_stages, make_sink
+from tilax.tiling.spill_tiles import spill, spill_rigid_tiles
+from tilax.tiling.strip_mine import Root, follow_axis, is_root, make_root, strip_mine, tile_shape
 
 _LEAST_DOT_SIDE = 32
 _USUAL_DEPTH = 64  # What a long contracted axis is likely to be cut to.
 _SPILL_OPERANDS_OVER = 3  # Times their limit. Below that, going through memory costs more than it saves.
-_MANY_STAGES = 16
+_MANY_ROOTS = 16
 _LONGEST_CHAIN = 16
 _PATIENCE = 6  # Rounds of planning that end in a spill, before the kernel is taken for a long chain.
 _MINOR_TILE = 8  # A tile this many times smaller than the one being cut does not draw its other users in.
@@ -37,7 +42,7 @@ def fit_tiles(kernel: Kernel, limits: Limits) -> Kernel:
     while True:
         kernel = remove_dead_code(spill_rigid_tiles(kernel, limits.tile))
         flow = Dataflow(kernel.body)
-        plans = list(_Planner(flow, limits).plans())
+        plans = list(_Fitter(flow, limits).plans())
         if not plans:
             return kernel
         if spills := {value for plan in plans for value in plan.spills}:
@@ -46,8 +51,8 @@ def fit_tiles(kernel: Kernel, limits: Limits) -> Kernel:
                 spills |= _between_sections(flow, limits.tile)
             kernel = spill(kernel, spills)
         else:
-            sinks = {sink.place: sink for plan in plans for sink in plan.sinks}
-            kernel = replace(kernel, body=emit_stages(flow, kernel.body, sinks))
+            roots = {root.place: root for plan in plans for root in plan.roots}
+            kernel = replace(kernel, body=strip_mine(flow, kernel.body, roots))
 
 
 def _between_sections(flow: Dataflow, tile: int) -> set[Value]:
@@ -68,9 +73,9 @@ def _between_sections(flow: Dataflow, tile: int) -> set[Value]:
 
 
 @dataclass(frozen=True, slots=True)
-class _Plan:
+class _LoopCut:
     axes: dict[Op, int]  # The ops that one dimension passes through, and its axis in each.
-    sinks: list[Sink]
+    roots: list[Root]
     spills: set[Value]  # What must go to scratch first.
     misses: int  # Uses that still need a whole tile.
 
@@ -79,17 +84,17 @@ class _Plan:
         """To minimise in this order: the lanes spilled, the misses, and the dots' operands that each chunk rereads."""
         dots = ((op, axis) for op, axis in self.axes.items() if isinstance(op, ops.Dot))
         uncut = sum(value.size for dot in dots for value, n in (operand_parts(*dot) or [])[:2] if n is None)
-        chunks = max((-(-extent // size) for extent, size in (sink.cut for sink in self.sinks)), default=1)
+        chunks = max((-(-extent // size) for extent, size in (root.cut for root in self.roots)), default=1)
         return sum(value.size for value in self.spills), self.misses, chunks * uncut
 
 
-class _Planner:
+class _Fitter:
     def __init__(self, flow: Dataflow, limits: Limits) -> None:
         self.flow = flow
         self.limits = limits
         self.products = made_from_dots(flow.position) if limits.chained else {}
 
-    def plans(self) -> Iterator[_Plan]:
+    def plans(self) -> Iterator[_LoopCut]:
         """Cuts that do not meet each other. Later ops choose first, since their cuts change what they use."""
         places: set[Op] = set()
         taken: set[Op] = set()
@@ -98,19 +103,19 @@ class _Planner:
             if any(user in taken for value in large for user in self.flow.users[value]):
                 taken.add(op)
             plan = None if op in taken else self.fit_tile(op) or self.fit_operands(op)
-            if plan and places.isdisjoint(sink.place for sink in plan.sinks):
-                places.update(sink.place for sink in plan.sinks)
-                taken.update(plan.axes, (step for sink in plan.sinks for step, _ in sink.recipe.steps))
+            if plan and places.isdisjoint(root.place for root in plan.roots):
+                places.update(root.place for root in plan.roots)
+                taken.update(plan.axes, (step for root in plan.roots for step, _ in root.slice.steps))
                 yield plan
 
-    def fit_tile(self, op: Op) -> _Plan | None:
-        shape = _tile(op)
+    def fit_tile(self, op: Op) -> _LoopCut | None:
+        shape = tile_shape(op)
         if padded_size(shape) <= self.limits.tile:
             return None
         plans = filter(None, (self.plan(op, axis, padded_size(shape)) for axis, n in enumerate(shape) if n > 1))
         return min(plans, key=lambda plan: plan.cost, default=None)
 
-    def fit_operands(self, op: Op) -> _Plan | None:
+    def fit_operands(self, op: Op) -> _LoopCut | None:
         if not isinstance(op, ops.Dot) or op.lhs.shape[-1] <= _LEAST_DOT_SIDE:
             return None
         largest = max(op.lhs, op.rhs, key=lambda value: padded_size(value.shape) / self.operand_limit(value))
@@ -122,76 +127,43 @@ class _Planner:
         limit = self.limits.operand_bytes * 8 // max(8, dtypes.bits(value.dtype))
         return min(limit, self.limits.chained) if self.limits.chained and value in self.products else limit
 
-    def plan(self, first: Op, axis: int, lanes: int) -> _Plan | None:
-        axes, misses = self.spread(first, axis, lanes)
+    def plan(self, first: Op, axis: int, lanes: int) -> _LoopCut | None:
+        least_tile = min(lanes, self.limits.tile) / _MINOR_TILE
+        axes, misses = follow_axis(self.flow, [(first, axis)], least_tile, self.limits.tile)
         if checkpoints := self.checkpoints(axes):
-            return _Plan(axes, [], checkpoints, misses)
+            return _LoopCut(axes, [], checkpoints, misses)
         size = self.chunk_size(axes, next_power_of_two(space(first)[axis]))
-        sinks = [make_sink(self.flow, op, n, size) for op, n in axes.items() if _is_sink(op, n)]
+        roots = [make_root(self.flow, op, n, size) for op, n in axes.items() if is_root(op, n)]
         # When two reductions meet in one op, only one can take it in. The other waits for the next round.
-        sinks = [sink for sink in {sink.place: sink for sink in sinks}.values() if not self.is_stuck(sink)]
-        spills = {value for sink in sinks for value in sink.recipe.blocked}
-        useful = spills or any(first is sink.op or (first, axis) in sink.recipe.steps for sink in sinks)
-        return _Plan(axes, sinks, spills, misses) if useful else None
+        roots = [root for root in {root.place: root for root in roots}.values() if not self.is_stuck(root)]
+        spills = {value for root in roots for value in root.slice.blocked}
+        useful = spills or any(first is root.op or (first, axis) in root.slice.steps for root in roots)
+        return _LoopCut(axes, roots, spills, misses) if useful else None
 
     def checkpoints(self, axes: dict[Op, int]) -> set[Value]:
-        """Tiles to store along a long chain with many stages, each of which would compute it from its start."""
-        if sum(_is_sink(op, axis) for op, axis in axes.items()) <= _MANY_STAGES:
+        """Tiles to store along a long chain with many roots, each of which would compute it from its start."""
+        if sum(is_root(op, axis) for op, axis in axes.items()) <= _MANY_ROOTS:
             return set()
         depths: dict[Value, int] = {}
         chosen = set()
         for op in sorted(axes, key=self.flow.position.__getitem__):
             depth = 1 + max((depths.get(value, 0) for value in traverse.operands(op)), default=0)
-            for result in () if _is_sink(op, axes[op]) else traverse.results(op):
+            for result in () if is_root(op, axes[op]) else traverse.results(op):
                 if depth >= _LONGEST_CHAIN and not all(isinstance(user, ops.Store) for user in self.flow.users[result]):
                     chosen.add(result)
                 else:
                     depths[result] = depth
         return chosen
 
-    def is_stuck(self, sink: Sink) -> bool:
+    def is_stuck(self, root: Root) -> bool:
         """Whether it stores a tile that cannot be cut this way, so that spilling the tile would lead back here."""
-        op = sink.op
-        if not (isinstance(op, ops.Store) and op.value in sink.recipe.blocked and self.flow.users[op.value] == [op]):
+        op = root.op
+        if not (isinstance(op, ops.Store) and op.value in root.slice.blocked and self.flow.users[op.value] == [op]):
             return False
         source = self.flow.definitions.get(op.value)
         if source is None or (isinstance(source, ops.Load) and not source.volatile):
             return False
         return op.window == Window.whole(op.value.shape) and self.flow.block[source] is self.flow.block[op]
-
-    def spread(self, first: Op, axis: int, lanes: int) -> tuple[dict[Op, int], int]:
-        """Follow an axis to the ops that it is tied to, in both directions."""
-        axes: dict[Op, int] = {}
-        pending, misses = [(first, axis)], 0
-        while pending:
-            op, axis = pending.pop()
-            parts = operand_parts(op, axis)
-            if op in axes or parts is None or not self.can_cut(op, axis):
-                misses += axes.get(op) != axis
-                continue
-            axes[op] = axis
-            for value, n in parts:
-                source = self.flow.definitions.get(value)
-                is_major = padded_size(value.shape) * _MINOR_TILE >= min(lanes, self.limits.tile)
-                if n is not None and source and is_major and isinstance(source, (*ops.PURE, ops.Load)):
-                    pending.append((source, n))
-            for result in () if _is_sink(op, axis) else traverse.results(op):
-                for user in self.flow.users[result]:
-                    tied = [n for n in range(len(space(user))) if (result, axis) in (operand_parts(user, n) or ())]
-                    pending += [(user, n) for n in tied[:1]]
-                    misses += not tied
-        return axes, misses
-
-    def can_cut(self, op: Op, axis: int) -> bool:
-        leads = all(n == 1 for n in space(op)[:axis])
-        match op:
-            case ops.Atomic(result=Value()) | ops.Load(volatile=True):
-                return False
-            case ops.Store() | ops.Atomic():
-                return leads or keeps_apart(op.window, axis)
-            case ops.Assert():
-                return leads
-        return not reduces(op, axis) or padded_size(_tile(op)) <= self.limits.tile
 
     def chunk_size(self, axes: dict[Op, int], extent: int) -> int:
         """The largest power of two at which all that the dimension passes through fits."""
@@ -205,7 +177,7 @@ class _Planner:
                     if n is not None:
                         size = min(size, self.operand_limit(value) * shrinks * extent // padded_size(value.shape))
             if not reduces(op, axis) and not self.only_feeds_dots(op):
-                size = min(size, self.limits.tile * extent // padded_size(_tile(op)))
+                size = min(size, self.limits.tile * extent // padded_size(tile_shape(op)))
         return max(size, min(least, extent // 2))
 
     def only_feeds_dots(self, op: Op) -> bool:
@@ -222,12 +194,3 @@ class _Planner:
             )
             for user in users
         )
-
-
-def _tile(op: Op) -> Shape:
-    """The shape of what an op makes, or of the lanes of its effect."""
-    return op.result.shape if isinstance(op, ops.Reduce | ops.Dot) else space(op)
-
-
-def _is_sink(op: Op, axis: int) -> bool:
-    return isinstance(op, ops.Store | ops.Atomic | ops.Assert) or reduces(op, axis)

@@ -1,31 +1,29 @@
-"""Turning a loop around a loop of dots into one loop, which a backend can pipeline from end to end.
+"""Loop coalescing: a loop around a loop of dots becomes one loop, which a backend can pipeline from end to end.
+
+    for %i in 0 .. 4                   for %n in 0 .. 32
+      for %j in 0 .. 8         =>        %i = div %n, 8;  %j = %n - 8*%i
+        %acc = dot ...                   %acc = dot ...
 
 Sound when the outer loop does nothing but hand its carried values to the inner one and take them back. What else it
 computes is pure, or is loaded from memory that the inner loop leaves alone, so it can be repeated at every step.
 """
 
-from dataclasses import replace
-
 from tilax.analysis.effects import effects
 from tilax.ir import Affine, Block, Builder, Kernel, Op, Order, Value, ops, traverse
+from tilax.ir.rewrite import expand
 
 
 def merge_loops(kernel: Kernel) -> Kernel:
-    return replace(kernel, body=_visit(kernel.body))
+    return expand(kernel, _merged)
 
 
-def _visit(block: Block) -> Block:
-    visited = (traverse.map_blocks(op, _visit) for op in block.ops)
-    return replace(block, ops=tuple(_merged(op) or op for op in visited))
-
-
-def _merged(outer: Op) -> Op | None:
+def _merged(outer: Op) -> list[Op] | None:
     if not (isinstance(outer, ops.For) and outer.body.ops):
         return None
     *setup, inner = outer.body.ops
     if not (isinstance(inner, ops.For) and _can_merge(outer, setup, inner)):
         return None
-    steps = (inner.upper - inner.lower).constant
+    steps = inner.trips.constant
     slots = [inner.inits.index(param) for param in outer.carried]
     b = Builder(outer.loc)
 
@@ -38,12 +36,11 @@ def _merged(outer: Op) -> Op | None:
         return [inner.body.yields[slot] for slot in slots]
 
     block = b.block((Value((), outer.counter.dtype), *(inner.carried[slot] for slot in slots)), body)
-    trips = (outer.upper - outer.lower) * steps
-    return replace(outer, lower=Affine(), upper=trips, body=block, order=Order.SEQUENTIAL, grid_axis=None)
+    return [ops.For(outer.results, Affine(), outer.trips * steps, outer.inits, block, loc=outer.loc)]
 
 
 def _can_merge(outer: ops.For, setup: list[Op], inner: ops.For) -> bool:
-    steps = inner.upper - inner.lower
+    steps = inner.trips
     if Order.PARALLEL in (outer.order, inner.order) or not (inner.lower.is_constant and steps.is_constant):
         return False
     if steps.constant < 1 or not any(isinstance(op, ops.Dot) for op in traverse.walk(inner)):

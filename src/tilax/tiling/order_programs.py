@@ -1,7 +1,11 @@
-"""Ordering parallel programs, so that those which run together share their operands and none runs on alone.
+"""Scheduling programs: the longest first, and a matmul's in bands of rows (grouped ordering, or swizzling).
 
-Sound because parallel loops may run in any order. Programs that may wait for each other keep theirs all the same,
-since one that waits for a program which has yet to start would hang.
+    parallel for %i in 0 .. 32             parallel for %band in 0 .. 4
+      parallel for %j in 0 .. 32     =>      parallel for %j in 0 .. 32
+                                               parallel for %row in 0 .. 8:  %i = 8*%band + %row
+
+Programs that run together then share their operands, and none runs on alone. Sound because parallel loops may run in
+any order. Programs that may wait for each other keep theirs, since waiting for one that has yet to start would hang.
 """
 
 import itertools
@@ -12,7 +16,7 @@ from tilax.analysis.effects import effects
 from tilax.ir import Affine, Block, Kernel, Op, Value, ops, traverse
 from tilax.ir.builder import like
 from tilax.tiling.dimensions import trip_count
-from tilax.tiling.split_dimensions import map_nests, nested, parallel_nest
+from tilax.tiling.nests import map_nests, nested, parallel_nest
 
 
 def order_programs(kernel: Kernel, at_once: int) -> Kernel:
@@ -40,7 +44,7 @@ def _longest_first(op: Op) -> Op:
     nest = parallel_nest(op)
     if not nest:
         return op
-    spans = [inner.upper - inner.lower for inner in traverse.walk(nest[-1].body) if isinstance(inner, ops.For)]
+    spans = [inner.trips for inner in traverse.walk(nest[-1].body) if isinstance(inner, ops.For)]
     # A reversed counter is defined in the innermost body, where the nest's own bounds cannot see it.
     in_bounds = {value for loop in nest for value in loop.lower.values + loop.upper.values}
     positions = []

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from tilax.ir import Affine, Buffer, Builder, DType, Shape, Value, Window, dtypes, functions, lanes
+from tilax.ir import Affine, Buffer, Builder, DType, Shape, Value, dtypes, functions
 from tilax.ir.functions import Combiner
+from tilax.tiling.handover import slot as slot
 
 MOST_PARTIAL_BYTES = 8 << 20
 
@@ -12,11 +13,6 @@ def neutral(builder: Builder, combiner: Combiner, shape: Shape, dtype: DType) ->
     """A tile that changes nothing, not even the sign of a zero."""
     is_sum = combiner == "add" and dtypes.is_float(dtype)
     return builder.full(shape, -0.0 if is_sum else functions.identity(combiner, dtype), dtype)
-
-
-def slot(position: Sequence[Affine], shape: Shape) -> Window:
-    """The tile at `position` on the leading axes."""
-    return Window(shape, (*position, *lanes(shape)))
 
 
 def combine_parts(

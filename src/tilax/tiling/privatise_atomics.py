@@ -1,4 +1,8 @@
-"""Letting groups of programs accumulate in tables of their own, with plain arithmetic in place of atomics.
+"""Reduction privatisation: groups of programs accumulate in tables of their own, without atomics.
+
+    parallel for %i in 0 .. 1024             parallel for %g in 0 .. 16
+      atomic 'add' @table[...], %x     =>      @own = 0;  for 64 of the %i: @own[...] += %x;  @partials[%g] = @own
+                                             @table += the sum of @partials, in order
 
 Sound for a buffer that a parallel nest only updates, with one commutative kind of atomic whose results are unused,
 if its programs do not otherwise talk to each other. Sums are reordered, as atomics allow. A parallel loop within a
@@ -16,9 +20,11 @@ from tilax.analysis.effects import accesses, defined_in, effects, is_injective
 from tilax.analysis.facts import Facts
 from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Op, Order, Value, dtypes, ops, traverse
 from tilax.ir.functions import Combiner
-from tilax.tiling.dimensions import op_costs, run_counts, trip_count
+from tilax.ir.remarks import remark
+from tilax.ir.rewrite import Replacement, rewrite
+from tilax.tiling.dimensions import run_counts, total_work, trip_count
+from tilax.tiling.nests import is_parallel, map_nests, nested, rectangular, unravel
 from tilax.tiling.partials import MOST_PARTIAL_BYTES, combine_parts, even_share, neutral, power_of_two_within, slot
-from tilax.tiling.split_dimensions import is_parallel, map_nests, nested, rectangular
 
 _COMMUTATIVE = {"add", "max", "min", "and", "or", "xor"}
 _MOST_GROUPS = 128
@@ -30,7 +36,7 @@ def privatise_atomics(kernel: Kernel, threads: int, *, least_updates: int = _UPD
     """Where tables would be too large, a nest runs in order if `threads` cannot make up for the cost of atomics."""
     zeros = {op.result for op in traverse.walk(kernel.body) if isinstance(op, ops.Constant) and op.value == 0}
 
-    def rewrite(nest: list[ops.For]) -> list[Op] | None:
+    def privatise(nest: list[ops.For]) -> list[Op] | None:
         body = Block(ops=nest[-1].body.ops)
         if not (tables := _tables(body)) or effects(body.ops).synchronises:
             return None
@@ -44,16 +50,18 @@ def privatise_atomics(kernel: Kernel, threads: int, *, least_updates: int = _UPD
         groups = min(count, power_of_two_within(min(repaid, fitting, _MOST_GROUPS)))
         if not any(dtypes.is_float(table.dtype) for table in tables):
             groups = min(groups, 4 * threads)  # Integers give the same totals in any grouping.
-        work = sum(op_costs(body).values())
+        work = total_work(body.ops)
         shared_time = (work + _ATOMIC_WORK * updates) / max(1, min(threads, count))
         if groups > 1:
+            remark("done", f"Atomics become plain updates of {groups} private tables, merged in order.", nest[0].loc)
             return _in_groups(nest, tables, groups, zeros)
         if work > shared_time:
             return None
+        remark("done", "The programs run in order, which is faster than their atomics would be.", nest[0].loc)
         in_order = [replace(loop, order=Order.SEQUENTIAL) for loop in nest]
         return [nested(in_order, without_atomics(body, {table: table for table in tables}, zeros).ops)]
 
-    return map_nests(kernel, rewrite)
+    return map_nests(kernel, privatise)
 
 
 def _tables(body: Block) -> dict[Buffer, Combiner]:
@@ -80,7 +88,7 @@ def _in_groups(nest: list[ops.For], tables: Mapping[Buffer, Combiner], groups: i
     nest = rectangular(nest)
     b = Builder(nest[0].loc)
     partials = {table: b.allocate("partials", (groups, *table.shape), table.dtype, zeroed=False) for table in tables}
-    trips = [b.apply("max", b.index(loop.upper - loop.lower), 0) for loop in nest]
+    trips = [b.apply("max", b.index(loop.trips), 0) for loop in nest]
     count = trips[0]
     for factor in trips[1:]:
         count = b.apply("mul", count, factor)
@@ -88,11 +96,9 @@ def _in_groups(nest: list[ops.For], tables: Mapping[Buffer, Combiner], groups: i
     def group(number: Value) -> None:
         own = {table: b.allocate(table.name, table.shape, table.dtype, zeroed=False) for table in tables}
 
-        def program(rest: Value) -> None:
-            for loop, size in zip(nest[:0:-1], trips[:0:-1], strict=True):
-                b.emit(ops.Index(loop.counter, loop.lower + b.apply("rem", rest, size)))
-                rest = b.apply("div", rest, size)
-            b.emit(ops.Index(nest[0].counter, nest[0].lower + rest))
+        def program(point: Value) -> None:
+            for loop, offset in zip(nest, unravel(b, point, trips), strict=True):
+                b.emit(ops.Index(loop.counter, loop.lower + offset))
             b.ops += without_atomics(nest[-1].body, own, zeros).ops
 
         for table, kind in tables.items():
@@ -112,17 +118,20 @@ def _in_groups(nest: list[ops.For], tables: Mapping[Buffer, Combiner], groups: i
 
 def without_atomics(block: Block, own: Mapping[Buffer, Buffer], zeros: Collection[Value] = ()) -> Block:
     """Send the atomics to memory that no other program touches. Where lanes may meet, they stay atomics."""
-    b = Builder()
-    for op in block.ops:
-        b.loc = op.loc
-        if isinstance(op, ops.For) and is_parallel(op) and not effects([op]).writes.isdisjoint(own):
-            op = replace(op, order=Order.SEQUENTIAL)
-        if not (isinstance(op, ops.Atomic) and op.buffer in own):
-            b.emit(traverse.map_blocks(op, lambda inner: without_atomics(inner, own, zeros)))
+
+    def rule(b: Builder, op: Op) -> Replacement:
+        if isinstance(op, ops.For) and is_parallel(op) and op.counter in updating:
+            b.emit(replace(op, order=Order.SEQUENTIAL))
+        elif not (isinstance(op, ops.Atomic) and op.buffer in own):
+            return None
         elif op.kind in ("add", "or", "xor") and op.value in zeros and not dtypes.is_float(op.buffer.dtype):
-            continue
+            pass
         elif is_injective(op.window):
             b.store(own[op.buffer], op.window, b.apply(op.kind, b.load(own[op.buffer], op.window), op.value))
         else:
             b.emit(replace(op, buffer=own[op.buffer]))
-    return replace(block, ops=tuple(b.ops))
+        return ()
+
+    loops = (op for op in traverse.walk(block) if isinstance(op, ops.For) and is_parallel(op))
+    updating = {loop.counter for loop in loops if not effects([loop]).writes.isdisjoint(own)}
+    return rewrite(block, rule)

@@ -20,11 +20,12 @@ from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Op, Order, Value, W
 from tilax.ir.builder import like
 from tilax.ir.functions import Combiner
 from tilax.passes.rewriter import is_repeatable, needed_by
-from tilax.tiling.accumulation import accumulations
 from tilax.tiling.chunks import Chunk, pad
-from tilax.tiling.dimensions import analyse_program, op_costs, trip_count
+from tilax.tiling.dimensions import ProgramBody, op_costs, trip_count
+from tilax.tiling.nests import map_nests, nested
 from tilax.tiling.partials import MOST_PARTIAL_BYTES, combine_parts, even_share, neutral, power_of_two_within, slot
-from tilax.tiling.split_dimensions import cut_program, map_nests, most_programs, nested
+from tilax.tiling.split_dimensions import cut_program, most_programs
+from tilax.tiling.totals import accumulations
 
 LEAST_PART = 2**18  # The work that repays a part, in lanes of elementwise ops.
 _PARTIAL_WORK = 64  # Each element of a partial total must stand for this much work.
@@ -155,7 +156,7 @@ def _tile_plans(
     if not (stages := _with_scratch(body, [*early, *stores], _in_order(body, [*again, *heads, *late]))):
         return
     origins = {(buffer, axis) for (_, axis), buffer in stand_ins.items()}
-    program = analyse_program(Block(ops=tuple(stages[0])), 1, preferred=origins)
+    program = ProgramBody(Block(ops=tuple(stages[0])), 1, preferred=origins)
     for dimension in program.dimensions:
         if origins <= set(dimension.origins):
             number = Value((), dtypes.INDEX)

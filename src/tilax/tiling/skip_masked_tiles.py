@@ -14,6 +14,7 @@ from dataclasses import replace
 
 from tilax.analysis.inequalities import in_worst_lane
 from tilax.ir import Affine, Builder, Kernel, Op, Value, dtypes, ops, traverse
+from tilax.ir.remarks import remark
 from tilax.ir.rewrite import replace_ops
 from tilax.passes.rewriter import needed_by
 from tilax.passes.simplify import simplify
@@ -33,7 +34,8 @@ def skip_masked_tiles(kernel: Kernel, target: Target) -> Kernel:
     thinned = {dot: new for dot in _dots(cut) if (new := _sum_then_weight(dot, definitions.get(dot.lhs)))}
     if len(_dots(cut)) - len(thinned) > len(_dots(kernel)):
         return kernel
-    return replace(cut, body=replace_ops(cut.body, thinned))
+    remark("done", "Steps whose scores are all masked compute none of them.", next(iter(thinned), kernel).loc)
+    return replace_ops(cut, thinned)
 
 
 def _dots(kernel: Kernel) -> list[ops.Dot]:

@@ -1,157 +1,64 @@
-"""Cutting programs into smaller ones that run in parallel.
+"""Tiling: cutting programs into smaller ones that run in parallel.
 
-Sound for the dimensions that `analysis.dimensions` finds: no element of an operand is touched by two chunks of which
-one writes it, and scratch is private. Effects that lack the dimension are left to the first chunk.
+    %x: [256, 64] = load @x[l0, l1]            parallel for %i in 0 .. 4
+    store @o[l0, l1], exp %x             =>      %x: [64, 64] = load @x[l0 + 64*%i, l1]
+                                                 store @o[l0 + 64*%i, l1], exp %x
+
+Sound for the dimensions that `dimensions` finds: no element of an operand is touched by two chunks of which one writes
+it, and scratch is private. Effects that lack the dimension are left to the first chunk.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import takewhile
-from typing import TypeAlias
 
-from tilax.analysis.axes import Part
 from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Op, Order, Value, dtypes, ops, traverse
-from tilax.tiling.chunks import Chunk, emit_chunk
-from tilax.tiling.dimensions import Cuts, Dimension, Program, analyse_program, scratch_axis, trip_count
-
-Smaller: TypeAlias = Callable[[Dimension, int], int]  # The next size to try after a size. The same one ends the search.
-
-_MOST_ADDED_WORK = 1.35  # A halving that costs more than this repeats too much of the program.
-_LEAST_TASK = 2**15  # Work below which a task costs more to hand out than to do.
-_TASK_ROW = 64
-_SHORT = 4  # Vectors pass over a last axis that is no longer.
-_TASKS_PER_THREAD = 4
-_STRAGGLING = 0.5  # The share of a task by which some thread starts late or runs slowly.
+from tilax.ir.remarks import remark
+from tilax.tiling.chunks import Chunk, Cutter
+from tilax.tiling.dimensions import Cuts, Dimension, ProgramBody, scratch_axis, trip_count
+from tilax.tiling.nests import is_parallel as is_parallel
+from tilax.tiling.nests import map_nests, nested
+from tilax.tiling.nests import parallel_nest as parallel_nest
 
 
-def split_programs(kernel: Kernel, choose: Callable[[Program], Cuts]) -> Kernel:
+def split_programs(kernel: Kernel, choose: Callable[[ProgramBody], Cuts]) -> Kernel:
     """Add a loop to each outermost parallel nest, or make one, for each dimension that `choose` cuts."""
 
-    def split(body: Block, count: int) -> Block:
-        program = analyse_program(body, count)
-        cuts = choose(program)
-        wanted = [(d, cuts[d]) for d in program.dimensions if cuts.get(d, d.extent) < d.extent]
-        return _split(program, wanted) if wanted else body
-
-    def split_nest(nest: list[ops.For]) -> list[Op] | None:
-        whole = Block(ops=nest[-1].body.ops)
-        body = split(whole, math.prod(map(trip_count, nest)))
-        return None if body is whole else [nested(nest, body.ops)]
+    def split(nest: list[ops.For]) -> list[Op] | None:
+        program = ProgramBody(Block(ops=(nest[-1] if nest else kernel).body.ops), math.prod(map(trip_count, nest)))
+        cuts = {dimension: size for dimension, size in choose(program).items() if size < dimension.extent}
+        if not cuts:
+            return None
+        wanted = [(dimension, cuts[dimension]) for dimension in program.dimensions if dimension in cuts]
+        for dimension, size in wanted:
+            buffer, axis = dimension.origins[0]
+            text = f"Along axis {axis} of {buffer.name}, {dimension.extent} lanes are cut into programs of {size}."
+            remark("done", text, nest[0].loc if nest else kernel.loc)
+        return [nested(nest, _split(program, wanted).ops)]
 
     if any(map(is_parallel, traverse.walk(kernel.body))):
-        return map_nests(kernel, split_nest)
-    body = split(kernel.body, 1)
-    return kernel if body is kernel.body else replace(kernel, body=body)
-
-
-def split_for_tasks(kernel: Kernel, threads: int) -> Kernel:
-    """Cut programs for as long as `threads` threads of a CPU would finish sooner. No result changes by a bit."""
-    return split_programs(kernel, lambda program: _task_cuts(program, threads))
+        return map_nests(kernel, split)
+    body = split([])
+    return replace(kernel, body=Block(ops=tuple(body))) if body else kernel
 
 
 def most_programs(body: Block, count: int, wanted: int) -> int:
     """How many programs `count` runs of `body` can be cut into at little cost, up to about `wanted`."""
-    program = analyse_program(body, count)
-    cuts: Cuts = {}
-    while program.count_after(cuts) < wanted and (finer := refine(program, cuts, partial(_halve, _TASK_ROW))):
-        cuts = finer
-    return program.count_after(cuts)
 
+    def halve(dimension: Dimension, size: int) -> int:
+        unit = 64 if dimension.is_contiguous or dimension.spans_dot else 1
+        least = 64 if dimension.spans_dot else 8 if dimension.shapes_a_sum(4) else 1
+        return min(size, max(least, -(-size // (2 * unit)) * unit))
 
-def _halve(dot_side: int, dimension: Dimension, size: int) -> int:
-    """A dot with a very short side, or a reduction whose last axes become short, would be summed in another order."""
-    unit = _TASK_ROW if dimension.is_contiguous else min(dot_side, _TASK_ROW) if dimension.spans_dot else 1
-    least = dot_side if dimension.spans_dot else 2 * _SHORT if dimension.shapes_a_sum(_SHORT) else 1
-    return min(size, max(least, -(-size // (2 * unit)) * unit))
-
-
-def _task_cuts(program: Program, threads: int) -> Cuts:
-    def time(cuts: Cuts) -> float:
-        count = program.count_after(cuts)
-        return program.work(cuts) / count * (-(-count // threads) + _STRAGGLING)
-
-    def narrow_dots(dimension: Dimension, size: int) -> int:
-        return _halve(16, dimension, size) if dimension.spans_dot else size
-
-    cuts: Cuts = {}
-    worthwhile = program.count * program.work({}) // _LEAST_TASK
-    # Each task packs the operands of its dots anew, so they only become narrow to keep threads from standing idle.
-    phases = (threads * _TASKS_PER_THREAD, partial(_halve, 128), _MOST_ADDED_WORK), (threads, narrow_dots, 1.8)
-    for most, smaller, added in phases:
-        while program.count_after(cuts) < min(most, worthwhile):
-            finer = refine(program, cuts, smaller, added)
-            if finer is None or time(finer) >= time(cuts):
-                break
-            cuts = finer
-    return cuts
-
-
-def refine(program: Program, cuts: Cuts, smaller: Smaller, most_added: float = _MOST_ADDED_WORK) -> Cuts | None:
-    """Make the chunks of one dimension smaller: the one that repeats the least work, leading axes first."""
-    best, least = None, program.work(cuts) * most_added
-    for dimension in sorted(program.dimensions, key=lambda dimension: dimension.is_contiguous):
-        size = cuts.get(dimension, dimension.extent)
-        overlaps = any(other is not dimension and set(other.origins) & set(dimension.origins) for other in cuts)
-        if not overlaps and (finer := smaller(dimension, size)) < size:
-            candidate = {**cuts, dimension: finer}
-            if (work := program.work(candidate)) < least:
-                best, least = candidate, work / 1.01  # Scalar work should not decide between near equals.
-    return best
-
-
-def is_parallel(op: Op) -> bool:
-    return isinstance(op, ops.For) and op.order is Order.PARALLEL
-
-
-def parallel_nest(op: Op) -> list[ops.For]:
-    """The perfectly nested parallel loops that start at `op`."""
-    if not (isinstance(op, ops.For) and is_parallel(op)):
-        return []
-    return [op, *(parallel_nest(op.body.ops[0]) if len(op.body.ops) == 1 else [])]
-
-
-def rectangular(nest: list[ops.For]) -> list[ops.For]:
-    """The outer loops of a nest, as far as no bound depends on a counter."""
-    counters = {loop.counter for loop in nest}
-    return list(takewhile(lambda loop: counters.isdisjoint(loop.lower.values + loop.upper.values), nest))
-
-
-def nested(loops: Sequence[ops.For], body: tuple[Op, ...]) -> Op:
-    """A nest of these loops around another body."""
-    for loop in reversed(loops):
-        body = (replace(loop, body=Block(loop.body.params, body)),)
-    return body[0]
-
-
-def map_nests(kernel: Kernel, rewrite: Callable[[list[ops.For]], Sequence[Op] | None]) -> Kernel:
-    """Replace each outermost parallel nest for which `rewrite` gives ops. With none, the kernel itself comes back."""
-    changed = False
-
-    def visit(block: Block) -> Block:
-        nonlocal changed
-        done: list[Op] = []
-        for op in block.ops:
-            if not is_parallel(op):
-                done.append(traverse.map_blocks(op, visit))
-            elif (new := rewrite(parallel_nest(op))) is None:
-                done.append(op)
-            else:
-                done += new
-                changed = True
-        return replace(block, ops=tuple(done))
-
-    body = visit(kernel.body)
-    return replace(kernel, body=body) if changed else kernel
+    program = ProgramBody(body, count)
+    return program.count_after(program.refine_until({}, halve, lambda cuts: program.count_after(cuts) >= wanted))
 
 
 def cut_program(body: Block, dimension: Dimension, chunk: Chunk) -> tuple[Op, ...]:
-    """The ops for one chunk of a program."""
-    return _Cutter(dimension, chunk).cut_ops(body)
+    return _ProgramCutter(dimension, chunk).cut_ops(body)
 
 
-def _split(program: Program, wanted: Sequence[tuple[Dimension, int]]) -> Block:
+def _split(program: ProgramBody, wanted: Sequence[tuple[Dimension, int]]) -> Block:
     if not wanted:
         return program.body
     (old, size), *rest = wanted
@@ -160,25 +67,19 @@ def _split(program: Program, wanted: Sequence[tuple[Dimension, int]]) -> Block:
     if dimension is None:
         return _split(program, rest)
     counter = Value((), dtypes.INDEX)
-    body = _Cutter(dimension, Chunk(dimension.extent, size, Affine.of(counter) * size)).program(program.body)
-    if rest:
-        body = _split(analyse_program(body, 1), rest)
+    body = _ProgramCutter(dimension, Chunk(dimension.extent, size, Affine.of(counter) * size)).program(program.body)
+    body = _split(ProgramBody(body), rest)
     count = Affine.of(-(-dimension.extent // size))
     return Block(ops=(ops.For((), Affine(), count, (), Block((counter,), body.ops), Order.PARALLEL),))
 
 
-class _Cutter:
+class _ProgramCutter(Cutter):
     """Emits each op once for each of its versions. Whole versions keep their values and buffers."""
 
     def __init__(self, dimension: Dimension, chunk: Chunk) -> None:
+        super().__init__(Builder(), chunk)
         self.versions = dimension.versions
-        self.chunk = chunk
-        self.builder = Builder()
-        self.parts: dict[Part, Value] = {}
         self.scratch: dict[tuple[Buffer, int | None], Buffer] = {}
-
-    def part(self, value: Value, axis: int | None) -> Value:
-        return value if axis is None else self.parts[value, axis]
 
     def program(self, body: Block) -> Block:
         edge = self.edge(body)
@@ -190,11 +91,9 @@ class _Cutter:
 
     def edge(self, body: Block) -> Affine | None:
         """A guard that all effects share and that fails for whole chunks: those beyond the edge of an array."""
-        everything = list(traverse.walk(body))
-        scratch = {op.buffer for op in everything if isinstance(op, ops.Allocate)}
-        outside = set(traverse.free_values(body))
+        scratch, outside = traverse.scratch(body), set(traverse.free_values(body))
         shared: list[Affine] | None = None
-        for op in everything:
+        for op in traverse.walk(body):
             if isinstance(op, ops.Print | ops.Assert):
                 return None
             if isinstance(op, ops.Store | ops.Atomic) and op.buffer not in scratch:
@@ -227,7 +126,7 @@ class _Cutter:
         if axis is not None:
             tied = scratch_axis(op, axis) if isinstance(op, ops.Access) else None
             scratch = self.scratch.get((op.buffer, tied)) if isinstance(op, ops.Access) and tied is not None else None
-            self.parts |= emit_chunk(self.builder, op, axis, self.chunk, self.part, scratch)
+            self.cut(op, axis, scratch)
         elif isinstance(op, ops.Print) or (isinstance(op, ops.Store | ops.Atomic) and op.buffer not in self.versions):
             self.builder.emit(ops.If((), self.builder.holds(-self.chunk.start), Block(ops=(op,)), loc=op.loc))
         else:

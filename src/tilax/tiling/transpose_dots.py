@@ -30,7 +30,7 @@ def transpose_dots(kernel: Kernel) -> Kernel:
             chains.setdefault(flow.block[op], _Chains(flow, flow.block[op])).replace(op)
 
     def applied(replacements: dict[Op, list[Op]]) -> Kernel:
-        return remove_dead_code(replace(kernel, body=replace_ops(kernel.body, replacements)))
+        return remove_dead_code(replace_ops(kernel, replacements))
 
     accepted: dict[Op, list[Op]] = {}
     for block in chains.values():

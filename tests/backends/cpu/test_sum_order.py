@@ -5,8 +5,8 @@ import pytest
 from backends.cpu.standalone import Machine, build
 
 from tilax.backends import cpu
+from tilax.backends.cpu import tiling
 from tilax.ir import Window, dtypes, lane, ops, traverse
-from tilax.tiling import split_dimensions
 
 F32 = dtypes.FLOAT32
 
@@ -41,9 +41,9 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_no_cut_changes_a_bit(name, monkeypatch):
-    monkeypatch.setattr(split_dimensions, "_LEAST_TASK", 1)
-    monkeypatch.setattr(split_dimensions, "_TASKS_PER_THREAD", 1)
-    monkeypatch.setattr(split_dimensions, "_SHORT", 0.5)  # So that the kept axis of a reduction is cut down to 1.
+    monkeypatch.setattr(tiling, "_LEAST_TASK", 1)
+    monkeypatch.setattr(tiling, "_TASKS_PER_THREAD", 1)
+    monkeypatch.setattr(tiling, "_SHORT", 0.5)  # So that the kept axis of a reduction is cut down to 1.
     body, shapes = CASES[name]
     inputs = [np.random.default_rng(0).standard_normal(shape, np.float32) for shape in shapes]
     kernel = build(lambda b, *buffers: {"out": body(b, *buffers)}, inputs)

@@ -16,7 +16,8 @@ SIZES = {
     "tiling.outline_programs": {"_HANDOVER_WORK": (0, 1)},
     "tiling.privatise_atomics": {"_UPDATES_PER_ELEMENT": (0, 1)},
     "tiling.share_reductions": {"LEAST_PART": (0, 8, 64), "_PARTIAL_WORK": (1, 4), "_ROW": (2, 8)},
-    "tiling.split_dimensions": {"_LEAST_TASK": (1, 16), "_TASK_ROW": (2, 8), "_MOST_ADDED_WORK": (2, 8)},
+    "backends.cpu.tiling": {"_LEAST_TASK": (1, 16), "_TASK_ROW": (2, 8)},
+    "tiling.dimensions": {"_MOST_ADDED_WORK": (2, 8)},
 }
 EAGER = {}
 BUDGETS = {
@@ -24,11 +25,11 @@ BUDGETS = {
     "backends.cuda.streaming": {"_BYTES_IN_FLIGHT": (64,)},
     "backends.cuda.tiling": {"_MOST_PADDING": (0, 1)},
     "tiling.dimensions": {"_UNKNOWN_TRIPS": (1, 64)},
-    "tiling.fit_tiles": {"_MANY_STAGES": (1, 2), "_LONGEST_CHAIN": (3,), "_PATIENCE": (1, 2), "_MINOR_TILE": (1, 2)},
+    "tiling.fit_tiles": {"_MANY_ROOTS": (1, 2), "_LONGEST_CHAIN": (3,), "_PATIENCE": (1, 2), "_MINOR_TILE": (1, 2)},
     "tiling.outline_programs": {"_MOST_ATTEMPTS": (1,)},
     "tiling.partials": {"MOST_PARTIAL_BYTES": (64, 512)},
     "tiling.privatise_atomics": {"_MOST_GROUPS": (1, 2), "_ATOMIC_WORK": (0,)},
-    "tiling.reductions": {"_MOST_HEADROOM": (0,)},
+    "tiling.online_softmax": {"_MOST_HEADROOM": (0,)},
     "tiling.share_reductions": {"_MOST_ROUNDS": (1,)},
-    "tiling.split_dimensions": {"_TASKS_PER_THREAD": (1, 16)},
+    "backends.cpu.tiling": {"_TASKS_PER_THREAD": (1, 16)},
 }

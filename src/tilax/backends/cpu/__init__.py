@@ -10,6 +10,7 @@ from tilax.backends.cpu.c_program import prelude
 from tilax.backends.cpu.isa import native
 from tilax.backends.cpu.library import FLAGS, build, generate, to_statements
 from tilax.backends.cpu.sum_order import fix_sum_orders
+from tilax.backends.cpu.tiling import split_for_tasks
 from tilax.ir import Kernel, verify
 from tilax.ir.verifier import refuse_assembly
 from tilax.passes import pipeline
@@ -22,7 +23,6 @@ from tilax.tiling.order_programs import start_longest_first
 from tilax.tiling.outline_programs import outline_programs
 from tilax.tiling.privatise_atomics import privatise_atomics
 from tilax.tiling.share_reductions import share_reductions
-from tilax.tiling.split_dimensions import split_for_tasks
 
 __all__ = ["FLAGS", "OPTIONAL", "compile_kernel", "generate", "native", "optimize", "prelude", "to_statements"]
 

@@ -10,11 +10,6 @@ _UNKNOWN_TRIPS = 64
 _LANES = 16
 
 
-def trip_count(loop: ops.For) -> int:
-    trips = loop.upper - loop.lower
-    return max(0, trips.constant) if trips.is_constant else _UNKNOWN_TRIPS
-
-
 def cycles(root: Block | Op) -> int:
     match root:
         case Block():
@@ -26,8 +21,8 @@ def cycles(root: Block | Op) -> int:
             return root.rows.size * root.columns.size * root.words // (2 * _LANES)
         case Transpose():
             return root.rows.size * root.columns // 4
-        case ops.For():
-            return trip_count(root) * cycles(root.body)
-        case ops.While():
+        case ops.For() if root.trips.is_constant:
+            return max(0, root.trips.constant) * cycles(root.body)
+        case ops.For() | ops.While():
             return _UNKNOWN_TRIPS * cycles(root.body)
     return max(map(cycles, statements.blocks(root)), default=1)

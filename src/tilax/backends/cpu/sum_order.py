@@ -1,7 +1,10 @@
-"""Fixes the order of each sum of floats before programs are cut for threads.
+"""Reproducible sums: fixes the order of each sum of floats before programs are cut for threads.
+
+    %t = reduce 'add', %x, (1)      =>      %t = reduce 'add', %x, (1), summation='lanes'
 
 The fastest order depends on a tile's shape and layout, which a cut changes. Every order can be lowered for every
 chunk, so a choice that is made here, on the whole tile, gives the same bits for any number of threads.
+Always sound: the IR leaves the order of a sum open.
 """
 
 import functools
@@ -14,31 +17,24 @@ from tilax.backends.cpu.lower_transpose import moved_axes
 from tilax.backends.cpu.placement import Placement, is_expression
 from tilax.backends.cpu.reshapes import view_reshapes
 from tilax.ir import Block, Buffer, Kernel, Op, Value, dtypes, ops, traverse
+from tilax.ir.rewrite import expand
 
 
 def fix_sum_orders(kernel: Kernel) -> Kernel:
-    """Always sound: the IR leaves the order of a sum open."""
     layouts = functools.cache(lambda: _expected_layouts(view_reshapes(kernel.body)))
 
-    def visit(op: Op) -> Op:
-        match op:
-            case ops.Dot() if _is_open(op):
-                return replace(op, summation=dot_summation(op, layouts))
-            case ops.Reduce() if _is_open(op):
-                return replace(op, summation=reduce_summation(op.source.shape, op.axes))
-            case ops.Cumulative() if _is_open(op):
-                return replace(op, summation=cumulative_summation(op))
-        return traverse.map_blocks(op, visit_block)
+    def ordered(op: Op) -> list[Op] | None:
+        if not isinstance(op, ops.Dot | ops.Reduce | ops.Cumulative):
+            return None
+        if op.summation or not dtypes.is_float(op.result.dtype):
+            return None
+        if isinstance(op, ops.Dot):
+            return [replace(op, summation=dot_summation(op, layouts))]
+        if isinstance(op, ops.Reduce):
+            return [replace(op, summation=reduce_summation(op.source.shape, op.axes))]
+        return [replace(op, summation=cumulative_summation(op))]
 
-    def visit_block(block: Block) -> Block:
-        return replace(block, ops=tuple(map(visit, block.ops)))
-
-    return replace(kernel, body=visit_block(kernel.body)) if any(map(_is_open, traverse.walk(kernel.body))) else kernel
-
-
-def _is_open(op: Op) -> bool:
-    is_sum = isinstance(op, ops.Dot | ops.Reduce | ops.Cumulative) and op.summation is None
-    return is_sum and dtypes.is_float(traverse.results(op)[0].dtype)
+    return expand(kernel, ordered)
 
 
 def _expected_layouts(body: Block) -> Layouts:

@@ -28,7 +28,7 @@ from tilax.passes.simplify import simplify
 from tilax.passes.target import Target
 from tilax.runtime import cuda as runtime
 from tilax.runtime import cuda_log
-from tilax.tiling.split_dimensions import is_parallel
+from tilax.tiling.nests import is_parallel
 
 if TYPE_CHECKING:
     from tilax.backends.cuda.assemble import Binary

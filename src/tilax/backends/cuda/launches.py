@@ -1,4 +1,8 @@
-"""Cutting a kernel into launches: one for each parallel nest, and one of a single program for the code between.
+"""Kernel fission: a launch for each parallel nest, and one of a single program for the code between.
+
+    %t = for ...                       launch 0, of 1 program:    %t = for ...;  store @passed, %t
+    parallel for %i in 0 .. 64   =>    launch 1, of 64 programs:  %t = load @passed
+      store @o[%i], %t                                            store @o[program], %t
 
 Sound because launches run in order, and a value reaches a later one unchanged. It is computed again if it is pure or
 reads memory that nothing writes. Any other value, a branch's condition included, is passed through scratch.
@@ -11,9 +15,13 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
+from tilax.analysis.effects import effects
 from tilax.backends.cuda.scratch import zero
 from tilax.ir import Affine, Block, Buffer, Builder, Op, Order, Value, dtypes, ops, traverse
+from tilax.ir.rewrite import replace_ops
 from tilax.runtime.cuda import MAX_COUNTERS
+from tilax.tiling.handover import Handover, is_constant
+from tilax.tiling.nests import is_parallel, unravel
 
 PROGRAMS = -1  # The `grid_axis` of the loop whose iterations a launch shares among its programs.
 _MAX_REPEATS = 1024  # A serial loop around a parallel nest launches it once a step, up to this many times.
@@ -37,12 +45,13 @@ class Schedule:
 
 def schedule(body: Block, settled: Collection[Buffer] = ()) -> Schedule:
     """Buffers that are `settled` are written only by the nests at the start of `body`, and read only after those."""
-    planner = _Planner(body)
-    planner.written.difference_update(settled)
+    planner = _Planner(body, settled)
     steps = planner.plan(body, _Context())
-    # Later pieces come first, as they tell earlier ones which values to leave in memory.
-    launches = [planner.finish(piece) for piece in reversed(planner.pieces)][::-1]
-    return Schedule(tuple(launches), tuple(steps), tuple(planner.shared))
+    handover = Handover(planner.repeatable)
+    # Later stretches come first, as they tell earlier ones which values to leave in memory.
+    launches = [planner.finish(stretch, handover) for stretch in reversed(planner.stretches)][::-1]
+    passed = (store.buffer for store in handover.stores.values())
+    return Schedule(tuple(launches), tuple(steps), (*planner.shared, *passed))
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,15 +61,10 @@ class _Context:
 
 
 @dataclass(slots=True)
-class _Piece:
+class _Stretch:
     context: _Context
     serial: list[Op] = field(default_factory=list)
-    exports: dict[Value, Buffer] = field(default_factory=dict)
     nest: ops.For | None = None
-
-
-def _is_parallel(op: Op) -> bool:
-    return isinstance(op, ops.For) and op.order is Order.PARALLEL
 
 
 def _count(loop: ops.For) -> range:
@@ -68,34 +72,28 @@ def _count(loop: ops.For) -> range:
 
 
 class _Planner:
-    def __init__(self, body: Block) -> None:
-        self.written = {op.buffer for op in traverse.walk(body) if isinstance(op, ops.Store | ops.Atomic)}
-        self.pieces: list[_Piece] = []
+    def __init__(self, body: Block, settled: Collection[Buffer]) -> None:
+        self.written = effects(body.ops).writes - set(settled)
+        self.stretches: list[_Stretch] = []
         self.shared: list[Buffer] = []
-        self.recipes: dict[Value, tuple[int, Op]] = {}
-        self.makers: dict[Value, _Piece] = {}
-
-    def is_repeatable(self, op: Op) -> bool:
-        """Whether any program may work `op` out for itself, at any time."""
-        is_constant = isinstance(op, ops.Load) and not op.volatile and op.buffer not in self.written
-        return is_constant or isinstance(op, ops.PURE)
+        self.repeatable: list[Op] = []  # What any program may work out for itself, at any time.
 
     def plan(self, block: Block, context: _Context) -> list[Step]:
         steps: list[Step] = []
-        current: _Piece | None = None
+        current: _Stretch | None = None
 
-        def begin(piece: _Piece) -> _Piece:
-            steps.append((len(self.pieces), ()))
-            self.pieces.append(piece)
-            return piece
+        def begin(stretch: _Stretch) -> _Stretch:
+            steps.append((len(self.stretches), ()))
+            self.stretches.append(stretch)
+            return stretch
 
         for op in self.without_allocations(block):
-            if self.is_repeatable(op):
-                self.recipes[traverse.results(op)[0]] = len(self.recipes), op
+            if is_constant(op, self.written):
+                self.repeatable.append(op)
                 continue
-            holds_nest = not traverse.results(op) and any(map(_is_parallel, traverse.walk(op)))
-            if isinstance(op, ops.For) and _is_parallel(op):
-                begin(_Piece(context, nest=op))
+            holds_nest = not traverse.results(op) and any(map(is_parallel, traverse.walk(op)))
+            if isinstance(op, ops.For) and is_parallel(op):
+                begin(_Stretch(context, nest=op))
             elif isinstance(op, ops.If) and holds_nest:
                 for branch, taken in (op.then, True), (op.otherwise, False):
                     conditions = (*context.conditions, (op.condition, taken))
@@ -104,9 +102,8 @@ class _Planner:
                 inner = self.plan(op.body, replace(context, loops=(*context.loops, op)))
                 steps += [(launch, (n, *counters)) for n in _count(op) for launch, counters in inner]
             else:
-                current = current or begin(_Piece(context))
+                current = current or begin(_Stretch(context))
                 current.serial.append(op)
-                self.makers.update(dict.fromkeys(traverse.results(op), current))
                 continue
             current = None
         return steps
@@ -123,67 +120,51 @@ class _Planner:
                 b.emit(op)
         return b.ops
 
-    def finish(self, piece: _Piece) -> Launch:
+    def finish(self, stretch: _Stretch, handover: Handover) -> Launch:
         b = Builder()
-        counters = tuple(loop.counter for loop in piece.context.loops)
+        counters = tuple(loop.counter for loop in stretch.context.loops)
         present = set(counters)
 
-        def work(_: Value) -> None:
-            for op in piece.serial:
-                self.fetch(b, traverse.free_values(op), present)
+        def fetch(values: Iterable[Value]) -> None:
+            for op in handover.fetch(values, lambda value: value not in present):
                 b.emit(op)
                 present.update(traverse.results(op))
-            for value, buffer in piece.exports.items():
-                b.store(buffer, None, value)
+
+        def work(_: Value) -> None:
+            for op in stretch.serial:
+                fetch(traverse.free_values(op))
+                b.emit(op)
+                present.update(traverse.results(op))
+            own = {value for op in stretch.serial for value in traverse.results(op)}
+            b.ops += (store for value, store in handover.stores.items() if value in own)
 
         def under(conditions: Sequence[tuple[Value, bool]]) -> None:
             if conditions:
                 condition, taken = conditions[0]
-                self.fetch(b, [condition], present)
+                fetch([condition])
                 b.branch(condition if taken else b.apply("not", condition), lambda: under(conditions[1:]))
-            elif piece.nest:
-                self.fetch(b, traverse.free_values(piece.nest), present)
-                self.flatten(b, piece.nest)
+            elif stretch.nest:
+                fetch(traverse.free_values(stretch.nest))
+                self.flatten(b, stretch.nest)
             else:
                 b.loop(0, 1, work, order=Order.PARALLEL, grid_axis=PROGRAMS)
 
-        body = b.block(counters, lambda *_: under(piece.context.conditions))
-        return Launch(body, tuple(map(_count, piece.context.loops)))
-
-    def fetch(self, b: Builder, values: Iterable[Value], present: set[Value]) -> None:
-        """Define `values` in this launch: work them out again, or read what an earlier launch left."""
-        wanted, recipes = list(values), []
-        while wanted:
-            value = wanted.pop()
-            if value in present:
-                continue
-            present.add(value)
-            if value in self.recipes:
-                recipes.append(self.recipes[value])
-                wanted += traverse.operands(self.recipes[value][1])
-                continue
-            exports = self.makers[value].exports
-            if value not in exports:
-                exports[value] = Buffer("passed", value.shape, value.dtype)
-                self.shared.append(exports[value])
-            b.load(exports[value])
-            b.ops[-1] = traverse.with_results(b.ops[-1], (value,))
-        for _, op in sorted(recipes):
-            b.emit(op)
+        body = b.block(counters, lambda *_: under(stretch.context.conditions))
+        return Launch(body, tuple(map(_count, stretch.context.loops)))
 
     def flatten(self, b: Builder, outermost: ops.For) -> None:
         """Emit one loop over all the points of a nest. The innermost counter varies fastest."""
         nest, inside = [outermost], {outermost.counter}
-        while len(rest := [op for op in nest[-1].body.ops if not self.is_repeatable(op)]) == 1:
+        while len(rest := [op for op in nest[-1].body.ops if not is_constant(op, self.written)]) == 1:
             inner = rest[0]
             inside.update(value for op in nest[-1].body.ops for value in traverse.results(op))
-            if not isinstance(inner, ops.For) or not _is_parallel(inner):
+            if not isinstance(inner, ops.For) or not is_parallel(inner):
                 break
-            if inside.intersection((inner.upper - inner.lower).values):
+            if inside.intersection(inner.trips.values):
                 break
             nest.append(inner)
             inside.add(inner.counter)
-        extents = [loop.upper - loop.lower for loop in nest]
+        extents = [loop.trips for loop in nest]
         sizes = [
             b.constant(max(1, extent.constant), dtypes.INDEX)
             if extent.is_constant
@@ -196,11 +177,7 @@ class _Planner:
                 total = Affine.of(b.apply("mul", b.index(total), size))
 
         def point(number: Value) -> None:
-            offsets = []
-            for size in reversed(sizes[1:]):
-                offsets.append(b.apply("rem", number, size))
-                number = b.apply("div", number, size)
-            for loop, offset in zip(nest, [number, *reversed(offsets)], strict=True):
+            for loop, offset in zip(nest, unravel(b, number, sizes), strict=True):
                 b.emit(ops.Index(loop.counter, loop.lower + offset))
                 b.ops += [op for op in loop.body.ops if op not in nest]
 
@@ -232,9 +209,4 @@ def distribute(body: Block, program: Value, programs: int) -> Block:
     else:
         turns = b.apply("div", b.index(loop.upper - program + (programs - 1)), b.constant(programs, dtypes.INDEX))
         b.loop(0, turns, iteration, order=Order.PARALLEL)
-
-    def splice(block: Block) -> Block:
-        new = (part for op in block.ops for part in (b.ops if op is loop else [traverse.map_blocks(op, splice)]))
-        return replace(block, ops=tuple(new))
-
-    return splice(body)
+    return replace_ops(body, {loop: b.ops})

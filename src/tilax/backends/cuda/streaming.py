@@ -1,8 +1,8 @@
-"""How far ahead a loop with no dot loads. Unless it is told, Triton loads ahead only for the tensor cores."""
+"""Software pipelining of loops with no dot. Unless it is told, Triton loads ahead only for the tensor cores."""
 
 from tilax.backends.cuda.dialect import Barrier, Stop
 from tilax.ir import Block, Op, Order, dtypes, ops, traverse
-from tilax.tiling.spill_tiles import padded_size
+from tilax.tiling.chunks import padded_size
 
 _BYTES_IN_FLIGHT = 32 << 10  # For one program.
 _MOST_STAGES = 8
@@ -23,8 +23,7 @@ def streaming_stages(body: Block) -> dict[Op, int]:
         if not is_plain or any(op.volatile or op.buffer in written for op in loads):
             continue
         size = sum(padded_size(op.result.shape) * dtypes.bits(op.result.dtype) // 8 for op in loads if op.result.shape)
-        trips = loop.upper - loop.lower
         stages = min(1 + _BYTES_IN_FLIGHT // size, _MOST_STAGES) if size else 1
-        if stages > 1 and not (trips.is_constant and trips.constant < 2 * stages):
+        if stages > 1 and not (loop.trips.is_constant and loop.trips.constant < 2 * stages):
             found[loop] = stages
     return found

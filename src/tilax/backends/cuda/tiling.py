@@ -19,14 +19,15 @@ from tilax.ir import Block, Kernel, Op, Value, dtypes, ops, to_text, traverse, v
 from tilax.passes.manager import PassManager
 from tilax.passes.simplify import simplify
 from tilax.passes.target import Target
-from tilax.tiling.dimensions import Cuts, Dimension, Program
+from tilax.tiling.chunks import next_power_of_two, padded_size
+from tilax.tiling.dimensions import Cuts, Dimension, ProgramBody
 from tilax.tiling.fit_tiles import Limits, fit_tiles
 from tilax.tiling.merge_loops import merge_loops
+from tilax.tiling.nests import is_parallel
 from tilax.tiling.order_programs import order_programs
 from tilax.tiling.products import made_from_dots
 from tilax.tiling.skip_masked_tiles import skip_masked_tiles
-from tilax.tiling.spill_tiles import next_power_of_two, padded_size
-from tilax.tiling.split_dimensions import Smaller, refine, split_programs
+from tilax.tiling.split_dimensions import split_programs
 from tilax.tiling.transpose_dots import transpose_dots
 
 _KIB = 1024
@@ -105,27 +106,22 @@ def _forms(manager: PassManager[Kernel], accumulator: int | None, target: Target
         yield manager.result
 
 
-def _choose_cuts(program: Program, device: Device, lanes: int) -> Cuts:
+def _choose_cuts(program: ProgramBody, device: Device, lanes: int) -> Cuts:
     has_dot = any(isinstance(op, ops.Dot) for op in program.costs)
     goal = lanes if has_dot else min(lanes, _STREAMING_TILE)
+    footprint = partial(_footprint, program)
     cuts: Cuts = {}
     for side, row in ((_DOT_SIDE, _ROW), (_LEAST_DOT_SIDE, _WARP)):
-        smaller = partial(_halve, side=side, row=row)
-        while (held := _footprint(program, cuts)) > goal:
-            helping = partial(_if_helps, program, cuts, held, smaller)
-            if not (finer := refine(program, cuts, helping)):
-                break
-            cuts = finer
+        cuts = program.shrink(cuts, partial(_halve, side=side, row=row), footprint, goal)
         goal = lanes
-    smaller = partial(_halve, side=_DOT_SIDE, row=_ROW)
-    # Stop short of the last few SMs, which would cost a second wave.
     is_long = any(isinstance(op, ops.For | ops.While) for op in program.costs)  # Then even a row repays a program.
     least = _ROW if is_long else _STREAMING_TILE // 4
-    while 4 * program.count_after(cuts) < 3 * device.sms and _footprint(program, cuts) > least:
-        if not (finer := refine(program, cuts, smaller)):
-            break
-        cuts = finer
-    return cuts
+
+    def is_done(cuts: Cuts) -> bool:
+        """Stop short of the last few SMs, which would cost a second wave."""
+        return 4 * program.count_after(cuts) >= 3 * device.sms or footprint(cuts) <= least
+
+    return program.refine_until(cuts, partial(_halve, side=_DOT_SIDE, row=_ROW), is_done)
 
 
 def _halve(dimension: Dimension, size: int, side: int, row: int) -> int:
@@ -136,12 +132,7 @@ def _halve(dimension: Dimension, size: int, side: int, row: int) -> int:
     return min(size, finer)
 
 
-def _if_helps(program: Program, cuts: Cuts, held: int, smaller: Smaller, dimension: Dimension, size: int) -> int:
-    finer = smaller(dimension, size)
-    return finer if _footprint(program, {**cuts, dimension: finer}) < held else size
-
-
-def _footprint(program: Program, cuts: Cuts) -> int:
+def _footprint(program: ProgramBody, cuts: Cuts) -> int:
     """The lanes that a program keeps in registers: its accumulators, or with no dot its largest tile."""
     everything = list(program.costs)
 
@@ -220,7 +211,7 @@ def _stages(kernel: Kernel, device: Device) -> int:
     definitions = traverse.definitions(kernel.body)
     stages = []
     for loop in traverse.walk(kernel.body):
-        if isinstance(loop, ops.For) and loop.order is not ops.Order.PARALLEL:
+        if isinstance(loop, ops.For) and not is_parallel(loop):
             dots = [op for op in loop.body.ops if isinstance(op, ops.Dot)]
             loads = {load for dot in dots for x in (dot.lhs, dot.rhs) if (load := _load_behind(x, definitions))}
             # Triton also loads ahead the masks and biases that reach a dot by way of other tiles.

@@ -1,10 +1,51 @@
-"""Loops whose carried values are only running totals."""
+"""Recognising reductions: one that can grow a chunk at a time, and a loop whose carried values are only totals."""
 
 from collections import Counter
+from dataclasses import dataclass
 from typing import cast, get_args
 
+from tilax.analysis.axes import Part, operand_parts
+from tilax.analysis.recompute import Dataflow
 from tilax.ir import Value, dtypes, ops, traverse
 from tilax.ir.functions import Combiner
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Total:
+    """`place` computes `start` combined with the reduction of `op` along `axis`."""
+
+    op: ops.Reduce | ops.Dot
+    axis: int
+    place: ops.Reduce | ops.Dot | ops.Elementwise
+    start: Value | None
+
+    @property
+    def combiner(self) -> Combiner:
+        return self.op.combiner if isinstance(self.op, ops.Reduce) else "add"
+
+    @property
+    def result(self) -> Value:
+        return self.place.result
+
+    @property
+    def terms(self) -> list[Part]:
+        return (operand_parts(self.op, self.axis) or [])[:2]
+
+
+def find_total(flow: Dataflow, op: ops.Reduce | ops.Dot, axis: int) -> Total:
+    """Take in the op that combines a reduction with an earlier total, if nothing else uses the reduction."""
+    alone = Total(op, axis, op, op.acc if isinstance(op, ops.Dot) else None)
+    if alone.combiner == "mul" and dtypes.is_float(op.result.dtype):
+        return alone  # The earlier total times the first chunks may overflow, where the whole product does not.
+    match flow.users[op.result]:
+        case [ops.Elementwise(result, function, operands) as user] if (
+            alone.start is None
+            and function == alone.combiner
+            and result.shape == op.result.shape
+            and flow.block[user] is flow.block[op]
+        ):
+            return Total(op, axis, user, operands[operands[0] is op.result])
+    return alone
 
 
 def accumulations(loop: ops.For) -> list[Combiner] | None:
