@@ -5,9 +5,9 @@ import random
 import numpy as np
 import pytest
 
-from tilax.analysis.effects import are_disjoint, fills
 from tilax.analysis.facts import Facts
 from tilax.analysis.points import Points
+from tilax.analysis.windows import covers, disjoint
 from tilax.ir import Affine, Block, Buffer, Builder, Value, Window, lane, ops
 from tilax.ir.dtypes import INT32, UINT32
 
@@ -68,9 +68,9 @@ def test_windows_are_compared_by_their_extents():
     def rows(start, count=4, step=1):
         return Window((count,), (lane(0) * step + start,))
 
-    assert are_disjoint(rows(0), rows(4), Facts()) and not are_disjoint(rows(0), rows(3), Facts())
+    assert disjoint(rows(0), rows(4), Facts()) and not disjoint(rows(0), rows(3), Facts())
     buffer = Buffer("x", (4,), INT32)
-    assert fills(rows(3, step=-1), buffer) and not fills(rows(0, 3), buffer) and not fills(rows(0, step=0), buffer)
+    assert covers(rows(3, step=-1), buffer) and not covers(rows(0, 3), buffer) and not covers(rows(0, step=0), buffer)
 
 
 def test_check_on_one_tile_says_nothing_of_the_lanes_of_a_longer_one():

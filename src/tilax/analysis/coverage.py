@@ -8,13 +8,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from tilax.analysis.effects import accesses, defined_in, fills, is_box, span
+from tilax.analysis.effects import buffer_users, defined_in
 from tilax.analysis.facts import Facts
 from tilax.analysis.inequalities import tightened
 from tilax.analysis.points import Points
+from tilax.analysis.windows import Box, covers, is_box, span
 from tilax.ir import Affine, Atom, Block, Buffer, Op, Value, Window, ops, traverse
+from tilax.ir.remarks import remark
 
-_Box: TypeAlias = tuple[tuple[Affine, Affine], ...]  # The first and last position along each axis.
 _Premise: TypeAlias = Affine | tuple[Value, bool]  # A guard, or a condition and its value.
 _BOXES_KEPT = 16
 _CASES = 4  # Premises that the proof for one read may split on.
@@ -23,9 +24,13 @@ _VISITS = 4096  # Blocks that one proof may walk. A loop is walked up to three t
 
 def may_read_unwritten(block: Block, buffer: Buffer, facts: Facts) -> bool:
     """Whether `block` may read an element of `buffer` that it has not written. `facts` has learnt the block."""
+    walk = _Walk(buffer, facts)
     try:
-        _Walk(block, buffer, facts).block(block, [], set())
+        walk.block(block, [], set())
     except _EarlyReadError:
+        if walk.gave_up_at:
+            text = f"The proof that {buffer.name} is written before it is read met too many loops, branches or writes."
+            remark("budget", text, walk.gave_up_at.loc)
         return True
     return False
 
@@ -35,10 +40,10 @@ class _EarlyReadError(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class _Region:
+class _Written:
     """A box that has certainly been written, if all the premises hold."""
 
-    box: _Box
+    box: Box
     premises: frozenset[_Premise] = frozenset()
 
     @property
@@ -47,15 +52,15 @@ class _Region:
         for premise in self.premises:
             yield from premise.values if isinstance(premise, Affine) else premise[:1]
 
-    def given(self, premises: Iterable[_Premise]) -> _Region:
+    def given(self, premises: Iterable[_Premise]) -> _Written:
         return replace(self, premises=self.premises.union(premises))
 
-    def joined(self, other: _Region) -> _Region | None:
+    def joined(self, other: _Written) -> _Written | None:
         """One region that says as much as two: boxes side by side, or one box under opposite premises."""
         if self.box == other.box:
             mine, theirs = self.premises - other.premises, other.premises - self.premises
             if not mine or not theirs or (len(mine) == 1 and theirs == set(map(_opposite, mine))):
-                return _Region(self.box, self.premises & other.premises)
+                return _Written(self.box, self.premises & other.premises)
             return None
         differing = [axis for axis, ends in enumerate(self.box) if ends != other.box[axis]]
         if len(differing) != 1 or self.premises != other.premises:
@@ -78,7 +83,7 @@ def _age(premise: _Premise) -> tuple[int, ...]:
     return premise[0].serial, premise[1]
 
 
-def _with(written: list[_Region], regions: Iterable[_Region]) -> list[_Region]:
+def _with(written: list[_Written], regions: Iterable[_Written]) -> list[_Written]:
     for region in regions:
         for old in written:
             if (union := old.joined(region)) is not None:
@@ -92,37 +97,38 @@ def _with(written: list[_Region], regions: Iterable[_Region]) -> list[_Region]:
 class _Walk:
     """Each method takes what is written before some ops and returns what is after them, or raises `_EarlyReadError`."""
 
-    def __init__(self, root: Block, buffer: Buffer, facts: Facts) -> None:
+    def __init__(self, buffer: Buffer, facts: Facts) -> None:
         self._buffer, self._facts = buffer, facts
-        self._whole = _Region(tuple((Affine(), Affine.of(size - 1)) for size in buffer.shape))
+        self._whole = _Written(tuple((Affine(), Affine.of(size - 1)) for size in buffer.shape))
         self._users: dict[Block, list[Op]] = {}
-        self._find_users(root)
+        self.gave_up_at: Op | None = None  # Where a limit may have cost the proof.
         self._visits = 0
         self._fixed: Points | None = None  # The counters whose values are known in this part of the walk.
 
-    def _find_users(self, block: Block) -> bool:
-        users = self._users[block] = []
-        for op in block.ops:
-            nested = [self._find_users(inner) for inner in traverse.blocks(op)]
-            if any(nested) or (isinstance(op, ops.Access) and op.buffer is self._buffer):
-                users.append(op)
-        return bool(users)
+    def _users_in(self, block: Block) -> list[Op]:
+        if block not in self._users:
+            self._users[block] = buffer_users(block).get(self._buffer, [])
+        return self._users[block]
 
-    def block(self, block: Block, written: list[_Region], windows: set[Window]) -> list[_Region]:
+    def block(self, block: Block, written: list[_Written], windows: set[Window]) -> list[_Written]:
         """`windows` have been stored to, whatever their shape and mask."""
         self._visits += 1
-        if self._visits > _VISITS + len(self._users):
-            raise _EarlyReadError
         windows = set(windows)
-        for op in self._users[block]:
+        for op in self._users_in(block):
+            if self._visits > _VISITS + len(self._users):
+                self.gave_up_at = op
+                raise _EarlyReadError
             if self._whole in written:
                 break
             if isinstance(op, ops.Store):
                 windows.add(op.window)
                 if is_box(op.window):
-                    written = _with(written, [_Region(self._box(op.window))])
+                    written = _with(written, [_Written(self._box(op.window))])
             elif isinstance(op, ops.Load | ops.Atomic):
                 if op.window not in windows and not self._is_covered(self._box(op.window), written, _CASES):
+                    premises = {x for region in written for x in region.premises}
+                    if len(written) >= _BOXES_KEPT or len(premises) > _CASES:
+                        self.gave_up_at = op
                     raise _EarlyReadError
             elif isinstance(op, ops.If):
                 written = self._branch(op, written, windows)
@@ -132,7 +138,7 @@ class _Walk:
                 self.block(op.body, written, windows)
         return written
 
-    def _box(self, window: Window) -> _Box:
+    def _box(self, window: Window) -> Box:
         return tuple(span(x.substitute(self._known), window.shape, self._facts) for x in window.index)
 
     def _known(self, atom: Atom) -> Atom | int:
@@ -142,7 +148,7 @@ class _Walk:
         found = self._fixed.value(atom)
         return atom if found is None else int(found.item())
 
-    def _is_covered(self, box: _Box, written: list[_Region], cases: int) -> bool:
+    def _is_covered(self, box: Box, written: list[_Written], cases: int) -> bool:
         """Whether `box` is written, if need be both where a premise holds and where it does not."""
         if any(self._covers(region, box) for region in written):
             return True
@@ -160,7 +166,7 @@ class _Walk:
                     return False
         return True
 
-    def _covers(self, region: _Region, box: _Box) -> bool:
+    def _covers(self, region: _Written, box: Box) -> bool:
         """Active lanes are in range, so a region that reaches an edge of the buffer needs no proof there."""
         proves = self._facts.proves
         return not region.premises and all(
@@ -175,12 +181,12 @@ class _Walk:
             x for x in premises if not (facts.proves(x) if isinstance(x, Affine) else facts.decide(x[0]) is x[1])
         )
 
-    def _here(self, written: list[_Region]) -> list[_Region]:
+    def _here(self, written: list[_Written]) -> list[_Written]:
         if not any(region.premises for region in written):
             return written
         return _with([], (replace(region, premises=self._open(region.premises)) for region in written))
 
-    def _branch(self, op: ops.If, written: list[_Region], windows: set[Window]) -> list[_Region]:
+    def _branch(self, op: ops.If, written: list[_Written], windows: set[Window]) -> list[_Written]:
         if (known := self._facts.decide(op.condition)) is not None:
             return self.block(op.then if known else op.otherwise, written, windows)
         gains = []
@@ -196,7 +202,7 @@ class _Walk:
             written = _with(written, (x.given(premises) for x in gained if x not in both))
         return _with(written, both)
 
-    def _loop(self, loop: ops.For, written: list[_Region], windows: set[Window]) -> list[_Region]:
+    def _loop(self, loop: ops.For, written: list[_Written], windows: set[Window]) -> list[_Written]:
         """The trip that initialises is walked apart from the rest: one that a branch picks, or else the first."""
         for position in self._picked_trips(loop):
             with suppress(_EarlyReadError):
@@ -206,17 +212,17 @@ class _Walk:
     def _picked_trips(self, loop: ops.For) -> list[Affine]:
         """The first `e` for which the loop does `if counter == e` and uses the buffer there, unless it is the start."""
         counter, inner = Affine.of(loop.counter), defined_in(loop)
-        first = next(iter(self._users[loop.body]), None)
+        first = next(iter(self._users_in(loop.body)), None)
         guards = self._facts.implied(first.condition) if isinstance(first, ops.If) else ()
         found = (counter - x for x in guards if x.coefficient(loop.counter) == 1 and -x in guards)
         return [x for x in found if x != loop.lower and inner.isdisjoint(x.values)][:1]
 
-    def _around(self, position: Affine, loop: ops.For, written: list[_Region], windows: set[Window]) -> list[_Region]:
+    def _around(self, position: Affine, loop: ops.For, written: list[_Written], windows: set[Window]) -> list[_Written]:
         """Walk the trips before `position`, the one at it, and those after it."""
         facts, counter = self._facts, Affine.of(loop.counter)
-        runs, inner = tightened(loop.upper - loop.lower - 1), defined_in(loop) - {loop.counter}
+        runs, inner = tightened(loop.trips - 1), defined_in(loop) - {loop.counter}
 
-        def trip(before: list[_Region], *guards: Affine) -> list[_Region]:
+        def trip(before: list[_Written], *guards: Affine) -> list[_Written]:
             with facts.scope():
                 for guard in (runs, *guards):
                     facts.assume(guard)
@@ -245,15 +251,15 @@ class _Walk:
         return later
 
 
-def _at(region: _Region, counter: Value, position: Affine) -> _Region:
+def _at(region: _Written, counter: Value, position: Affine) -> _Written:
     def moved(expression: Affine) -> Affine:
         return expression.substitute(lambda atom: position if atom is counter else atom)
 
     premises = (moved(x) if isinstance(x, Affine) else x for x in region.premises)
-    return _Region(tuple((moved(first), moved(last)) for first, last in region.box), frozenset(premises))
+    return _Written(tuple((moved(first), moved(last)) for first, last in region.box), frozenset(premises))
 
 
-def _swept(region: _Region, loop: ops.For) -> _Region | None:
+def _swept(region: _Written, loop: ops.For) -> _Written | None:
     """What all the trips of a loop fill, if there are any and each fills `region`."""
     counter, box = loop.counter, region.box
     moving = [axis for axis, ends in enumerate(box) if any(x.coefficient(counter) for x in ends)]
@@ -273,10 +279,10 @@ def _swept(region: _Region, loop: ops.For) -> _Region | None:
 
 def leaves_zeros(block: Block, buffer: Buffer, facts: Facts) -> bool:
     """Whether `buffer` holds only zero bits after `block`, if it did before."""
-    users = [op for op in block.ops if buffer in accesses([op])]
+    users = buffer_users(block).get(buffer, [])
     if users and isinstance(last := users[-1], ops.Store):
         value = facts.constant(last.value)
-        return value is not None and value == 0 and math.copysign(1, value) > 0 and fills(last.window, buffer)
+        return value is not None and value == 0 and math.copysign(1, value) > 0 and covers(last.window, buffer)
     return all(
         not isinstance(op, ops.Access) and all(leaves_zeros(inner, buffer, facts) for inner in traverse.blocks(op))
         for op in users

@@ -1,6 +1,4 @@
-"""Whether the iterations of a loop meet in memory."""
-
-from __future__ import annotations
+"""Loop-carried dependence analysis: whether the iterations of a loop meet in memory."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -8,12 +6,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tilax.analysis.effects import accesses, defined_in, effects, is_box, window_values
+from tilax.analysis.effects import accesses, buffer_users, defined_in, effects
 from tilax.analysis.facts import Facts
 from tilax.analysis.inequalities import in_worst_lane
 from tilax.analysis.points import Points
+from tilax.analysis.windows import is_box, length, window_values
 from tilax.ir import Affine, Block, Buffer, Value, Window, ops, traverse
 from tilax.ir.numerics import Array
+from tilax.ir.remarks import remark
 
 _PAIRED = 12  # More accesses than this to one buffer are only compared all together.
 _ENUMERATED = 64
@@ -38,6 +38,8 @@ def dependence(loop: ops.For, facts: Facts, around: Callable[[], Points]) -> Dep
             if listing.is_partitioned():
                 continue
             found.conflict = found.conflict or listing.conflict()
+        else:
+            remark("budget", f"{buffer.name} has too many accesses in a loop to compare them one by one.", group[0].loc)
         found.doubts.add(buffer)
     if found.doubts and not found.conflict:
         found.conflict = next((op for op in _repeated_stores(loop) if op.buffer in found.doubts), None)
@@ -92,8 +94,7 @@ def _repeated_stores(loop: ops.For) -> Iterator[ops.Store]:
 
     def overlaps_next(window: Window) -> bool:
         used = varying.intersection(window_values(window))
-        lengths = (1 + sum(window.shape[axis] - 1 for axis in x.lanes) for x in window.index)
-        short = all(abs(x.coefficient(loop.counter)) < n for x, n in zip(window.index, lengths, strict=True))
+        short = all(abs(x.coefficient(loop.counter)) < length(x, window.shape) for x in window.index)
         return window.mask is None and (not used or (used == {loop.counter} and is_box(window) and short))
 
     def search(block: Block) -> Iterator[ops.Store]:
@@ -125,11 +126,11 @@ class _Listing:
             self._collect(loop.body, self._iterations)
 
     def _collect(self, block: Block, points: Points) -> None:
-        for op in block.ops if points.count or not points.complete else ():
-            if isinstance(op, ops.Access) and op.buffer is self._buffer:
+        for op in buffer_users(block)[self._buffer] if points.count or not points.complete else ():
+            if isinstance(op, ops.Access):
                 self._sites.append((op, points))
             for inner in traverse.blocks(op):
-                if self._buffer in accesses(inner.ops):
+                if self._buffer in buffer_users(inner):
                     self._collect(inner, points.enter(op, inner))
 
     def is_partitioned(self) -> bool:
@@ -141,9 +142,9 @@ class _Listing:
             starts, lengths = [], []
             for op, points in self._sites:
                 x, shape = op.window.index[axis], op.window.shape
-                if (start := _at_each(in_worst_lane(x, shape), points)) is not None:
+                if (start := points.at_each(in_worst_lane(x, shape))) is not None:
                     starts.append(start)
-                    lengths.append(1 + sum(abs(n) * (shape[lane] - 1) for lane, n in x.lanes.items()))
+                    lengths.append(length(x, shape))
             if len(starts) == len(self._sites):
                 size, base = max(lengths), min(start.min() for start in starts)
                 if all(np.all((start - base) % size + n <= size) for start, n in zip(starts, lengths, strict=True)):
@@ -157,10 +158,9 @@ class _Listing:
         sites, elements, active = [], [], []
         for op, points in self._sites:
             window = op.window
-            found = [
-                at for x in window.index + window.guards if (at := _at_each(x.without_lanes(), points)) is not None
-            ]
-            is_known = window.mask is None and len(found) == len(window.index + window.guards)
+            firsts = [points.at_each(x.without_lanes()) for x in window.index + window.guards]
+            found = [x for x in firsts if x is not None]
+            is_known = window.mask is None and len(found) == len(firsts)
             if is_known and points.certain and not isinstance(op, ops.Atomic):
                 sites.append((op, points))
                 elements.append(found[: len(window.index)])
@@ -183,8 +183,3 @@ class _Listing:
         place = np.cumsum(is_new)
         is_shared = np.isin(place, place[1:][~is_new[1:] & (np.diff(table[-2]) != 0)])
         return next((op for n in np.unique(table[-1, is_shared]) if not isinstance(op := sites[n][0], ops.Load)), None)
-
-
-def _at_each(expression: Affine, points: Points) -> Array | None:
-    found = points.expression(expression) if expression.is_scalar else None
-    return None if found is None else np.broadcast_to(found, points.count)

@@ -1,55 +1,59 @@
-"""Taint analysis: which inputs of a kernel can influence each of its outputs."""
+"""The program dependence graph: what each op, value and buffer depends on, through data, memory or control.
 
-from collections.abc import Collection
+It ignores the order of accesses and takes each buffer as a whole, so it may have too many edges, but never too few.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias
 
 from tilax.ir import Block, Buffer, Kernel, Op, Value, ops, traverse
 
+Node: TypeAlias = Op | Value | Buffer
+_WRITERS = (ops.Allocate, ops.Store, ops.Atomic, *ops.TEAMWORK)
 
-def influenced(kernel: Kernel, sources: Collection[Buffer]) -> set[Buffer]:
-    """The buffers whose contents may depend on those of `sources`, through data, an address or a branch.
 
-    It ignores the order of accesses and takes each buffer as a whole, so it may name too many, but never too few.
-    """
-    tainted: set[Buffer | Value] = set(sources)
-
-    def visit(block: Block, is_controlled: bool) -> None:
-        for op in block.ops:
-            if traverse.blocks(op):
-                visit_region(op, is_controlled)
-                continue
-            reads = isinstance(op, ops.Load | ops.Atomic) and op.buffer in tainted
-            is_tainted = reads or not tainted.isdisjoint(traverse.operands(op))
-            if is_tainted:
-                tainted.update(traverse.results(op))
-            if isinstance(op, ops.Store | ops.Atomic | ops.Signal | ops.Wait) and (is_tainted or is_controlled):
-                tainted.add(op.buffer)
-
-    def visit_region(op: Op, is_controlled: bool) -> None:
-        results = traverse.results(op)
-        control = _control(op)
-        is_steered = not tainted.isdisjoint(control)
+def dependence_graph(body: Block) -> dict[Node, list[Node]]:
+    """A loop or a branch depends only on what decides whether its blocks run, and the ops in them depend on it."""
+    needs: dict[Node, list[Node]] = defaultdict(list)
+    for op in traverse.walk(body):
+        mine = needs[op]
+        for result in traverse.results(op):
+            needs[result].append(op)
+        if isinstance(op, ops.For | ops.While):
+            mine += op.lower.values + op.upper.values if isinstance(op, ops.For) else (op.condition, op.body.yields[0])
+            for carry in op.carries:
+                needs[carry.result].append(carry.param)
+                needs[carry.param] += carry.init, carry.following
+        elif isinstance(op, ops.If):
+            mine.append(op.condition)
+            for result, *yielded in zip(op.results, op.then.yields, op.otherwise.yields, strict=True):
+                needs[result] += yielded
+        else:
+            mine += traverse.operands(op)
+        if isinstance(op, _WRITERS):
+            needs[op.buffer].append(op)
+        if isinstance(op, ops.Load | ops.Atomic):
+            mine.append(op.buffer)
         for block in traverse.blocks(op):
-            # Carried values come last among a block's parameters and among its yields.
-            sources = [block.yields[::-1], getattr(op, "inits", ())[::-1]]
-            for targets in (results[::-1], block.params[::-1]):
-                for values in sources:
-                    tainted.update(x for x, y in zip(targets[: len(results)], values, strict=False) if y in tainted)
-            if is_steered:
-                tainted.update(results, block.params)
-            visit(block, is_controlled or is_steered)
-
-    known = -1
-    while len(tainted) > known:
-        known = len(tainted)
-        visit(kernel.body, False)
-    return {x for x in tainted if isinstance(x, Buffer)}
+            for inner in block.ops:
+                needs[inner].append(op)
+    return needs
 
 
-def _control(op: Op) -> tuple[Value, ...]:
-    """The values that decide whether, and how often, the blocks of `op` run."""
-    if isinstance(op, ops.For):
-        return (*op.lower.values, *op.upper.values)
-    if isinstance(op, ops.While):
-        return (op.condition, op.body.yields[0])
-    assert isinstance(op, ops.If)
-    return (op.condition,)
+def reachable(edges: Mapping[Node, Iterable[Node]], roots: Iterable[Node]) -> set[Node]:
+    found, pending = set[Node](), list(roots)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += edges.get(node, ())
+    return found
+
+
+def influenced(kernel: Kernel, sources: Iterable[Buffer]) -> set[Node]:
+    """Taint analysis: all that may depend on the contents of `sources`."""
+    feeds: dict[Node, list[Node]] = defaultdict(list)
+    for node, needed in dependence_graph(kernel.body).items():
+        for source in needed:
+            feeds[source].append(node)
+    return reachable(feeds, sources)

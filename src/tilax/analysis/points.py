@@ -1,4 +1,4 @@
-"""Computing with NumPy what does not depend on memory, at many points of a loop nest at once."""
+"""Constant folding at every iteration: computing with NumPy what does not depend on memory."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from tilax.ir import Affine, Block, Lane, Op, Shape, Value, numerics, ops
 from tilax.ir.numerics import Array
+from tilax.ir.remarks import remark
 
 _POINTS = 1 << 16
 _ELEMENTS = 1 << 21  # In one array.
@@ -40,9 +41,9 @@ class Points:
             taken = np.broadcast_to(condition, self.count) == (block is op.then)
             return Points(self._definitions, self, np.flatnonzero(taken))
         if isinstance(op, ops.For):
-            lower, upper = self.expression(op.lower), self.expression(op.upper)
+            lower, upper = self.at_each(op.lower), self.at_each(op.upper)
             if lower is not None and upper is not None:
-                return self._iterations(op, np.broadcast_to(lower, self.count), np.broadcast_to(upper, self.count))
+                return self._iterations(op, lower, upper)
         return self.somewhere()
 
     def somewhere(self) -> Points:
@@ -70,7 +71,9 @@ class Points:
         inner = Points(self._definitions, self, origin)
         self._root._spent += len(origin)
         inner._counters[loop.counter] = counter
-        inner.complete &= bool(complete)
+        if not complete:
+            inner.complete = False
+            remark("budget", f"A loop runs over {_POINTS:,} times, so its indices were not all listed.", loop.loc)
         return inner
 
     def origins(self, ancestor: Points) -> Array:
@@ -80,10 +83,12 @@ class Points:
         return self._parent.origins(ancestor)[self._origin]
 
     def _affords(self, size: int) -> bool:
-        if self.count * size > _ELEMENTS:
-            return False
-        self._root._spent += self.count * size
-        return self._root._spent <= _BUDGET
+        if self.count * size <= _ELEMENTS:
+            self._root._spent += self.count * size
+            if self._root._spent <= _BUDGET:
+                return True
+        remark("budget", "Some indices take too many values to be listed, so they count as unknown.")
+        return False
 
     def _counter(self, value: Value) -> Array | None:
         if value in self._counters or self._parent is None:
@@ -106,9 +111,7 @@ class Points:
         return found if found is None or value.shape else found.reshape(-1, *(1 for _ in shape))
 
     def expression(self, expression: Affine, shape: Shape = (), depth: int = _DEPTH) -> Array | None:
-        if not self._affords(math.prod(shape)):
-            return None
-        if expression.largest_number >> 63:
+        if not self._affords(math.prod(shape)) or expression.largest_number >> 63:
             return None
         total = np.full((1,) * (1 + len(shape)), expression.constant, np.int64)
         for atom, n in expression.terms:
@@ -119,6 +122,11 @@ class Points:
                 return None
             total = total + n * term.astype(np.int64)
         return total
+
+    def at_each(self, expression: Affine) -> Array | None:
+        """A scalar expression, with one element for each point."""
+        found = self.expression(expression) if expression.is_scalar else None
+        return None if found is None else np.broadcast_to(found, self.count)
 
     def _result(self, op: Op, depth: int) -> Array | None:
         match op:

@@ -1,19 +1,19 @@
 """Definite assignment by listing the accesses in order, for indices such as `n % 2` that are not linear."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from tilax.analysis.effects import accesses, is_gather
+from tilax.analysis.effects import buffer_users
 from tilax.analysis.facts import Facts
 from tilax.analysis.inequalities import in_worst_lane
 from tilax.analysis.points import Points
-from tilax.ir import Affine, Block, Buffer, Op, ops, traverse
+from tilax.analysis.windows import is_gather, length
+from tilax.ir import Block, Buffer, Op, ops, traverse
 from tilax.ir.numerics import Array
+from tilax.ir.remarks import remark
 
 _STEPS = 1 << 14  # Accesses and blocks.
 _ELEMENTS = 1 << 24  # In the buffer. Sixteen times as many may be touched.
@@ -28,34 +28,27 @@ def writes_before_reading(block: Block, buffer: Buffer, facts: Facts) -> bool:
     range, and such a write does not count.
     """
     if buffer.size > _ELEMENTS:
-        return False
-    written, touched = np.zeros(buffer.shape, bool), 0
-
-    @cache
-    def starts(expression: Affine, points: Points) -> Array | None:
-        found = points.expression(expression) if expression.is_scalar else None
-        return None if found is None else np.broadcast_to(found, points.count)
-
+        return _give_up(buffer)
+    written, touched, starts = np.zeros(buffer.shape, bool), 0, cache(Points.at_each)
     for steps, event in enumerate(_events(block, buffer, facts)):
         if steps > _STEPS or touched > 16 * _ELEMENTS:
-            return False
+            return _give_up(buffer)
         if event is None:
             continue
         op, points, at = event
         shape, walked = op.window.shape, [axis for x in op.window.index for axis in x.lanes]
-        is_exact = (
-            points.certain and op.window.is_total and not is_gather(op.window) and len(set(walked)) == len(walked)
-        )
+        is_exact = points.certain and op.window.is_total and not is_gather(op.window)
+        is_exact &= len(set(walked)) == len(walked)
         place: list[Any] = [...]  # The ellipsis makes a view even of a scalar.
         for x in op.window.index:
-            first = starts(in_worst_lane(x, shape), points)
+            first = starts(points, in_worst_lane(x, shape))
             strides = [abs(n) for n in x.lanes.values()]
             is_exact &= first is not None and (len(strides) < 2 or set(strides) == {1})
             if first is None:
                 low, high = facts.range(x, shape)
             else:
                 low = int(first[at])
-                high = low + sum(abs(n) * (shape[axis] - 1) for axis, n in x.lanes.items())
+                high = low + length(x, shape) - 1
             stride = strides[0] if first is not None and len(strides) == 1 and low >= 0 else 1
             place.append(slice(max(low, 0), max(high + 1, 0), stride))
         elements = written[tuple(place)]
@@ -67,12 +60,17 @@ def writes_before_reading(block: Block, buffer: Buffer, facts: Facts) -> bool:
     return True
 
 
+def _give_up(buffer: Buffer) -> bool:
+    remark("budget", f"{buffer.name} is too large, or used too often, to replay which parts of it each step writes.")
+    return False
+
+
 def _events(root: Block, buffer: Buffer, facts: Facts) -> Iterator[_Event | None]:
     """The accesses to `buffer` in the order that they run, and None for each block that is entered."""
 
     @cache
     def users(block: Block) -> list[Op]:
-        return [op for op in block.ops if buffer in accesses([op])]
+        return buffer_users(block).get(buffer, [])
 
     @cache
     def entered(op: Op, block: Block, outer: Points) -> tuple[Points, Array]:

@@ -15,7 +15,7 @@ from tilax.runtime import host
 @dataclass(frozen=True, slots=True)
 class Build:
     shared: History  # The passes that every backend runs.
-    stages: History  # All of them, up to the kernel that is printed as code.
+    stages: list[tuple[str, Kernel]]  # All of them, up to the kernel that is printed as code.
     tiles: list[str]
     code: str
 

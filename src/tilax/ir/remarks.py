@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from tilax.errors import Location
+from tilax.ir.values import Value
 
 # A rewrite that was made, one that was not, or a proof that ran out of its budget.
 RemarkKind: TypeAlias = Literal["done", "missed", "budget"]
@@ -18,21 +19,34 @@ class Remark:
     text: str  # One sentence in the user's terms.
     loc: Location | None = None
     grid_axis: int | None = None  # The axis of the user's grid that it concerns.
+    counter: Value | None = None  # That of the loop which it keeps in order.
 
 
-_sink: ContextVar[list[Remark] | None] = ContextVar("remarks", default=None)
+_remarks: ContextVar[list[Remark] | None] = ContextVar("remarks", default=None)
 
 
-def remark(kind: RemarkKind, text: str, loc: Location | None = None, *, grid_axis: int | None = None) -> None:
-    if (remarks := _sink.get()) is not None:
-        remarks.append(Remark(kind, text, loc, grid_axis))
+def wants_remarks() -> bool:
+    """Whether anyone is listening, so that an analysis which only serves a remark is worth its time."""
+    return _remarks.get() is not None
+
+
+def remark(
+    kind: RemarkKind,
+    text: str,
+    loc: Location | None = None,
+    *,
+    grid_axis: int | None = None,
+    counter: Value | None = None,
+) -> None:
+    if (remarks := _remarks.get()) is not None:
+        remarks.append(Remark(kind, text, loc, grid_axis, counter))
 
 
 @contextmanager
 def collected_remarks() -> Iterator[list[Remark]]:
     remarks: list[Remark] = []
-    token = _sink.set(remarks)
+    token = _remarks.set(remarks)
     try:
         yield remarks
     finally:
-        _sink.reset(token)
+        _remarks.reset(token)

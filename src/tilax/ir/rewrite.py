@@ -1,21 +1,27 @@
 """The one walk that rewrites IR: a rule sees each op, and keeps it or emits others in its place."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeAlias, TypeVar
+from itertools import compress
+from typing import Any, TypeAlias, TypeVar
 
 from tilax.ir import traverse
 from tilax.ir.builder import Builder
-from tilax.ir.ops import Block, Kernel, Op
+from tilax.ir.ops import Block, For, If, Kernel, Op, While
 from tilax.ir.values import Value
 
 Root = TypeVar("Root", Kernel, Block)
-# None keeps the op. Anything else drops it, and stands for its results. An empty sequence renames nothing, so it suits
-# an op that has no result, and one whose results the new ops define again.
-Replacement: TypeAlias = Value | Sequence[Value] | None
+Compound = TypeVar("Compound", bound=For | While | If)
+Frozen = TypeVar("Frozen", bound=Kernel | Block | Op)
+# None keeps the op, and another op takes its place. Values drop it, and stand for its results. An empty sequence
+# renames nothing, so it suits an op that has no result, and one whose results the new ops define again.
+Replacement: TypeAlias = Op | Value | Sequence[Value] | None
 Rule: TypeAlias = Callable[[Builder, Op], Replacement]
+
+
+def update(node: Frozen, **changes: Any) -> Frozen:
+    """`dataclasses.replace`, but the node itself comes back if nothing differs."""
+    return node if all(getattr(node, name) == new for name, new in changes.items()) else replace(node, **changes)
 
 
 class Rewriter(Builder):
@@ -28,8 +34,7 @@ class Rewriter(Builder):
     def run(self, root: Root) -> Root:
         if isinstance(root, Block):
             return self.rewrite_block(root)
-        body = self.rewrite_block(root.body)
-        return root if body is root.body else replace(root, body=body)
+        return update(root, body=self.rewrite_block(root.body))
 
     def rewrite(self, op: Op) -> Replacement:
         """The rule. What it emits comes before a kept op."""
@@ -44,8 +49,7 @@ class Rewriter(Builder):
         for op in block.ops:
             self._visit(op)
         new_ops, self.ops = tuple(self.ops), outer
-        yields = tuple(map(self.current, block.yields))
-        return block if new_ops == block.ops and yields == block.yields else Block(block.params, new_ops, yields)
+        return update(block, ops=new_ops, yields=tuple(map(self.current, block.yields)))
 
     def current(self, value: Value) -> Value:
         """What now stands for a value of the original."""
@@ -58,8 +62,8 @@ class Rewriter(Builder):
             op = traverse.map_blocks(op, lambda block: self.rewrite_inner(op, block))
         outer, self.loc = self.loc, op.loc
         new = self.rewrite(op)
-        if new is None:
-            self.emit(op)
+        if new is None or isinstance(new, Op):
+            self.emit(new or op)
         else:
             self._renamed.update(zip(traverse.results(op), [new] if isinstance(new, Value) else new, strict=False))
         self.loc = outer
@@ -93,4 +97,21 @@ def expand(root: Root, expansion: Callable[[Op], Sequence[Op] | None]) -> Root:
 
 def replace_ops(root: Root, replacements: Mapping[Op, Sequence[Op]]) -> Root:
     """`expand` by a table. An op with blocks is found only if nothing within it is replaced."""
-    return expand(root, replacements.get)
+    return expand(root, replacements.get) if replacements else root
+
+
+def keep_carries(op: Compound, keep: Sequence[bool]) -> Compound:
+    """`op` with only some of its results, and for a loop only those carried values."""
+    if all(keep):
+        return op
+
+    def kept(values: tuple[Value, ...]) -> tuple[Value, ...]:
+        leading = max(0, len(values) - len(keep))  # A counter or a condition, which stays.
+        return *values[:leading], *compress(values[leading:], keep)
+
+    def trimmed(block: Block) -> Block:
+        return Block(kept(block.params), block.ops, kept(block.yields))
+
+    if isinstance(op, If):
+        return update(op, results=kept(op.results), then=trimmed(op.then), otherwise=trimmed(op.otherwise))
+    return update(op, results=kept(op.results), inits=kept(op.inits), body=trimmed(op.body))

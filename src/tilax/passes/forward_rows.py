@@ -1,174 +1,113 @@
-"""Removing scratch that only hands rows to a loop, or collects rows from it."""
+"""Producer-consumer fusion through scratch: each row is computed in the loop that reads it, and stored from there.
 
-from __future__ import annotations
+    store @rows, exp (load @x)                      for %t
+    for %t                                            %h = ... exp (load @x[%t]) ...
+      %h = ... load @rows[%t] ...           =>        store @out[%t], %h
+      store @rows[%t], %h
+    store @out, (load @rows)
+
+Sound when each step has a row of its own, and all else is rematerialised from read-only operands. A store moves into
+the loop only if the loop writes every row, and nothing in between touches its target or can fail.
+"""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from tilax.analysis.effects import accesses, effects, is_box, is_injective, window_values
-from tilax.analysis.facts import through
-from tilax.analysis.pieces import read_only_operands
-from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Op, Value, Window, broadcast_shapes, ops, traverse
-from tilax.ir.rewrite import replace_ops
+from tilax.analysis.effects import accesses, effects
+from tilax.analysis.rematerialise import CannotRematerialise, Rematerialiser
+from tilax.analysis.windows import injective, is_box, length, window_values
+from tilax.ir import Block, Buffer, Builder, Kernel, Op, Value, Window, ops, traverse
+from tilax.ir.rewrite import Rewriter, replace_ops, update
 
 _SHORTEST_ROW = 16  # Shorter rows would waste the vector lanes that the whole tile fills.
-_DEEPEST = 64  # The longest chain of ops that moves.
 
 
 def forward_rows(kernel: Kernel) -> Kernel:
-    """Compute rows of scratch in the loop that reads them, and store rows where they would be copied afterwards.
-
-    Sound when each step has a row of its own, and the rest of what is computed comes from read-only operands. A store
-    moves into a loop only if the loop writes every row, and nothing in between touches its target or can fail.
-    """
-    forwarder = _Forwarder(kernel)
-    body = forwarder.visit(kernel.body)
-    return replace(kernel, body=body) if forwarder.changed else kernel
+    return _Forwarder(kernel).run(kernel) if traverse.scratch(kernel.body) else kernel
 
 
-class _NotByRowsError(Exception):
-    """A tile cannot be computed a row at a time."""
-
-
-class _Rows(Builder):
-    """Computes windows of tiles inside a loop. `late` holds the values that are defined only after it."""
-
-    def __init__(self, definitions: Mapping[Value, Op], read_only: set[Buffer], late: set[Value]) -> None:
-        super().__init__()
-        self._definitions, self._read_only, self._late = definitions, read_only, late
-        self.known: dict[tuple[Value, Window], Value] = {}
-
-    def part(self, value: Value, window: Window, depth: int = _DEEPEST) -> Value:
-        """What `value`, stretched, holds in `window`. The result may need stretching too."""
-        index = tuple(x if n > 1 else Affine() for x, n in zip(window.index, value.shape, strict=False))
-        window = Window(window.shape if index else (), index)
-        if (value, window) not in self.known:
-            self.known[value, window] = self._compute(value, window, depth - 1)
-        return self.known[value, window]
-
-    def _compute(self, value: Value, window: Window, depth: int) -> Value:
-        if value not in self._late and not window_values(window):
-            return self.reindex(value, window)
-        match op := self._definitions.get(value) if depth else None:
-            case ops.Constant():
-                return self.constant(op.value, value.dtype)
-            case ops.Index():
-                return self.index(self._expression(op.expression, window, depth), window.shape, value.dtype)
-            case ops.Elementwise():
-                operands = tuple(self.part(x, window, depth) for x in op.operands)
-                result = Value(broadcast_shapes(*(x.shape for x in operands)), value.dtype)
-                self.emit(replace(op, result=result, operands=operands))
-                return result
-            case ops.Reindex() if op.window.is_total:
-                return self.part(op.source, self.window(op.window, window, depth), depth)
-            case ops.Load() if op.buffer in self._read_only and not op.volatile:
-                other = op.other and self.part(op.other, window, depth)
-                return self.load(op.buffer, self.window(op.window, window, depth), other)
-        raise _NotByRowsError
-
-    def _expression(self, expression: Affine, window: Window, depth: int) -> Affine:
-        moved = expression.substitute(lambda x: self.part(x, window, depth) if isinstance(x, Value) else x)
-        if (seen := through(moved, window)) is None:
-            raise _NotByRowsError
-        return seen
-
-    def window(self, outer: Window, window: Window, depth: int = _DEEPEST) -> Window:
-        """The part of `outer` that lies in `window`."""
-        moved = outer.map_expressions(lambda x: self._expression(x, window, depth))
-        return replace(moved, shape=window.shape, mask=outer.mask and self.part(outer.mask, window, depth))
-
-
-def _is_row(window: Window, loop: ops.For) -> bool:
-    """Whether a window moves by its own length at each step, depends on nothing else, and is long enough."""
-    moving = [axis for axis, x in enumerate(window.index) if x.values]
-    if len(moving) != 1 or set(window_values(window)) != {loop.counter}:
+def _is_by_rows(group: Sequence[ops.Access], loop: ops.For) -> bool:
+    """Whether the accesses share a long window, which moves by its own length at each step and by nothing else."""
+    window = group[0].window
+    moving = [x for x in window.index if x.values]
+    if len(moving) != 1 or set(window_values(window)) != {loop.counter} or not (is_box(window) and injective(window)):
         return False
-    if not is_box(window) or not is_injective(window):
-        return False
-    last, x = window.index[-1], window.index[moving[0]]
-    if list(last.lanes.values()) != [1] or window.shape[next(iter(last.lanes))] < _SHORTEST_ROW:
-        return False
-    length = 1 + sum(window.shape[axis] - 1 for axis in x.lanes)
-    return abs(x.coefficient(loop.counter)) == length
+    last = window.index[-1]
+    return (
+        list(last.lanes.values()) == [1]
+        and length(last, window.shape) >= _SHORTEST_ROW
+        and abs(moving[0].coefficient(loop.counter)) == length(moving[0], window.shape)
+        and all(op.window == window and op in loop.body.ops and not isinstance(op, ops.Atomic) for op in group)
+    )
 
 
-def _covers(window: Window, loop: ops.For, buffer: Buffer) -> bool:
-    """Whether the steps of a loop, whose windows are in range and do not meet, touch all of a buffer."""
-    trips = loop.upper - loop.lower
-    return trips.is_constant and trips.constant * math.prod(window.shape) == buffer.size
+def _is_whole(op: ops.Load | ops.Store, buffer: Buffer) -> bool:
+    return op.buffer is buffer and op.window == Window.whole(buffer.shape)
 
 
-def _is_whole(op: Op, buffer: Buffer) -> bool:
-    return isinstance(op, ops.Load | ops.Store) and op.window == Window.whole(buffer.shape)
-
-
-class _Forwarder:
+class _Forwarder(Rewriter):
     def __init__(self, kernel: Kernel) -> None:
-        self.changed = False
-        self._scratch = traverse.scratch(kernel.body)
-        self._read_only = read_only_operands(kernel)
+        super().__init__()
+        self._scratch, self._read_only = traverse.scratch(kernel.body), kernel.read_only
         self._definitions = traverse.definitions(kernel.body)
 
-    def visit(self, block: Block) -> Block:
-        body = [traverse.map_blocks(op, self.visit) for op in block.ops]
+    def rewrite_block(self, block: Block) -> Block:
+        body = list(super().rewrite_block(block).ops)
         for at, loop in enumerate(body):
-            if isinstance(loop, ops.For):
-                replacements: dict[Op, list[Op]] = {}
-                for group, window in self._row_buffers(loop):
-                    inside = [loop, *(op for new in replacements.values() for op in new)]
-                    with suppress(_NotByRowsError):
-                        replacements |= self._feed(body[:at], group, window)
-                    with suppress(_NotByRowsError):
-                        replacements |= self._drain(body, loop, group[-1], set(accesses(inside)))
-                if replacements:
-                    self.changed = True
-                    body[at] = replace(loop, body=replace_ops(loop.body, replacements))
-        return replace(block, ops=tuple(body))
-
-    def _row_buffers(self, loop: ops.For) -> Iterator[tuple[list[ops.Access], Window]]:
-        """The accesses to each scratch buffer of which a step sees one window, its own."""
-        for buffer, group in accesses([loop]).items():
-            window = group[0].window
-            if buffer not in self._scratch or not _is_row(window, loop) or effects([loop]).synchronises:
+            if not isinstance(loop, ops.For) or effects([loop]).synchronises:
                 continue
-            if all(op.window == window and op in loop.body.ops and not isinstance(op, ops.Atomic) for op in group):
-                yield group, window
+            replacements: dict[Op, list[Op]] = {}
+            for buffer, group in accesses([loop]).items():
+                if buffer in self._scratch and _is_by_rows(group, loop):
+                    inside = [loop, *(op for new in replacements.values() for op in new)]
+                    with suppress(CannotRematerialise):
+                        replacements |= self._fuse_producer(body[:at], group[0])
+                    with suppress(CannotRematerialise):
+                        replacements |= self._fuse_consumer(body, loop, group[-1], set(accesses(inside)))
+            body[at] = update(loop, body=replace_ops(loop.body, replacements))
+        return update(block, ops=tuple(body))
 
-    def _feed(self, earlier: Sequence[Op], group: Sequence[ops.Access], window: Window) -> dict[Op, list[Op]]:
-        load = group[0]
+    def _rows(self, b: Builder, is_visible: Callable[[Value], bool]) -> Rematerialiser:
+        """A window that moves is computed again, since to slice it would keep the whole tile."""
+        return Rematerialiser(
+            b, self._definitions, self._read_only, lambda x, window: is_visible(x) and not window_values(window)
+        )
+
+    def _fuse_producer(self, earlier: Sequence[Op], load: ops.Access) -> dict[Op, list[Op]]:
         fill = next((op for op in reversed(earlier) if load.buffer in effects([op]).writes), None)
         if not (isinstance(load, ops.Load) and isinstance(fill, ops.Store) and _is_whole(fill, load.buffer)):
             return {}
-        rows = _Rows(self._definitions, self._read_only, set())
-        rows.loc = load.loc
-        row = rows.broadcast(rows.part(fill.value, window), window.shape)
-        return {load: [*rows.ops, ops.Reindex(load.result, row, Window.whole(window.shape), loc=load.loc)]}
+        b, shape = Builder(load.loc), load.window.shape
+        row = b.broadcast(self._rows(b, lambda _: True).value(fill.value, load.window), shape)
+        return {load: [*b.ops, ops.Reindex(load.result, row, Window.whole(shape), loc=load.loc)]}
 
-    def _drain(self, body: list[Op], loop: ops.For, last: ops.Access, touched: set[Buffer]) -> dict[Op, list[Op]]:
+    def _fuse_consumer(self, body: list[Op], loop: ops.For, last: Op, touched: set[Buffer]) -> dict[Op, list[Op]]:
         """Move the first store that follows from what the loop leaves in a buffer to just after its `last` access."""
-        if not isinstance(last, ops.Store) or not _covers(last.window, loop, last.buffer):
+        if not isinstance(last, ops.Store) or not loop.trips.is_constant:
             return {}
-        at, late, derived = body.index(loop), set(loop.results), set[Value]()
-        rows = _Rows(self._definitions, self._read_only, late)
-        for position, op in enumerate(body[at + 1 :], at + 1):
+        if loop.trips.constant * math.prod(last.window.shape) != last.buffer.size:  # The rows do not meet.
+            return {}
+        b, late, derived = Builder(), set(loop.results), set[Value]()
+        rows = self._rows(b, lambda value: value not in late)
+        for op in body[body.index(loop) + 1 :]:
             late.update(traverse.results(op))
-            if isinstance(op, ops.Load) and op.buffer is last.buffer and _is_whole(op, last.buffer):
+            if isinstance(op, ops.Load) and _is_whole(op, last.buffer):
                 derived.add(op.result)
                 rows.known[op.result, last.window] = last.value
             elif isinstance(op, ops.PURE):
                 if not derived.isdisjoint(traverse.operands(op)):
                     derived.add(op.result)
             elif isinstance(op, ops.Store) and op.value in derived:
-                if op.buffer in touched or op.buffer in self._scratch:
+                if op.buffer in touched | self._scratch or op.window.shape != last.buffer.shape:
                     return {}
-                if op.window.shape != last.buffer.shape or not is_injective(op.window):
+                if not injective(op.window):
                     return {}
-                rows.loc = op.loc
-                rows.store(op.buffer, rows.window(op.window, last.window), rows.part(op.value, last.window))
-                del body[position]
-                return {last: [last, *rows.ops]}
+                b.loc = op.loc
+                b.emit(replace(op, window=rows.window(op.window, last.window), value=rows.value(op.value, last.window)))
+                body.remove(op)
+                return {last: [last, *b.ops]}
             else:
                 done = effects([op])
                 if done.asserts or done.prints or done.synchronises or last.buffer in done.writes:

@@ -1,46 +1,49 @@
-"""Moving what only the first or the last iteration does out of a loop, without copying its body."""
+"""Loop peeling without a copy of the body: what only the first or the last iteration does moves out of the loop.
 
-from __future__ import annotations
+    for %k in 0 .. %n                       if %n > 0
+      if %k == 0: store @acc, 0               store @acc, 0
+      ...                           =>        for %k in 0 .. %n
+      if %k == %n - 1: store @out               ...
+                                              store @out
+
+So does a store that the next iteration overwrites. Sound when the op commutes with those that it passes in the body.
+What it needs of the last iteration is carried out, or rematerialised if no write or synchronisation comes between.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilax.analysis.effects import accesses, defined_in, effects, is_injective, window_values
+from tilax.analysis.effects import accesses, defined_in, effects
+from tilax.analysis.rematerialise import backward_slice, is_cheap
+from tilax.analysis.windows import injective, window_values
 from tilax.ir import Affine, Block, Buffer, Kernel, Op, Order, Value, ops, traverse
 from tilax.ir.builder import like
-from tilax.passes.rewriter import Rewriter, is_repeatable, needed_by
+from tilax.passes.rewriter import RewriterWithFacts
 
 _CANDIDATES = 16  # At each end of a loop, so that long kernels take linear time.
 
 
 def peel_loops(kernel: Kernel) -> Kernel:
-    """Put `if k == first` before its loop, and `if k == last` after it, along with stores that the next trip repeats.
-
-    Sound when the op commutes with those that it passes in the body, and the loop runs at least once. What it needs of
-    the last trip is carried out, or loaded again if no write and no synchronisation comes after the first load.
-    """
     return _Peeler().run(kernel)
 
 
-class _Peeler(Rewriter):
-    def rewrite(self, op: Op) -> None:
+class _Peeler(RewriterWithFacts):
+    def rewrite(self, op: Op) -> Op | None:
         if not isinstance(op, ops.For) or op.order is not Order.SEQUENTIAL:
-            return self.emit(op)
+            return None
         body = list(op.body.ops)
         local = {inner.buffer for inner in body if isinstance(inner, ops.Allocate)}
         leading, trailing = self._take_leading(op, body, local), self._take_trailing(op, body, local)
         if not leading and not trailing:
-            return self.emit(op)
-        self.changed = True
+            return None
 
         def peeled() -> Sequence[Value]:
             first = dict(zip(op.body.params, (self.index(op.lower), *op.inits), strict=True))
-            for piece in leading:
-                self.inline(piece, first)
+            for prologue in leading:
+                self.inline(prologue, first)
             return self._finish(replace(op, body=replace(op.body, ops=tuple(body))), trailing)
 
-        runs = self.holds(op.upper - op.lower - 1)
-        return self.emit(ops.If(op.results, runs, self.block((), peeled), Block(yields=op.inits)))
+        return ops.If(op.results, self.holds(op.trips - 1), self.block((), peeled), Block(yields=op.inits))
 
     def _is_skipped_when(self, op: Op, guard: Affine) -> bool:
         if not isinstance(op, ops.If) or op.results or op.otherwise.ops:
@@ -52,17 +55,16 @@ class _Peeler(Rewriter):
     def _take_leading(self, loop: ops.For, body: list[Op], local: set[Buffer]) -> list[Block]:
         """Remove the branches that can run before the loop. Each comes back with what it needs from the body."""
         not_first = Affine.of(loop.counter) - loop.lower - 1
-        pieces = []
+        prologues = []
         for op in [op for op in body if self._is_skipped_when(op, not_first)][:_CANDIDATES]:
             earlier = body[: body.index(op)]
             checks = [x for x in earlier if isinstance(x, ops.Assert)]
-            needed = {*checks, *needed_by(earlier, [value for x in (*checks, op) for value in traverse.free_values(x)])}
-            piece = (*(x for x in earlier if x in needed), op)
-            cheap = all(is_repeatable(x) and not isinstance(x, ops.Dot) for x in needed)
-            if cheap and local.isdisjoint(accesses(piece)) and effects(piece).commutes_with(effects(earlier)):
-                pieces.append(Block(ops=piece))
+            needed = {*checks, *backward_slice(earlier, traverse.free_values(Block(ops=(*checks, op))))}
+            prologue = (*(x for x in earlier if x in needed), op)
+            if all(map(is_cheap, needed)) and _can_pass(prologue, earlier, local):
+                prologues.append(Block(ops=prologue))
                 body.remove(op)
-        return pieces
+        return prologues
 
     def _take_trailing(self, loop: ops.For, body: list[Op], local: set[Buffer]) -> list[Op]:
         """Remove the ops that can run after the loop."""
@@ -70,14 +72,14 @@ class _Peeler(Rewriter):
         inner, done = defined_in(loop), effects(body)
 
         def is_repeated_store(op: Op) -> bool:
-            is_unseen = isinstance(op, ops.Store) and op.buffer not in done.reads and not done.synchronises
-            return is_unseen and isinstance(op, ops.Store) and inner.isdisjoint(window_values(op.window))
+            if not isinstance(op, ops.Store) or op.buffer in done.reads or done.synchronises:
+                return False
+            return inner.isdisjoint(window_values(op.window))
 
         moved = []
-        for op in [op for op in body[::-1] if is_repeated_store(op) or self._is_skipped_when(op, not_last)][
-            :_CANDIDATES
-        ]:
-            if local.isdisjoint(accesses([op])) and effects([op]).commutes_with(effects(body[body.index(op) + 1 :])):
+        candidates = [op for op in body[::-1] if is_repeated_store(op) or self._is_skipped_when(op, not_last)]
+        for op in candidates[:_CANDIDATES]:
+            if _can_pass([op], body[body.index(op) + 1 :], local):
                 moved.append(op)
                 body.remove(op)
         return moved[::-1]
@@ -97,6 +99,10 @@ class _Peeler(Rewriter):
         return results
 
 
+def _can_pass(moved: Sequence[Op], passed: Sequence[Op], local: set[Buffer]) -> bool:
+    return local.isdisjoint(accesses(moved)) and effects(moved).commutes_with(effects(passed))
+
+
 def _recover(loop: ops.For, values: Sequence[Value]) -> tuple[list[Op], list[Value]]:
     """Ops that give `values` again after the loop, and the values that the loop must carry out for them."""
     inner, known = defined_in(loop), {loop.counter, *loop.body.yields}
@@ -112,7 +118,7 @@ def _recover(loop: ops.For, values: Sequence[Value]) -> tuple[list[Op], list[Val
                 continue
             if result in stored:
                 recovered.append(ops.Load(result, stored[result].buffer, stored[result].window, loc=op.loc))
-            elif is_repeatable(op) and not isinstance(op, ops.Dot) and getattr(op, "buffer", None) not in changed:
+            elif is_cheap(op) and getattr(op, "buffer", None) not in changed:
                 recovered.append(op)
                 wanted.update(dict.fromkeys(traverse.operands(op)))
             else:
@@ -126,5 +132,5 @@ def _recover(loop: ops.For, values: Sequence[Value]) -> tuple[list[Op], list[Val
 def _keeps_value(store: ops.Store, inner: set[Value]) -> bool:
     """Whether a load through the same window, after the loop, gives the stored value back."""
     window = store.window
-    is_whole = store.value.shape == window.shape and window.is_total and is_injective(window)
+    is_whole = store.value.shape == window.shape and window.is_total and injective(window)
     return is_whole and inner.isdisjoint(window_values(window))

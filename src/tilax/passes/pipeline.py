@@ -17,8 +17,7 @@ from tilax.passes.merge_checks import merge_checks
 from tilax.passes.narrow_tiles import narrow_tiles
 from tilax.passes.peel_loops import peel_loops
 from tilax.passes.precompute_state import precompute_state
-from tilax.passes.privatise import privatise
-from tilax.passes.privatise_outputs import privatise_outputs
+from tilax.passes.privatise import privatise, privatise_outputs
 from tilax.passes.promote_memory import promote_memory
 from tilax.passes.refuse import drop_asserts, refuse_bad_accesses, refuse_long_kernel
 from tilax.passes.remove_dead_code import remove_dead_code

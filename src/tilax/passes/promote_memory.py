@@ -1,72 +1,73 @@
-"""Keeping a window that a loop revisits in a carried value."""
+"""Scalar promotion (mem2reg) for tiles: a window that a loop or a branch revisits becomes a carried value.
 
-from __future__ import annotations
+    for %k                                  %0 = load @acc
+      %a = load @acc                =>      %1 = for %k with %a = %0
+      store @acc, (add %a, ...)               yield (add %a, ...)
+                                            store @acc, %1
+
+Sound when the window does not move and every other access there to its buffer is disjoint from it. Memory that other
+programs can see is promoted only where the loop was sure to write it, so that no race is added.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from tilax.analysis import effects
-from tilax.ir import Block, Buffer, Kernel, Op, Order, Value, Window, ops, traverse
+from tilax.analysis.effects import accesses, defined_in, effects, holds_parallel_loop, is_parallel
+from tilax.analysis.windows import disjoint, injective, unproven_range_guards, window_values
+from tilax.ir import Block, Buffer, Kernel, Op, Value, Window, ops, traverse
 from tilax.ir.builder import like
-from tilax.passes.rewriter import Rewriter, holds_parallel_loop
+from tilax.ir.rewrite import Replacement
+from tilax.passes.rewriter import RewriterWithFacts
 
 _Slot: TypeAlias = tuple[Buffer, Window]
 _WINDOWS = 16  # A buffer that is seen through more stays in memory.
 
 
 def promote_memory(kernel: Kernel) -> Kernel:
-    """Load a window before a loop or branch, carry it through, and store it afterwards. `simplify` tidies up.
-
-    Sound when the window does not move and every other access there to its buffer is disjoint from it. Memory that
-    other programs can see is promoted only where the loop was sure to write it, so that no race is added.
-    """
     return _Promoter(kernel).run(kernel)
 
 
-class _Promoter(Rewriter):
+class _Promoter(RewriterWithFacts):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__()
         self._depths: dict[Buffer, int] = {}  # How many parallel loops lie around each allocation.
-        self._one_window = {
-            buffer for buffer, group in effects.accesses(kernel.body.ops).items() if len({x.window for x in group}) == 1
-        }
+        groups = accesses(kernel.body.ops).values()
+        self._one_window = {first.buffer for first, *rest in groups if all(x.window == first.window for x in rest)}
 
-    def rewrite(self, op: Op) -> None:
+    def rewrite(self, op: Op) -> Replacement:
         if isinstance(op, ops.Allocate):
             self._depths[op.buffer] = self._depth()
         slots = self._slots(op) if traverse.blocks(op) and not holds_parallel_loop(op) else []
         if not slots:
-            return self.emit(op)
-        self.changed = True
+            return None
         outside = {slot: self._window_outside(op, *slot) for slot in slots}
         state = {slot: self.load(slot[0], window) for slot, window in outside.items()}
         self._thread_op(op, state, {})
         for slot, window in outside.items():
             self.store(slot[0], window, state[slot])
-        return None
+        return ()
 
     def _window_outside(self, region: Op, buffer: Buffer, window: Window) -> Window:
         """The accesses that move out may have relied on checks, or on a loop running at all."""
-        guards = effects.unproven_range_guards(window, buffer.shape, self.facts)
+        guards = unproven_range_guards(window, buffer.shape, self.facts)
         if isinstance(region, ops.For) and not self._is_private(buffer):
-            runs = region.upper - region.lower - 1
+            runs = region.trips - 1
             guards += [] if self.facts.proves(runs) else [runs]
         return replace(window, guards=(*window.guards, *guards))
 
     def _depth(self) -> int:
-        return sum(isinstance(op, ops.For) and op.order is Order.PARALLEL for op, _ in self.around)
+        return sum(is_parallel(op) for op, _ in self.around)
 
     def _is_private(self, buffer: Buffer) -> bool:
         return self._depths.get(buffer) == self._depth()
 
     def _slots(self, region: Op) -> list[_Slot]:
-        inner = effects.defined_in(region)
-        local = traverse.scratch(region)
+        inner, local = defined_in(region), traverse.scratch(region)
         certain = set(region.body.ops if isinstance(region, ops.For) else ())
-        synchronises = effects.effects([region]).synchronises
+        synchronises = effects([region]).synchronises
         slots = []
-        for buffer, group in effects.accesses([region]).items():
+        for buffer, group in accesses([region]).items():
             private, windows = self._is_private(buffer), dict.fromkeys(op.window for op in group)
             if buffer in local or len(windows) > _WINDOWS or (synchronises and not private):
                 continue
@@ -79,23 +80,23 @@ class _Promoter(Rewriter):
                 gains = (private and buffer in self._one_window) or (
                     not isinstance(region, ops.If) and any(isinstance(op, ops.Load) for op in mine)
                 )
-                stays = inner.isdisjoint(effects.window_values(window)) and effects.is_injective(window)
+                stays = inner.isdisjoint(window_values(window)) and injective(window)
                 others = (other for other in windows if other != window)
-                if stores and gains and stays and all(effects.are_disjoint(window, x, self.facts) for x in others):
+                if stores and gains and stays and all(disjoint(window, x, self.facts) for x in others):
                     slots.append((buffer, window))
         return slots
 
     def _thread_op(self, op: Op, state: dict[_Slot, Value], renamed: dict[Value, Value]) -> None:
         """Emit `op` with its accesses to the slots of `state` turned into values."""
-        if isinstance(op, ops.Load | ops.Store) and (slot := (op.buffer, op.window)) in state:
-            op = traverse.map_operands(op, lambda value: renamed.get(value, value))
+        slot = (op.buffer, op.window) if isinstance(op, ops.Access) else None
+        op = traverse.map_operands(op, lambda value: renamed.get(value, value))
+        if isinstance(op, ops.Load | ops.Store) and slot in state:
             if isinstance(op, ops.Store):
                 state[slot] = self.broadcast(op.value, op.window.shape)
             else:
                 other = op.other or self.constant(0, op.buffer.dtype)
                 renamed[op.result] = self.select(self.active(op.window), state[slot], other)
             return
-        op = traverse.map_operands(op, lambda value: renamed.get(value, value))
         if not isinstance(op, ops.For | ops.While | ops.If):
             return self.emit(op)
         written = {(x.buffer, x.window) for x in traverse.walk(op) if isinstance(x, ops.Store)}

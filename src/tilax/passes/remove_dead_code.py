@@ -1,79 +1,62 @@
-"""Dropping what no output, report or other program can observe."""
+"""Dead code and dead store elimination, by marking from what can be observed and sweeping the rest.
 
-from __future__ import annotations
+    %0 = load @x
+    %1 = exp %0                     %0 = load @x
+    store @out, %1          =>      store @out, %0
+    store @out, %0
+
+Unused carried values, scratch and results of atomics go too. Sound because every op with another effect is kept, as is
+each write to memory that outlives the code, unless it is overwritten before any read or synchronisation.
+"""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import TypeAlias, TypeVar
 
-from tilax.analysis.effects import effects, fills
-from tilax.ir import Block, Buffer, Kernel, Op, Value, Window, ops, traverse
+from tilax.analysis.effects import effects, impure_ops
+from tilax.analysis.influence import Node, dependence_graph, reachable
+from tilax.analysis.windows import covers
+from tilax.ir import Block, Buffer, Kernel, Op, Window, ops, traverse
+from tilax.ir.rewrite import Root, keep_carries, update
 
-_Node: TypeAlias = Op | Value | Buffer
-_Item = TypeVar("_Item")
-
-
-def remove_dead_code(kernel: Kernel) -> Kernel:
-    """Drop unused ops, carried values, scratch and results of atomics, and stores that nothing can read."""
-    needs: dict[_Node, list[_Node]] = defaultdict(list)
-    pending: list[_Node] = list(kernel.outputs)
-    _connect(kernel.body, None, needs, pending)
-    live: set[_Node] = set()
-    while pending:
-        if (node := pending.pop()) not in live:
-            live.add(node)
-            pending += needs.get(node, ())
-    return replace(kernel, body=_sweep(kernel.body, live))
+_REMOVABLE = (ops.Allocate, ops.Load, ops.Store, ops.Atomic, ops.For, ops.While, ops.If)  # Beside the pure ops.
 
 
-def _connect(block: Block, parent: Op | None, needs: dict[_Node, list[_Node]], roots: list[_Node]) -> None:
-    unread = _unread_stores(block)
-    for op in block.ops:
-        mine = needs[op]
-        if parent is not None:
-            mine.append(parent)
-        for result in traverse.results(op):
-            needs[result].append(op)
-        match op:
-            case ops.For() | ops.While():
-                loop_control = (
-                    op.lower.values + op.upper.values if isinstance(op, ops.For) else (op.condition, op.body.yields[0])
-                )
-                mine += loop_control
-                nexts = op.body.yields[len(op.body.yields) - len(op.inits) :]
-                for result, param, init, following in zip(op.results, op.carried, op.inits, nexts, strict=True):
-                    needs[result].append(param)
-                    needs[param] += init, following
-            case ops.If():
-                mine.append(op.condition)
-                for result, *yielded in zip(op.results, op.then.yields, op.otherwise.yields, strict=True):
-                    needs[result] += yielded
-            case _:
-                mine += traverse.operands(op)
-        if isinstance(op, ops.Allocate | ops.Store | ops.Atomic) and op not in unread:
-            needs[op.buffer].append(op)
-        if isinstance(op, ops.Load | ops.Atomic):
-            mine.append(op.buffer)
-        if isinstance(op, (ops.Print, ops.Assert, *ops.TEAMWORK)) or (isinstance(op, ops.Load) and op.volatile):
-            roots += (op, op.buffer) if isinstance(op, ops.Attach) else (op,)
-        for inner in traverse.blocks(op):
-            _connect(inner, op, needs, roots)
+def remove_dead_code(root: Root, keeping: Iterable[Op] = ()) -> Root:
+    """What outlives a kernel is its outputs. What outlives a block is all memory that it does not allocate."""
+    body: Block = root.body if isinstance(root, Kernel) else root
+    needs = dependence_graph(body)
+    impure: list[Op] = impure_ops(body.ops)
+    blocks = [body, *(block for op in impure for block in traverse.blocks(op))]
+    dead_stores = {store for block in blocks for store in _dead_stores(block)}
+    for buffer in {store.buffer for store in dead_stores}:
+        needs[buffer] = [op for op in needs[buffer] if op not in dead_stores]
+    observed: list[Node] = [*keeping, *body.yields, *filter(_is_observed, impure)]
+    observed += [op.buffer for op in impure if isinstance(op, ops.Attach)]
+    if isinstance(root, Block):
+        observed += effects(body.ops).writes - traverse.scratch(body)
+        return _sweep(root, reachable(needs, observed))
+    return update(root, body=_sweep(body, reachable(needs, [*observed, *root.outputs])))
 
 
-def _unread_stores(block: Block) -> set[Op]:
+def _is_observed(op: Op) -> bool:
+    return not isinstance(op, _REMOVABLE) or (isinstance(op, ops.Load) and op.volatile)
+
+
+def _dead_stores(block: Block) -> list[ops.Store]:
     """The block's own stores that are overwritten, or whose scratch ends, before any read."""
-    found: set[Op] = set()
+    found = []
     ended = {op.buffer for op in block.ops if isinstance(op, ops.Allocate)}
     overwritten: dict[Buffer, set[Window]] = defaultdict(set)
     for op in reversed(block.ops):
         if isinstance(op, ops.Store):
             if op.buffer in ended or op.window in overwritten[op.buffer]:
-                found.add(op)
-            elif fills(op.window, op.buffer):
+                found.append(op)
+            elif covers(op.window, op.buffer):
                 ended.add(op.buffer)
             else:
                 overwritten[op.buffer].add(op.window)
-        elif not isinstance(op, ops.PURE):
+        elif (ended or overwritten) and not isinstance(op, ops.PURE):
             seen = effects([op])
             for buffer in [*ended, *overwritten] if seen.synchronises else seen.reads:
                 ended.discard(buffer)
@@ -81,23 +64,14 @@ def _unread_stores(block: Block) -> set[Op]:
     return found
 
 
-def _sweep(block: Block, live: set[_Node]) -> Block:
-    return replace(block, ops=tuple(_trim(op, live) for op in block.ops if op in live))
+def _sweep(block: Block, live: set[Node]) -> Block:
+    return update(block, ops=tuple(_trim(op, live) for op in block.ops if op in live))
 
 
-def _trim(op: Op, live: set[_Node]) -> Op:
-    if isinstance(op, ops.Atomic) and op.result not in live:
+def _trim(op: Op, live: set[Node]) -> Op:
+    if isinstance(op, ops.Atomic) and op.result and op.result not in live:
         return replace(op, result=None)
     if not isinstance(op, ops.For | ops.While | ops.If):
         return op
-    keep = [value in live for value in (op.results if isinstance(op, ops.If) else op.carried)]
-
-    def kept(items: tuple[_Item, ...]) -> tuple[_Item, ...]:
-        """Items before the carried ones, a counter or a condition, always stay."""
-        flags = [True] * (len(items) - len(keep)) + keep
-        return tuple(item for item, flag in zip(items, flags, strict=False) if flag)
-
-    trimmed = replace(op, results=kept(op.results))
-    if not isinstance(trimmed, ops.If):
-        trimmed = replace(trimmed, inits=kept(trimmed.inits))
-    return traverse.map_blocks(trimmed, lambda b: _sweep(Block(kept(b.params), b.ops, kept(b.yields)), live))
+    trimmed = keep_carries(op, [value in live for value in (op.results if isinstance(op, ops.If) else op.carried)])
+    return traverse.map_blocks(trimmed, lambda block: _sweep(block, live))

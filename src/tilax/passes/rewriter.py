@@ -1,57 +1,50 @@
-"""The walk that most passes share."""
+"""The rewriter of `ir/rewrite.py`, for passes that need to know what is true at each op."""
 
-from __future__ import annotations
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-
+from tilax.analysis.effects import holds_parallel_loop as holds_parallel_loop
 from tilax.analysis.facts import Facts
-from tilax.ir import Block, Builder, Kernel, Op, Value, ops, traverse
+from tilax.analysis.rematerialise import backward_slice
+from tilax.analysis.rematerialise import is_repeatable as is_repeatable
+from tilax.ir import Block, Op, Value, rewrite, traverse
+from tilax.ir.rewrite import Root
 
 
-class Rewriter(Builder):
-    """Rebuilds a kernel from the inside out. A pass overrides `rewrite`, and emits what takes an op's place.
-
-    `facts` then holds what is true just before that op, and knows the values that its blocks define.
-    """
-
+class RewriterWithFacts(rewrite.Rewriter):
     def __init__(self) -> None:
         super().__init__()
-        self.facts = Facts()
         self.around: list[tuple[Op, Block]] = []  # The ops and blocks that enclose the one at hand, as they were.
-        self.changed = False
+        self._facts = Facts()
+        self._deferred: list[Callable[[], object]] | None = []  # Learning is slow, so it waits until a pass asks.
 
-    def run(self, kernel: Kernel) -> Kernel:
-        """The kernel itself comes back if the pass did not set `changed`."""
-        body = self.rewrite_block(kernel.body)
-        return replace(kernel, body=body) if self.changed else kernel
+    @property
+    def facts(self) -> Facts:
+        """What is true just before the op at hand. It also knows the values that the op's blocks define."""
+        deferred, self._deferred = self._deferred, None
+        for step in deferred or ():
+            step()
+        return self._facts
 
-    def rewrite(self, op: Op) -> None:
-        self.emit(op)
+    def _learn(self, step: Callable[[], object]) -> None:
+        if self._deferred is None:
+            step()
+        else:
+            self._deferred.append(step)
 
     def emit(self, op: Op) -> None:
         super().emit(op)
-        self.facts.learn(op)
+        self._learn(partial(self._facts.learn, op))
 
-    def rewrite_block(self, block: Block) -> Block:
-        outer, self.ops = self.ops, []
-        for op in block.ops:
-            self.loc = op.loc
-            self.rewrite(self._rewrite_blocks(op) if traverse.blocks(op) else op)
-        rewritten, self.ops = tuple(self.ops), outer
-        return Block(block.params, rewritten, block.yields)
-
-    def _rewrite_blocks(self, op: Op) -> Op:
-        def visit(block: Block) -> Block:
-            self.around.append((op, block))
-            with self.facts.inside(op, block):
-                block = self.rewrite_block(block)
-            self.around.pop()
-            return block
-
-        rebuilt = traverse.map_blocks(op, visit)
-        self.loc = op.loc
-        return rebuilt
+    def rewrite_inner(self, op: Op, block: Block) -> Block:
+        scope = ExitStack()
+        self.around.append((op, block))
+        self._learn(lambda: scope.enter_context(self._facts.inside(op, block)))
+        rewritten = self.rewrite_block(block)
+        self._learn(scope.close)
+        self.around.pop()
+        return rewritten
 
     def inline(self, block: Block, values: Mapping[Value, Value]) -> tuple[Value, ...]:
         """Emit a copy of `block`, with `values` in place of its parameters and free values."""
@@ -60,20 +53,19 @@ class Rewriter(Builder):
         return copy.yields
 
 
-def needed_by(earlier: Sequence[Op], values: Iterable[Value]) -> list[Op]:
-    """The ops of `earlier` that `values` depend on, in order."""
-    wanted, found = set(values), []
-    for op in reversed(earlier):
-        if not wanted.isdisjoint(traverse.results(op)):
-            wanted.update(traverse.free_values(op))
-            found.append(op)
-    return found[::-1]
+class Rewriter(RewriterWithFacts):
+    """The former protocol: `rewrite` emits even an op that it keeps, and sets `changed`."""
+
+    changed = False
+
+    def run(self, root: Root) -> Root:
+        rewritten = super().run(root)
+        return rewritten if self.changed else root
+
+    def _visit(self, op: Op) -> None:
+        op = traverse.map_blocks(op, partial(self.rewrite_inner, op))
+        self.loc = op.loc
+        self.rewrite(op)
 
 
-def is_repeatable(op: Op) -> bool:
-    """Whether running `op` twice is harmless, as long as memory stays the same."""
-    return isinstance(op, (*ops.PURE, ops.Assert)) or (isinstance(op, ops.Load) and not op.volatile)
-
-
-def holds_parallel_loop(root: Op) -> bool:
-    return any(isinstance(op, ops.For) and op.order is ops.Order.PARALLEL for op in traverse.walk(root))
+needed_by = backward_slice

@@ -1,16 +1,23 @@
-"""Turning conditions on a loop's counter into loop bounds."""
+"""Index-set splitting: a loop is cut where a condition on its counter changes, so that `simplify` can decide it.
 
-from __future__ import annotations
+    for %k in 0 .. %n                       for %k in 0 .. min(%i, %n)
+      if %k < %i: ...               =>        if %k < %i: ...
+                                            for %k in max(%i, 0) .. %n
+                                              if %k < %i: ...
+
+Conditions come from branches, masks and edge guards. Any cut is sound: the same iterations run in the same order.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from tilax.analysis.effects import defined_in
+from tilax.analysis.effects import defined_in, impure_ops
 from tilax.analysis.inequalities import in_worst_lane, tightened
 from tilax.ir import Affine, Block, Kernel, Op, Order, Value, ops, traverse
 from tilax.ir.builder import like
-from tilax.passes.rewriter import Rewriter
+from tilax.ir.remarks import remark
+from tilax.passes.rewriter import RewriterWithFacts
 
 _CUTS = 3  # In one loop.
 _GROWTH = 800  # Ops that one run of the pass may add.
@@ -19,29 +26,27 @@ _LARGEST = 1 << 60  # Below this, working out a cut cannot overflow.
 
 
 def split_loops(kernel: Kernel) -> Kernel:
-    """Cut sequential loops where a branch, a mask or an edge guard changes, so that `simplify` can decide it.
-
-    Any cut is sound, since the pieces run the same iterations in the same order. A loop around one that was cut is left
-    for a later run, as it may yet prove parallel.
-    """
+    """A loop around one that was cut is left for a later run, as it may yet prove parallel."""
     return Splitter().run(kernel)
 
 
-class Splitter(Rewriter):
+class Splitter(RewriterWithFacts):
     def __init__(self) -> None:
         super().__init__()
         self._room = _GROWTH
         self._waiting: set[Value] = set()  # The counters of the loops around those that were cut.
 
-    def rewrite(self, op: Op) -> None:
+    def rewrite(self, op: Op) -> Op | None:
         if not isinstance(op, ops.For) or op.order is not Order.SEQUENTIAL or op.counter in self._waiting:
-            return self.emit(op)
+            return None
+        if any(isinstance(x, ops.For) and x.order is not Order.SEQUENTIAL for x in impure_ops([op])):
+            return None
+        if not (guards := self.changing_guards(op)):
+            return None
         size = sum(1 for _ in traverse.walk(op))
-        guards = self.changing_guards(op)[: min(_CUTS, self._room // size)]
-        unsettled = (x for x in traverse.walk(op) if isinstance(x, ops.For) and x.order is not Order.SEQUENTIAL)
-        if not guards or any(unsettled):
-            return self.emit(op)
-        self.changed = True
+        if not (guards := guards[: self._room // size]):
+            remark("budget", "A loop keeps a test of its counter, since it is too long to be split in two.", op.loc)
+            return None
         self._room -= size * len(guards)
         self._waiting.update(outer.counter for outer, _ in self.around if isinstance(outer, ops.For))
         return self._split(op, [self._first_to_hold(guard, op.counter) for guard in guards])
@@ -53,8 +58,7 @@ class Splitter(Rewriter):
         branches = (op for op in flat if isinstance(op, ops.If))
         found = self.changing(loop, (x for op in branches for x in self._branch_guards(op, varying)))
         # Masks cost too little for a second copy of a short loop, or of one whose time goes into inner loops.
-        is_short = self.facts.proves(2 - loop.upper + loop.lower)
-        if found or is_short or any(isinstance(op, ops.For | ops.While) for op in flat):
+        if found or any(isinstance(op, ops.For | ops.While) for op in flat) or self.facts.proves(2 - loop.trips):
             return found
         return self.changing(loop, (x for op in flat for x in self._lane_guards(op)))
 
@@ -104,17 +108,15 @@ class Splitter(Rewriter):
         bias = 0 if step == 1 else max(0, -(self.facts.range(needed)[0] // step))
         return needed if step == 1 else Affine.of(self.apply("div", self.index(needed + bias * step), step)) - bias
 
-    def _split(self, loop: ops.For, found: Sequence[Affine]) -> None:
+    def _split(self, loop: ops.For, found: Sequence[Affine]) -> Op:
         cuts = sorted(found, key=lambda cut: sum(self.facts.proves(cut - other - 1) for other in found))
         lower, values = loop.lower, loop.inits
         for cut in cuts:
             upper = Affine.of(self.apply("min", self.index(cut), self.index(loop.upper)))
-            results = like(values)
-            self.emit(
-                replace(loop, results=results, lower=lower, upper=upper, inits=values, body=traverse.clone(loop.body))
-            )
+            results, body = like(values), traverse.clone(loop.body)
+            self.emit(replace(loop, results=results, lower=lower, upper=upper, inits=values, body=body))
             lower, values = Affine.of(self.apply("max", self.index(cut), self.index(lower))), results
-        self.emit(replace(loop, lower=lower, inits=values))
+        return replace(loop, lower=lower, inits=values)
 
 
 def _outside_inner_loops(block: Block) -> Iterator[Op]:

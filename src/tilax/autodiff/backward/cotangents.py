@@ -1,17 +1,21 @@
-"""The transpose of each linear op that has no blocks.
+"""Transposition rules: the adjoint of each linear op that has no blocks.
 
-A cotangent has its value's shape, and is kept in a compute type. The cotangent of a buffer is its shadow.
+    %y = mul %x, %c                 =>      %x' += mul %y', %c
+    %y = load @x[w]                 =>      atomic add @x'[w], %y'
+
+A cotangent has its value's shape, and is kept in a compute type. The cotangent of a buffer is its shadow memory.
 """
 
-from collections.abc import Collection
+from collections.abc import Container
 from dataclasses import replace
 
-from tilax.analysis.effects import is_injective, window_values
+from tilax.analysis.influence import Node
+from tilax.analysis.windows import injective, is_box
 from tilax.ir import Affine, Buffer, Builder, Op, Value, Window, dtypes, lane, lanes, linearize, ops, traverse
 
 
 class Cotangents(Builder):
-    def __init__(self, linear: Collection[Value | Buffer], *, has_padding: bool) -> None:
+    def __init__(self, linear: Container[Node], *, has_padding: bool) -> None:
         super().__init__()
         self.linear = linear
         # Padding that is masked out or never stored may hold infinities. Its cotangents are zero, and must stay so.
@@ -59,13 +63,10 @@ class Cotangents(Builder):
             case ops.Reshape():
                 self.give(op.source, self.reshape(cotangent, op.source.shape))
             case ops.Concatenate():
-                start = 0
-                for piece in op.operands:
-                    self.give(
-                        piece,
-                        self.slice(cotangent, [start * (n == op.axis) for n in range(len(piece.shape))], piece.shape),
-                    )
-                    start += piece.shape[op.axis]
+                starts = [0] * len(result.shape)
+                for operand in op.operands:
+                    self.give(operand, self.slice(cotangent, starts, operand.shape))
+                    starts[op.axis] += operand.shape[op.axis]
             case ops.Reduce():
                 self.give(op.source, self.broadcast(cotangent, op.source.shape))
             case ops.Cumulative():
@@ -83,9 +84,9 @@ class Cotangents(Builder):
             case "mul" | "div":
                 varied, factor = (first, last) if first in self.linear else (last, first)
                 product = self.apply(op.function, cotangent, factor)
-                self.give(
-                    varied, self.select(self.apply("eq", cotangent, 0), zero, product) if self.has_padding else product
-                )
+                if self.has_padding:
+                    product = self.select(self.apply("eq", cotangent, 0), zero, product)
+                self.give(varied, product)
             case _:
                 self.give(last, self.apply("neg", cotangent) if op.function in ("neg", "sub") else cotangent)
                 self.give(first if len(op.operands) > 1 else None, cotangent)
@@ -115,7 +116,7 @@ class Cotangents(Builder):
     def _winners(self, op: ops.Store) -> Window:
         """The lanes of a store that no later lane overwrites."""
         window = op.window
-        if is_injective(window):
+        if injective(window):
             return window
         ranks = self.index(linearize(lanes(window.shape), window.shape), window.shape, dtypes.INT32)
         table = self.allocate("last lanes", op.buffer.shape, dtypes.INT32, zeroed=False)
@@ -130,9 +131,8 @@ class Cotangents(Builder):
 
     def _collapsed(self, window: Window, cotangent: Value) -> tuple[Window, Value]:
         """Sum the lanes that differ only along axes that the window's index ignores."""
-        idle = [
-            n for n, size in enumerate(window.shape) if size > 1 and not any(x.varies_along(n) for x in window.index)
-        ]
+        long_axes = [n for n, size in enumerate(window.shape) if size > 1]
+        idle = [n for n in long_axes if not any(x.varies_along(n) for x in window.index)]
         if not idle:
             return window, cotangent
         shape, mask = tuple(1 if n in idle else size for n, size in enumerate(window.shape)), None
@@ -145,13 +145,7 @@ class Cotangents(Builder):
     def _scattered(self, source: Value, window: Window, cotangent: Value) -> Value:
         """The cotangent of `source`, given that of a window on it."""
         window, cotangent = self._collapsed(window, cotangent)
-        steps = [step for x in window.index for step in x.lanes.items()]
-        is_slice = all(len(x.lanes) <= 1 for x in window.index) and len(dict(steps)) == len(steps)
-        if (
-            is_slice
-            and all(abs(n) == 1 for _, n in steps)
-            and not any(x.shape for x in window_values(replace(window, guards=(), mask=None)))
-        ):
+        if is_box(Window(window.shape, window.index)) and all(len(x.lanes) <= 1 for x in window.index):
             if not window.is_total:
                 cotangent = self.select(self.active(window), cotangent, self.constant(0, cotangent.dtype))
             return self.reindex(cotangent, _inverse(window, source))

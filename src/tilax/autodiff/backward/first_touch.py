@@ -1,14 +1,23 @@
-"""Sparing a backward kernel the clearing and rereading of memory that it touches only once."""
+"""First-touch elimination: a gradient that is added to only once is stored, with no clearing and no rereading.
+
+    store @dx, 0
+    for %i                                          =>      for %i
+      store @dx[%i], (add (load @dx[%i]), %g)                 store @dx[%i], (add 0, %g)
+
+Sound if no element is stored twice, and each load comes before the store to its window. The clearing stays unless the
+stores cover the buffer.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, product
 
 from tilax.analysis.coverage import may_read_unwritten
 from tilax.analysis.dependence import is_partitioned
-from tilax.analysis.effects import accesses, are_disjoint, defined_in, is_injective
+from tilax.analysis.effects import accesses, defined_in, is_parallel
 from tilax.analysis.facts import Facts
-from tilax.ir import Affine, Block, Buffer, Builder, DType, Kernel, Op, Order, Value, Window, lanes, ops, traverse
+from tilax.analysis.windows import disjoint, injective, range_guards
+from tilax.ir import Affine, Block, Buffer, Builder, DType, Kernel, Op, Value, Window, lanes, ops, traverse
 from tilax.ir.rewrite import replace_ops
 
 _CLEARING_PROGRAMS = 64
@@ -24,24 +33,17 @@ def is_stored_once(body: Block, buffer: Buffer) -> bool:
 
     def check(block: Block) -> bool:
         groups = {op: group for op in block.ops if (group := writes(op))}
-        pairs = [
-            (a, b)
-            for first, second in combinations(list(groups.values())[:_MOST_COMPARED], 2)
-            for a in first
-            for b in second
-        ]
-        if len(groups) > _MOST_COMPARED or not all(are_disjoint(a.window, b.window, facts) for a, b in pairs):
+        pairs = (pair for two in combinations(groups.values(), 2) for pair in product(*two))
+        if len(groups) > _MOST_COMPARED or not all(disjoint(a.window, b.window, facts) for a, b in pairs):
             return False
         return all(map(check_op, groups, groups.values()))
 
     def check_op(op: Op, group: Sequence[ops.Access]) -> bool:
         if isinstance(op, ops.For):
-            return (op.order is Order.PARALLEL or is_partitioned(op, group, defined_in(op), facts)) and check(op.body)
-        return (
-            all(map(check, traverse.blocks(op)))
-            if isinstance(op, ops.If)
-            else isinstance(op, ops.Store) and is_injective(op.window)
-        )
+            return (is_parallel(op) or is_partitioned(op, group, defined_in(op), facts)) and check(op.body)
+        if isinstance(op, ops.If):
+            return check(op.then) and check(op.otherwise)
+        return isinstance(op, ops.Store) and injective(op.window)
 
     return check(body)
 
@@ -81,7 +83,7 @@ def _first_touch(op: ops.Access, buffer: Buffer) -> list[Op]:
 
 def _is_covered(body: Block, buffer: Buffer) -> bool:
     def without_edges(op: ops.Access) -> list[Op]:
-        edges = {edge for x, size in zip(op.window.index, buffer.shape, strict=True) for edge in (x, size - 1 - x)}
+        edges = range_guards(op.window, buffer.shape)
         return [replace(op, window=replace(op.window, guards=tuple(x for x in op.window.guards if x not in edges)))]
 
     body = replace_ops(body, {op: without_edges(op) for op in accesses(body.ops).get(buffer, ())})
@@ -97,11 +99,11 @@ def _clearing(buffer: Buffer) -> list[Op]:
         b.store(buffer, None, b.constant(0, buffer.dtype))
         return b.ops
     step = -(-shape[axis] // _CLEARING_PROGRAMS)
-    piece = (*shape[:axis], step, *shape[axis + 1 :])
+    chunk = (*shape[:axis], step, *shape[axis + 1 :])
 
     def clear(number: Value) -> None:
-        index = tuple(x + Affine.of(number) * step if n == axis else x for n, x in enumerate(lanes(piece)))
-        b.store(buffer, Window(piece, index, (shape[axis] - 1 - index[axis],)), b.constant(0, buffer.dtype))
+        index = tuple(x + Affine.of(number) * step if n == axis else x for n, x in enumerate(lanes(chunk)))
+        b.store(buffer, Window(chunk, index, (shape[axis] - 1 - index[axis],)), b.constant(0, buffer.dtype))
 
     b.loop(0, -(-shape[axis] // step), clear, grid_axis=0)
     return b.ops

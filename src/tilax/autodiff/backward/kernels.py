@@ -1,18 +1,17 @@
 """From a linear kernel to the kernels of its transpose, kept as parallel as it was."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from tilax.analysis.effects import accesses, effects
+from tilax.analysis.influence import Node, influenced
 from tilax.autodiff.backward.first_touch import is_stored_once, start_from_zero
 from tilax.autodiff.backward.reversal import Reverser
-from tilax.autodiff.linearity import dependent_items, is_linear
+from tilax.autodiff.linearity import is_linear
 from tilax.errors import no_derivative
-from tilax.ir import Block, Buffer, Kernel, Op, Value, dtypes, ops, traverse, verify
-from tilax.ir.rewrite import replace_ops
+from tilax.ir import Block, Buffer, Kernel, dtypes, ops, traverse, verify
+from tilax.ir.rewrite import expand, replace_ops
 from tilax.passes.pipeline import optimize
 from tilax.passes.remove_dead_code import remove_dead_code
 from tilax.passes.simplify import simplify
@@ -40,7 +39,7 @@ def backward_kernels(kernel: Kernel, linear: Sequence[int], seeded: Sequence[int
 
     Atomics are the last resort, for when there would otherwise be fewer programs than `processors`.
     """
-    kernel = _without(kernel, ops.Print)
+    kernel = expand(kernel, lambda op: () if isinstance(op, ops.Print) else None)
     _refuse_reversal(kernel)
     checks = remove_dead_code(replace(simplify(kernel, Target(can_stop=True)), outputs=())).body
     forward = optimize(kernel, _UNCHECKED)
@@ -65,11 +64,6 @@ def backward_kernels(kernel: Kernel, linear: Sequence[int], seeded: Sequence[int
 
     first, *rest = arrange(linear)
     return [replace(first, kernel=_checked(first.kernel, kernel, checks)), *rest]
-
-
-def _without(kernel: Kernel, kind: type[Op]) -> Kernel:
-    dropped = [op for op in traverse.walk(kernel.body) if isinstance(op, kind)]
-    return replace(kernel, body=replace_ops(kernel.body, dict.fromkeys(dropped, ())))
 
 
 def _refuse_reversal(kernel: Kernel) -> None:
@@ -101,7 +95,7 @@ class _Transposed:
     def __init__(self, forward: Kernel, linear: Sequence[int], seeded: Sequence[int]) -> None:
         self.forward, body = forward, forward.body
         seeds = {forward.outputs[n]: replace(forward.outputs[n]) for n in seeded}
-        dependent = dependent_items(body, [forward.inputs[n] for n in linear])
+        dependent = influenced(forward, [forward.inputs[n] for n in linear])
         _refuse_nonlinear(body, dependent)
         r = Reverser(body, dependent, has_padding=_has_padding(body, dependent))
         r.loc, memory = forward.loc, {}
@@ -145,7 +139,7 @@ class _Transposed:
         )
 
 
-def _has_padding(body: Block, dependent: set[Value | Buffer]) -> bool:
+def _has_padding(body: Block, dependent: set[Node]) -> bool:
     """Whether some lanes are computed from padding, or are left out of a write. A linear load pads with true zeros."""
     return any(
         isinstance(op, ops.Access) and not op.window.is_total and isinstance(op, ops.Load) != (op.buffer in dependent)
@@ -153,7 +147,7 @@ def _has_padding(body: Block, dependent: set[Value | Buffer]) -> bool:
     )
 
 
-def _refuse_nonlinear(body: Block, dependent: set[Value | Buffer]) -> None:
+def _refuse_nonlinear(body: Block, dependent: set[Node]) -> None:
     for op in traverse.walk(body):
         if isinstance(op, ops.While) and not dependent.isdisjoint([*traverse.definitions(op), *effects([op]).writes]):
             raise no_derivative("A `while` loop with no bound", op.loc, "Count its steps with lax.fori_loop")

@@ -1,25 +1,28 @@
-"""Running a block backwards.
+"""Reverse mode for a block, with checkpointing: primal ops run forwards, then linear ones are transposed in reverse.
 
-Its primal ops run forwards first, and then its linear ones are transposed in reverse. A nested block is computed again
-when its turn comes, on copies of the memory that it saw. A sequential loop leaves checkpoints of its state for that.
-Whatever the linear ops do not need is dead code, so an accumulator that only adds saves nothing.
+    for %k in 0 .. %n with %s               for %k in 0 .. %n with %s: store @checkpoints[%k], %s; primal ops
+      primal ops                    =>      for %k in %n - 1 down to 0
+      linear ops                              %s = load @checkpoints[%k]; primal ops; transposed ops
+
+A nested block is rematerialised when its turn comes, on copies of the memory that it saw. Whatever the linear ops do
+not need is dead code, so an accumulator that only adds saves nothing.
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeAlias
 
 from tilax.analysis.effects import effects
 from tilax.analysis.facts import Facts
+from tilax.analysis.influence import Node
 from tilax.autodiff.backward.cotangents import Cotangents
 from tilax.ir import Affine, Block, Buffer, Op, Order, Value, Window, dtypes, ops, traverse
+from tilax.ir.rewrite import Compound, keep_carries
 from tilax.tiling.partials import slot
 
-Memory: TypeAlias = dict[
-    Buffer, Buffer
-]  # Where each primal buffer that changes is now. A store to any other is dropped.
+# Where each primal buffer that changes is now. A store to any other is dropped.
+Memory: TypeAlias = dict[Buffer, Buffer]
 
 # The bytes of one loop's checkpoints, if it has a bound and if it has none. Past them, steps are computed again.
 _TAPE_BYTES, _OPEN_TAPE_BYTES = 64 << 20, 4 << 20
@@ -27,7 +30,7 @@ _LEAST_SLOTS = 16
 
 
 class Reverser(Cotangents):
-    def __init__(self, body: Block, linear: Collection[Value | Buffer], *, has_padding: bool) -> None:
+    def __init__(self, body: Block, linear: Container[Node], *, has_padding: bool) -> None:
         super().__init__(linear, has_padding=has_padding)
         self.facts = Facts.throughout(body)
         self.changing = {buffer for buffer in effects(body.ops).writes if buffer not in linear}
@@ -35,29 +38,27 @@ class Reverser(Cotangents):
     def reverse(self, block: Block, memory: Memory, seeds: Sequence[tuple[Value, Value]] = ()) -> dict[Value, Value]:
         """`seeds` pair yielded values with cotangents. Returns those of the block's parameters and free values."""
         outer, self.pending, memory = self.pending, {}, dict(memory)
-        steps: list[tuple[Op, Callable[[], None] | None]] = []
+        steps: list[tuple[Op, Callable[[], None]]] = []
         for op in block.ops:
             self.loc = op.loc
             if isinstance(op, ops.Allocate):
-                if op.buffer in self.linear:
-                    self.shadows[op.buffer] = self.allocate(
-                        op.buffer.name, op.buffer.shape, dtypes.widened(op.buffer.dtype)
-                    )
+                buffer = op.buffer
+                if buffer in self.linear:
+                    self.shadows[buffer] = self.allocate(buffer.name, buffer.shape, dtypes.widened(buffer.dtype))
                 else:
-                    memory[op.buffer] = self.allocate(
-                        op.buffer.name, op.buffer.shape, op.buffer.dtype, zeroed=op.zeroed
-                    )
+                    memory[buffer] = self.allocate(buffer.name, buffer.shape, buffer.dtype, zeroed=op.zeroed)
             elif not any(map(self._is_linear, traverse.walk(op))) and not self._linear(traverse.results(op)):
                 self._forward([op], memory)
             elif isinstance(op, ops.For):
                 steps.append((op, self._loop(op, memory)))
             else:
-                steps.append((op, self._branch(op, memory) if isinstance(op, ops.If) else None))
+                step = self._branch(op, memory) if isinstance(op, ops.If) else partial(self.transpose_op, op)
+                steps.append((op, step))
         for value, cotangent in seeds:
             self.give(value, cotangent)
         for op, step in reversed(steps):
             self.loc = op.loc
-            step() if step else self.transpose_op(op)
+            step()
         found, self.pending = self.pending, outer
         return found
 
@@ -69,10 +70,8 @@ class Reverser(Cotangents):
     def _linear(self, values: Sequence[Value]) -> list[Value]:
         return [value for value in values if value in self.linear]
 
-    def _primal(self, items: Sequence[Value], keys: Sequence[Value]) -> tuple[Value, ...]:
-        """Those `items` whose keys are not linear. Any before the first key, such as a counter, stay."""
-        flags = [True] * (len(items) - len(keys)) + [key not in self.linear for key in keys]
-        return tuple(item for item, flag in zip(items, flags, strict=False) if flag)
+    def _primal(self, op: Compound) -> Compound:
+        return keep_carries(op, [result not in self.linear for result in op.results])
 
     # Forwards.
 
@@ -81,24 +80,15 @@ class Reverser(Cotangents):
         kept: list[Op] = []
         memory = memory | {op.buffer: op.buffer for op in block.ops if isinstance(op, ops.Allocate)}
         for op in block.ops:
-            if self._is_linear(op) or (
-                isinstance(op, ops.Access) and op.buffer in self.changing and op.buffer not in memory
-            ):
+            is_dropped = isinstance(op, ops.Access) and op.buffer in self.changing and op.buffer not in memory
+            if is_dropped or self._is_linear(op):
                 continue
             if isinstance(op, ops.Access):
                 op = replace(op, buffer=memory.get(op.buffer, op.buffer))
             elif isinstance(op, ops.For | ops.While | ops.If):
-                keys = op.results
-                op = replace(op, results=self._primal(keys, keys))
-                if not isinstance(op, ops.If):
-                    op = replace(op, inits=self._primal(op.inits, keys))
-                op = traverse.map_blocks(op, lambda inner, keys=keys: self._without_linear(inner, keys, memory))  # type: ignore[misc]
+                op = traverse.map_blocks(self._primal(op), lambda inner: self._stripped(inner, memory))
             kept.append(replace(op, order=Order.SEQUENTIAL) if isinstance(op, ops.For) else op)
         return replace(block, ops=tuple(kept))
-
-    def _without_linear(self, block: Block, keys: Sequence[Value], memory: Memory) -> Block:
-        params = self._primal(block.params, keys) if block.params else ()
-        return Block(params, self._stripped(block, memory).ops, self._primal(block.yields, keys))
 
     def _inline(self, block: Block, arguments: Sequence[Value] = ()) -> tuple[Value, ...]:
         values = {value: self.primals[value] for value in traverse.free_values(block)}
@@ -134,9 +124,8 @@ class Reverser(Cotangents):
                 seeds = [(x, cotangent) for x, cotangent in zip(block.yields, cotangents, strict=True) if cotangent]
                 return lambda: self._gathered(self.reverse(block, saved, seeds), free)
 
-            for value, cotangent in zip(
-                free, self.branch(self.primals[op.condition], side(op.then), side(op.otherwise)), strict=True
-            ):
+            results = self.branch(self.primals[op.condition], side(op.then), side(op.otherwise))
+            for value, cotangent in zip(free, results, strict=True):
                 self.give(value, cotangent)
 
         return backwards
@@ -145,34 +134,28 @@ class Reverser(Cotangents):
         return [found.get(value) or self.zeros(value) for value in values]
 
     def _loop(self, op: ops.For, memory: Memory) -> Callable[[], None]:
-        lower, upper = (
-            x.substitute(lambda atom: self.primals[atom] if isinstance(atom, Value) else atom)
-            for x in (op.lower, op.upper)
-        )
+        bounds = traverse.map_operands(replace(op, inits=()), self.primals.__getitem__)
+        lower, upper = bounds.lower, bounds.upper
         saved, free = self._snapshot(op, memory), self._linear(traverse.free_values(op.body))
         if op.order is Order.PARALLEL:
             self._forward([op], memory)
             return lambda: self._independent_steps(op, lower, upper, saved, free)
         restore = self._with_checkpoints(op, lower, upper, memory, saved)
-        carried = self._linear(op.carried)
-        yielded, inits = (
-            [x for x, param in zip(each, op.carried, strict=True) if param in self.linear]
-            for each in (op.body.yields, op.inits)
-        )
+        linear = keep_carries(op, [param in self.linear for param in op.carried])
+        carried, yielded = linear.carried, linear.body.yields
 
         def step(turn: Value, *state: Value) -> list[Value]:
             counter = self.primals[op.counter] = self.index(upper - 1 - turn)
             found = self.reverse(op.body, restore(counter), list(zip(yielded, state, strict=False)))
-            totals = zip(free, state[len(carried) :], strict=True)
-            return [
-                *self._gathered(found, carried),
-                *(self.apply("add", x, found[v]) if v in found else x for v, x in totals),
-            ]
+            following = self._gathered(found, carried)
+            for value, total in zip(free, state[len(carried) :], strict=True):
+                following.append(self.apply("add", total, found[value]) if value in found else total)
+            return following
 
         def backwards() -> None:
-            state = [*map(self.take, self._linear(op.results)), *map(self.zeros, free)]
+            state = [*map(self.take, linear.results), *map(self.zeros, free)]
             results = self.loop(0, upper - lower, step, state, grid_axis=op.grid_axis)
-            for value, cotangent in zip([*inits, *free], results, strict=True):
+            for value, cotangent in zip([*linear.inits, *free], results, strict=True):
                 self.give(value, cotangent)
 
         return backwards
@@ -196,10 +179,10 @@ class Reverser(Cotangents):
         self, op: ops.For, lower: Affine, upper: Affine, memory: Memory, saved: Memory
     ) -> Callable[[Value], Memory]:
         """Run a sequential loop. Returns what sets its primal state to that at the start of a step."""
-        written = effects([op]).writes
-        params, buffers = self._primal(op.carried, op.carried), [buffer for buffer in saved if buffer in written]
+        written, primal = effects([op]).writes, self._primal(op)
+        params, buffers = primal.carried, [buffer for buffer in saved if buffer in written]
         items: list[Value | Buffer] = [*params, *buffers]
-        most, size = self.facts.range(op.upper - op.lower)[1], max(1, sum(x.size * x.dtype.itemsize for x in items))
+        most, size = self.facts.range(op.trips)[1], max(1, sum(x.size * x.dtype.itemsize for x in items))
         affordable = max(_LEAST_SLOTS, (_TAPE_BYTES if most * size <= 64 * _TAPE_BYTES else _OPEN_TAPE_BYTES) // size)
         slots = max(1, min(most, affordable))
         stride = self.constant(1, dtypes.INDEX)
@@ -214,15 +197,14 @@ class Reverser(Cotangents):
             return [slot([Affine.of(number)], x.shape) for x in items], self.apply("rem", steps, stride)
 
         def advance(on: Memory) -> Callable[..., Sequence[Value]]:
-            return lambda *state: self._inline(self._without_linear(op.body, op.carried, on), state)
+            return lambda *state: self._inline(self._stripped(primal.body, on), state)
 
         def record(counter: Value, *state: Value) -> Sequence[Value]:
             windows, since = place(counter)
 
             def save() -> None:
-                for tape, window, value in zip(
-                    tapes, windows, [*state, *(self.load(memory[x]) for x in buffers)], strict=True
-                ):
+                values = [*state, *(self.load(memory[x]) for x in buffers)]
+                for tape, window, value in zip(tapes, windows, values, strict=True):
                     self.store(tape, window, value)
 
             self.branch(self.apply("eq", since, 0), save)
@@ -236,8 +218,6 @@ class Reverser(Cotangents):
             self.primals.update(zip(params, state, strict=True))
             return own
 
-        inits = [self.primals[init] for init in self._primal(op.inits, op.carried)]
-        self.primals.update(
-            zip(self._primal(op.results, op.carried), self.loop(lower, upper, record, inits), strict=True)
-        )
+        results = self.loop(lower, upper, record, [self.primals[init] for init in primal.inits])
+        self.primals.update(zip(primal.results, results, strict=True))
         return restore
