@@ -1,17 +1,19 @@
 """Finding and running a C compiler, and reading the CPU's features."""
 
 import ctypes
+import functools
 import os
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
+from threading import current_thread
 
 import pytest
 
 from tilax.errors import InternalError, SetupError
-from tilax.runtime import host, toolchain
+from tilax.runtime import cpu, host, toolchain
 
 
 @pytest.fixture(autouse=True)
@@ -74,6 +76,25 @@ def test_cc_may_hold_arguments(monkeypatch):
 def test_bad_generated_code_is_an_internal_error(name):
     with pytest.raises(InternalError, match=r"(?s)rejected generated code.*undeclared"):
         answer(name)
+
+
+def test_units_are_compiled_with_their_own_flags_and_linked():
+    caller = toolchain.Unit("int part(void); int answer(void) { return N + part(); }", ["-DN=40"])
+    part = toolchain.Unit("int part(void) { return N; }", ["-DN=2"])
+    assert toolchain.load_library(toolchain.build_units([caller, part])).answer() == 42
+    with pytest.raises(InternalError, match=r"(?s)rejected generated code.*tilax1\.c"):
+        toolchain.build_units([caller, part._replace(flags=[])])
+
+
+def test_the_handler_is_built_once_though_another_thread_began(monkeypatch):
+    builds = []
+    build = toolchain.handler_library
+    monkeypatch.setattr(toolchain, "handler_library", lambda name: builds.append(current_thread()) or build(name))
+    monkeypatch.setattr(toolchain, "build_handler", functools.cache(toolchain.build_handler.__wrapped__))
+    monkeypatch.setattr(cpu, "_HEAD_START_SECONDS", 0.05)
+    cpu.start_building_handler.__wrapped__()
+    assert cpu.instantiator()
+    assert [thread.name for thread in builds] == ["tilax-handler"]
 
 
 def test_no_compiler_says_what_to_install(tmp_path, monkeypatch):

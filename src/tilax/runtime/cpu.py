@@ -3,14 +3,20 @@
 import ctypes
 import hashlib
 import struct
+import threading
 import zlib
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
 
 from tilax.runtime import host, settings, toolchain
 
 _MAGIC = b"TILAXCPU"
 _PAYLOAD_VERSION = 1
 _HEADER = struct.Struct("<8sII32sQQ")  # `payload_header` in cpu_loader.h.
+_HEAD_START_SECONDS = 0.005  # Enough to start the compiler. Beside a busy thread, each system call waits for the GIL.
+
+_building = threading.Lock()
 
 
 def payload(library: bytes, features: Iterable[str]) -> bytes:
@@ -19,6 +25,25 @@ def payload(library: bytes, features: Iterable[str]) -> bytes:
     body = needs + library
     digest = hashlib.sha256(body).digest()
     return _HEADER.pack(_MAGIC, _PAYLOAD_VERSION, zlib.crc32(body), digest, len(needs), len(library)) + body
+
+
+@cache
+def start_building_handler() -> None:
+    """Let the C compiler build the handler while this thread compiles the first kernel."""
+
+    def build() -> None:
+        with suppress(Exception):  # Whoever needs the handler tries again, and gets the error.
+            _library()
+
+    thread = threading.Thread(target=build, name="tilax-handler")
+    with suppress(RuntimeError):  # There may be no thread to have, as when Python is exiting.
+        thread.start()
+        thread.join(_HEAD_START_SECONDS)
+
+
+def _library() -> ctypes.CDLL:
+    with _building:
+        return toolchain.build_handler("cpu_handler.c")
 
 
 def handler() -> int:
@@ -33,7 +58,7 @@ def instantiator() -> int:
 
 
 def _address(name: str) -> int:
-    address = ctypes.cast(toolchain.build_handler("cpu_handler.c")[name], ctypes.c_void_p).value
+    address = ctypes.cast(_library()[name], ctypes.c_void_p).value
     assert address is not None
     return address
 
@@ -44,4 +69,4 @@ def configure() -> None:
     huge_pages = settings.integer("TILAX_HUGE_PAGES", 1, highest=1)
     patience = settings.integer("TILAX_DEVICE_TIMEOUT", 40, lowest=1)
     offered = " ".join([host.system(), *host.cpu_features()]).encode()
-    toolchain.build_handler("cpu_handler.c").tx_cpu_configure(offered, threads, huge_pages, patience)
+    _library().tx_cpu_configure(offered, threads, huge_pages, patience)

@@ -11,10 +11,11 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import cache
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
-from typing import TypeAlias
+from subprocess import DEVNULL, PIPE, STDOUT
+from typing import NamedTuple, TypeAlias
 
 import jax
 
@@ -26,7 +27,7 @@ Command: TypeAlias = tuple[str, ...]
 
 _SOURCES = Path(__file__).parent
 # These follow the options in $CC, so -fno-fast-math undoes whichever parts of -ffast-math those turn on.
-_COMMON_FLAGS = ("-shared", "-fPIC", "-Werror=implicit-function-declaration", "-fno-fast-math")
+_COMMON_FLAGS = ("-fPIC", "-Werror=implicit-function-declaration", "-fno-fast-math")
 # For the options that it cannot undo, such as those that a wrapper adds last.
 _FLOAT_GUARD = """
 #if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__) || defined(__RECIPROCAL_MATH__) \\
@@ -44,6 +45,13 @@ _INSTALL = (
     "install GCC or Clang (`apt install gcc`, `dnf install gcc` or `xcode-select --install`), "
     "or Tilax's extra `tilax[zig]`, which brings a compiler (`pip install ziglang` does the same)."
 )
+
+
+class Unit(NamedTuple):
+    """A C file, which may include this folder's headers, and GCC's flags for it."""
+
+    source: str
+    flags: Sequence[str] = ()
 
 
 def find_compilers() -> list[Command]:
@@ -78,19 +86,24 @@ def describe() -> str:
 
 
 def build_library(source: str, flags: Sequence[str] = ()) -> bytes:
-    """Compile C, which may include this folder's headers, to a shared library. A cache hit starts no process."""
+    return build_units([Unit(source, tuple(flags))])
+
+
+def build_units(units: Sequence[Unit]) -> bytes:
+    """Compile `units` at the same time, and link them with the first one's flags. A cache hit starts no process."""
     compilers = find_compilers()
     headers = [path.read_bytes() for path in sorted(_SOURCES.glob("*.h"))]
-    key: list[str | bytes] = ["library", source + _FLOAT_GUARD, repr((*_COMMON_FLAGS, *flags)), describe(), *headers]
-    return cached(key, lambda: _build(compilers, source, flags))
+    key: list[str | bytes] = ["library", repr((units, _FLOAT_GUARD, _COMMON_FLAGS)), describe(), *headers]
+    return cached(key, lambda: _build(compilers, units))
 
 
 def spelled_for(compiler: Command, flags: Sequence[str]) -> list[str]:
     """GCC's flags as this compiler takes them. Zig reads `-march` as the name of a processor, and knows no Arm version
-    by that name: for it, `-march=armv8.2-a+dotprod` is `-mcpu=baseline+v8_2a+dotprod`.
+    by that name: for it, `-march=armv8.2-a+dotprod` is `-mcpu=baseline+v8_2a+dotprod`. Below `-O1` it adds a sanitizer.
     """
     if not any(_ZIG_NAME.match(Path(word).name) for word in compiler if not word.startswith("-")):
         return list(flags)
+    flags = ["-O1" if flag in ("-O0", "-Og") else flag for flag in flags]
     return [re.sub(r"^-march=armv(\d)\.(\d)-a", r"-mcpu=baseline+v\1_\2a", flag) for flag in flags]
 
 
@@ -104,7 +117,8 @@ def handler_library(c_file_name: str) -> bytes:
     include = jax.ffi.include_dir()
     interface = hashlib.sha256(Path(include, "xla/ffi/api/c_api.h").read_bytes()).hexdigest()
     source = f"{(_SOURCES / c_file_name).read_text(encoding='utf-8')}/* For the c_api.h with hash {interface}. */\n"
-    return build_library(source, ("-O1", "-std=gnu11", "-D_GNU_SOURCE", f"-I{include}", "-pthread", "-ldl"))
+    # A handler has no hot loop, and optimising it takes longer than compiling most kernels.
+    return build_library(source, ("-O0", "-std=gnu11", "-D_GNU_SOURCE", f"-I{include}", "-pthread", "-ldl"))
 
 
 @contextmanager
@@ -152,29 +166,40 @@ class _Failed(Exception):
     """Holds the compiler's output."""
 
 
-def _build(compilers: Sequence[Command], source: str, gcc_flags: Sequence[str]) -> bytes:
-    """Use the first compiler that works. Only if it accepts a trivial program is a failure the fault of `source`."""
+def _build(compilers: Sequence[Command], units: Sequence[Unit]) -> bytes:
+    """Use the first compiler that works. Only if it accepts a trivial program is a failure the fault of `units`."""
     problems = []
     for compiler in compilers:
-        flags = spelled_for(compiler, gcc_flags)
+        command = shlex.join([*compiler, *spelled_for(compiler, units[0].flags)])
         try:
-            return _compile(compiler, source, flags)
+            return _compile(compiler, units)
         except _Failed as failure:
             output = str(failure)
         try:
-            _compile(compiler, _PROBE, flags)
+            _compile(compiler, [Unit(_PROBE, units[0].flags)])
         except _Failed as failure:
-            problems.append(f"`{shlex.join([*compiler, *flags])}` fails on a trivial program:\n{failure}")
+            problems.append(f"`{command}` fails on a trivial program:\n{failure}")
         else:
-            raise InternalError(f"`{shlex.join([*compiler, *flags])}` rejected generated code:\n{output}")
+            raise InternalError(f"`{command}` rejected generated code:\n{output}")
     raise SetupError("Tilax found no C compiler that works.", cause="\n".join(problems), fix=_INSTALL)
 
 
-def _compile(compiler: Command, source: str, flags: Sequence[str]) -> bytes:
+def _compile(compiler: Command, units: Sequence[Unit]) -> bytes:
+    def command(unit: Unit, *arguments: str) -> list[str]:
+        return [*compiler, *_COMMON_FLAGS, f"-I{_SOURCES}", *arguments, *spelled_for(compiler, unit.flags)]
+
+    files = {f"tilax{n}.c": unit for n, unit in enumerate(units)}
     try:
         with tempfile.TemporaryDirectory(prefix="tilax-") as folder:
-            Path(folder, "tilax.c").write_text(source + _FLOAT_GUARD, encoding="utf-8", errors="replace")
-            _run([*compiler, *_COMMON_FLAGS, f"-I{_SOURCES}", "tilax.c", "-o", "tilax.so", *flags, "-lm"], folder)
+            for name, unit in files.items():
+                Path(folder, name).write_text(unit.source + _FLOAT_GUARD, encoding="utf-8", errors="replace")
+            inputs = list(files)
+            if len(units) > 1:
+                _run([command(unit, "-c", name, "-o", f"{name}.o") for name, unit in files.items()], folder)
+                inputs = [f"{name}.o" for name in files]
+            _run([[*command(units[0], "-shared", *inputs, "-o", "tilax.so"), "-lm"]], folder)
+            if not Path(folder, "tilax.so").exists():
+                raise _Failed("It made no library.")
             return Path(folder, "tilax.so").read_bytes()
     except OSError as error:
         raise SetupError(
@@ -184,14 +209,18 @@ def _compile(compiler: Command, source: str, flags: Sequence[str]) -> bytes:
         ) from None
 
 
-def _run(command: list[str], folder: str) -> None:
+def _run(commands: Sequence[list[str]], folder: str) -> None:
+    """Run `commands` at the same time."""
     environment = os.environ | {"LC_ALL": "C", "ZIG_LOCAL_CACHE_DIR": folder}
-    try:
-        done = subprocess.run(command, cwd=folder, env=environment, input="", capture_output=True, errors="replace")
-    except OSError as error:
-        raise _Failed(str(error)) from None
-    output = (done.stdout + done.stderr).strip()[:8000]
-    if done.returncode and "No space left on device" in output:
-        raise OSError(output)
-    if done.returncode or not Path(folder, "tilax.so").exists():
-        raise _Failed(output or f"It made no library, and its exit status was {done.returncode}.")
+    start = partial(subprocess.Popen, cwd=folder, env=environment, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT)
+    with ExitStack() as running:
+        try:
+            processes = [running.enter_context(start(command, errors="replace")) for command in commands]
+        except OSError as error:
+            raise _Failed(str(error)) from None
+        outputs = [process.communicate()[0].strip()[:8000] for process in processes]
+    for process, output in zip(processes, outputs, strict=True):
+        if process.returncode and "No space left on device" in output:
+            raise OSError(output)
+        if process.returncode:
+            raise _Failed(output or f"Its exit status was {process.returncode}.")
