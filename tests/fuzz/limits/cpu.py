@@ -9,7 +9,7 @@ SIZES = {
 }
 EAGER = {}
 BUDGETS = {
-    "backends.cpu.c_program": {"_LONG_KERNEL": (0,)},
+    "backends.cpu.c_program": {"_LONG_KERNEL": (0,), "_WORTH_A_CALL": (0,)},
     "backends.cpu.fuse": {"_MOST_PASSED": (1,), "_MOST_JOINED": (2,), "_LONGEST_NEST": (6,)},
     "backends.cpu.lower_dot": {
         "_THIN": (0, 4),

@@ -1,25 +1,8 @@
 """Prints a multiplication as loops over register tiles, with a micro-kernel for each shape of tile."""
 
-from dataclasses import dataclass
-
 from tilax.backends.cpu.c_writer import Writer, total
-from tilax.backends.cpu.dot_formats import DotFormat
 from tilax.backends.cpu.statements import Extent, Multiply, Region, Transpose
 from tilax.ir import Buffer, dtypes
-
-
-@dataclass(frozen=True)
-class _MicroKernel:
-    """Strides count bytes."""
-
-    format: DotFormat
-    rows: int
-    vectors: int
-    words: int | None  # None if the caller says.
-    lhs_strides: tuple[int, int]
-    rhs_stride: int
-    out_stride: int
-    accumulate: bool
 
 
 def _bytes(region: Region, axis: int) -> int:
@@ -28,7 +11,7 @@ def _bytes(region: Region, axis: int) -> int:
 
 def _pointer(out: Writer, region: Region, *steps: tuple[str, int]) -> str:
     moved = "".join(f" + {name} * {_bytes(region, axis)}" for name, axis in steps)
-    return f"(char *)&{out.name(region.buffer)}[{out.offset(region.start)}]{moved}"
+    return f"(char *)&{out.name(region.buffer)}[{out.affine(region.start, region.buffer)}]{moved}"
 
 
 def _needed(out: Writer, extent: Extent, stop: str) -> str:
@@ -41,16 +24,6 @@ def print_multiply(out: Writer, statement: Multiply) -> None:
     panels, last_width = divmod(statement.columns.size, width)
 
     def tile(rows: int, columns: int, panel: str) -> str:
-        kernel = _MicroKernel(
-            format,
-            rows,
-            -(-columns // format.lanes(out.isa)),
-            None if statement.finite else statement.words,
-            (_bytes(statement.lhs, 0), _bytes(statement.lhs, 1) * format.group),
-            _bytes(statement.rhs, 0),
-            _bytes(statement.out, 0),
-            statement.accumulate,
-        )
         pointers = [
             _pointer(out, statement.out, ("row", 0), (f"{panel} * {width}", 1)),
             "lhs",
@@ -58,7 +31,7 @@ def print_multiply(out: Writer, statement: Multiply) -> None:
             *(["errors"] if format.flip else []),
             *(["words"] if statement.finite else []),
         ]
-        return f"{_micro_kernel(out, kernel)}({', '.join(pointers)});"
+        return f"{_micro_kernel(out, statement, rows, -(-columns // format.lanes(out.isa)))}({', '.join(pointers)});"
 
     def band(rows: int) -> None:
         out.line(f"const char *lhs = {_pointer(out, statement.lhs, ('row', 0))};")
@@ -96,31 +69,33 @@ def _skip_zeros(out: Writer, statement: Multiply, finite: Buffer, rows: int) -> 
     out.line(f"if (!{known}) words = {statement.words};")
 
 
-def _micro_kernel(out: Writer, kernel: _MicroKernel) -> str:
-    if kernel in out.micro_kernels:
-        return out.micro_kernels[kernel]
-    name = out.micro_kernels[kernel] = f"multiply_{kernel.rows}x{kernel.vectors}_{len(out.micro_kernels)}"
-    format, size = kernel.format, 4 * out.isa.lanes
+def _micro_kernel(out: Writer, statement: Multiply, height: int, width: int) -> str:
+    """The function for a register tile of `height` rows and `width` vectors."""
+    format, size = statement.format, 4 * out.isa.lanes
     bits = dtypes.bits(format.word)
     word, sum_type = ("hu64", "hf64") if bits == 64 else ("vu32", "vf32" if dtypes.is_float(format.element) else "vi32")
-    rows, vectors = range(kernel.rows), range(kernel.vectors)
-    places = {(r, v): f"out + {r * kernel.out_stride + v * size}" for r in rows for v in vectors}
-    extras = ", const i32 *errors" * bool(format.flip) + ", i64 words" * (kernel.words is None)
-    with out.function(f"OUTLINE void {name}(char *out, const char *lhs, const char *rhs{extras})"):
+    rows, vectors = range(height), range(width)
+    out_row, lhs_row, rhs_row = (_bytes(x, 0) for x in (statement.out, statement.lhs, statement.rhs))
+    lhs_word = _bytes(statement.lhs, 1) * format.group
+    places = {(r, v): f"out + {r * out_row + v * size}" for r in rows for v in vectors}
+
+    def body() -> None:
         for r in rows:
             first = f"splat_i32(-errors[{r}])" if format.flip else "{0}"
             out.line(f"{sum_type} {', '.join(f'c{r}_{v} = {first}' for v in vectors)};")
             out.line(" ".join(f"__builtin_prefetch({places[r, v]}, 1);" for v in vectors if v * size % 64 == 0))
-        with out.braces(f"for (i64 k = 0; k < {kernel.words or 'words'}; k++)"):
+        with out.braces(f"for (i64 k = 0; k < {'words' if statement.finite else statement.words}; k++)"):
             for v in vectors:
-                out.line(f"{word} b{v} = UNALIGNED({word}, rhs + {total([('k', kernel.rhs_stride)], v * size)});")
+                out.line(f"{word} b{v} = UNALIGNED({word}, rhs + {total([('k', rhs_row)], v * size)});")
             for r in rows:
-                at = total([("k", kernel.lhs_strides[1])], r * kernel.lhs_strides[0])
-                out.line(f"{word} a{r} = broadcast_{bits}(lhs + {at});")
+                out.line(f"{word} a{r} = broadcast_{bits}(lhs + {total([('k', lhs_word)], r * lhs_row)});")
                 out.line(" ".join(f"c{r}_{v} = {format.step}(a{r}, b{v}, c{r}_{v});" for v in vectors))
         for (r, v), place in places.items():
-            out.line(f"UNALIGNED({sum_type}, {place}) {'+=' if kernel.accumulate else '='} c{r}_{v};")
-    return name
+            out.line(f"UNALIGNED({sum_type}, {place}) {'+=' if statement.accumulate else '='} c{r}_{v};")
+
+    parameters = ["char *out", "const char *lhs", "const char *rhs"]
+    parameters += ["const i32 *errors"] * bool(format.flip) + ["i64 words"] * bool(statement.finite)
+    return out.routine("void", f"multiply_{height}x{width}", parameters, body)
 
 
 def print_transpose(out: Writer, statement: Transpose) -> None:

@@ -10,7 +10,14 @@ from tilax.ir import DType, dtypes, functions, numerics
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 _PREFIXES = {"neg": "-", "not": "~"}
-_HAS_SCALAR_FORM = frozenset({"max", "min", "abs", "eq", "ne", "lt", "le"})
+# Spelled out, since a C compiler takes several times as long over a call that it must inline.
+_SCALAR_FORMS = {
+    "eq": "-({} == {})",
+    "ne": "-({} != {})",
+    "lt": "-({} < {})",
+    "le": "-({} <= {})",
+    "select": "({} ? {} : {})",
+}
 
 
 def splat(x: str, dtype: DType) -> str:
@@ -34,7 +41,9 @@ def apply(function: str, operands: Sequence[str], source: DType, result: DType, 
         return f" {operator} ".join(operands)
     if function in _PREFIXES:
         return _PREFIXES[function] + operands[0]
-    if vector or function == "select" or function in _HAS_SCALAR_FORM or functions.kind(source) != "float":
+    if not vector and function in _SCALAR_FORMS:
+        return _SCALAR_FORMS[function].format(*operands)
+    if vector or function in ("max", "min", "abs") or functions.kind(source) != "float":
         return f"{function}_{register_type(source, vector)}({', '.join(operands)})"
     # A scalar takes the same path as a vector, and so gets the same bits.
     return apply(function, [splat(x, source) for x in operands], source, result, True) + "[0]"

@@ -102,7 +102,7 @@ class _NestPrinter:
             self._vector(axis, f"first_lanes(stop - {i})", ())
 
     def _prefetch(self, buffer: Buffer, offset: Affine) -> None:
-        ahead = self.out.offset(offset)
+        ahead = self.out.affine(offset, buffer)
         ahead = f"({ahead}) * {dtypes.bits(buffer.dtype)} >> 3" if buffer in self.out.packed else ahead
         self.out.line(f"__builtin_prefetch(&{self.out.name(buffer)}[{ahead}]);")
 

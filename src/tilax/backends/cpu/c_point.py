@@ -108,7 +108,7 @@ class Point:
             body = functools.partial(
                 self.out.line, f"return {apply(op.function, names, last.dtype, last.dtype, vector)};"
             )
-            routine, _ = self.out.routine(kind, lambda: [f"{kind} {name}" for name in names], body)
+            routine = self.out.routine(kind, op.function, [f"{kind} {name}" for name in names], body)
             return f"{routine}({', '.join(operands)})"
         return apply(op.function, operands, last.dtype, op.result.dtype, vector)
 
@@ -140,7 +140,7 @@ class Point:
         offset = linearize(window.index, buffer.shape)
         first, varying = self._split(offset)
         if self.axis is None or (varying == [(Lane(self.axis), 1)] and not far):
-            return "", self.out.offset(first), None
+            return "", self.out.affine(first, buffer), None
         far = far or buffer.size >= 2**31
         return "far_" * far, self.out.affine(first), self._index(offset, dtypes.INT64 if far else dtypes.INT32)
 

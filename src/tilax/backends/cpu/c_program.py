@@ -8,7 +8,7 @@ from tilax.backends.cpu import arena, c_reports, cost, statements
 from tilax.backends.cpu.c_dot import print_multiply, print_transpose
 from tilax.backends.cpu.c_nest import print_nest
 from tilax.backends.cpu.c_point import Point
-from tilax.backends.cpu.c_writer import Writer, memory_type, register_type, string
+from tilax.backends.cpu.c_writer import Writer, memory_type, string
 from tilax.backends.cpu.isa import Isa
 from tilax.backends.cpu.statements import Multiply, Nest, Show, Strips, Transpose
 from tilax.errors import LimitError
@@ -16,6 +16,7 @@ from tilax.ir import Block, Buffer, Kernel, Op, Order, Value, linearize, ops
 from tilax.runtime.signature import signature
 
 MOST_SCRATCH_BYTES = 4 << 30
+_WORTH_A_CALL = 256  # In cycles.
 _LONG_KERNEL = 400  # In statements and the ops within them.
 
 
@@ -39,8 +40,7 @@ def _is_parallel(op: Op) -> bool:
 class _Program:
     def __init__(self, kernel: Kernel, isa: Isa) -> None:
         self.kernel = kernel
-        self.out = Writer(kernel, isa)
-        self.out.compact = sum(1 for _ in statements.walk(kernel.body)) > _LONG_KERNEL
+        self.out = Writer(kernel, isa, compact=sum(1 for _ in statements.walk(kernel.body)) > _LONG_KERNEL)
         self.scalars = Point(self.out)
         self.main = arena.lay_out(kernel.body, _is_parallel)
         self.layout = self.main
@@ -52,7 +52,7 @@ class _Program:
         out, kernel = self.out, self.kernel
         with out.function("static int run(tx_call *call, char *arena)"):
             for buffer in kernel.operands:
-                out.line(f"{self.declaration(buffer)} = call->buffers[{self.slots.index(buffer)}];")
+                out.line(f"{self.out.declaration(buffer)} = call->buffers[{self.slots.index(buffer)}];")
             self.block(kernel.body)
             out.line("return 0;")
         if (needed := max(self.main.size, self.task_bytes)) > MOST_SCRATCH_BYTES:
@@ -68,20 +68,14 @@ class _Program:
         buffers = f"const char tx_signature[] = {string(signature(kernel.inputs, kernel.outputs))};"
         return "\n\n".join([*out.functions, buffers, info])
 
-    def declaration(self, item: Value | Buffer) -> str:
-        name = self.out.name(item)
-        return (
-            f"{memory_type(item.dtype)} *{name}" if isinstance(item, Buffer) else f"{register_type(item.dtype)} {name}"
-        )
-
     def place(self, buffer: Buffer, shift: str = "") -> None:
         if buffer in self.layout.offsets:
             start = f"({memory_type(buffer.dtype)} *)(arena + {self.layout.offsets[buffer]})"
-            self.out.line(f"{self.declaration(buffer)} = {start}{shift};")
+            self.out.line(f"{self.out.declaration(buffer)} = {start}{shift};")
 
     def declare(self, variables: Sequence[Value], values: Sequence[Value] = ()) -> None:
         for n, variable in enumerate(variables):
-            self.out.line(self.declaration(variable) + (f" = {self.out.name(values[n])};" if values else ";"))
+            self.out.line(self.out.declaration(variable) + (f" = {self.out.name(values[n])};" if values else ";"))
 
     def assign(self, variables: Sequence[Value], values: Sequence[Value]) -> None:
         for variable, value in zip(variables, values, strict=True):
@@ -91,25 +85,26 @@ class _Program:
         for op in block.ops:
             if not isinstance(op, ops.Constant | ops.Allocate):
                 self.out.locate(op.loc)
-            if self.out.compact and isinstance(op, Nest | Multiply | Transpose):
+            if self.is_outlined(op):
                 self.outline(op)
             else:
                 self.statement(op)
 
+    def is_outlined(self, op: Op) -> bool:
+        """A C compiler's time grows faster than a function's length, and peeled or unrolled code repeats itself."""
+        if not (isinstance(op, Multiply) or (isinstance(op, Nest) and op.shape)):
+            return isinstance(op, Transpose) and self.out.compact
+        return self.out.compact or self.out.rows is not None or cost.cycles(op) >= _WORTH_A_CALL
+
     def outline(self, op: Op) -> None:
-        """A C compiler's time grows faster than a function's length, and an unrolled loop repeats its statements."""
-        out, captured = self.out, self.captured(op)
-        fixed = {"call": "tx_call *call"} | {name: f"i64 {name}" for name in out.rows or ()}
-
         def body() -> None:
-            out.locate(op.loc)
+            self.out.locate(op.loc)
             self.statement(op)
-            out.line("return 0;")
+            self.out.line("return 0;")
 
-        name, numbers = out.routine("int", lambda: [*fixed.values(), *map(self.declaration, captured)], body)
-        call = f"{name}({', '.join([*fixed, *map(out.name, captured), *numbers])})"
+        call = self.out.outline("statement", body)
         may_fail = any(isinstance(inner, ops.Assert) for inner in statements.walk(op))
-        out.line(f"if ({call}) return 1;" if may_fail else f"{call};")
+        self.out.line(f"if ({call}) return 1;" if may_fail else f"{call};")
 
     def captured(self, op: Op) -> list[Value | Buffer]:
         """The buffers that `op` touches, and the variables that it needs from outside."""
@@ -124,7 +119,7 @@ class _Program:
                 self.place(op.buffer)
             case ops.Attach():
                 peer = f"call->peer(call, {out.name(op.device)}, {self.slots.index(op.source)})"
-                out.line(f"{self.declaration(op.buffer)} = {peer};")
+                out.line(f"{self.out.declaration(op.buffer)} = {peer};")
             case ops.Signal():
                 out.line(f"call->signal(call, {self.count(op)}, {out.name(op.amount)});")
             case ops.Wait():
@@ -192,14 +187,14 @@ class _Program:
         self.task_bytes = max(self.task_bytes, layout.size)
         captured = [item for item in self.captured(outermost) if item not in layout.offsets]
         task = f"task_{out.name(outermost.counter)}"
-        members = "".join(f"{self.declaration(item)}; " for item in captured) or "char unused; "
+        members = "".join(f"{self.out.declaration(item)}; " for item in captured) or "char unused; "
         out.functions.append(f"struct {task} {{ {members}}};")
         with out.function(f"static int {task}(tx_call *call, const void *closure, i64 iteration, char *arena)"):
             for item in captured:
-                out.line(f"{self.declaration(item)} = ((const struct {task} *)closure)->{out.name(item)};")
+                out.line(f"{self.out.declaration(item)} = ((const struct {task} *)closure)->{out.name(item)};")
             for loop, count in zip(reversed(loops), reversed(trips), strict=True):
                 first = "" if loop.lower == loop.lower * 0 else f"{out.affine(loop.lower)} + "
-                out.line(f"{self.declaration(loop.counter)} = {first}iteration % {count}; iteration /= {count};")
+                out.line(f"{self.out.declaration(loop.counter)} = {first}iteration % {count}; iteration /= {count};")
             outer = out.shared
             self.layout, out.shared = layout, {item for item in captured if isinstance(item, Buffer)}
             self.block(body)

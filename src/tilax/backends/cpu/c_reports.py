@@ -1,6 +1,6 @@
 """Prints the C for printed lines and for the reports of faults."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from tilax import errors
 from tilax.backends.cpu.c_elementwise import convert
@@ -11,10 +11,9 @@ from tilax.ir import Buffer, DType, Value, dtypes, lanes, linearize, ops
 
 def fail(out: Writer, op: ops.Assert, name: Callable[[Value], str]) -> None:
     before, after = errors.report_around(op.summary, op.loc, op.fix, has_cause=bool(op.cause))
-    out.line("text t = {0};")
-    for part in (before, *op.cause, after):
-        _put(out, part, name)
-    out.line("return fail_with(call, &t);")
+    parts = (part if isinstance(part, str) else (name(part), part.dtype) for part in (before, *op.cause, after))
+    out.line(f"fail(call, {_printf_arguments(parts)});")
+    out.line("return 1;")
 
 
 def show(out: Writer, statement: Show) -> None:
@@ -24,36 +23,44 @@ def show(out: Writer, statement: Show) -> None:
             if isinstance(part, Buffer):
                 _put_tile(out, part, 0)
             else:
-                _put(out, part, out.name)
+                _put(out, part if isinstance(part, str) else (out.name(part), part.dtype))
         out.line("print_text(call, &t);")
 
 
-def _put(out: Writer, part: str | Value, name: Callable[[Value], str]) -> None:
-    if isinstance(part, Value):
-        _put_number(out, name(part), part.dtype)
-    elif part:
-        visible = part.replace("\0", "\\0")
-        out.line(f"put_string(&t, {string(visible)});")
+def _printf_arguments(parts: Iterable[str | tuple[str, DType]]) -> str:
+    """A format and its values. Each part is plain text, or an expression with its type."""
+    template, values = "", []
+    for part in parts:
+        if isinstance(part, str):
+            template += part.replace("\0", "\\0").replace("%", "%%")
+        else:
+            conversion, value = _conversion(*part)
+            template += conversion
+            values.append(value)
+    return ", ".join([string(template), *values])
 
 
-def _put_number(out: Writer, x: str, dtype: DType) -> None:
+def _conversion(x: str, dtype: DType) -> tuple[str, str]:
     wide = dtypes.widened(dtype)
     x = convert(x, dtype, wide, False)
     if dtypes.is_float(wide):
-        out.line(f"put_float(&t, {x}, {int(wide == dtypes.FLOAT32)});")
-    else:
-        out.line(
-            f"put_{'bool' if wide == dtypes.BOOL else 'signed' if dtypes.is_signed(wide) else 'unsigned'}(&t, {x});"
-        )
+        return "%s", f"FLOAT_TEXT({x}, {int(wide == dtypes.FLOAT32)})"
+    if wide == dtypes.BOOL:
+        return "%s", f'{x} ? "True" : "False"'
+    return ("%lld", f"(long long){x}") if dtypes.is_signed(wide) else ("%llu", f"(unsigned long long){x}")
+
+
+def _put(out: Writer, part: str | tuple[str, DType]) -> None:
+    out.line(f"put(&t, {_printf_arguments([part])});")
 
 
 def _put_tile(out: Writer, tile: Buffer, axis: int) -> None:
     if axis == len(tile.shape):
-        _put_number(out, f"{out.name(tile)}[{out.affine(linearize(lanes(tile.shape), tile.shape))}]", tile.dtype)
+        _put(out, (f"{out.name(tile)}[{out.affine(linearize(lanes(tile.shape), tile.shape))}]", tile.dtype))
         return
     gap = " " if axis == len(tile.shape) - 1 else "\n" * (len(tile.shape) - 1 - axis) + " " * (axis + 1)
-    out.line('put_string(&t, "[");')
+    _put(out, "[")
     with out.braces(f"for (i64 i{axis} = 0; i{axis} < {tile.shape[axis]}; i{axis}++)"):
-        out.line(f"if (i{axis}) put_string(&t, {string(gap)});")
+        out.line(f"if (i{axis}) put(&t, {string(gap)});")
         _put_tile(out, tile, axis + 1)
-    out.line('put_string(&t, "]");')
+    _put(out, "]")

@@ -2,17 +2,19 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from tilax.backends.cpu.isa import Isa
 from tilax.backends.cpu.prefetch import plan_prefetches
 from tilax.errors import Location
-from tilax.ir import Affine, Atom, Buffer, DType, Kernel, Lane, Value, dtypes, numerics, ops, traverse
+from tilax.ir import Affine, Atom, Buffer, DType, Kernel, Lane, Value, dtypes, numerics, ops
 from tilax.ir.functions import Scalar
 
+ROUTINE = "ROUTINE"  # Starts the functions that may be compiled apart from their callers.
 _REGISTER_TYPES = {
     dtypes.BOOL: "mask",
     dtypes.INT32: "i32",
@@ -22,6 +24,7 @@ _REGISTER_TYPES = {
     dtypes.FLOAT32: "f32",
     dtypes.FLOAT64: "f64",
 }
+_UNSAFE_BYTE = re.compile(rb'[^ -~]|["\\?]')
 
 
 def register_type(dtype: DType, vector: bool = False) -> str:
@@ -53,8 +56,8 @@ def literal(value: Scalar, dtype: DType) -> str:
 
 def string(text: str) -> str:
     """A literal that holds any text. `?` is escaped because it can start a trigraph."""
-    plain = (chr(b) if 32 <= b < 127 and b not in b'"\\?' else f"\\{b:03o}" for b in text.encode(errors="replace"))
-    return f'"{"".join(plain)}"'
+    escaped = _UNSAFE_BYTE.sub(lambda found: b"\\%03o" % ord(found[0]), text.encode(errors="replace"))
+    return f'"{escaped.decode()}"'
 
 
 def wrapped(number: int, width: int) -> str:
@@ -70,26 +73,47 @@ def total(terms: Iterable[tuple[str, int]], constant: int = 0, width: int = 64) 
     return " + ".join(parts).replace("+ -", "- ")
 
 
+def identifier(name: str) -> str:
+    return re.sub(r"^(?![A-Za-z])|[^A-Za-z0-9]", "_", name[:32])
+
+
+def _in_64_bits(atom: Atom, name: Callable[[Value], str]) -> str:
+    if isinstance(atom, Lane):
+        return f"i{atom.axis}"
+    return name(atom) if atom.dtype == dtypes.INT64 else f"(i64){name(atom)}"
+
+
+@dataclass
+class _Call:
+    """The call of the statement that is being outlined."""
+
+    names: dict[Value | Buffer, str]  # The caller's.
+    arguments: dict[str, str]  # By the declaration of the parameter.
+    origins: dict[Hashable, int] = field(default_factory=dict)  # The constant that is passed with some terms.
+    _parameters: dict[Hashable, str] = field(default_factory=dict)
+
+    def parameter(self, kind: str, argument: str, owner: Buffer | None = None) -> str:
+        name = self._parameters.setdefault((kind, argument, owner), f"p{len(self._parameters)}")
+        self.arguments[f"{kind} {name}"] = argument
+        return name
+
+
 class Writer:
-    def __init__(self, kernel: Kernel, isa: Isa) -> None:
+    def __init__(self, kernel: Kernel, isa: Isa, *, compact: bool) -> None:
         self.isa = isa
+        self.compact = compact  # Whether the kernel is so long that less code is worth some speed.
         self.packed = {buffer for buffer in kernel.inputs if dtypes.bits(buffer.dtype) <= 4}
         self.prefetches = plan_prefetches(kernel)
         self.functions: list[str] = []
         self.shared: set[Buffer] = set()  # The buffers that other threads may touch meanwhile.
         self.rows: tuple[str, str] | None = None  # The range of lane 0 within strips.
-        self.micro_kernels: dict[object, str] = {}
-        self.compact = False  # Whether the kernel is so long that less code is worth some speed.
         self._routines: dict[str, str] = {}
-        self._lifted: dict[tuple[str, str], str] | None = None
+        self._call: _Call | None = None
         self._constants: dict[Value | Buffer, str] = {}
         self._lines: list[str] = []
         self._indent = 0
         self._names: dict[Value | Buffer, str] = {}
         self._loc: Location | None = None
-        for op in traverse.walk(kernel.body):
-            if isinstance(op, ops.Constant):
-                self.constant(op)
 
     def constant(self, op: ops.Constant) -> None:
         text = literal(op.value, op.result.dtype)
@@ -99,22 +123,35 @@ class Writer:
         return value in self._constants
 
     def name(self, item: Value | Buffer) -> str:
-        if item in self._constants:
-            number = self._constants[item]
-            return self.lift("f32", number) if item.dtype == dtypes.FLOAT32 else number
+        call = self._call
+        if number := self._constants.get(item):
+            return call.parameter("f32", number) if call and self.compact and item.dtype == dtypes.FLOAT32 else number
         if item not in self._names:
-            stem = "v" if isinstance(item, Value) else re.sub(r"^(?![A-Za-z])|[^A-Za-z0-9]", "_", item.name[:32]) + "_b"
+            stem = "v" if isinstance(item, Value) else "b" if call and self.compact else f"{identifier(item.name)}_b"
             self._names[item] = f"{stem}{len(self._names)}"
+            if call and item in call.names:
+                call.arguments[self.declaration(item)] = call.names[item]
         return self._names[item]
 
-    def atom(self, atom: Atom) -> str:
-        if isinstance(atom, Lane):
-            return f"i{atom.axis}"
-        return self.name(atom) if atom.dtype == dtypes.INT64 else f"(i64){self.name(atom)}"
+    def declaration(self, item: Value | Buffer) -> str:
+        if isinstance(item, Buffer):
+            return f"{memory_type(item.dtype)} *{self.name(item)}"
+        return f"{register_type(item.dtype)} {self.name(item)}"
 
-    def affine(self, expression: Affine) -> str:
-        """An expression of scalars, in 64 bits."""
-        return total(((self.atom(atom), n) for atom, n in expression.terms), expression.constant)
+    def affine(self, expression: Affine, within: Buffer | None = None) -> str:
+        """An expression of scalars, in 64 bits, which may be an offset `within` a buffer.
+
+        The caller of an outlined statement adds up the terms that it knows. So copies that differ only in where they
+        read and write are one routine.
+        """
+        call = self._call
+        known = tuple(term for term in expression.terms if term[0] in call.names) if call else ()
+        terms = [(_in_64_bits(atom, self.name), n) for atom, n in expression.terms if (atom, n) not in known]
+        if call is None or not (known or (within and self.compact)):
+            return total(terms, expression.constant)
+        origin = call.origins.setdefault((within, known), expression.constant)
+        argument = total(((_in_64_bits(atom, call.names.__getitem__), n) for atom, n in known), origin)
+        return total([*terms, (call.parameter("i64", argument, within), 1)], expression.constant - origin)
 
     def line(self, text: str) -> None:
         self._lines.append("  " * self._indent + text)
@@ -142,32 +179,21 @@ class Writer:
         self.functions.append("\n".join(self._lines))
         self._lines, self._indent, self._loc = outer
 
-    def routine(
-        self, result: str, parameters: Callable[[], list[str]], body: Callable[[], None]
-    ) -> tuple[str, list[str]]:
-        """Write a function that has names of its own, unless there is an equal one already.
-
-        Returns its name, and the arguments that follow those for `parameters`.
-        """
-        outer, self._names, self._lifted = (self._names, self._lifted), {}, {}
-        declared = parameters()
+    def routine(self, result: str, stem: str, parameters: Iterable[str], body: Callable[[], None]) -> str:
+        """Write a function, unless there is an equal one already, and return its name. `body` may add `parameters`."""
         with self.function(""):
             body()
-        lifted, (self._names, self._lifted) = self._lifted, outer
-        declared += (f"{kind} {name}" for (kind, _), name in lifted.items())
-        text = f"({', '.join(declared)}) {self.functions.pop()}"
-        code = re.sub(r"(?m)^#line .*\n", "", text)
+        text = f"({', '.join(parameters)}) {self.functions.pop()}"
+        code = result + re.sub(r"(?m)^#line .*\n", "", text)
         if code not in self._routines:
-            self._routines[code] = f"routine_{len(self._routines)}"
-            self.functions.append(f"OUTLINE {result} {self._routines[code]}{text}")
-        return self._routines[code], [number for _, number in lifted]
+            self._routines[code] = f"{stem}_{len(self._routines)}"
+            self.functions.append(f"{ROUTINE} {result} {self._routines[code]}{text}")
+        return self._routines[code]
 
-    def lift(self, kind: str, number: str) -> str:
-        """Within a routine, make a parameter of a number that may be all that tells it from others."""
-        return number if self._lifted is None else self._lifted.setdefault((kind, number), f"k{len(self._lifted)}")
-
-    def offset(self, expression: Affine) -> str:
-        """An expression that locates an element of a buffer."""
-        if self._lifted is None or not expression.constant:
-            return self.affine(expression)
-        return f"{self.affine(expression - expression.constant)} + {self.lift('i64', str(expression.constant))}"
+    def outline(self, stem: str, body: Callable[[], None]) -> str:
+        """Write `body` as a routine, and return the call. Whatever it uses of the caller's becomes a parameter."""
+        call = _Call(self._names, {"tx_call *call": "call"} | {f"i64 {name}": name for name in self.rows or ()})
+        self._call, self._names = call, {}
+        name = self.routine("int", stem, call.arguments, body)
+        self._call, self._names = None, call.names
+        return f"{name}({', '.join(call.arguments.values())})"

@@ -6,6 +6,7 @@ before the tile is computed.
 """
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import TypeAlias
 
 from tilax.analysis.facts import Facts
@@ -27,24 +28,29 @@ def _straight(limits: Limits) -> Limits:
 
 class Demand:
     def __init__(self, body: Block) -> None:
+        self._body = body
         self._limits: dict[Value, Limits] = {}  # A tile that is absent is not needed at all, as far as is known.
         self._order: dict[Value | Op, int] = {}  # When each op starts, and when each value is known.
-        self._number(body)
-        self._facts = Facts.throughout(body)
         self._changed = True
-        while self._changed:
-            self._changed = False
-            self._block(body)
 
     def limit(self, value: Value, axis: int, rising_with: int | None = None) -> Affine | None:
         """A limit on an axis of `value`, if there is one that is known by the time `value` is computed.
 
         It is a scalar, or else grows with the lane `rising_with`, as the edge of a triangle does.
         """
+        if not self._order:  # Only dots ask, so a kernel with none costs nothing.
+            self._number(self._body)
+        while self._changed:
+            self._changed = False
+            self._block(self._body)
         limits = [limit for cut, limit in self._before(self._limits.get(value, frozenset()), value) if cut == axis]
         slopes = [] if rising_with is None else [(rising_with, True)]
         limits = [limit for limit in limits if [(other, n > 0) for other, n in limit.lanes.items()] == slopes]
         return min(limits, key=lambda limit: (limit.constant, [x.serial for x in limit.values]), default=None)
+
+    @cached_property
+    def _facts(self) -> Facts:
+        return Facts.throughout(self._body)
 
     def _number(self, block: Block) -> None:
         """The results of a branch or a loop are known only after all that is in its blocks."""
@@ -82,7 +88,7 @@ class Demand:
                 for branch in traverse.blocks(op):
                     for result, value in zip(op.results, branch.yields, strict=True):
                         self._need(value, self._limits.get(result))
-            else:
+            elif any(value.shape for value in traverse.operands(op)):
                 self._op(op)
             for inner in traverse.blocks(op):
                 self._block(inner)
@@ -96,7 +102,7 @@ class Demand:
         match op:
             case ops.Store():
                 narrowed = [(op.value, upper_limits(op.window.guards))]
-            case ops.Elementwise(function="select", operands=(condition, if_true, if_false)):
+            case ops.Elementwise(function="select", operands=(condition, if_true, if_false)) if condition.shape:
                 narrowed = [(condition, limits)]
                 for value, truth in ((if_true, True), (if_false, False)):
                     narrowed.append((value, limits | upper_limits(self._facts.implied(condition, truth))))

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tilax.backends.compiled import Compiled
 from tilax.backends.cpu.c_program import prelude, print_program
+from tilax.backends.cpu.c_writer import ROUTINE
 from tilax.backends.cpu.fuse import fuse_rows
 from tilax.backends.cpu.hoist import hoist_packing
 from tilax.backends.cpu.isa import Isa
@@ -12,10 +13,13 @@ from tilax.backends.cpu.reshapes import view_reshapes
 from tilax.backends.cpu.verifier import verify_statements
 from tilax.ir import Kernel
 from tilax.passes.manager import PassManager
-from tilax.runtime import cpu, toolchain
+from tilax.runtime import cpu, host, toolchain
+from tilax.runtime.toolchain import Unit
 
 # Integers wrap, buffers are read under several types, and only the code that asks for it fuses multiply and add.
 FLAGS = ("-O2", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno", "-w", "-Wno-psabi")
+_LEAST_UNIT = 250  # Twice the effort of reading the prelude, which each file repeats.
+_LONG_GLUE = 1500
 
 
 def generate(kernel: Kernel, isa: Isa) -> str:
@@ -36,6 +40,35 @@ def to_statements(kernel: Kernel, isa: Isa) -> Kernel:
 
 def build(kernel: Kernel, isa: Isa) -> Compiled:
     """Compile `kernel` as it stands."""
+    cpu.start_building_handler()
     source = generate(kernel, isa)
-    library = toolchain.build_library(prelude(isa) + source, [*FLAGS, *isa.flags])
+    library = toolchain.build_units(split_into_units(source, isa, host.usable_cpus()))
     return Compiled(cpu.payload(library, isa.features), source, kernel)
+
+
+def split_into_units(source: str, isa: Isa, cpus: int) -> list[Unit]:
+    """Deal the functions out to files that take about as long to compile.
+
+    The glue is the code that calls the routines. If it is long and has no vector loop, it is optimised only lightly,
+    which takes a third of the time.
+    """
+    definitions = source.split("\n\n")
+    routines = [text for text in definitions if text.startswith(ROUTINE)]
+    glue = "\n\n".join(text for text in definitions if not text.startswith(ROUTINE))
+    header = prelude(isa) + "".join(f"{text[: text.index('{')]};\n" for text in routines)
+    flags = (*FLAGS, *isa.flags)
+    count = max(1, min(cpus, _effort(source) // _LEAST_UNIT))
+    units, rest = [], [glue, *routines]
+    if _effort(glue) > _LONG_GLUE and "+= LANES" not in glue:
+        units, rest = [Unit(header + glue, (*flags, "-Og"))], routines
+    files, efforts = [""] * count, [0] * count
+    for text in sorted(rest, key=_effort, reverse=True):
+        lightest = efforts.index(min(efforts))
+        files[lightest] += f"{text}\n\n"
+        efforts[lightest] += _effort(text)
+    return units + [Unit(header + file, flags) for file in files if file]
+
+
+def _effort(code: str) -> int:
+    """About how many million instructions GCC spends on optimising `code`."""
+    return code.count(";") + 12 * code.count("for (")

@@ -6,6 +6,7 @@
 
 #define INLINE static inline __attribute__((always_inline, unused))
 #define OUTLINE static __attribute__((noinline, unused))
+#define ROUTINE __attribute__((noinline, visibility("hidden"))) /* May be in another file than its callers. */
 
 typedef uint8_t u8;
 typedef uint16_t u16;
