@@ -5,6 +5,10 @@ import os
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from itertools import chain
+
+from tilax.timing.measure import take_turns, time_call
 
 _TURN_SECONDS = 0.1
 _REST_SECONDS = 0.03  # Idle threads spin for a while before they sleep.
@@ -20,13 +24,13 @@ def process(**settings):
 def time_apart(jobs, seconds):
     """Each job is a process, and a function that returns what to time there. Gives the results and median times."""
     results = [started.result() for started in [worker.submit(_prepare, make) for worker, make in jobs]]
-    samples, turns, deadline = [[] for _ in jobs], 0, time.perf_counter() + seconds
-    while turns < _LEAST_TURNS or time.perf_counter() < deadline:
-        for (worker, _), times in zip(jobs, samples, strict=True):
-            time.sleep(_REST_SECONDS)
-            times += worker.submit(_take_turn).result()
-        turns += 1
-    return results, [statistics.median(times) for times in samples]
+
+    def turn(worker):
+        time.sleep(_REST_SECONDS)
+        return worker.submit(_take_turn).result()
+
+    turns = take_turns([partial(turn, worker) for worker, _ in jobs], seconds, least=_LEAST_TURNS)
+    return results, [statistics.median(chain.from_iterable(times)) for times in turns]
 
 
 def _configure(settings):
@@ -40,9 +44,4 @@ def _prepare(make):
 
 
 def _take_turn():
-    times = []
-    while sum(times) < _TURN_SECONDS:
-        start = time.perf_counter()
-        _function()
-        times.append(time.perf_counter() - start)
-    return times
+    return take_turns([partial(time_call, _function)], _TURN_SECONDS)[0]

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from tilax import ops
+from tilax.runtime import host
 from tilax.timing import measure
 
 ROUNDS = 5
@@ -33,7 +34,7 @@ def torch_call(inputs, gradients):
     """PyTorch gets its own layout, with the heads first, outside the timing."""
     import torch
 
-    torch.set_num_threads(measure.cores())
+    torch.set_num_threads(host.usable_cpus())
     qkv = [torch.tensor(np.asarray(x).swapaxes(1, 2).copy(), requires_grad=gradients) for x in inputs]
 
     def call():

@@ -11,7 +11,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +20,7 @@ import jax.numpy as jnp
 import tilax as pl
 from tilax import tpu as pltpu
 from tilax.backends.choices import CANDIDATES
+from tilax.timing.measure import time_call
 from tilax.tuning.config import Config
 from tilax.tuning.results import to_config
 from tilax.tuning.trials import race
@@ -60,9 +60,8 @@ def tune(file, x, y):
         calls.append((bm, bn, bk))
         return matmul(x, y, bm, bn, bk)
 
-    start = time.perf_counter()
-    jax.jit(pl.autotune(SPACE, file=file)(counted))(x, y).block_until_ready()
-    print(f"{time.perf_counter() - start:.1f} s to the first result, {len(calls) - 1} candidates traced")
+    seconds = time_call(lambda: jax.jit(pl.autotune(SPACE, file=file)(counted))(x, y))
+    print(f"{seconds:.1f} s to the first result, {len(calls) - 1} candidates traced")
 
 
 def compare(tuned, x, y):

@@ -8,7 +8,6 @@ Each file imports JAX's Pallas, and defines `run(*arrays)` and `make_args("small
 import runpy
 import subprocess
 import sys
-import time
 
 
 def load(path):
@@ -25,21 +24,19 @@ def load(path):
 def seconds(side, path):
     import jax
 
-    if side == "tilax":
-        import tilax
+    import tilax
+    from tilax.timing.measure import time_call
 
+    if side == "tilax":
         tilax.install()
     from jax.experimental.pallas import tpu as pltpu
 
     run, args = load(path)
-    f, times = jax.jit(run), []
+    f = jax.jit(run)
     with (
         tilax.checked() if side == "tilax" else pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(detect_races=True))
     ):
-        for _ in range(3):
-            start = time.perf_counter()
-            jax.block_until_ready(f(*args))
-            times.append(time.perf_counter() - start)
+        times = [time_call(lambda: f(*args)) for _ in range(3)]
     return min(times[1:])
 
 

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jax import lax
 
 import tilax as pl
+from tilax import tpu as pltpu
 from tilax.backends import cpu, cuda
 from tilax.ir import Kernel
 from tilax.launch.primitive import trace_kernels
@@ -69,7 +70,30 @@ def scratch(x_ref: Any, o_ref: Any, equations: int) -> None:
         kept[(step + 1) % 1024] = o_ref[step] = row[...]
 
 
-KERNELS = (chain, accesses, lookups, loops, branches, scratch)
+def copies(x_ref: Any, o_ref: Any, equations: int) -> None:
+    """As serving kernels move pages: all copies start, with lengths that are read from memory, and then all end."""
+
+    def move(buffer: Any, semaphore: Any) -> None:
+        started = []
+        for page in range(equations // 12):
+            rows = pl.ds(8 * page % ROWS, jnp.minimum(x_ref[page, 0].astype(jnp.int32), 8))
+            started.append(pltpu.async_copy(x_ref.at[rows], buffer.at[rows], semaphore))
+        for copy in started:
+            copy.wait()
+        o_ref[...] = buffer[...]
+
+    pl.run_scoped(move, pltpu.VMEM(x_ref.shape, x_ref.dtype), pltpu.SemaphoreType.DMA)
+
+
+def scalars(x_ref: Any, o_ref: Any, equations: int) -> None:
+    """The integer arithmetic of page tables, with no tile until the end."""
+    row = length = x_ref[0, 0].astype(jnp.int32)
+    for step in range(equations // 6):
+        row = lax.select(row < length, lax.rem(row * 3 + step, ROWS), lax.min(row, length))
+    o_ref[0] = x_ref[row]
+
+
+KERNELS = (chain, accesses, lookups, loops, branches, scratch, copies, scalars)
 
 
 def trace(body: Callable[..., None], equations: int) -> Kernel:

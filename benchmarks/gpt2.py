@@ -4,11 +4,9 @@ python benchmarks/gpt2.py [model] [rounds]
 """
 
 import sys
-import time
 from functools import partial
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -25,22 +23,18 @@ PROMPT, CONTEXT, NEW, TRAINED, STEPS = 1024, 128, 32, 256, 5
 
 def fastest(timers, rounds):
     """The least time of each. They take turns, after one round to compile."""
-    return np.array([[timer() for timer in timers] for _ in range(rounds + 1)])[1:].min(axis=0)
+    return np.array(measure.take_turns(timers, 0, least=rounds + 1))[:, 1:].min(axis=1)
 
 
 def time_prompt(kernels, config, weights, tokens):
-    start = time.perf_counter()
-    jax.block_until_ready(model.read_prompt(kernels, config, weights, tokens, len(tokens)))
-    return time.perf_counter() - start
+    return measure.time_call(lambda: model.read_prompt(kernels, config, weights, tokens, len(tokens)))
 
 
 def time_decoding(kernels, config, weights, tokens):
     """The mean time of a token, after the first."""
     stream = model.generate(kernels, config._replace(end_token=None), weights, tokens, NEW + 1)
     next(stream)
-    start = time.perf_counter()
-    count = len(list(stream))
-    return (time.perf_counter() - start) / count
+    return measure.time_call(lambda: list(stream)) / NEW
 
 
 def report(name, ours, theirs):

@@ -9,7 +9,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from functools import partial
 
 import jax
@@ -119,12 +118,8 @@ def speed(name, seconds, kernel, reference=jnp.dot, dtype="float32", sizes=(2048
 def print_first_call():
     """Time tracing, compiling and loading: the first call, less a later one. JAX itself has started up by then."""
     x = jax.jit(jnp.negative)(measure.random_array((2048, 2048), "float32", 0)).block_until_ready()
-    times = []
-    for _ in range(2):
-        start = time.perf_counter()
-        tpu_matmul(x, x).block_until_ready()
-        times.append(time.perf_counter() - start)
-    print(times[0] - times[1])
+    first, second = (measure.time_call(lambda: tpu_matmul(x, x)) for _ in range(2))
+    print(first - second)
 
 
 def compile_time(name, seconds):

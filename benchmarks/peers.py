@@ -17,6 +17,7 @@ import numpy as np
 from apart import process, time_apart
 
 import tilax
+from tilax.runtime import host
 from tilax.timing import measure
 
 SHAPES = {"matmul": [(2048, 2048)] * 2, "attention": [(1, 8, 2048, 128)] * 3}
@@ -59,7 +60,7 @@ def with_numpy(job, dtype):
 def with_torch(job, dtype):
     import torch
 
-    torch.set_num_threads(measure.cores())
+    torch.set_num_threads(host.usable_cpus())
     tensors = [torch.tensor(np.asarray(x, np.float32)).to(getattr(torch, dtype)) for x in inputs(job, dtype)]
     attend = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
     function = torch.matmul if job == "matmul" else attend

@@ -12,12 +12,13 @@ import jax
 import numpy as np
 from apart import process, time_apart
 
+from tilax.runtime import host
 from tilax.timing import measure
 from tilax.tools.bench import kernels_named
 from tilax.tools.suite import KERNELS, Workload
 
 SETTINGS = {
-    "threads": ("TILAX_NUM_THREADS", "1", str(measure.cores())),
+    "threads": ("TILAX_NUM_THREADS", "1", str(host.usable_cpus())),
     "huge-pages": ("TILAX_HUGE_PAGES", "0", "1"),
 }
 

@@ -8,7 +8,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import CodeType, TracebackType
 from typing import Any, TypeAlias
 
@@ -34,7 +34,7 @@ from jax._src.effects import custom_derivatives_allowed_effects, remat_allowed_e
 from jax._src.interpreters import mlir as _mlir
 from jax._src.interpreters import partial_eval
 from jax._src.random import prng
-from jax._src.state.types import ReadEffect, WriteEffect
+from jax._src.state.types import BitcastTransform, ReadEffect, RefEffect, WriteEffect
 from jax.custom_derivatives import SymbolicZero
 from jax.experimental.hijax import TransformedRef, control_flow_allowed_effects
 from jax.extend import source_info_util
@@ -42,7 +42,7 @@ from jax.interpreters import ad, mlir
 
 from tilax.errors import ArgumentTypeError, Location, UnsupportedError
 
-__all__ = ["ReadEffect", "TransformedRef", "WriteEffect"]
+__all__ = ["BitcastTransform", "ReadEffect", "TransformedRef", "WriteEffect"]
 
 # JAX gives these no stable public type.
 Aval: TypeAlias = Any
@@ -163,6 +163,26 @@ def shard_like(eqn: Eqn, function: Callable[..., tuple[Any, ...]]) -> Callable[.
     return jax.shard_map(function, mesh=params["mesh"], axis_names=axes, check_vma=params["check_vma"], **specs)
 
 
+def metadata_of(eqn: Eqn) -> dict[str, Any]:
+    """The XLA metadata of an equation."""
+    return {key: value for key, value in (eqn.ctx.xla_metadata or {}).items() if value is not None}
+
+
+def context_of(eqn: Eqn) -> AbstractContextManager[Any]:
+    """Gives new equations the metadata, the mesh and the random stream of `eqn`."""
+    return eqn.ctx.manager
+
+
+def scope_names(eqn: Eqn) -> str:
+    """The `named_scope`s around an equation, with slashes between them."""
+    return str(eqn.source_info.name_stack)
+
+
+def is_from_jax(closed: Any) -> bool:
+    """Whether a jaxpr is the trace of one of JAX's own functions."""
+    return JAX_FOLDER in (open_jaxpr(closed)[0].debug_info.func_src_info or "")
+
+
 def states_shardings(eqn: Eqn) -> bool:
     """Whether a `jit` was told how to shard an argument or a result."""
     shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
@@ -189,6 +209,20 @@ def reaches_host(closed: ClosedJaxpr) -> bool:
     """Whether a jaxpr prints, or has another callback that must run."""
     kinds = debugging.DebugEffect, debugging.OrderedDebugEffect, callback.IOEffect, callback.OrderedIOEffect
     return any(isinstance(effect, kinds) for effect in closed.effects)
+
+
+def is_on_ref(effect: Any) -> bool:
+    """Whether an effect is a read or a write of a Ref."""
+    return isinstance(effect, RefEffect)
+
+
+def allocates_refs(closed: ClosedJaxpr) -> bool:
+    return any(isinstance(effect, core.InternalMutableArrayEffect) for effect in closed.effects)
+
+
+def written_refs(jaxpr: Any) -> set[Any]:
+    """The variables of the Refs that a jaxpr takes or closes over, and may write."""
+    return {effect.input for effect in jaxpr.effects if is_on_ref(effect) and not isinstance(effect, ReadEffect)}
 
 
 def option(name: str) -> bool:
@@ -302,7 +336,7 @@ def _expand_equation(eqn: Eqn, done: dict[int, Any]) -> Eqn:
             cause=f"It declares {declared}, and gives {list(called.out_avals)}.",
             fix="Make its `expand` agree with its `out_aval`.",
         )
-    if not eqn.effects and any(hasattr(x, "input") and not isinstance(x, ReadEffect) for x in called.effects):
+    if not eqn.effects and written_refs(called):
         raise UnsupportedError(
             "A hijax primitive writes to a Ref without saying so.",
             equation_location(eqn, None),
@@ -338,9 +372,7 @@ def _expansion(eqn: Eqn) -> Callable[..., Any]:
         (found,) = pull([ad.zeros_like_aval(x.aval) if isinstance(x, SymbolicZero) else x for x in cotangents])
         return tuple(found.get(n) for n in range(len(eqn.invars)))
 
-    primitive = eqn.params.get("_prim")
-    while type(primitive).__name__ == "VmapOf":
-        primitive = vars(primitive)["prim"]
+    primitive = hi_primitive(eqn)
     if isinstance(primitive, ad_checkpoint.RematTraced):  # Its derivative is its body's, which may use Refs.
         return expand
     if primitive is not None and _has_reverse_rule(primitive):
@@ -350,6 +382,14 @@ def _expansion(eqn: Eqn) -> Callable[..., Any]:
     with_jvp = jax.custom_jvp(expand)
     with_jvp.defjvp(push, symbolic_zeros=True)
     return with_jvp
+
+
+def hi_primitive(eqn: Eqn) -> Any:
+    """The hijax primitive that an equation applies, under any `vmap`, or None."""
+    primitive = eqn.params.get("_prim")
+    while type(primitive).__name__ == "VmapOf":
+        primitive = vars(primitive)["prim"]
+    return primitive
 
 
 def _has_reverse_rule(primitive: Any) -> bool:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from fuser.kernels import KERNELS, accumulating, in_place, revisiting, row_sums
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 
 import tilax as pl
 from tilax import fuser
@@ -85,3 +86,39 @@ def test_vmap_loops_and_custom_derivatives():
     stack = np.stack([X, -X, X + 1])
     np.testing.assert_array_equal(jax.vmap(fuser.fuse(function))(stack), jax.vmap(function)(stack))
     np.testing.assert_array_equal(jax.grad(lambda x: fuser.fuse(function)(x).sum())(X), np.full_like(X, 900))
+
+
+def negate(x, **options):
+    return pl.pallas_call(lambda x_ref, out_ref: out_ref.set(-x_ref[...]), x, **options)(x)
+
+
+@pytest.mark.parametrize("backend", ["interpreter"], indirect=True)
+def test_a_function_that_makes_a_ref_runs_and_has_a_gradient(backend):
+    fused = fuser.fuse(lambda x: 2 * negate(x) * jax.new_ref(x)[...])
+    np.testing.assert_array_equal(fused(X), -2 * X * X)
+    np.testing.assert_array_equal(jax.grad(lambda x: fused(x).sum())(X), -4 * X)
+
+
+@pytest.mark.parametrize("backend", ["interpreter"], indirect=True)
+@pytest.mark.parametrize("is_overwritten", [False, True])
+def test_a_later_read_of_a_ref_moves_before_the_kernel_only_if_it_passes_no_write(backend, capsys, is_overwritten):
+    def function(x, ref):
+        y = negate(x)
+        if is_overwritten:
+            ref[...] = y
+        return y * ref[...]
+
+    fused = fuser.fuse(function, debug=True)
+    np.testing.assert_array_equal(fused(X, jax.new_ref(X)), function(X, jax.new_ref(X)))
+    assert ("fused into the stores" in capsys.readouterr().out) is not is_overwritten
+
+
+@pytest.mark.parametrize("labels", [{}, {"a": "b"}])
+def test_an_op_with_metadata_of_its_own_stays_outside(capsys, labels):
+    def function(x):
+        y = negate(x, metadata={"c": "d"})
+        with set_xla_metadata(**labels):
+            return lax.neg(y)
+
+    jax.make_jaxpr(fuser.fuse(function, debug=True))(X)
+    assert ("fused into the stores" in capsys.readouterr().out) is not bool(labels)

@@ -12,7 +12,7 @@ from jax.extend.core import jaxpr_as_fun
 
 import tilax as pl
 from tilax import fuser
-from tilax.fuser import _automatic
+from tilax.fuser import _fuse
 from tilax.launch.options import use_backend
 
 A, B, C, BIG = array(16, 16), array(16, 16, seed=1), array(16, 16, seed=2), array(40, 32)
@@ -21,7 +21,7 @@ A, B, C, BIG = array(16, 16), array(16, 16, seed=1), array(16, 16, seed=2), arra
 @pytest.fixture(autouse=True)
 def _only_fusibles(monkeypatch, request):
     """Automatic fusion would hide what a fusible was not given."""
-    monkeypatch.setattr(_automatic, "run_fused", lambda closed, args, debug: jaxpr_as_fun(closed)(*args))
+    monkeypatch.setattr(_fuse, "run_fused", lambda closed, debug: jaxpr_as_fun(closed)())
     if "backend" in request.fixturenames:
         yield
     else:

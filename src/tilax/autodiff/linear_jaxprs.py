@@ -11,10 +11,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 
 from tilax import _jax
-from tilax.tracing.jaxprs import called_jaxpr
+from tilax.tracing.jaxprs import called_jaxpr, run
 
 
 class _Term(enum.Flag):
@@ -41,16 +40,10 @@ def is_linear(closed: _jax.ClosedJaxpr) -> bool:
 
 
 def _results(closed: Any, given: Sequence[_Term], outputs: Collection[Any]) -> list[_Term]:
-    jaxpr, constants = _jax.open_jaxpr(closed)
-    terms = dict(zip(jaxpr.invars, given, strict=True))
-    terms.update(zip(jaxpr.constvars, map(_of_array, constants), strict=True))
+    def terms(items: Sequence[Any]) -> list[_Term]:
+        return [x if isinstance(x, _Term) else _of_array(x) for x in items]
 
-    def read(atoms: Sequence[Any]) -> list[_Term]:
-        return [_of_array(atom.val) if isinstance(atom, Literal) else terms[atom] for atom in atoms]
-
-    for eqn in jaxpr.eqns:
-        terms.update(zip(eqn.outvars, _equation(eqn, read(eqn.invars), outputs), strict=True))
-    return read(jaxpr.outvars)
+    return terms(run(closed, given, lambda eqn, operands: _equation(eqn, terms(operands), outputs)))
 
 
 def _of_array(x: Any) -> _Term:

@@ -257,7 +257,7 @@ class _Pusher:
 
     def _refuse_bitcasts(self, eqn: _jax.Eqn, xs: list[Any]) -> None:
         def is_bitcast(node: Any) -> bool:
-            return type(node).__name__ == "BitcastTransform"
+            return isinstance(node, _jax.BitcastTransform)
 
         if (tree := eqn.params.get("tree")) is not None:
             views = tree.unflatten(xs[len(xs) - tree.num_leaves :])

@@ -29,7 +29,7 @@ from tilax.language.tpu.buffered import (
 )
 from tilax.language.views import require_ref, with_chosen
 from tilax.tracing.arguments import parse_grid
-from tilax.tracing.nested import Window, run_nested
+from tilax.tracing.nested import BlockedRef, run_nested
 
 
 class Tiling(enum.Enum):
@@ -131,7 +131,7 @@ def emit_pipeline(
 
         def launch(*chosen: Any) -> None:
             given = [
-                Window(ref, x.spec, x.kind is not BufferType.INPUT or stays_in_place(x.spec.memory_space))
+                BlockedRef(ref, x.spec, x.kind is not BufferType.INPUT or stays_in_place(x.spec.memory_space))
                 for x, ref in zip(windows, chosen, strict=True)
             ]
             run_nested(step, axes, sizes, share.starts, share.sizes, given, loc, keeps_grid=_explicit_indices)

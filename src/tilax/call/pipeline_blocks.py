@@ -177,5 +177,5 @@ def _roots(views: Any) -> list[Any]:
 def _written_refs(traced: _jax.ClosedJaxpr) -> list[Any]:
     """Those that a function without arguments closes over, and may write."""
     jaxpr, constants = _jax.open_jaxpr(traced)
-    written = {x.input for x in jaxpr.effects if hasattr(x, "input") and not isinstance(x, _jax.ReadEffect)}
+    written = _jax.written_refs(jaxpr)
     return [ref for var, ref in zip(jaxpr.constvars, constants, strict=True) if var in written]

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from tilax import _jax
 from tilax.errors import SpecError
-from tilax.fuser._positions import Mapped, Point, Position, Prefetch
+from tilax.fuser._positions import MapArguments, Mapped, Position, Prefetch
 from tilax.language.specs import Blocked, BlockSpec, BoundedSlice, Element, Indirect, Squeezed, no_block_spec
 
 
@@ -65,7 +65,7 @@ def block_dims(block: Block) -> tuple[Any, ...]:
     return tuple(None if x.squeezed else x.window or (x.size if x.is_aligned else Element(x.size)) for x in block)
 
 
-def block_indices(block: Block, point: Point) -> tuple[Any, ...]:
+def block_indices(block: Block, point: MapArguments) -> tuple[Any, ...]:
     indices = []
     for span, dim in zip(block, block_dims(block), strict=True):
         position = span.start + dim.padding[0] if isinstance(dim, Element) else span.start
@@ -81,7 +81,7 @@ class IndexMap:
     prefetch: Prefetch
 
     def __call__(self, *args: Any) -> tuple[Any, ...]:
-        return block_indices(self.block, Point(args, self.prefetch))
+        return block_indices(self.block, MapArguments(args, self.prefetch))
 
 
 def to_spec(block: Block, prefetch: Prefetch, like: Any = None) -> BlockSpec:

@@ -8,6 +8,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from tilax import _jax
+from tilax.tracing.jaxprs import is_jaxpr
 
 _COUNT_ERRORS = ("positional argument", "values to unpack", "tuple index out of range")  # Python's own words.
 
@@ -54,4 +55,4 @@ def _results(closed: Any) -> Hashable:
 def _parameter(x: Any) -> Hashable:
     if type(x) is tuple:
         return tuple(map(_parameter, x))
-    return _results(x) if hasattr(x, "eqns") else repr(x)
+    return _results(x) if is_jaxpr(x) else repr(x)

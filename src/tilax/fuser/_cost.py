@@ -14,37 +14,12 @@ from tilax.tiling.dimensions import run_counts
 from tilax.tracing.jaxprs import variables
 from tilax.tracing.program import Program
 
-_CHEAP = frozenset(
-    [
-        "abs",
-        "add",
-        "and",
-        "clamp",
-        "convert_element_type",
-        "copy",
-        "eq",
-        "ge",
-        "gt",
-        "integer_pow",
-        "le",
-        "lt",
-        "max",
-        "min",
-        "mul",
-        "ne",
-        "neg",
-        "not",
-        "or",
-        "select_n",
-        "shift_left",
-        "shift_right_arithmetic",
-        "shift_right_logical",
-        "square",
-        "stop_gradient",
-        "sub",
-        "xor",
-    ]
-)
+_CHEAP = {
+    *("abs", "add", "clamp", "integer_pow", "max", "min", "mul", "neg", "square", "sub"),
+    *("and", "not", "or", "xor", "shift_left", "shift_right_arithmetic", "shift_right_logical"),
+    *("eq", "ge", "gt", "le", "lt", "ne", "select_n"),
+    *("convert_element_type", "copy", "stop_gradient"),
+}
 _LONG_FUNCTION = 15
 _ROUND_TRIP = 6  # For each byte of an array that is written, and read again.
 _STAGING = 3  # A computed tile must be stored before a dot can use it, while a plain one is read where it lies.

@@ -14,7 +14,7 @@ from tilax import _jax
 from tilax.errors import SpecError
 from tilax.fuser._blocks import Block, block_dims, block_indices, from_spec, full_shape, kernel_shape, to_spec
 from tilax.fuser._marks import CUSTOM, Mark, is_marking, marked_call, split_operands
-from tilax.fuser._positions import Point, Prefetch
+from tilax.fuser._positions import MapArguments, Prefetch
 from tilax.fuser._refusals import Misfit, NoRule
 from tilax.language.grid import current_grid
 from tilax.language.specs import BlockSpec, no_block_spec
@@ -41,7 +41,7 @@ class EvalContext:
     """What an eval rule knows of the blocks that it computes."""
 
     out_block_specs: tuple[BlockSpec, ...]
-    _point: Point
+    _point: MapArguments
 
     @property
     def out_block_indices(self) -> tuple[Any, ...]:
@@ -98,7 +98,7 @@ class custom_fusion:
 class _Indices(tuple[Any, ...]):
     """The block indices of a result, which remember their point: a block may also depend on prefetched scalars."""
 
-    point: Point
+    point: MapArguments
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,7 +130,7 @@ def pull_custom(
             return from_spec(to_spec(transform.block, prefetch).replace(block_shape=entry.block_shape), shape)
 
         def index_map(*ids: Any) -> Any:
-            point = Point(ids, prefetch)
+            point = MapArguments(ids, prefetch)
             indices = [_Indices(block_indices(block, point)) for block in finals]
             for index in indices:
                 index.point = point
@@ -142,7 +142,7 @@ def pull_custom(
     entries = _entries(custom.pull_rule, len(args), "argument", given)
     sources = [block_of(entry, atom.aval.shape) for entry, atom in zip(entries, args, strict=True)]
 
-    def compute(point: Point, *blocks: Any) -> list[Any]:
+    def compute(point: MapArguments, *blocks: Any) -> list[Any]:
         context = EvalContext(tuple(to_spec(block, prefetch) for block in outs), point)
         operands = map(jnp.reshape, blocks, map(kernel_shape, sources))
         results = _entries(custom.eval_rule, len(outs), "result", context, *operands)

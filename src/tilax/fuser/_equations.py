@@ -1,6 +1,6 @@
-"""Tracing a fusion to a flat list of equations, and running parts of that list."""
+"""Tracing a fusion to a flat list of simple equations."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,11 +10,9 @@ import numpy as np
 from jax import lax
 
 from tilax import _jax
-from tilax.fuser._marks import CUSTOM, find_mark, mark_p, marking
+from tilax.fuser._marks import CUSTOM, find_mark, marking
 from tilax.language.elementwise import is_elementwise
-from tilax.tracing.jaxprs import arguments, called_jaxpr, read, variables
-
-Apply = Callable[[_jax.Eqn, list[Any]], Sequence[Any]]
+from tilax.tracing.jaxprs import called_jaxpr, retrace, run
 
 
 def type_of(aval: _jax.Aval) -> Any:
@@ -25,20 +23,8 @@ def type_of(aval: _jax.Aval) -> Any:
 
 def scope_of(eqn: _jax.Eqn) -> Any:
     """Gives new equations the names of `eqn`, by which `fuse` knows where they came from."""
-    names = str(eqn.source_info.name_stack)
+    names = _jax.scope_names(eqn)
     return jax.named_scope(names) if names else nullcontext()
-
-
-def run(closed: Any, args: Sequence[Any], apply: Apply) -> list[Any]:
-    values, (jaxpr, _) = arguments(closed, args), _jax.open_jaxpr(closed)
-    run_some(jaxpr.eqns, values, apply)
-    return read(values, jaxpr.outvars)
-
-
-def run_some(eqns: Iterable[_jax.Eqn], values: dict[Any, Any], apply: Apply) -> None:
-    for eqn in eqns:
-        if eqn.primitive is not mark_p:
-            values.update(zip(eqn.outvars, apply(eqn, read(values, eqn.invars)), strict=True))
 
 
 def rebind(eqn: _jax.Eqn, operands: list[Any]) -> Sequence[Any]:
@@ -46,20 +32,6 @@ def rebind(eqn: _jax.Eqn, operands: list[Any]) -> Sequence[Any]:
     if CUSTOM not in marking.value and find_mark(CUSTOM, eqn):
         return run(eqn.params["jaxpr"], operands, rebind)
     return _jax.bind_equation(eqn, operands)
-
-
-def needed(eqns: Sequence[_jax.Eqn], results: Iterable[Any], known: Collection[Any] = ()) -> list[_jax.Eqn]:
-    """The equations that write something, or that lead from `known` to `results`."""
-    live, kept = set(variables(results)), []
-    for eqn in reversed(eqns):
-        if (eqn.effects and eqn.primitive.name != "get") or any(v in live and v not in known for v in eqn.outvars):
-            live.update(variables(eqn.invars))
-            kept.append(eqn)
-    return kept[::-1]
-
-
-def retrace(closed: _jax.ClosedJaxpr, apply: Apply) -> _jax.ClosedJaxpr:
-    return jax.make_jaxpr(lambda *args: run(closed, args, apply))(*closed.in_avals)
 
 
 def trace_fusion(
@@ -82,7 +54,7 @@ def trace_fusion(
 
     with marking((CUSTOM,)):
         closed, types = jax.make_jaxpr(lambda a, k: function(*a, **k), return_shape=True)(args, kwargs)
-        return retrace(closed, simplify), types
+        return retrace(lambda xs: run(closed, xs, simplify), closed), types
 
 
 def _restack(name: str, operands: list[Any], axis: int) -> Sequence[Any]:

@@ -6,17 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.extend.core import jaxprs_in_params
 
 from tilax import _jax
 from tilax.errors import SpecError
-from tilax.fuser import _automatic
-from tilax.fuser._equations import needed, rebind, run, run_some
+from tilax.fuser._automatic import holds_kernel, run_fused
+from tilax.fuser._equations import rebind
 from tilax.fuser._expand import Expansion, result_groups
 from tilax.fuser._marks import CUSTOM, FUSIBLE, Mark, find_mark, holds_fusible, is_call_of, is_marking, marking
 from tilax.fuser._types import retyped
-from tilax.launch.primitive import call_p
-from tilax.tracing.jaxprs import arguments, called_jaxpr, read, variables
+from tilax.tracing.jaxprs import called_jaxpr, inlined, is_jaxpr, needed, retrace, run, variables
 
 
 def fuse(
@@ -44,8 +42,7 @@ def fuse(
             closed, types = jax.make_jaxpr(lambda: f(*args, **kwargs), return_shape=True)()
         if debug:
             print(f"The jaxpr to fuse:\n{closed}\n")
-        jaxpr, _ = _jax.open_jaxpr(closed)
-        if not (any(map(holds_fusible, jaxpr.eqns)) or _automatic.has_kernel(closed)):
+        if not any(map(_holds_either, closed.eqns)):
             raise SpecError(
                 "`fuse` found no kernel to fuse into.",
                 _jax.function_location(f) or _jax.caller_location(),
@@ -53,11 +50,8 @@ def fuse(
                 fix="Put the kernel's call inside the function, or use jax.jit.",
             )
         with marking(()), jax.disable_jit(False):
-            expanded = jax.make_jaxpr(lambda: _Fuser(debug, strict_mode, closed.consts).run(closed, []))()
-            lifted = jax.make_jaxpr(lambda *xs: _jax.run_jaxpr(expanded, xs, []))(*expanded.consts)
-            return jax.tree.unflatten(
-                jax.tree.structure(types), _automatic.run_fused(lifted, expanded.consts, debug=debug)
-            )
+            expanded = jax.make_jaxpr(lambda: _FusibleExpander(debug, strict_mode, closed.consts).run(closed, []))()
+            return jax.tree.unflatten(jax.tree.structure(types), run_fused(expanded, debug=debug))
 
     jitted = _jax.inlined_jit(fused, static_argnums=static_argnums, static_argnames=static_argnames)
 
@@ -69,29 +63,26 @@ def fuse(
 
 
 @dataclass(frozen=True)
-class _Fuser:
+class _FusibleExpander:
     debug: bool
     strict: bool
     outer: Sequence[Any]  # What the whole function captures. No other tracer outlives its first trace.
 
     def run(self, closed: Any, args: Sequence[Any]) -> list[Any]:
         """Apply a jaxpr, with what surrounds each of its fusibles fused into it."""
-        avals = [var.aval for var in _jax.open_jaxpr(closed)[0].invars]
-        flat = jax.make_jaxpr(lambda *xs: run(closed, xs, _open_jit))(*avals)
+        flat = inlined(closed, _is_plain_jit)
         jaxpr, _ = _jax.open_jaxpr(flat)
         eqns = needed(jaxpr.eqns, jaxpr.outvars)
         calls = [(eqn, mark) for eqn in eqns if (mark := find_mark(FUSIBLE, eqn))]
         for eqn, mark in calls:
             _check_groups(eqn, mark, eqns, jaxpr.outvars)
         for eqn, mark in calls:
-            if (position := next((n for n, other in enumerate(eqns) if other is eqn), None)) is not None:
-                expansion = Expansion(eqns, jaxpr.outvars, position, mark, self.strict)
+            if eqn in eqns:
+                expansion = Expansion(eqns, jaxpr.outvars, eqn, mark, self.strict)
                 eqns = needed(expansion.equations(self.outer), jaxpr.outvars)
                 if self.debug:
                     print(expansion.report())
-        values = arguments(flat, args)
-        run_some(eqns, values, self._apply)
-        return read(values, jaxpr.outvars)
+        return run(flat, args, self._apply, eqns)
 
     def _apply(self, eqn: _jax.Eqn, operands: list[Any]) -> Sequence[Any]:
         params = eqn.params
@@ -108,21 +99,23 @@ class _Fuser:
         """A parameter of a loop, branch or other call. If it is a jaxpr, it is fused on its own."""
         if type(param) is tuple:
             return tuple(map(self._inside, param))
-        if not hasattr(param, "eqns"):
+        if not is_jaxpr(param):
             return param
         jaxpr, _ = _jax.open_jaxpr(param)
-        fused = jax.make_jaxpr(lambda *xs: self.run(param, xs))(*(var.aval for var in jaxpr.invars))
+        fused = retrace(functools.partial(self.run, param), param)
         if any(isinstance(x, jax.core.Tracer) for x in fused.consts) or (fused.consts and jaxpr is param):
             return param  # The equation has no operands for these constants.
         return fused.jaxpr if jaxpr is param else fused
 
 
-def _open_jit(eqn: _jax.Eqn, operands: list[Any]) -> Sequence[Any]:
+def _holds_either(eqn: _jax.Eqn) -> bool:
+    return holds_fusible(eqn) or holds_kernel(eqn)
+
+
+def _is_plain_jit(eqn: _jax.Eqn) -> bool:
     if eqn.primitive.name not in ("jit", "closed_call") or is_call_of(FUSIBLE, eqn) or find_mark(CUSTOM, eqn):
-        return _jax.bind_equation(eqn, operands)
-    if _is_sampler(eqn) or _jax.states_shardings(eqn):
-        return _jax.bind_equation(eqn, operands)
-    return run(called_jaxpr(eqn), operands, _open_jit)
+        return False
+    return not (_is_sampler(eqn) or _jax.states_shardings(eqn))
 
 
 def _is_sampler(eqn: _jax.Eqn) -> bool:
@@ -130,8 +123,7 @@ def _is_sampler(eqn: _jax.Eqn) -> bool:
     takes_key = any(
         jax.dtypes.issubdtype(x.aval.dtype, jax.dtypes.prng_key) for x in eqn.invars if hasattr(x.aval, "dtype")
     )
-    source = _jax.open_jaxpr(called_jaxpr(eqn))[0].debug_info.func_src_info or ""
-    return takes_key and _jax.JAX_FOLDER in source
+    return takes_key and _jax.is_from_jax(called_jaxpr(eqn))
 
 
 def _check_groups(call: _jax.Eqn, mark: Mark, eqns: Sequence[_jax.Eqn], results: Sequence[Any]) -> None:
@@ -141,11 +133,7 @@ def _check_groups(call: _jax.Eqn, mark: Mark, eqns: Sequence[_jax.Eqn], results:
         return
     joints: dict[Any, _jax.Eqn] = {}
     for eqn in eqns:
-        if (
-            eqn.primitive is call_p
-            or holds_fusible(eqn)
-            or any(map(_automatic.has_kernel, jaxprs_in_params(eqn.params)))
-        ):
+        if _holds_either(eqn):
             continue
         operands = variables(eqn.invars)
         sources = set[int]().union(*(groups.get(var, ()) for var in operands))

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive, jaxprs_in_params
+from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from tilax import _jax
 from tilax.language.grid import current_grid
+from tilax.tracing.jaxprs import with_inner
 
 FUSIBLE, CUSTOM = "fusible", "custom_fusion"
 
@@ -82,5 +83,4 @@ def split_operands(eqn: _jax.Eqn, mark: Mark) -> tuple[Sequence[Any], Sequence[A
 
 
 def holds_fusible(eqn: _jax.Eqn) -> bool:
-    inner = (other for jaxpr in jaxprs_in_params(eqn.params) for other in jaxpr.eqns)
-    return is_call_of(FUSIBLE, eqn) or any(map(holds_fusible, inner))
+    return any(is_call_of(FUSIBLE, inner) for inner in with_inner(eqn))

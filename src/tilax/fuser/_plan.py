@@ -1,8 +1,6 @@
 """Choosing the equations around one call that move into its kernel."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,54 +11,39 @@ from tilax.frontend.fused import RESHAPES
 from tilax.frontend.staging import Use
 from tilax.frontend.team import needs_team
 from tilax.fuser._cost import reads_per_element, repeating_pays
-from tilax.fuser._types import is_spread
+from tilax.fuser._graph import Graph, is_pure_array_op
 from tilax.language.elementwise import is_elementwise
 from tilax.tracing.jaxprs import variables
-from tilax.tracing.program import Program
+from tilax.tracing.program import Fused, Program
 
 _VIEWS = ("broadcast_in_dim", "transpose", "slice", "dynamic_slice", "rev", "iota", *RESHAPES)
 _LONGEST_CHAIN = 100
 _LARGEST_STAGED_BLOCK = 2**20
 
 
-@dataclass
-class Plan:
-    producers: set[_jax.Eqn] = field(default_factory=set)  # With those that only the consumers use.
-    consumers: set[_jax.Eqn] = field(default_factory=set)
-    # For each reshaped result of a consumer, the kernel's result whose shape it is stored in.
-    stored_like: dict[Any, Any] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
+class FusionPlan:
+    """What moves into the call of `graph`. `notes` say why, and why the rest does not."""
 
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.program: Program = graph.call.params["program"]
+        self.producers: set[_jax.Eqn] = set()  # With those that only the consumers use.
+        self.consumers: set[_jax.Eqn] = set()
+        # For each reshaped result of a consumer, the kernel's result whose shape it is stored in.
+        self.stored_like: dict[Any, Any] = {}
+        self.notes: list[str] = []
+        if needs_team(self.program):
+            self.notes.append("nothing is fused, as it runs on several cores or devices")
+        elif not isinstance(self.program, Fused):
+            self.use, self.reads = Use.of(self.program), reads_per_element(self.program)
+            for position, result in enumerate(graph.call.outvars):
+                self._take_consumers(len(self.program.inputs) + position, result)
+            for position, operand in enumerate(graph.call.invars[self.program.num_scalars :]):
+                self._take_producers(position, operand)
 
-def plan_fusion(eqns: Sequence[_jax.Eqn], call: _jax.Eqn, results: Sequence[Any], later: set[_jax.Eqn]) -> Plan:
-    """`eqns` are in order and give `results`. Those in `later` cannot run before the call."""
-    program: Program = call.params["program"]
-    if needs_team(program):
-        return Plan(notes=["nothing is fused, as it runs on several cores or devices"])
-    planner = _Planner(eqns, call, results, later)
-    for position, result in enumerate(call.outvars):
-        planner.take_consumers(len(program.inputs) + position, result)
-    for position, operand in enumerate(call.invars[program.num_scalars :]):
-        planner.take_producers(position, operand)
-    return planner.plan
-
-
-class _Planner:
-    def __init__(self, eqns: Sequence[_jax.Eqn], call: _jax.Eqn, results: Sequence[Any], later: set[_jax.Eqn]) -> None:
-        self.eqns, self.call, self.plan = eqns, call, Plan()
-        self.program: Program = call.params["program"]
-        self.use, self.reads = Use.of(self.program), reads_per_element(self.program)
-        self.position = {eqn: n for n, eqn in enumerate(eqns)}
-        self.definitions = {var: eqn for eqn in eqns for var in eqn.outvars}
-        self.not_ready = {var for eqn in (call, *later) for var in eqn.outvars}
-        self.users: dict[Any, list[_jax.Eqn | None]] = defaultdict(list)
-        for user, atoms in (*((eqn, eqn.invars) for eqn in eqns), (None, results)):
-            for var in variables(atoms):
-                self.users[var].append(user)
-
-    def take_producers(self, n: int, operand: Any) -> None:
+    def _take_producers(self, n: int, operand: Any) -> None:
         program, name = self.program, self.program.inputs[n].name
-        chain = self._chain([operand], {self.call}, name)
+        chain = self._chain([operand], {self.graph.call}, name)
         if not any(map(is_elementwise, chain)) and all(eqn.primitive.name in RESHAPES[:3] for eqn in chain):
             return  # XLA reshapes for nothing.
         reads = self.reads[program.num_scalars + n]
@@ -71,32 +54,33 @@ class _Planner:
                 chain, f"the kernel reads {name} {reads:.3g} times, and recomputing would cost more than it saves"
             )
         else:
-            self.plan.producers.update(chain)
-            self.plan.notes.append(f"fused into the loads of {name}: {_names(chain)}")
+            self.producers.update(chain)
+            self.notes.append(f"fused into the loads of {name}: {_names(chain)}")
 
     def _chain(self, operands: Sequence[Any], users: set[_jax.Eqn], name: str) -> list[_jax.Eqn]:
         """The equations behind `operands` whose results would otherwise be arrays that only `users` read."""
-        taken, pending = set[_jax.Eqn](), {self.definitions[x] for x in variables(operands) if x in self.definitions}
+        graph, taken = self.graph, set[_jax.Eqn]()
+        pending = {graph.makers[x] for x in variables(operands) if x in graph.makers}
         while pending and len(taken) < _LONGEST_CHAIN:
-            pending.remove(eqn := max(pending, key=self.position.__getitem__))
-            if not eqn.outvars or eqn.outvars[0] in self.not_ready or not getattr(eqn.outvars[0].aval, "shape", ()):
+            pending.remove(eqn := graph.in_order(pending)[-1])
+            if eqn in graph.late or not getattr(eqn.outvars[0].aval, "shape", ()):
                 continue
             if not self._can_fuse(eqn) or not (is_elementwise(eqn) or _is_quick_view(eqn)):
                 self._leave([eqn], f"it cannot be computed for a block of {name}")
-            elif is_elementwise(eqn) and not (users | taken).issuperset(self.users[eqn.outvars[0]]):
+            elif is_elementwise(eqn) and not (users | taken).issuperset(graph.users[eqn.outvars[0]]):
                 self._leave([eqn], "its result is needed elsewhere too")
             else:
                 taken.add(eqn)
                 # What is broadcast is small, and is better computed once.
                 sources = (x for x in variables(eqn.invars) if x.aval.size >= eqn.outvars[0].aval.size)
-                pending.update(self.definitions[x] for x in sources if x in self.definitions)
-        return sorted(taken, key=self.position.__getitem__)
+                pending.update(graph.makers[x] for x in sources if x in graph.makers)
+        return graph.in_order(taken)
 
-    def take_consumers(self, n: int, result: Any) -> None:
+    def _take_consumers(self, n: int, result: Any) -> None:
         name = self.program.operands[n].name
         layouts: dict[Any, tuple[Any, ...]] = {result: ()}  # The moves that lead to each variable.
         chain, refused = list[_jax.Eqn](), list[_jax.Eqn]()
-        for eqn in self.eqns[self.position[self.call] + 1 :]:
+        for eqn in self.graph.in_order(self.graph.late):
             if any(x in layouts for x in variables(eqn.invars)):
                 layout = self._layout(eqn, layouts) if len(chain) < _LONGEST_CHAIN else None
                 (refused if layout is None else chain).append(eqn)
@@ -104,27 +88,26 @@ class _Planner:
         self._leave(refused, f"it cannot be computed from a block of {name}")
         # A move that nothing fused builds on would only cost a second output.
         for eqn in reversed(chain.copy()):
-            if eqn.primitive.name in RESHAPES and set(chain).isdisjoint(self.users[eqn.outvars[0]]):
+            if eqn.primitive.name in RESHAPES and set(chain).isdisjoint(self.graph.users[eqn.outvars[0]]):
                 chain.remove(eqn)
         if not chain:
             return
         if reason := self._why_not_consumed(n):
-            return self._leave(chain, reason)
+            self._leave(chain, reason)
+            return
         made = [eqn.outvars[0] for eqn in chain]
         large = [
             x for eqn in chain for x in variables(eqn.invars) if x not in layouts and x.aval.size == result.aval.size
         ]
-        self.plan.consumers.update(chain)
-        self.plan.producers.update(sides := self._chain(large, set(chain), name))
-        self.plan.stored_like.update({x: result for x in made if any(kind == "reshape" for kind, _ in layouts[x])})
-        moved = sorted([*sides, *chain], key=self.position.__getitem__)
-        self.plan.notes.append(f"fused into the stores of {name}: {_names(moved)}")
-        return None
+        self.consumers.update(chain)
+        self.producers.update(sides := self._chain(large, set(chain), name))
+        self.stored_like.update({x: result for x in made if any(kind == "reshape" for kind, _ in layouts[x])})
+        self.notes.append(f"fused into the stores of {name}: {_names(self.graph.in_order([*sides, *chain]))}")
 
     def _layout(self, eqn: _jax.Eqn, layouts: dict[Any, tuple[Any, ...]]) -> tuple[Any, ...] | None:
         """How the result of a consumer is laid out, or None if it cannot be one."""
         operands = variables(eqn.invars)
-        if not self._can_fuse(eqn) or any(x in self.not_ready and x not in layouts for x in operands):
+        if not self._can_fuse(eqn) or any(self.graph.is_late(x) and x not in layouts for x in operands):
             return None
         (layout, *others), aval = {layouts[x] for x in operands if x in layouts}, eqn.outvars[0].aval
         if others or any(x.aval.size != aval.size for x in operands if x in layouts):
@@ -149,23 +132,14 @@ class _Planner:
         return ""
 
     def _can_fuse(self, eqn: _jax.Eqn) -> bool:
-        if (
-            not hasattr(eqn, "primitive")
-            or eqn.effects
-            or len(eqn.outvars) != 1
-            or is_spread(eqn)
-            or _placement(eqn) != _placement(self.call)
-        ):
+        if not is_pure_array_op(eqn) or len(eqn.outvars) != 1 or self.graph.obstacle(eqn):
             return False
-        types = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
-        is_plain = all(
-            isinstance(getattr(x, "dtype", None), np.dtype) and x.dtype.kind != "c" and x.size for x in types
-        )
-        return is_plain and (eqn.primitive.name, "plain") in RULES
+        is_real = all(atom.aval.dtype.kind != "c" for atom in (*eqn.invars, *eqn.outvars))
+        return is_real and (eqn.primitive.name, "plain") in RULES
 
     def _leave(self, eqns: Sequence[_jax.Eqn], reason: str) -> None:
-        if named := [eqn for eqn in eqns if hasattr(eqn, "primitive")]:
-            self.plan.notes.append(f"left outside, because {reason}: {_names(named)}")
+        if eqns:
+            self.notes.append(f"left outside, because {reason}: {_names(eqns)}")
 
 
 def _is_quick_view(eqn: _jax.Eqn) -> bool:
@@ -177,11 +151,6 @@ def _is_quick_view(eqn: _jax.Eqn) -> bool:
     if name == "rev":
         return len(shape) - 1 not in eqn.params["dimensions"]
     return name in _VIEWS and (name != "slice" or (eqn.params["strides"] or [1])[-1] == 1)
-
-
-def _placement(eqn: _jax.Eqn) -> list[Any]:
-    marks = eqn.ctx.xla_metadata or {}
-    return [marks.get(key) for key in ("_xla_compute_type", "_xla_stream_annotation")]
 
 
 def _names(eqns: Sequence[_jax.Eqn]) -> str:

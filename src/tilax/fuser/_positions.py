@@ -25,7 +25,7 @@ class Prefetch:
 
 
 @dataclass(frozen=True)
-class Point:
+class MapArguments:
     """The arguments of an index map: the grid indices, then the prefetched Refs."""
 
     args: tuple[Any, ...]
@@ -121,7 +121,7 @@ class Position:
         least, most = self.bounds()
         return low <= least and most <= high
 
-    def at(self, point: Point) -> Any:
+    def at(self, point: MapArguments) -> Any:
         parts = [_value(term, point) if n == 1 else _value(term, point) * n for term, n in self.terms]
         if self.constant or not parts:
             parts.append(self.constant)
@@ -153,7 +153,7 @@ def _bounds(term: Term) -> tuple[float, float]:
             return -np.inf, np.inf
 
 
-def _value(term: Term, point: Point) -> Any:
+def _value(term: Term, point: MapArguments) -> Any:
     match term:
         case Mapped(index_map, axis):
             return _entries(index_map(*point.args))[axis]

@@ -9,20 +9,19 @@ from jax.extend.core import Literal
 from tilax import _jax
 from tilax.fuser._blocks import Block, full_shape, same_blocks, whole
 from tilax.fuser._custom import pull_custom, push_custom
-from tilax.fuser._equations import needed
 from tilax.fuser._marks import CUSTOM, find_mark, scalar_p, split_operands, write_p
-from tilax.fuser._positions import Point, Prefetch
-from tilax.fuser._pull_rules import Site, pull_rule
+from tilax.fuser._positions import MapArguments, Prefetch
+from tilax.fuser._pull_rules import OpSite, pull_rule
 from tilax.fuser._push_rules import push_rule
 from tilax.fuser._refusals import Misfit, NoRule
 from tilax.language.elementwise import is_elementwise
-from tilax.tracing.jaxprs import variables
+from tilax.tracing.jaxprs import needed, variables
 
-Piece = tuple[Any, Block]  # A block of a variable or literal.
+AtomBlock = tuple[Any, Block]  # A block of a variable or literal.
 
 
 @dataclass(frozen=True)
-class Origin:
+class Demand:
     """Why a block is needed: for which result, and through which op that moved it."""
 
     result: int
@@ -30,9 +29,9 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Step:
-    operands: Sequence[Piece]
-    results: Sequence[Piece]
+class BlockStep:
+    operands: Sequence[AtomBlock]
+    results: Sequence[AtomBlock]
     compute: Callable[..., Any]
 
 
@@ -45,16 +44,16 @@ class Pull:
         self.constants = dict(zip(self.jaxpr.constvars, constants, strict=True))
         self.eqns = needed(self.jaxpr.eqns, self.jaxpr.outvars)
         self.scalars = _scalars(self.eqns)
-        self.wanted: dict[Any, dict[Block, Origin]] = {}
-        self.steps: list[Step] = []
+        self.wanted: dict[Any, dict[Block, Demand]] = {}
+        self.steps: list[BlockStep] = []
         for result, piece in enumerate(zip(self.jaxpr.outvars, outs, strict=True)):
-            self._want(piece, Origin(result))
+            self._want(piece, Demand(result))
         for eqn in reversed(self.eqns):
             self._pull(eqn)
 
-    def run(self, point: Point, blocks: Sequence[Any]) -> list[Any]:
+    def run(self, point: MapArguments, blocks: Sequence[Any]) -> list[Any]:
         given = self.constants | dict(zip(self.jaxpr.invars, blocks, strict=True))
-        made: dict[Piece, Any] = {}
+        made: dict[AtomBlock, Any] = {}
 
         def value(atom: Any, block: Block) -> Any:
             return atom.val if isinstance(atom, Literal) else given[atom] if atom in given else made[atom, block]
@@ -64,15 +63,15 @@ class Pull:
             made.update(zip(step.results, results if isinstance(results, list) else [results], strict=True))
         return list(map(value, self.jaxpr.outvars, self.outs))
 
-    def _want(self, piece: Piece, origin: Origin) -> None:
+    def _want(self, piece: AtomBlock, origin: Demand) -> None:
         atom, block = piece
         if not isinstance(atom, Literal):
             self.wanted.setdefault(atom, {}).setdefault(block, origin)
 
-    def _add(self, eqn: _jax.Eqn, step: Step, origin: Origin) -> None:
+    def _add(self, eqn: _jax.Eqn, step: BlockStep, origin: Demand) -> None:
         self.steps.append(step)
         for piece in step.operands:
-            self._want(piece, origin if is_elementwise(eqn) else Origin(origin.result, eqn))
+            self._want(piece, origin if is_elementwise(eqn) else Demand(origin.result, eqn))
 
     def _pull(self, eqn: _jax.Eqn) -> None:
         wanted = [(n, *entry) for n, var in enumerate(eqn.outvars) for entry in self.wanted.get(var, {}).items()]
@@ -87,17 +86,19 @@ class Pull:
             for outs in [together] if len(shapes) > 1 else [[block] for _, block, _ in wanted]:
                 sources, compute = pull_custom(eqn, mark, outs, self.outs, self.prefetch)
                 operands = list(zip(split_operands(eqn, mark)[1], sources, strict=True))
-                self._add(eqn, Step(operands, list(zip(eqn.outvars, outs, strict=True)), compute), origin)
+                self._add(eqn, BlockStep(operands, list(zip(eqn.outvars, outs, strict=True)), compute), origin)
             return
         if (rule := pull_rule(eqn)) is None:
             raise NoRule(eqn, "A block of its result cannot be computed from blocks of its operands.")
         for result, block, origin in wanted:
-            pulled, compute = rule(Site(eqn, self.scalars), block, result)
+            pulled, compute = rule(OpSite(eqn, self.scalars), block, result)
             self._add(
-                eqn, Step(list(zip(eqn.invars, pulled, strict=False)), [(eqn.outvars[result], block)], compute), origin
+                eqn,
+                BlockStep(list(zip(eqn.invars, pulled, strict=False)), [(eqn.outvars[result], block)], compute),
+                origin,
             )
 
-    def input_block(self, var: Any, *, strict: bool) -> tuple[Block, Origin] | None:
+    def input_block(self, var: Any, *, strict: bool) -> tuple[Block, Demand] | None:
         """The one block of an input that is needed, if any is."""
         if var not in self.wanted:
             return None
@@ -123,7 +124,7 @@ def push(
         return [None if isinstance(atom, Literal) else known.get(atom) for atom in atoms]
 
     for eqn in eqns:
-        blocks, site = blocks_of(eqn.invars), Site(eqn, scalars)
+        blocks, site = blocks_of(eqn.invars), OpSite(eqn, scalars)
         if eqn.primitive is write_p and site.shape(1) != site.shape(0):
             # Its blocks leave out the rest of the Ref, which only the alias preserves.
             is_alone = eqn.invars[0] in jaxpr.invars and eqn.outvars[0] not in used

@@ -12,7 +12,7 @@ from jax.extend.core import Literal
 from tilax import _jax
 from tilax.fuser._blocks import Block, Span, full_shape, whole
 from tilax.fuser._marks import scalar_p, write_p
-from tilax.fuser._positions import Point, Position, Scalar
+from tilax.fuser._positions import MapArguments, Position, Scalar
 from tilax.fuser._refusals import Misfit, NoRule
 from tilax.fuser._reshape import reshaped
 from tilax.language.elementwise import is_elementwise
@@ -22,7 +22,7 @@ SCANS = "cumsum cumprod cummax cummin cumlogsumexp"
 
 
 @dataclass(frozen=True)
-class Site:
+class OpSite:
     """An equation, and which variables of its jaxpr are prefetched scalars."""
 
     eqn: _jax.Eqn
@@ -35,7 +35,7 @@ class Site:
     def out_shape(self) -> tuple[int, ...]:
         return tuple(self.eqn.outvars[0].aval.shape)
 
-    def bind(self, point: Point, *blocks: Any) -> Any:
+    def bind(self, point: MapArguments, *blocks: Any) -> Any:
         return _jax.bind_equation(self.eqn, blocks)[0]
 
     def require(self, condition: Any, cause: str) -> None:
@@ -69,7 +69,7 @@ class Site:
 
 # The operands' blocks, where trailing operands need none, and a function of a point and those blocks.
 Pulled = tuple[Sequence[Block], Callable[..., Any]]
-Rule = Callable[[Site, Block, int], Pulled]  # The last argument says which result.
+Rule = Callable[[OpSite, Block, int], Pulled]  # The last argument says which result.
 _RULES: dict[str, Rule] = {}
 
 
@@ -93,42 +93,42 @@ def _unstretched(span: Span, length: int, out_length: int) -> Span:
     return span if length == out_length else Span(1, squeezed=span.squeezed)
 
 
-def _elementwise(site: Site, block: Block, _: int) -> Pulled:
+def _elementwise(site: OpSite, block: Block, _: int) -> Pulled:
     return [tuple(map(_unstretched, block, x.aval.shape, site.out_shape)) for x in site.eqn.invars], site.bind
 
 
 @_rule("broadcast_in_dim")
-def _broadcast(site: Site, block: Block, _: int) -> Pulled:
+def _broadcast(site: OpSite, block: Block, _: int) -> Pulled:
     axes = site.eqn.params["broadcast_dimensions"]
     source = tuple(_unstretched(block[k], n, site.out_shape[k]) for k, n in zip(axes, site.shape(), strict=True))
     return [source], lambda _, x: lax.broadcast_in_dim(x, full_shape(block), axes)
 
 
 @_rule("transpose")
-def _transpose(site: Site, block: Block, _: int) -> Pulled:
+def _transpose(site: OpSite, block: Block, _: int) -> Pulled:
     order = list(site.eqn.params["permutation"])
     return [tuple(block[order.index(axis)] for axis in range(len(order)))], site.bind
 
 
 @_rule("reshape squeeze")
-def _reshape(site: Site, block: Block, _: int) -> Pulled:
+def _reshape(site: OpSite, block: Block, _: int) -> Pulled:
     return [site.reshaped(block, site.out_shape, site.shape())], lambda _, x: lax.reshape(x, full_shape(block))
 
 
 @_rule("slice")
-def _slice(site: Site, block: Block, _: int) -> Pulled:
+def _slice(site: OpSite, block: Block, _: int) -> Pulled:
     if any(stride != 1 for stride in site.eqn.params["strides"] or ()):
         raise NoRule(site.eqn, "Its stride is not 1.")
     return [site.shifted(block, [Position(int(n)) for n in site.eqn.params["start_indices"]])], lambda _, x: x
 
 
 @_rule("dynamic_slice")
-def _dynamic_slice(site: Site, block: Block, _: int) -> Pulled:
+def _dynamic_slice(site: OpSite, block: Block, _: int) -> Pulled:
     return [site.shifted(block, site.starts(site.out_shape))], lambda _, x: x
 
 
 @_rule(write_p.name)
-def _write(site: Site, block: Block, _: int) -> Pulled:
+def _write(site: OpSite, block: Block, _: int) -> Pulled:
     source = site.shifted(block, [start * -1 for start in site.starts(site.shape(1))])
     for span, length, out_length in zip(source, site.shape(1), site.out_shape, strict=True):
         inside = length == out_length or span.start.lies_in(0, length - span.size)
@@ -138,23 +138,23 @@ def _write(site: Site, block: Block, _: int) -> Pulled:
 
 
 @_rule(scalar_p.name)
-def _scalar(site: Site, block: Block, _: int) -> Pulled:
+def _scalar(site: OpSite, block: Block, _: int) -> Pulled:
     return [], lambda point: point.scalar(site.eqn.params["position"])
 
 
 @_rule("iota")
-def _iota(site: Site, block: Block, _: int) -> Pulled:
+def _iota(site: OpSite, block: Block, _: int) -> Pulled:
     axis, dtype = site.eqn.params["dimension"], site.eqn.params["dtype"]
     site.require(block[axis].is_numeric, "This kind of block has no first position.")
 
-    def compute(point: Point) -> Any:
+    def compute(point: MapArguments) -> Any:
         return (lax.broadcasted_iota(jnp.int32, full_shape(block), axis) + block[axis].start.at(point)).astype(dtype)
 
     return [], compute
 
 
 @_rule("rev")
-def _reverse(site: Site, block: Block, _: int) -> Pulled:
+def _reverse(site: OpSite, block: Block, _: int) -> Pulled:
     for axis in site.eqn.params["dimensions"]:
         span, length = block[axis], site.out_shape[axis]
         site.require(span.is_aligned and length % span.size == 0, "The blocks do not divide a reversed axis.")
@@ -163,7 +163,7 @@ def _reverse(site: Site, block: Block, _: int) -> Pulled:
 
 
 @_rule("split")
-def _split(site: Site, block: Block, result: int) -> Pulled:
+def _split(site: OpSite, block: Block, result: int) -> Pulled:
     axis, sizes = site.eqn.params["axis"], [int(n) for n in site.eqn.params["sizes"]]
     first = sum(sizes[:result])
     if block[axis].covers(sizes[result]):  # Then all the pieces can share one block.
@@ -173,7 +173,7 @@ def _split(site: Site, block: Block, result: int) -> Pulled:
 
 
 @_rule("concatenate")
-def _concatenate(site: Site, block: Block, _: int) -> Pulled:
+def _concatenate(site: OpSite, block: Block, _: int) -> Pulled:
     axis = site.eqn.params["dimension"]
     span, lengths = block[axis], [x.aval.shape[axis] for x in site.eqn.invars]
     if span.covers(sum(lengths)):
@@ -183,7 +183,7 @@ def _concatenate(site: Site, block: Block, _: int) -> Pulled:
     index, counts = span.start // span.size, [length // span.size for length in lengths]
     firsts = [0, *itertools.accumulate(counts[:-1])]
 
-    def compute(point: Point, result: Any, *pieces: Any) -> Any:
+    def compute(point: MapArguments, result: Any, *pieces: Any) -> Any:
         for first, piece in zip(firsts[1:], pieces, strict=True):
             result = jnp.where(index.at(point) >= first, piece, result)
         return result
@@ -193,7 +193,7 @@ def _concatenate(site: Site, block: Block, _: int) -> Pulled:
 
 
 @_rule("tile")
-def _tile(site: Site, block: Block, _: int) -> Pulled:
+def _tile(site: OpSite, block: Block, _: int) -> Pulled:
     source = []
     for span, length, out_length in zip(block, site.shape(), site.out_shape, strict=True):
         if length == out_length:
@@ -209,20 +209,20 @@ def _tile(site: Site, block: Block, _: int) -> Pulled:
 
 
 @_rule(REDUCTIONS)
-def _reduce(site: Site, block: Block, _: int) -> Pulled:
+def _reduce(site: OpSite, block: Block, _: int) -> Pulled:
     kept, axes = iter(block), site.eqn.params["axes"]
     return [tuple(Span(n) if k in axes else next(kept) for k, n in enumerate(site.shape()))], site.bind
 
 
 @_rule(SCANS)
-def _scan(site: Site, block: Block, _: int) -> Pulled:
+def _scan(site: OpSite, block: Block, _: int) -> Pulled:
     axis = site.eqn.params["axis"]
     site.require(block[axis].covers(site.shape()[axis]), "A block does not span the axis that it runs along.")
     return [block], site.bind
 
 
 @_rule("dot_general")
-def _dot(site: Site, block: Block, _: int) -> Pulled:
+def _dot(site: OpSite, block: Block, _: int) -> Pulled:
     contracted, batched = site.eqn.params["dimension_numbers"]
     free, sources = iter(block[len(batched[0]) :]), []
     for side in (0, 1):

@@ -13,7 +13,7 @@ class Refusal(TilaxError):
         fix = fix or "Apply it outside the kernel, as `fuse` does by itself, or choose other blocks."
         super().__init__(f"{name} cannot be fused.", loc, cause=cause, fix=fix)
         self.reason = cause
-        self.scopes = str(eqn.source_info.name_stack).split("/") if eqn else []
+        self.scopes = _jax.scope_names(eqn).split("/") if eqn else []
 
 
 class NoRule(Refusal, UnsupportedError):

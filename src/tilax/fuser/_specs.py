@@ -12,7 +12,7 @@ from tilax import _jax
 from tilax.errors import SpecError
 from tilax.fuser._blocks import Block, from_spec, full_shape, kernel_shape, to_spec
 from tilax.fuser._equations import trace_fusion
-from tilax.fuser._positions import Point, Prefetch
+from tilax.fuser._positions import MapArguments, Prefetch
 from tilax.fuser._propagate import Pull, push
 from tilax.fuser._refusals import Misfit
 from tilax.language.specs import BlockSpec, no_block_spec
@@ -57,7 +57,7 @@ def pull_block_spec(
                 leaves = in_tree.flatten_up_to((args, kwargs))
             given = zip(leaves, inputs, strict=True)
             blocks = [pulled and _unsqueezed(x, pulled[0]) for x, pulled in given]
-            results = plan.run(Point((*program_ids, *(scalar_prefetch or ())), prefetch), blocks)
+            results = plan.run(MapArguments((*program_ids, *(scalar_prefetch or ())), prefetch), blocks)
             return out_tree.unflatten(map(jnp.reshape, results, map(kernel_shape, outs)))
 
         in_specs = [to_spec(x[0], prefetch, specs[x[1].result]) if x and x[0] else no_block_spec for x in inputs]

@@ -1,19 +1,18 @@
 """Parting a fusion into a pure function, and the values that a kernel must be given for it."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import jaxprs_in_params
 
 from tilax import _jax
-from tilax.fuser._equations import needed, rebind, run_some, trace_fusion
+from tilax.fuser._equations import rebind, trace_fusion
 from tilax.fuser._marks import CUSTOM, marking, scalar_p, write_p
 from tilax.fuser._refs import READ, access, is_access, is_ref_type
 from tilax.fuser._refusals import Misfit, NoRule
-from tilax.tracing.jaxprs import read, variables
+from tilax.tracing.jaxprs import all_equations, needed, read, run_equations, variables
 
 Function = Callable[..., Any]
 Values = tuple[Any, ...]
@@ -48,7 +47,7 @@ def evaluate(f: Function, *, allow_transpose: bool = True) -> Function:
     @functools.wraps(f)
     def checked(*args: Any, **kwargs: Any) -> Any:
         closed, types = jax.make_jaxpr(lambda: f(*args, **kwargs), return_shape=True)()
-        for eqn in _every_equation(closed):
+        for eqn in all_equations(closed):
             if eqn.primitive.name in ("scan", "while", "cond"):
                 raise NoRule(eqn, "`evaluate` takes no loops or branches.")
             if eqn.primitive.name == "transpose" and not allow_transpose:
@@ -56,13 +55,6 @@ def evaluate(f: Function, *, allow_transpose: bool = True) -> Function:
         return jax.tree.unflatten(jax.tree.structure(types), _jax.run_jaxpr(closed, closed.consts, []))
 
     return checked
-
-
-def _every_equation(jaxpr: Any) -> Iterator[_jax.Eqn]:
-    for eqn in _jax.open_jaxpr(jaxpr)[0].eqns:
-        yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from _every_equation(inner)
 
 
 def _part(
@@ -78,7 +70,7 @@ def _part(
 
     early = {var: x for var, x in sources.items() if not _jax.is_ref(x)}
     starts = _early_starts(needed(jaxpr.eqns, jaxpr.outvars), set(early))
-    run_some(needed([eqn for eqn in jaxpr.eqns if not eqn.effects], starts), early, rebind)
+    run_equations(needed([eqn for eqn in jaxpr.eqns if not eqn.effects], starts), early, rebind)
     scalars = tuple(early[var] for var in starts)
 
     eqns = needed(jaxpr.eqns, jaxpr.outvars, known=starts)
@@ -89,7 +81,7 @@ def _part(
         known = dict(zip([*passed, *params], [*values, *jax.tree.leaves((args, kwargs))], strict=True))
         for position, (var, scalar) in enumerate(zip(starts, scalars, strict=True)):
             known[var] = scalar_p.bind(scalar, position=position) if CUSTOM in marking.value else scalar
-        run_some(eqns, known, _apply)
+        run_equations(eqns, known, _apply)
         results = read(known, jaxpr.outvars)
         out = out_tree.unflatten(results[: out_tree.num_leaves])
         return (out, tuple(results[out_tree.num_leaves :])) if written else out
@@ -131,7 +123,7 @@ def _without_refs(closed: _jax.ClosedJaxpr, *, reads: bool, writes: bool) -> tup
             results, values[eqn.invars[0]] = access(eqn, operands[0], operands)
             return results
 
-        run_some(jaxpr.eqns, values, apply)
+        run_equations(jaxpr.eqns, values, apply)
         return read(values, [*jaxpr.outvars, *(inputs[k] for k in written)])
 
     avals = [var.aval.inner_aval if var in refs else var.aval for var in inputs]

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive, jaxprs_in_params
+from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, partial_eval
 
 from tilax import _jax
@@ -34,6 +34,7 @@ from tilax.launch.shardings import result_type, shard_batch, spread_axes
 from tilax.launch.stored import stored
 from tilax.launch.teams import Seating, launch_team
 from tilax.tracing.batching import batch_program
+from tilax.tracing.jaxprs import all_equations
 from tilax.tracing.program import Fused, Program
 
 call_p = Primitive("tilax_call")
@@ -175,8 +176,4 @@ def trace_kernels(f: Callable[..., Any], *args: Any) -> list[Kernel]:
 
 
 def _programs(jaxpr: Any) -> Iterator[Program]:
-    for eqn in _jax.open_jaxpr(jaxpr)[0].eqns:
-        if eqn.primitive is call_p:
-            yield eqn.params["program"]
-        for inner in jaxprs_in_params(eqn.params):
-            yield from _programs(inner)
+    return (eqn.params["program"] for eqn in all_equations(jaxpr) if eqn.primitive is call_p)

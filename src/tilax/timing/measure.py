@@ -1,19 +1,22 @@
 """Checking a kernel against XLA, and timing the two side by side."""
 
-import os
+import math
 import statistics
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from tilax.runtime import host
+from tilax.runtime import host, settings
+
+T = TypeVar("T")
 
 _LEAST_ROUNDS = 3
 _SAMPLE_SECONDS = 0.01
@@ -59,14 +62,10 @@ def row(result: Result) -> str:
     return f"{result.name:<30}{times}{rates}{result.compile_seconds:11.2f}  {check}{peers}"
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def machine() -> str:
     device = jax.local_devices()[0]
-    hardware = f"{cores()} {host.architecture()} cores" if device.platform == "cpu" else device.device_kind
-    backend = os.environ.get("TILAX_BACKEND")
+    hardware = f"{host.usable_cpus()} {host.architecture()} cores" if device.platform == "cpu" else device.device_kind
+    backend = settings.backend()
     return f"{hardware}, JAX {jax.__version__}" + (f", TILAX_BACKEND={backend}" if backend else "")
 
 
@@ -81,7 +80,7 @@ def random_array(shape: Sequence[int], dtype: DTypeLike, seed: int) -> jax.Array
 def measure(name: str, case: Case, seconds: float) -> Result:
     calls = [partial(jax.jit(f), *case.inputs) for f in (case.kernel, case.reference, *case.peers.values())]
     expected = jax.block_until_ready(calls[1]())
-    first_call = _time(calls[0], 1)
+    first_call = time_call(calls[0])
     ours, theirs, *peers = time_together(calls, seconds)
     error = relative_error(calls[0](), expected)  # By now, any scratch is stale.
     return Result(
@@ -98,16 +97,28 @@ def measure(name: str, case: Case, seconds: float) -> Result:
 
 
 def time_together(functions: Sequence[Callable[[], Any]], seconds: float) -> list[float]:
-    """The median time of each function. They take turns, so that a change in the machine's load touches all alike."""
-    repeats = [max(1, round(_SAMPLE_SECONDS / min(_time(f, 1), _time(f, 1)))) for f in functions]
-    rounds: list[list[float]] = []
-    deadline = time.perf_counter() + seconds
-    while len(rounds) < _LEAST_ROUNDS or time.perf_counter() < deadline:
-        rounds.append(list(map(_time, functions, repeats)))
-    return [statistics.median(samples) for samples in zip(*rounds, strict=True)]
+    """The median time of each function, over samples of about 10 ms."""
+    repeats = [max(1, round(_SAMPLE_SECONDS / min(time_call(f), time_call(f)))) for f in functions]
+    timers = [partial(time_call, f, n) for f, n in zip(functions, repeats, strict=True)]
+    return list(map(statistics.median, take_turns(timers, seconds, least=_LEAST_ROUNDS)))
 
 
-def _time(function: Callable[[], Any], repeats: int) -> float:
+def take_turns(
+    timers: Sequence[Callable[[], T]], seconds: float, *, least: int = 1, most: float = math.inf
+) -> list[list[T]]:
+    """What each timer gives in each round, for `seconds`. In turns, they suffer alike from a busy machine."""
+    samples: list[list[T]] = [[] for _ in timers]
+    order, deadline = deque(zip(timers, samples, strict=True)), time.perf_counter() + seconds
+    while len(samples[0]) < least or (time.perf_counter() < deadline and len(samples[0]) < most):
+        for timer, taken in order:
+            taken.append(timer())
+        if len(order) > 2:  # So that none always runs first.
+            order.rotate(-1)
+    return samples
+
+
+def time_call(function: Callable[[], Any], repeats: int = 1) -> float:
+    """The mean time of a call, until its results are ready."""
     is_queued = jax.default_backend() != "cpu"  # Waiting for each call would leave a GPU idle between them.
     start = time.perf_counter()
     for remaining in reversed(range(repeats)):

@@ -3,8 +3,7 @@
 import ctypes
 import itertools
 import os
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +15,7 @@ import numpy as np
 from tilax.backends import cpu
 from tilax.backends.cpu.c_program import prelude
 from tilax.backends.cpu.isa import native
-from tilax.runtime import toolchain
+from tilax.runtime import host, toolchain
 from tilax.timing import measure
 
 _STEPS = 1 << 21
@@ -75,7 +74,7 @@ def measure_peaks(seconds: float) -> Peaks:
 
 def _cpu_peaks(seconds: float) -> Peaks:
     """Each core runs a loop of multiply-adds on registers alone, and then reads or copies its part of an array."""
-    isa, cores = native(), measure.cores()
+    isa, cores = native(), host.usable_cpus()
     source, products = f"{prelude(isa)}\n{_PROBES}", {}
     for dtype, (sums, per_lane, steps) in _PRODUCTS.items():
         if step := next((step for feature, step in steps.items() if feature in (None, *isa.features)), None):
@@ -91,7 +90,8 @@ def _cpu_peaks(seconds: float) -> Peaks:
             def on_one_core(part: np.ndarray) -> None:
                 library[name](ctypes.c_void_p(part.ctypes.data), ctypes.c_int64(count))
 
-            return _fastest(lambda: list(pool.map(on_one_core, memory)), seconds)
+            timer = partial(measure.time_call, lambda: list(pool.map(on_one_core, memory)))
+            return min(measure.take_turns([timer], seconds, least=2)[0])
 
         rates = {dtype: 2 * count / fastest(f"peak_{dtype}", _STEPS) for dtype, count in products.items()}
         return Peaks(rates, memory.nbytes / min(fastest(name, memory[0].nbytes) for name in ("read_all", "copy_half")))
@@ -112,12 +112,3 @@ def _gpu_peaks(seconds: float) -> Peaks:
         rates[dtype] = 2 * size**3 / measure.time_together([partial(multiply, x, x)], seconds)[0]
     x = jnp.ones(_GPU_VECTOR_LENGTH, jnp.float32)
     return Peaks(rates, 2 * x.nbytes / measure.time_together([partial(jax.jit(jnp.negative), x)], seconds)[0])
-
-
-def _fastest(function: Callable[[], object], seconds: float) -> float:
-    times: list[float] = []
-    while len(times) < 2 or sum(times) < seconds:
-        start = time.perf_counter()
-        function()
-        times.append(time.perf_counter() - start)
-    return min(times)

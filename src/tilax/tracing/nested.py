@@ -30,12 +30,12 @@ nested_p.multiple_results = True
 @nested_p.def_effectful_abstract_eval
 def _effects(*avals: _jax.Aval, program: Program, tree: Any) -> tuple[list[Any], set[Any]]:
     refs = [n for n, aval in enumerate(avals) if isinstance(aval, jax.ref.AbstractRef)]
-    others = {effect for effect in program.body.effects if not hasattr(effect, "input")}
+    others = {effect for effect in program.body.effects if not _jax.is_on_ref(effect)}
     return [], {*map(_jax.ReadEffect, refs), *map(_jax.WriteEffect, refs), *others}
 
 
 @dataclass(frozen=True, eq=False)
-class Window:
+class BlockedRef:
     ref: Any
     spec: BlockSpec
     is_output: bool
@@ -47,7 +47,7 @@ def run_nested(
     sizes: Sequence[Any],
     starts: Sequence[Any],
     lengths: Sequence[Any],
-    windows: Sequence[Window],
+    windows: Sequence[BlockedRef],
     loc: Location | None,
     *,
     keeps_grid: bool,

@@ -1,8 +1,8 @@
 """Compiling a candidate, checking its answer and timing it."""
 
 import hashlib
-import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tilax import _jax
+from tilax.timing.measure import take_turns, time_call
 from tilax.tuning.config import Config
 
 Run = Callable[[], Any]
@@ -61,15 +62,8 @@ class Trials:
 
 
 def race(runs: Sequence[Run], seconds: float) -> list[float]:
-    """The time of each, over its fastest quarter of turns. Taking turns, they suffer alike from a busy machine."""
-    samples: list[list[float]] = [[] for _ in runs]
-    order, end = list(enumerate(runs)), time.perf_counter() + seconds
-    while not samples[0] or (time.perf_counter() < end and len(samples[0]) < 200):
-        for number, run in order:
-            start = time.perf_counter()
-            run()
-            samples[number].append(time.perf_counter() - start)
-        order = order[1:] + order[:1] if len(order) > 2 else order
+    """The time of each, over its fastest quarter of turns."""
+    samples = take_turns([partial(time_call, run) for run in runs], seconds, most=200)
     return [float(np.mean(sorted(each)[: max(1, len(each) // 4)])) for each in samples]
 
 
