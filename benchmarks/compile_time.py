@@ -87,9 +87,9 @@ def copies(x_ref: Any, o_ref: Any, equations: int) -> None:
 
 def scalars(x_ref: Any, o_ref: Any, equations: int) -> None:
     """The integer arithmetic of page tables, with no tile until the end."""
-    row = length = x_ref[0, 0].astype(jnp.int32)
+    row, length = (x_ref[0, column].astype(jnp.int32) for column in (0, 1))
     for step in range(equations // 6):
-        row = lax.select(row < length, lax.rem(row * 3 + step, ROWS), lax.min(row, length))
+        row = lax.select(row < length, lax.rem(row * 3 + step, ROWS), row - length)
     o_ref[0] = x_ref[row]
 
 

@@ -6,7 +6,6 @@ import importlib.util
 import operator
 import os
 import sys
-import sysconfig
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import CodeType, TracebackType
@@ -253,6 +252,11 @@ def split_view(view: Any) -> tuple[Any, tuple[Any, ...]]:
     return ref, (*transforms, *view.transforms)
 
 
+def is_key(x: Any) -> bool:
+    """Whether an array or a type holds random keys."""
+    return isinstance(getattr(x, "dtype", None), KeyType)
+
+
 def key_impl(dtype: Any) -> Any:
     """The generator behind a key dtype or spec: its `key_shape`, and its functions of one key's data."""
     return dtype._impl
@@ -482,6 +486,7 @@ def annotates_device_results(compute_type: str) -> bool:
 
 Frame: TypeAlias = tuple[CodeType, int]  # The code, and the offset of the instruction that it is running.
 
+_PYTHON_FOLDER = os.path.dirname(functools.__file__)
 _TILAX_FOLDER = os.path.dirname(__file__)
 _KERNEL_FOLDERS = (os.path.join(JAX_FOLDER, "experimental", "pallas", "ops"), os.path.join(_TILAX_FOLDER, "ops"))
 
@@ -495,7 +500,7 @@ def _is_user_code(code: CodeType) -> bool:
 def _is_user_file(path: str) -> bool:
     if path.startswith(_KERNEL_FOLDERS):
         return True
-    in_python = os.path.dirname(path) == sysconfig.get_path("stdlib") or path.startswith("<frozen")
+    in_python = os.path.dirname(path) == _PYTHON_FOLDER or path.startswith("<frozen")
     return not (in_python or path.startswith((JAX_FOLDER + os.sep, _TILAX_FOLDER + os.sep)))
 
 

@@ -112,3 +112,10 @@ def test_a_changed_rule_is_heeded(backend, monkeypatch):
         if function is not jnp.negative:
             converter.expansion("neg")(lambda x, function=function: function(x))
         np.testing.assert_array_equal(pl.pallas_call(lambda x, out: out.set(-x[...]), X)(X), function(X))
+
+
+@on_cpu
+def test_kernels_that_differ_in_the_sign_of_a_nan_are_kept_apart(backend):
+    for nan in np.float32("nan"), -np.float32("nan"):
+        call = pl.pallas_call(lambda x, out, nan=nan: out.set(jnp.copysign(x[...], nan)), X)
+        np.testing.assert_array_equal(call(X), np.copysign(X, nan))

@@ -17,7 +17,7 @@ class WrongCount(Exception):
     """The function cannot take this many arguments."""
 
 
-class _Opaque(Exception):
+class _HoldsArray(Exception):
     """The jaxpr holds an array."""
 
 
@@ -25,7 +25,7 @@ def computation(function: Callable[..., Any], count: int) -> Hashable | None:
     """Equal for two functions only if they agree on all `count` integers. None for one that reads Refs or arrays."""
     try:
         return _results(jax.make_jaxpr(function)(*[np.int32(0)] * count))
-    except _Opaque:
+    except _HoldsArray:
         return None
     except (TypeError, ValueError, IndexError, KeyError, AttributeError) as error:
         if any(words in str(error) for words in _COUNT_ERRORS):
@@ -37,7 +37,7 @@ def _results(closed: Any) -> Hashable:
     """Value numbering: an expression for each result, in terms of the arguments."""
     jaxpr, constants = _jax.open_jaxpr(closed)
     if constants or jaxpr.effects:
-        raise _Opaque
+        raise _HoldsArray
     keys: dict[Any, Hashable] = {var: ("argument", n) for n, var in enumerate(jaxpr.invars)}
 
     def key(atom: Any) -> Hashable:

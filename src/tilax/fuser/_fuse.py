@@ -120,10 +120,7 @@ def _is_plain_jit(eqn: _jax.Eqn) -> bool:
 
 def _is_sampler(eqn: _jax.Eqn) -> bool:
     """A function of `jax.random` stays whole, because a kernel might round its samples differently."""
-    takes_key = any(
-        jax.dtypes.issubdtype(x.aval.dtype, jax.dtypes.prng_key) for x in eqn.invars if hasattr(x.aval, "dtype")
-    )
-    return takes_key and _jax.is_from_jax(called_jaxpr(eqn))
+    return any(_jax.is_key(x.aval) for x in eqn.invars) and _jax.is_from_jax(called_jaxpr(eqn))
 
 
 def _check_groups(call: _jax.Eqn, mark: Mark, eqns: Sequence[_jax.Eqn], results: Sequence[Any]) -> None:

@@ -21,7 +21,7 @@ AtomBlock = tuple[Any, Block]  # A block of a variable or literal.
 
 
 @dataclass(frozen=True)
-class Demand:
+class Need:
     """Why a block is needed: for which result, and through which op that moved it."""
 
     result: int
@@ -44,10 +44,10 @@ class Pull:
         self.constants = dict(zip(self.jaxpr.constvars, constants, strict=True))
         self.eqns = needed(self.jaxpr.eqns, self.jaxpr.outvars)
         self.scalars = _scalars(self.eqns)
-        self.wanted: dict[Any, dict[Block, Demand]] = {}
+        self.wanted: dict[Any, dict[Block, Need]] = {}
         self.steps: list[BlockStep] = []
         for result, piece in enumerate(zip(self.jaxpr.outvars, outs, strict=True)):
-            self._want(piece, Demand(result))
+            self._want(piece, Need(result))
         for eqn in reversed(self.eqns):
             self._pull(eqn)
 
@@ -63,15 +63,15 @@ class Pull:
             made.update(zip(step.results, results if isinstance(results, list) else [results], strict=True))
         return list(map(value, self.jaxpr.outvars, self.outs))
 
-    def _want(self, piece: AtomBlock, origin: Demand) -> None:
+    def _want(self, piece: AtomBlock, origin: Need) -> None:
         atom, block = piece
         if not isinstance(atom, Literal):
             self.wanted.setdefault(atom, {}).setdefault(block, origin)
 
-    def _add(self, eqn: _jax.Eqn, step: BlockStep, origin: Demand) -> None:
+    def _add(self, eqn: _jax.Eqn, step: BlockStep, origin: Need) -> None:
         self.steps.append(step)
         for piece in step.operands:
-            self._want(piece, origin if is_elementwise(eqn) else Demand(origin.result, eqn))
+            self._want(piece, origin if is_elementwise(eqn) else Need(origin.result, eqn))
 
     def _pull(self, eqn: _jax.Eqn) -> None:
         wanted = [(n, *entry) for n, var in enumerate(eqn.outvars) for entry in self.wanted.get(var, {}).items()]
@@ -98,7 +98,7 @@ class Pull:
                 origin,
             )
 
-    def input_block(self, var: Any, *, strict: bool) -> tuple[Block, Demand] | None:
+    def input_block(self, var: Any, *, strict: bool) -> tuple[Block, Need] | None:
         """The one block of an input that is needed, if any is."""
         if var not in self.wanted:
             return None

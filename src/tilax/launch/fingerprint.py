@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import struct
 
 from tilax.errors import Location
 from tilax.ir import Buffer, Kernel, Value
@@ -28,6 +29,8 @@ def fingerprint(kernel: Kernel) -> bytes:
             for field in item.__dataclass_fields__.values():
                 if field.init:
                     visit(getattr(item, field.name))
+        elif isinstance(item, float):  # The `repr` of a NaN leaves out its sign and its payload.
+            words.append(f"float {struct.pack('d', item).hex()}")
         else:
             words.append(repr(item))
 

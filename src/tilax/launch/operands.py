@@ -41,7 +41,7 @@ def _launch(prepared: PreparedKernel, backend: Backend, operands: Sequence[jax.A
 
 
 def _to_storage(x: jax.Array, buffer: Buffer) -> jax.Array:
-    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+    if _jax.is_key(x):
         return jax.random.key_data(x)
     return jnp.stack([x.real, x.imag], -1) if jnp.iscomplexobj(x) else lax.convert_element_type(x, buffer.dtype)
 

@@ -92,7 +92,7 @@ class _Describer:
                 return (_jax.key_impl(item),)
             case jax.core.Tracer():
                 raise _Opaque
-            case jax.Array() if isinstance(item.dtype, _jax.KeyType):
+            case jax.Array() if _jax.is_key(item):
                 return item.dtype, jax.random.key_data(item)
         if isinstance(item, int | float | complex) or hasattr(item, "__array__"):
             array = np.asarray(item)

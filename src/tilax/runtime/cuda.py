@@ -47,7 +47,7 @@ Parameter: TypeAlias = Pointer | Counter | TensorMap
 
 
 @dataclass(frozen=True, slots=True)
-class Function:
+class PayloadFunction:
     name: str
     cubin: bytes
     programs: int
@@ -57,10 +57,13 @@ class Function:
     together: bool = False  # Whether its programs wait for each other, so that all must be resident at once.
 
 
+Function = PayloadFunction
+
+
 def payload(
     capability: int,
     buffers: int,
-    functions: Sequence[Function],
+    functions: Sequence[PayloadFunction],
     steps: Sequence[tuple[int, Sequence[int]]],
     sites: bytes = b"",
     log_bytes: int = 0,

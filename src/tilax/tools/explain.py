@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import sys
 
 from tilax.errors import SetupError
 from tilax.inspection.targets import parse_target
@@ -19,14 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     parse_target(arguments.target)
-    script, page = arguments.program[0], arguments.html and os.path.abspath(arguments.html)
-    if not (arguments.is_module or os.path.exists(script)):
-        raise SetupError(f"There is no script named {script!r}.", fix="Give its path, or -m and the name of a module.")
+    page = arguments.html and os.path.abspath(arguments.html)
     if page and (os.path.isdir(page) or not os.path.isdir(os.path.dirname(page))):
         raise SetupError(f"The page cannot be saved as {page!r}.", fix="Give --html a file in a folder that exists.")
-    # A new interpreter, as this one has imported JAX and so fixed its settings.
     settings = [arguments.target or "", page or "", "1" * arguments.passes, "1" * arguments.code]
-    starter = os.path.join(os.path.dirname(__file__), "explain_script.py")
-    os.execv(
-        sys.executable, [sys.executable, "-P", starter, *settings, *["-m"] * arguments.is_module, *arguments.program]
-    )
+    runner.start([os.path.join(os.path.dirname(__file__), "explain_script.py"), *settings], arguments)

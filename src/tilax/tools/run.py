@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from typing import NoReturn
 
 import tilax_hook
 from tilax.errors import SetupError
@@ -14,9 +15,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    start([tilax_hook.__file__], arguments)
+
+
+def start(starter: list[str], arguments: argparse.Namespace) -> NoReturn:
+    """Hand the program to a script in a new interpreter, as this one has imported JAX and so fixed its settings."""
     script = arguments.program[0]
     if not (arguments.is_module or os.path.exists(script)):
         raise SetupError(f"There is no script named {script!r}.", fix="Give its path, or -m and the name of a module.")
-    # A new interpreter, as this one has imported JAX and so fixed its settings.
-    command = [sys.executable, "-P", tilax_hook.__file__, *["-m"] * arguments.is_module, *arguments.program]
-    os.execv(sys.executable, command)
+    os.execv(sys.executable, [sys.executable, "-P", *starter, *["-m"] * arguments.is_module, *arguments.program])

@@ -20,17 +20,13 @@ def fresh_keys(values: Iterable[Any]) -> list[Any]:
     """`values`, with each key replaced by a clone, which the checker does not connect with it."""
     if not _jax.option("jax_debug_key_reuse"):
         return list(values)
-    return [jax.random.clone(x) if _is_key(x) else x for x in values]
+    return [jax.random.clone(x) if _jax.is_key(x) else x for x in values]
 
 
 def operand_keys(program: Program, operands: Sequence[Any]) -> list[Any]:
     """A key counts as used up if the kernel draws from a key and has no other."""
-    if _jax.option("jax_debug_key_reuse") and sum(x.size for x in operands if _is_key(x)) == 1:
+    if _jax.option("jax_debug_key_reuse") and sum(x.size for x in operands if _jax.is_key(x)) == 1:
         names = {eqn.primitive.name for eqn in all_equations(program.body)}
         if names & _USES and not names & _DERIVES:
             return list(operands)
     return fresh_keys(operands)
-
-
-def _is_key(x: Any) -> bool:
-    return jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)

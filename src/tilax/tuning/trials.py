@@ -51,7 +51,7 @@ class Trials:
 
     def _check(self, results: Any) -> None:
         leaves, tree = jax.tree.flatten(results)
-        found = [np.asarray(jax.random.key_data(x) if _is_key(x) else x) for x in leaves]
+        found = [np.asarray(jax.random.key_data(x) if _jax.is_key(x) else x) for x in leaves]
         types = tree, [(x.shape, x.dtype) for x in found]
         self._expected = self._expected or (types, found)
         if types != self._expected[0]:
@@ -71,15 +71,11 @@ def is_array(x: Any) -> bool:
     return _jax.is_ref(x) or isinstance(x, jax.Array | np.ndarray | np.generic | jax.core.Tracer)
 
 
-def _is_key(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
 def _concrete(x: Any, random: np.random.Generator) -> jax.Array:
     """The array itself, or a stand-in for a tracer. Integers are 0 or 1, as they may be indices."""
     if not isinstance(x, jax.core.Tracer):
         return x[...] if _jax.is_ref(x) else jnp.asarray(x)
-    if _is_key(x):
+    if _jax.is_key(x):
         return jax.random.split(jax.random.key(0, impl=_jax.key_impl(x.dtype)), x.shape)
     if jnp.issubdtype(x.dtype, jnp.inexact):
         values = random.standard_normal(x.shape, np.float32)
