@@ -10,6 +10,7 @@ whole values, `chunk_slice` those for a chunk along one axis, and `Rematerialise
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeGuard
 
 from tilax.analysis.axes import Part, keeps_apart, operand_parts
 from tilax.analysis.dataflow import Dataflow
@@ -87,13 +88,20 @@ class CannotRematerialise(Exception):
     """A window of a tile is neither at hand nor computable lane by lane."""
 
 
+def is_lanewise(op: Op) -> TypeGuard[ops.Constant | ops.Index | ops.Elementwise | ops.Load | ops.Reindex]:
+    """Whether a `Rematerialiser` can compute any window of its result."""
+    if isinstance(op, ops.Reindex):
+        return op.window.is_total
+    return isinstance(op, ops.Constant | ops.Index | ops.Elementwise | ops.Load)
+
+
 @dataclass(slots=True)
 class Rematerialiser:
     """Emits windows of tiles. Every lane of such a window must be in range."""
 
     builder: Builder
     definitions: Mapping[Value, Op]
-    unchanged: Container[Buffer]  # The buffers from which a load may be repeated here.
+    unchanged: Container[Buffer] | None  # The buffers from which a load may be repeated here. None means all.
     is_at_hand: Callable[[Value, Window], bool]  # Whether to take a window from the value itself.
     known: dict[tuple[Value, Window], Value] = field(default_factory=dict)
 
@@ -126,7 +134,9 @@ class Rematerialiser:
             case ops.Index():
                 return b.index(self._expression(op.expression, window, depth), window.shape, value.dtype)
             case ops.Elementwise():
-                operands = tuple(self.value(x, window, depth) for x in op.operands)
+                # The oldest first, so that the ops keep about the order that they had.
+                parts = {x: self.value(x, window, depth) for x in sorted(op.operands, key=lambda x: x.serial)}
+                operands = tuple(parts[x] for x in op.operands)
                 result = Value(broadcast_shapes(*(x.shape for x in operands)), value.dtype)
                 b.emit(replace(op, result=result, operands=operands))
                 return result

@@ -168,7 +168,7 @@ def test_a_loop_that_stores_twice_to_one_place_waits(check):
     assert barriers(check(body, GRID)) == 1
 
 
-@pytest.mark.parametrize("wild", [2**62, -(2**62), 2**32, -1, 1])
+@pytest.mark.parametrize("wild", [2**59, -(2**59), 2**32, -1, 1])  # The IR allows a guard no more than 2**62.
 def test_a_wild_index_never_wraps_into_range(check, wild):
     def body(b, x, at):
         index = Affine.of(b.load(at)) * 4

@@ -1,9 +1,17 @@
-"""Accesses that the hardware lacks: ordered lanes, narrow and float atomics, agreed reads, and packed elements."""
+"""Legalisation of accesses that the hardware lacks: ordered lanes, narrow and float atomics, and packed elements.
+
+    atomic max @x[i], %v: float16       =>      while: %old = atomic cas @x[word of i], %guess, (%guess with the max)
+    store @x[%indices], %v              =>      store; if a lane reads another value back, store again lane by lane
+    load @x[i]: int4                    =>      shr (load @bytes[i / 2]), 4 * (i % 2)
+
+Each keeps the op's meaning exactly.
+"""
 
 import math
 from collections.abc import Mapping
 from dataclasses import replace
 
+from tilax.analysis.windows import clashing_axes
 from tilax.backends.cuda.dialect import fold, from_word, padded, to_word, word_type
 from tilax.ir import (
     Affine,
@@ -22,7 +30,7 @@ from tilax.ir import (
     traverse,
 )
 from tilax.ir.dtypes import UINT32
-from tilax.ir.rewrite import rewrite
+from tilax.ir.rewrite import Replacement, rewrite
 
 _MOST_THREADS = 1024  # Of one program.
 
@@ -30,10 +38,10 @@ _MOST_THREADS = 1024  # Of one program.
 def order_lanes(block: Block) -> Block:
     """Where lanes may meet at one element and their order shows, let them take turns."""
 
-    def rule(b: Builder, op: Op) -> Value | tuple[Value, ...] | None:
+    def rule(b: Builder, op: Op) -> Replacement:
         if isinstance(op, ops.Access) and not op.buffer.size:
             return () if isinstance(op, ops.Store) else _filled(b, op)
-        if not isinstance(op, ops.Store | ops.Atomic) or not (axes := _clashing_axes(op.window)):
+        if not isinstance(op, ops.Store | ops.Atomic) or not (axes := clashing_axes(op.window)):
             return None
         if isinstance(op, ops.Store):
             # Most scatters never clash. If every lane reads its own value back, the order did not matter.
@@ -51,22 +59,6 @@ def order_lanes(block: Block) -> Block:
 def _filled(b: Builder, op: ops.Load | ops.Atomic) -> Value:
     other = op.other if isinstance(op, ops.Load) else None
     return b.broadcast(other or b.constant(0, op.buffer.dtype), op.window.shape)
-
-
-def _clashing_axes(window: Window) -> list[int]:
-    """The axes of the tile along which two lanes may have the same index."""
-    unknown = {axis for axis, n in enumerate(window.shape) if n > 1}
-    for expression in window.index:
-        if any(value.size > 1 for value in expression.values):
-            continue
-        reach = 0
-        for step, axis in sorted((abs(n), axis) for axis, n in expression.lanes.items() if window.shape[axis] > 1):
-            if step <= reach:
-                break
-            reach += step * (window.shape[axis] - 1)
-        else:
-            unknown -= expression.lanes.keys()
-    return sorted(unknown)
 
 
 def _in_turns(b: Builder, op: ops.Store | ops.Atomic, axes: list[int], guards: tuple[Affine, ...]) -> tuple[Value, ...]:
@@ -106,9 +98,9 @@ def legalize_atomics(block: Block, capability: int) -> Block:
             old = _on_words(b, op, op.window, to_word(b, op.value), op.expected and to_word(b, op.expected))
             old = from_word(b, old, dtype)
         elif (dtype.itemsize >= 4 and dtypes.is_integer(dtype)) or (op.kind == "add" and adds_natively):
+            if op.result is None or op.window.is_total:
+                return None
             b.emit(op)
-            if op.result is None:
-                return b.constant(0, dtype)
             old = op.result
         else:
             old = _retry_until_swapped(b, op)

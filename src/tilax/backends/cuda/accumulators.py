@@ -1,4 +1,4 @@
-"""Giving a loop's accumulator its own registers from the start, so that ptxas lets `wgmma` instructions overlap.
+"""An optimisation barrier on a loop's first accumulator, so that ptxas lets `wgmma` instructions overlap.
 
     %0 = reindex %zero[]                    %0 = reindex %zero[]
     %2 = for ... with %acc = %0       =>    %1 = opaque %0
@@ -9,11 +9,9 @@ for a write to a `wgmma` in flight, and waits after every one in the kernel (its
 Always sound: `opaque` is the identity.
 """
 
-from dataclasses import replace
-
 from tilax.backends.cuda.dialect import machine_function
-from tilax.ir import Block, Builder, Op, Value, dtypes, ops, traverse
-from tilax.ir.rewrite import rewrite
+from tilax.ir import Block, Builder, Op, dtypes, ops, traverse
+from tilax.ir.rewrite import rewrite, update
 
 
 def hide_constant_accumulators(block: Block, capability: int) -> Block:
@@ -21,8 +19,8 @@ def hide_constant_accumulators(block: Block, capability: int) -> Block:
         return block
     filled = {op.result for op in traverse.walk(block) if isinstance(op, ops.Reindex) and not op.source.shape}
 
-    def rule(b: Builder, op: Op) -> tuple[Value, ...] | None:
-        if not isinstance(op, ops.For) or _surely_runs(op):
+    def rule(b: Builder, op: Op) -> Op | None:
+        if not isinstance(op, ops.For) or (op.trips.is_constant and op.trips.constant > 0):
             return None
         products = {dot.result for dot in traverse.walk(op) if isinstance(dot, ops.Dot)}
         inits = [
@@ -31,12 +29,6 @@ def hide_constant_accumulators(block: Block, capability: int) -> Block:
             else init
             for init, following in zip(op.inits, op.body.yields, strict=True)
         ]
-        b.emit(replace(op, inits=tuple(inits)))
-        return op.results
+        return update(op, inits=tuple(inits))
 
     return rewrite(block, rule)
-
-
-def _surely_runs(loop: ops.For) -> bool:
-    trips = loop.upper - loop.lower
-    return trips.is_constant and trips.constant > 0

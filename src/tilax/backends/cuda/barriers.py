@@ -1,19 +1,24 @@
-"""Barriers between a program's own accesses to global memory.
+"""Barrier insertion between a program's own accesses to global memory.
+
+    store @tmp[l0], %x                      store @tmp[l0], %x
+    %y = load @tmp[7 - l0]          =>      barrier
+                                            %y = load @tmp[7 - l0]
 
 A program is many threads, and Triton chooses which of them holds which lane. So two accesses that may touch one
 element need a barrier between them unless both only read. A barrier also keeps Triton from loading ahead in a loop.
 """
 
-from __future__ import annotations
-
-import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
+from tilax.analysis.effects import defined_in, impure_ops, is_parallel
+from tilax.analysis.windows import Box, Span, bounding_box, span, spans_disjoint
 from tilax.backends.cuda.dialect import Barrier
 from tilax.backends.cuda.ranges import Ranges
-from tilax.ir import Affine, Block, Buffer, Lane, Op, Order, Value, ops, traverse
+from tilax.ir import Block, Buffer, Op, Value, ops, traverse
+from tilax.ir.rewrite import update
 
+_UNBOUNDED = 1 << 256  # Further than any index reaches.
 _MOST_PENDING = 256  # Past this many accesses, a barrier is cheaper than comparing them all.
 
 
@@ -33,19 +38,10 @@ def needs_order(block: Block, buffer: Buffer, ranges: Ranges) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class _Extent:
-    """The indices from `start + low` to `start + high`, where `start` is made of scalars."""
-
-    start: Affine
-    low: float
-    high: float
-
-
-@dataclass(frozen=True, slots=True)
 class _Touch:
     buffer: Buffer
     kind: str  # "load", "store", or the kind of an atomic.
-    extents: tuple[_Extent, ...]  # Empty if it may touch any element.
+    box: Box  # Empty if it may touch any element.
     fences: bool = False
 
 
@@ -59,21 +55,15 @@ class _Inserter:
         self.only = only
 
     def touches(self, root: Op) -> list[_Touch]:
-        accesses = (op for op in traverse.walk(root) if isinstance(op, ops.Access))
+        accesses = (op for op in impure_ops([root]) if isinstance(op, ops.Access))
         return [self.touch(op) for op in accesses if self.only in (None, op.buffer)]
 
     def touch(self, op: ops.Access) -> _Touch:
         if isinstance(op, ops.Atomic):
             shows_order = op.kind in ("xchg", "cas") or op.result is not None
             return _Touch(op.buffer, op.kind, (), self.fence_atomics or shows_order)
-        extents = []
-        for index in op.window.index:
-            start = Affine(tuple((x, n) for x, n in index.terms if not isinstance(x, Lane) and not x.shape))
-            extents.append(_Extent(start, *self.ranges.span(index - start, op.window.shape)))
-        is_load = isinstance(op, ops.Load)
-        return _Touch(
-            op.buffer, "load" if is_load else "store", tuple(extents), isinstance(op, ops.Load) and op.volatile
-        )
+        box = bounding_box(op.window, self.ranges)
+        return _Touch(op.buffer, "load" if isinstance(op, ops.Load) else "store", box, ops.synchronises(op))
 
     def clashes(self, earlier: Iterable[_Touch], later: Collection[_Touch]) -> tuple[Buffer, ...]:
         found = {x.buffer for x in earlier for y in later if self.clash(x, y)}
@@ -84,23 +74,17 @@ class _Inserter:
             return True
         if x.buffer is not y.buffer or (x.kind == y.kind != "store"):
             return False
-        for p, q in zip(x.extents, y.extents, strict=False):
-            low, high = self.ranges.span(p.start - q.start)
-            if low + p.low > q.high or high + p.high < q.low:
-                return False
-        return True
+        return not any(spans_disjoint(p, q, self.ranges) for p, q in zip(x.box, y.box, strict=False))
 
     def forget(self, touches: Iterable[_Touch], values: Collection[Value], counter: Value | None = None) -> _Pending:
         """The same accesses, seen from where `values` have changed and `counter` has risen."""
 
-        def loosen(extent: _Extent) -> _Extent:
-            lost = Affine(tuple(term for term in extent.start.terms if term[0] in values))
-            low, high = self.ranges.span(lost)
-            step = extent.start.coefficient(counter) if counter else 0
-            back = (-math.inf, -step) if step > 0 else (-step, math.inf) if step else (0, 0)
-            return _Extent(extent.start - lost, extent.low + low + back[0], extent.high + high + back[1])
+        def loosen(ends: Span) -> Span:
+            first, last = span(ends[0], (), self.ranges, values)[0], span(ends[1], (), self.ranges, values)[1]
+            step = first.coefficient(counter) if counter else 0
+            return first - (_UNBOUNDED if step > 0 else step), last + (_UNBOUNDED if step < 0 else -step)
 
-        return frozenset(replace(touch, extents=tuple(map(loosen, touch.extents))) for touch in touches)
+        return frozenset(replace(touch, box=tuple(map(loosen, touch.box))) for touch in touches)
 
     def block(self, block: Block, pending: _Pending) -> tuple[Block, _Pending]:
         new: list[Op] = []
@@ -116,22 +100,19 @@ class _Inserter:
                 pending = pending.union(self.touches(op))
             elif isinstance(op, ops.If):
                 (then, first), (otherwise, second) = self.block(op.then, pending), self.block(op.otherwise, pending)
-                op, pending = replace(op, then=then, otherwise=otherwise), first | second
+                op, pending = update(op, then=then, otherwise=otherwise), first | second
             elif isinstance(op, ops.For | ops.While):
                 body, left = self.loop(op)
-                op, pending = replace(op, body=body), pending | left
+                op, pending = update(op, body=body), pending | left
             new.append(op)
-        return replace(block, ops=tuple(new)), pending
+        return update(block, ops=tuple(new)), pending
 
     def loop(self, op: ops.For | ops.While) -> tuple[Block, _Pending]:
         body, left = self.block(op.body, frozenset())
         counter = op.counter if isinstance(op, ops.For) else None
-        inside = {*body.params, *traverse.definitions(body)}
-        inside.update(
-            param for inner in traverse.walk(body) for block in traverse.blocks(inner) for param in block.params
-        )
+        inside = defined_in(op)
         earlier = self.forget(left, inside - {counter}, counter)
-        if isinstance(op, ops.For) and op.order is Order.PARALLEL:
+        if is_parallel(op):
             # Its iterations share nothing but the memory that their scratch takes in turn.
             scratch = traverse.scratch(body)
             earlier = frozenset(touch for touch in earlier if touch.buffer in scratch)

@@ -1,4 +1,6 @@
-"""Loads and stores of matrices through the copy engine (TMA), which Hopper and later GPUs have.
+"""TMA lowering: matrices are loaded and stored through the copy engine of Hopper and later GPUs.
+
+    %0 = load @x[%i + l0, %j + l1] if %i + l0 < rows        =>      %0 = box_load descriptor(@x), (%i, %j)
 
 The engine moves a box of a strided array, and clips it at the array's edges. That is an access's meaning when its
 window is a rectangle and each of its guards is one of those edges, or is the same in every lane.
@@ -8,11 +10,12 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+from tilax.analysis.effects import effects
 from tilax.backends.cuda.barriers import needs_order
 from tilax.backends.cuda.dialect import BoxLoad, BoxStore, Descriptor, padded
 from tilax.backends.cuda.ranges import Ranges, fits
 from tilax.ir import Affine, Block, Buffer, Builder, Op, Value, Window, dtypes, lane, linearize, ops, traverse
-from tilax.ir.rewrite import rewrite
+from tilax.ir.rewrite import Replacement, rewrite
 
 _ALIGNMENT = 16  # Bytes, for each row of the array and of a box.
 _LONGEST_SIDE = 256
@@ -29,18 +32,17 @@ def use_descriptors(block: Block, operands: Collection[Buffer], ranges: Ranges) 
     every = list(traverse.walk(block))
     if not any(isinstance(op, ops.Dot) for op in every):
         return block
-    written = {op.buffer for op in every if isinstance(op, ops.Store | ops.Atomic)}
-    ordered = {op.buffer for op in every if isinstance(op, ops.Load | ops.Atomic)}
-    ordered |= {buffer for buffer in written - ordered if buffer in operands and needs_order(block, buffer, ranges)}
+    done = effects(block.ops)
+    ordered = done.reads | {x for x in done.writes - done.reads if x in operands and needs_order(block, x, ranges)}
     definitions = traverse.definitions(block)
     computed_with = {value for op in every if not isinstance(op, ops.Store) for value in traverse.operands(op)}
     copied = {op.result for op in every if isinstance(op, ops.Load)} - computed_with
     made: set[Descriptor] = set()
 
-    def rule(b: Builder, op: Op) -> Value | tuple[Value, ...] | None:
+    def rule(b: Builder, op: Op) -> Replacement:
         if not isinstance(op, ops.Load | ops.Store) or op.buffer not in operands:
             return None
-        if op.buffer in (written if isinstance(op, ops.Load) else ordered):
+        if op.buffer in (done.writes if isinstance(op, ops.Load) else ordered):
             return None
         if (op.result if isinstance(op, ops.Load) else op.value) in copied:
             return None
@@ -61,13 +63,12 @@ def use_descriptors(block: Block, operands: Collection[Buffer], ranges: Ranges) 
         if (shape, axes) != (matrix, (0, 1)):
             index = tuple(lane(axes.index(axis)) if axis in axes else Affine() for axis in range(len(shape)))
             value = b.reindex(value, Window(matrix, index))
-        b.emit(BoxStore(descriptor, start, value))
-        return ()
+        return BoxStore(descriptor, start, value)
 
     return rewrite(block, rule)
 
 
-def is_box(load: ops.Load, ranges: Ranges, definitions: Mapping[Value, Op]) -> bool:
+def is_aligned_box(load: ops.Load, ranges: Ranges, definitions: Mapping[Value, Op]) -> bool:
     """Whether it reads an aligned rectangle, which the engine or wide asynchronous copies can fetch."""
     return _is_zero(load.other, definitions) and _match(load, ranges, definitions) is not None
 
@@ -77,7 +78,7 @@ def rebase_descriptors(block: Block, offsets: Mapping[Buffer, int]) -> Block:
     taller stack of the same matrices, whose first ones are never read. An offset is a whole number of matrices.
     """
 
-    def rule(b: Builder, op: Op) -> tuple[Value, ...] | None:
+    def rule(b: Builder, op: Op) -> Op | None:
         if not isinstance(op, BoxLoad) or not offsets.get(op.descriptor.buffer):
             return None
         view = op.descriptor
@@ -85,8 +86,7 @@ def rebase_descriptors(block: Block, offsets: Mapping[Buffer, int]) -> Block:
         skipped = offsets[view.buffer] // (math.prod(matrix) * view.buffer.dtype.itemsize)
         taller = Descriptor(view.buffer, (skipped + math.prod(view.shape[:-2]), *matrix), (1, *view.box[-2:]))
         layer = op.start[0] if len(op.start) > 2 else Affine()
-        b.emit(replace(op, descriptor=taller, start=(layer + skipped, *op.start[-2:])))
-        return ()
+        return replace(op, descriptor=taller, start=(layer + skipped, *op.start[-2:]))
 
     return rewrite(block, rule) if offsets else block
 
@@ -99,7 +99,7 @@ def _coordinates(
     active = None if uniform.is_total else b.active(uniform)
     coordinates = []
     for position, size, side in zip(start, descriptor.shape, descriptor.box, strict=True):
-        if window.guards and not fits(ranges.span(position), dtypes.INT32):
+        if window.guards and not fits(ranges.range(position), dtypes.INT32):
             position = Affine.of(b.apply("min", b.apply("max", b.index(position), -side), size))
         if active is not None:
             position = Affine.of(b.select(active, b.index(position, (), dtypes.INT32), b.constant(size, dtypes.INT32)))
@@ -141,7 +141,7 @@ def _match(
         edges.update(index)
     if not all(guard.is_scalar or guard in edges for guard in window.guards):
         return None
-    if not all(position.is_scalar and fits(ranges.span(position), dtypes.INT64) for position in start):
+    if not all(position.is_scalar and fits(ranges.range(position), dtypes.INT64) for position in start):
         return None
     if any(n * buffer.dtype.itemsize % _ALIGNMENT for n in (shape[-1], columns, _divisor(start[-1], definitions))):
         return None

@@ -5,9 +5,9 @@ line of Triton, and `convert`, `div` and the shifts have the machine's meaning r
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from tilax.ir import Affine, Block, Buffer, Builder, DType, Op, Shape, Value, dtypes, lanes, linearize, ops, traverse
+from tilax.ir import Affine, Buffer, Builder, DType, Op, Shape, Value, dtypes, lanes, linearize, ops
 from tilax.ir.values import broadcast_shapes
 
 # Functions of a 32-bit number that are printed as PTX, so that Triton cannot look inside them.
@@ -59,23 +59,6 @@ class BoxStore(Op):
     descriptor: Descriptor
     start: tuple[Affine, ...]
     value: Value
-
-
-def drop_unused(block: Block) -> Block:
-    """Remove the pure ops and plain loads whose results nothing reads."""
-    used: set[Value] = set()
-
-    def sweep(old: Block) -> Block:
-        used.update(old.yields)
-        kept = []
-        for op in reversed(old.ops):
-            removable = isinstance(op, ops.PURE) or (isinstance(op, ops.Load) and not op.volatile)
-            if not removable or used.intersection(traverse.results(op)):
-                used.update(traverse.operands(op))
-                kept.append(traverse.map_blocks(op, sweep))
-        return replace(old, ops=tuple(reversed(kept)))
-
-    return sweep(block)
 
 
 def machine_function(b: Builder, function: str, *operands: Value) -> Value:

@@ -1,4 +1,7 @@
-"""Dots in the types and sizes that Triton multiplies. The rest become elementwise products and sums.
+"""Legalisation of dots to the types and sizes that Triton multiplies. The rest become elementwise products and sums.
+
+    %0 = dot %a: [64, 1], %b: [1, 64]       =>      %0 = mul %a, %b
+    %1 = dot %c: int4, %d: int4             =>      %1 = dot (convert %c: int8), (convert %d: int8)
 
 Sound because operands are converted only to the result's type, or to one that holds their values. Sums are reordered.
 """
@@ -9,13 +12,13 @@ from typing import TypeGuard
 from tilax.backends.cuda.dialect import padded
 from tilax.backends.cuda.numbers import is_native
 from tilax.ir import Affine, Block, Builder, DType, Op, Value, Window, dtypes, lanes, ops
-from tilax.ir.rewrite import rewrite
+from tilax.ir.rewrite import Replacement, rewrite, update
 
 _SMALL = 4096  # Up to this many products are cheaper to make all at once than to stage for the tensor cores.
 
 
 def legalize_dots(block: Block, capability: int) -> Block:
-    def rule(b: Builder, op: Op) -> Value | None:
+    def rule(b: Builder, op: Op) -> Replacement:
         if not isinstance(op, ops.Dot):
             return None
         dtype = dot_type(op, capability)
@@ -24,7 +27,7 @@ def legalize_dots(block: Block, capability: int) -> Block:
         if dtype == dtypes.UINT8:
             return _through_signed(b, op)
         lhs, rhs = (b.convert(x, dtype) for x in (op.lhs, op.rhs))
-        return b.dot(lhs, rhs, op.result.dtype, _start(b, op), op.precision)
+        return update(op, lhs=lhs, rhs=rhs, acc=_start(b, op))
 
     return rewrite(block, rule)
 

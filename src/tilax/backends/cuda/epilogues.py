@@ -1,62 +1,57 @@
-"""Finishing a large accumulator in two halves, so that the arithmetic before its store has registers to work in.
+"""Epilogue subtiling: a large accumulator is finished in halves, so that the arithmetic has registers to work in.
 
-Sound because no two lanes of the store meet, and what is repeated is pure or reads memory that has not changed.
+    %y: [128, 256] = gelu %acc              store @out[l0, l1], (gelu %acc[l0, l1]): [128, 128]
+    store @out[l0, l1], %y          =>      store @out[l0, l1 + 128], (gelu %acc[l0, l1 + 128]): [128, 128]
+
+Sound because no two lanes of the store meet, and what is rematerialised is pure or reads memory that has not changed.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 
-from tilax.analysis.axes import Part, keeps_apart, operand_parts
-from tilax.backends.cuda.dialect import drop_unused
-from tilax.ir import Affine, Builder, Kernel, Op, Value, ops
-from tilax.ir.rewrite import rewrite
-from tilax.tiling.chunks import Chunk, emit_chunk
+from tilax.analysis.axes import keeps_apart
+from tilax.analysis.rematerialise import CannotRematerialise, Rematerialiser, is_lanewise
+from tilax.ir import Builder, Kernel, Op, Value, Window, lanes, ops
+from tilax.ir.remarks import remark
+from tilax.ir.rewrite import Replacement, rewrite
+from tilax.passes.remove_dead_code import remove_dead_code
 
 
-def halve_epilogues(kernel: Kernel, lanes: int) -> Kernel:
-    """Cut by columns each store of `lanes` lanes or more, with the elementwise ops and loads that lead up to it."""
+def halve_epilogues(kernel: Kernel, least_lanes: int) -> Kernel:
+    """Cut each large store by columns, with the elementwise ops and loads since the last effect or loop."""
 
-    def rule(b: Builder, op: Op) -> tuple[Value, ...] | None:
-        if not isinstance(op, ops.Store) or op.value.size < lanes:
+    def rule(b: Builder, op: Op) -> Replacement:
+        if not isinstance(op, ops.Store) or op.value.size < least_lanes:
             return None
-        axis, width = len(op.window.shape) - 1, op.window.shape[-1]
-        if width == 1 or width.bit_count() != 1 or not keeps_apart(op.window, axis):
+        width = op.window.shape[-1]
+        if width == 1 or width.bit_count() != 1 or not keeps_apart(op.window, len(op.window.shape) - 1):
             return None
-        steps = _steps(b.ops, op, axis)
-        if not any(isinstance(step, ops.Elementwise) and step.function != "convert" for step, _ in steps):
+        try:
+            halves = _halves(op, b.ops)
+        except CannotRematerialise:
             return None
-        for start in (0, width // 2):
-            _emit_half(b, steps, Chunk(width, width // 2, Affine.of(start)))
+        if not any(isinstance(step, ops.Elementwise) and step.function != "convert" for step in halves):
+            return None
+        remark("done", f"{op.buffer.name} is computed and stored half a tile at a time, to save registers.", op.loc)
+        b.ops += halves
         return ()
 
-    return replace(kernel, body=drop_unused(rewrite(kernel.body, rule)))
+    halved = rewrite(kernel, rule)
+    return kernel if halved is kernel else remove_dead_code(halved)
 
 
-def _steps(before: Sequence[Op], store: ops.Store, axis: int) -> list[tuple[Op, int]]:
-    """The ops to cut, in order and with their axes. They go back no further than the last effect or loop."""
-    wanted = set(operand_parts(store, axis) or ())
-    steps: list[tuple[Op, int]] = [(store, axis)]
-    for op in reversed(before):
-        is_steady = isinstance(op, ops.Load) and not op.volatile and op.buffer is not store.buffer
-        if not (is_steady or isinstance(op, ops.PURE)):
-            break
-        if isinstance(op, ops.Elementwise | ops.Index | ops.Reindex | ops.Load):
-            for cut in range(len(op.result.shape)):
-                if (op.result, cut) in wanted and (parts := operand_parts(op, cut)) is not None:
-                    wanted.update(parts)
-                    steps.append((op, cut))
-    return steps[::-1]
+def _halves(store: ops.Store, before: list[Op]) -> list[Op]:
+    def is_steady(op: Op) -> bool:
+        return isinstance(op, ops.PURE) or (isinstance(op, ops.Load) and not op.volatile and op.buffer != store.buffer)
 
+    def is_at_hand(value: Value, window: Window) -> bool:
+        return value not in recent or window == Window.whole(value.shape)
 
-def _emit_half(b: Builder, steps: Sequence[tuple[Op, int]], chunk: Chunk) -> None:
-    halves: dict[Part, Value] = {}
-
-    def half(value: Value, axis: int | None) -> Value:
-        if axis is not None and (value, axis) not in halves:
-            starts = [chunk.start * (n == axis) for n in range(len(value.shape))]
-            halves[value, axis] = b.slice(value, starts, chunk.shape(value.shape, axis))
-        return halves.get((value, axis), value)
-
-    for op, axis in steps:
-        with b.at(op.loc):
-            halves |= emit_chunk(b, op, axis, chunk, half)
+    recent = {op.result: op for op in takewhile(is_steady, reversed(before)) if is_lanewise(op)}
+    b, shape = Builder(store.loc), (*store.window.shape[:-1], store.window.shape[-1] // 2)
+    again = Rematerialiser(b, recent, None, is_at_hand)
+    *rows, column = lanes(shape)
+    for start in (0, shape[-1]):
+        half = Window(shape, (*rows, column + start))
+        b.emit(replace(store, value=again.value(store.value, half), window=again.window(store.window, half)))
+    return b.ops

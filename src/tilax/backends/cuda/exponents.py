@@ -1,4 +1,4 @@
-"""Folding the scale of a softmax into its exponent, so that each weight takes a subtraction and a multiply-add.
+"""Strength reduction for softmax: its scale goes into the exponent, so a weight takes a subtraction and an FMA.
 
     %x = mul %s, %c                       %top = reduce 'max', %s
     %peak = reduce 'max', %x              %peak = mul %top, %c
@@ -21,7 +21,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tilax.analysis.recompute import Dataflow
+from tilax.analysis.dataflow import Dataflow
 from tilax.backends.cuda.quick_math import quick_exponentials
 from tilax.ir import Builder, Kernel, Op, Value, dtypes, lane, ops, traverse
 from tilax.ir.rewrite import replace_ops
@@ -35,7 +35,7 @@ def fold_exponents(kernel: Kernel) -> Kernel:
     folder = _Folder(Dataflow(kernel.body))
     for op in quick_exponentials(kernel.body):
         folder.fold(op)
-    return replace(kernel, body=replace_ops(kernel.body, folder.replacements)) if folder.replacements else kernel
+    return replace_ops(kernel, folder.replacements)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,6 @@
-"""Hiding values from Triton, behind a move in PTX, wherever its analyses would go wrong on them.
+"""Optimisation barriers: values are hidden from Triton, behind a move in PTX, wherever its analyses would go wrong.
+
+    %1 = div %0, 32         =>      %1 = div (mov %0), 32
 
 Triton's axis analysis finds runs of consecutive integers, and the power of two that divides the first of each. From
 those it widens accesses, and computes one lane for all that it takes to be equal. These of its rules are unsound:
@@ -21,6 +23,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
 
+from tilax.analysis.effects import effects
 from tilax.analysis.inequalities import Range
 from tilax.backends.cuda.ranges import Ranges
 from tilax.ir import Block, Builder, Lane, Op, Value, dtypes, ops, traverse
@@ -40,18 +43,16 @@ def hide_from_triton(block: Block, known: Mapping[Value, Range]) -> Block:
         is_whole_axis = x in runs.whole and op.operands[1].size == 1
         return ranges.of(x)[0] < 0 or (op.function == "rem" and not is_whole_axis)
 
-    def rule(b: Builder, op: Op) -> tuple[Value, ...] | None:
+    def rule(b: Builder, op: Op) -> Op | None:
         match op:
             case ops.Elementwise() if misleads(op):
-                b.emit(replace(op, operands=(_hidden(b, op.operands[0]), *op.operands[1:])))
+                return replace(op, operands=(_hidden(b, op.operands[0]), *op.operands[1:]))
             case ops.Reindex() | ops.Reshape() if op.source in runs.broken:
-                b.emit(replace(op, source=_hidden(b, op.source)))
+                return replace(op, source=_hidden(b, op.source))
             case ops.If() if loads_may_sink and any(value.shape for value in op.results):
                 hidden = _hidden(b, b.convert(op.condition, dtypes.INT32))
-                b.emit(replace(op, condition=b.apply("ne", hidden, 0)))
-            case _:
-                return None
-        return ()
+                return replace(op, condition=b.apply("ne", hidden, 0))
+        return None
 
     return rewrite(block, rule)
 
@@ -65,12 +66,9 @@ def _hidden(b: Builder, x: Value) -> Value:
 
 def _has_sinkable_load(block: Block) -> bool:
     """Whether a tile is loaded, under scalar conditions alone, from memory that may change."""
-    everything = list(traverse.walk(block))
-    written = {op.buffer for op in everything if isinstance(op, ops.Store | ops.Atomic)}
-    windows = [op.window for op in everything if isinstance(op, ops.Load) and op.buffer in written]
-    return any(
-        window.shape and not window.is_total and all(guard.is_scalar for guard in window.guards) for window in windows
-    )
+    written = effects(block.ops).writes
+    windows = [op.window for op in traverse.walk(block) if isinstance(op, ops.Load) and op.buffer in written]
+    return any(x.shape and not x.is_total and all(guard.is_scalar for guard in x.guards) for x in windows)
 
 
 class _Runs:
@@ -102,9 +100,8 @@ class _Runs:
                 for result, *arms in zip(op.results, op.then.yields, op.otherwise.yields, strict=True):
                     self._pass_on(arms, result)
             case ops.For() | ops.While():
-                following = op.body.yields[isinstance(op, ops.While) :]
-                for carried, result, *sources in zip(op.carried, op.results, op.inits, following, strict=True):
-                    self._pass_on(sources, carried)
+                for result, param, *sources in op.carries:
+                    self._pass_on(sources, param)
                     self._pass_on(sources, result)
 
     def _pass_on(self, sources: Sequence[Value], result: Value) -> None:

@@ -2,15 +2,15 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 from tilax.analysis.inequalities import Range
 from tilax.backends.cuda import accesses, launches, scratch
 from tilax.backends.cuda.accumulators import hide_constant_accumulators
 from tilax.backends.cuda.barriers import insert_barriers, synchronises
 from tilax.backends.cuda.descriptors import rebase_descriptors, use_descriptors
-from tilax.backends.cuda.dialect import drop_unused, padded
+from tilax.backends.cuda.dialect import padded
 from tilax.backends.cuda.dots import legalize_dots
-from tilax.backends.cuda.guards import clamp_guards
 from tilax.backends.cuda.hiding import hide_from_triton
 from tilax.backends.cuda.indices import narrow_indices
 from tilax.backends.cuda.module import Module
@@ -28,6 +28,7 @@ from tilax.errors import LimitError
 from tilax.ir import Block, Buffer, Kernel, Value, dtypes, ops, traverse
 from tilax.ir.verifier import verify_scopes
 from tilax.passes.manager import PassManager
+from tilax.passes.remove_dead_code import remove_dead_code
 
 _MOST_LANES = 2**20  # Triton's limit on a tile.
 _DEEPEST_LOOP = 20  # Python's limit, which Triton source must keep.
@@ -43,7 +44,7 @@ def lower(kernel: Kernel, capability: int, *, descriptors: bool = True, together
     copies = [] if log or together else choose_copies(kernel, capability)
     packing = PassManager("packing", kernel)
     if packing.run(repack_operands, copies):
-        body = packing.result.body
+        body = packing.finish().body
     repacked = [copy.buffer for copy in copies]
     rounded = [buffer for buffer in repacked if buffer.dtype == dtypes.FLOAT32]
     schedule = launches.schedule(body, repacked)
@@ -55,13 +56,14 @@ def lower(kernel: Kernel, capability: int, *, descriptors: bool = True, together
     bodies, frames, size = [], [], shared_bytes
     for launch in schedule.launches:
         known = {x: (count.start, count.stop) for x, count in zip(launch.body.params, launch.counts, strict=True)}
-        manager = PassManager("launch", launch.body)
-        _legalize_tiles(manager, capability, packed, known)
+        program = Value((), dtypes.INT32)
+        manager = PassManager("launch", launch.body, verifier=partial(verify_scopes, kernel.name, given=[program]))
+        _legalize_tiles(manager, capability, packed)
         body = manager.result
         fence_atomics = synchronises(launch.body)
         own, own_bytes = scratch.lay_out(op.buffer for op in traverse.walk(body) if isinstance(op, ops.Allocate))
         _check_depth(body)
-        programs, program = _count_programs(body, own_bytes, known), Value((), dtypes.INT32)
+        programs = _count_programs(body, own_bytes, known)
         if together:
             programs = launches.programs_loop(body).upper.constant
         known[program] = 0, programs - 1
@@ -73,16 +75,15 @@ def lower(kernel: Kernel, capability: int, *, descriptors: bool = True, together
         manager.run(shield_sums)
         manager.run(narrow_indices, known)
         manager.run(hide_from_triton, known)
-        manager.run(drop_unused)
+        manager.run(remove_dead_code)
         ranges = Ranges(manager.result, known)
         if descriptors and capability >= 90 and not fence_atomics:
             manager.run(use_descriptors, [*kernel.operands, *repacked], ranges)
-            manager.run(drop_unused)
+            manager.run(remove_dead_code)
         manager.run(insert_barriers, ranges, fence_atomics=fence_atomics)
-        verify_scopes(kernel.name, manager.result, [program])
         places = {buffer: (offset, 0) for buffer, offset in shared.items()}
         places.update({buffer: (shared_bytes + offset, own_bytes) for buffer, offset in own.items()})
-        bodies.append(rebase_descriptors(manager.result, {buffer: shared[buffer] for buffer in repacked}))
+        bodies.append(rebase_descriptors(manager.finish(), {buffer: shared[buffer] for buffer in repacked}))
         frames.append(Frame(capability, program, programs, places, ranges, fence_atomics))
         size = max(size, shared_bytes + programs * own_bytes)
 
@@ -102,16 +103,13 @@ def _bytes_of(buffer: Buffer) -> Buffer:
     return replace(buffer, shape=(-(-buffer.size * dtypes.bits(buffer.dtype) // 8),), dtype=dtypes.UINT8)
 
 
-def _legalize_tiles(
-    manager: PassManager[Block], capability: int, packed: dict[Buffer, Buffer], known: dict[Value, Range]
-) -> None:
+def _legalize_tiles(manager: PassManager[Block], capability: int, packed: dict[Buffer, Buffer]) -> None:
     manager.run(scratch.zero_scratch)
-    manager.run(clamp_guards, known)
     manager.run(legalize_dots, capability)
     manager.run(accesses.order_lanes)
     manager.run(accesses.legalize_atomics, capability)
     manager.run(accesses.unpack_loads, packed)
-    manager.run(drop_unused)
+    manager.run(remove_dead_code, keeping=[launches.programs_loop(manager.result)])
     manager.run(legalize_movement)
     manager.run(mask_padding)
     for op in traverse.walk(manager.result):
@@ -140,4 +138,4 @@ def _count_programs(body: Block, scratch_bytes: int, known: dict[Value, Range]) 
     if iterations.is_constant and not scratch_bytes and 0 < iterations.constant <= _MOST_PROGRAMS:
         return iterations.constant
     affordable = _SCRATCH_BUDGET // max(1, scratch_bytes)
-    return max(1, min(Ranges(body, known).span(iterations)[1], _RESIDENT_PROGRAMS, affordable))
+    return max(1, min(Ranges(body, known).range(iterations)[1], _RESIDENT_PROGRAMS, affordable))

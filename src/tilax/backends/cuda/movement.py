@@ -1,11 +1,13 @@
-"""Moving elements between lanes.
+"""Legalisation of data movement between lanes.
+
+    %1 = reindex %0[l0 + 3]         =>      store @moved, %0
+                                            %1 = load @moved[l0 + 3]
 
 Triton can broadcast, permute and reshape a tile in registers. Aligned slices and even concatenations are built
-from those. Anything else is stored to scratch and loaded back.
+from those. Anything else is stored to scratch and loaded back. Each keeps every bit.
 """
 
 import math
-from dataclasses import replace
 
 from tilax.backends.cuda.dialect import from_word, padded, position, to_word
 from tilax.ir import Affine, Block, Builder, Op, Shape, Value, Window, dtypes, lane, lanes, ops
@@ -38,7 +40,7 @@ def _padding(shape: Shape) -> list[tuple[int, int]]:
     ]
 
 
-def _reindex(b: Builder, op: ops.Reindex) -> Value:
+def _reindex(b: Builder, op: ops.Reindex) -> Value | None:
     source, window = op.source, op.window
     plan = _plan(source.shape, window)
     if plan is None:
@@ -48,10 +50,12 @@ def _reindex(b: Builder, op: ops.Reindex) -> Value:
     for axis, (target, start) in enumerate(plan):
         width = 1 if target is None else window.shape[target]
         if padded((width,)) != padded(source.shape[axis : axis + 1]):
-            source = _piece(b, source, axis, start, width)
+            source = _aligned_slice(b, source, axis, start, width)
     index = tuple(Affine() if target is None else lane(target) for target, _ in plan)
     if source.shape == window.shape and index == lanes(source.shape):
         moved = source
+    elif source is op.source and window == Window(window.shape, index):
+        return None
     else:
         moved = b.reindex(source, Window(window.shape, index))
     return moved if window.is_total else b.select(b.active(window), moved, op.other or b.constant(0, source.dtype))
@@ -72,16 +76,15 @@ def _plan(source: Shape, window: Window) -> list[tuple[int | None, Affine]] | No
         width = window.shape[target]
         whole = start == Affine() and padded((n,)) == padded((width,))
         aligned = not any(x % width for x in (n, start.constant, *(step for _, step in start.terms)))
-        if any(target == taken for taken, _ in plan) or not (
-            whole or (n > width and width.bit_count() == 1 and aligned)
-        ):
+        is_slice = n > width and width.bit_count() == 1 and aligned
+        if any(target == taken for taken, _ in plan) or not (whole or is_slice):
             return None
         plan.append((target, start))
     return plan
 
 
-def _piece(b: Builder, x: Value, axis: int, start: Affine, width: int) -> Value:
-    """`width` elements along `axis` from a multiple of `width`: blank all other pieces, and merge."""
+def _aligned_slice(b: Builder, x: Value, axis: int, start: Affine, width: int) -> Value:
+    """`width` elements along `axis` from a multiple of `width`: blank all other slices, and merge."""
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     words = to_word(b, x)
     if width > 1:
@@ -107,7 +110,6 @@ def _concatenate(b: Builder, op: ops.Concatenate) -> Value:
     buffer = b.allocate("joined", op.result.shape, op.result.dtype, zeroed=False)
     start = 0
     for x in op.operands:
-        window = Window.whole(x.shape)
-        b.store(buffer, replace(window, index=tuple(i + start * (n == axis) for n, i in enumerate(window.index))), x)
+        b.store(buffer, Window(x.shape, tuple(i + start * (n == axis) for n, i in enumerate(lanes(x.shape)))), x)
         start += x.shape[axis]
     return b.load(buffer)

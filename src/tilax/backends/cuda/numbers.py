@@ -1,4 +1,6 @@
-"""XLA's results, from the machine's instructions.
+"""Legalisation of arithmetic and types: XLA's results, bit for bit, from the machine's instructions.
+
+    %q = div %x, %y         =>      %q = select (%y == 0), -1, (div %x, (select unsafe, 1, %y))
 
 Triton has no integers under 8 bits, and few of the small floats. The former are held extended to a byte, and the
 latter as their bits in a `uint8`. After this rewrite, `convert` and `bitcast` act on the types that hold them.
@@ -40,7 +42,8 @@ def _is_small_float(dtype: DType) -> bool:
 
 def legalize_numbers(block: Block, capability: int, known: Mapping[Value, Range]) -> Block:
     ranges = Ranges(block, known)
-    spans = {op.result: _span(op, ranges) for op in _on_integers(block)}
+    every = (op for op in traverse.walk(block) if isinstance(op, ops.Elementwise))
+    spans = {op.result: _span(op, ranges) for op in every if dtypes.is_integer(op.operands[-1].dtype)}
 
     def rule(b: Builder, op: Op) -> Value | None:
         if isinstance(op, ops.Reduce | ops.Cumulative) and op.combiner == "add" and dtypes.is_float(op.result.dtype):
@@ -77,11 +80,6 @@ def legalize_numbers(block: Block, capability: int, known: Mapping[Value, Range]
     return rewrite(block, rule)
 
 
-def _on_integers(block: Block) -> list[ops.Elementwise]:
-    every = (op for op in traverse.walk(block) if isinstance(op, ops.Elementwise))
-    return [op for op in every if dtypes.is_integer(op.operands[-1].dtype)]
-
-
 def _span(op: ops.Elementwise, ranges: Ranges) -> Range:
     """The range of the last operand.
 
@@ -89,9 +87,8 @@ def _span(op: ops.Elementwise, ranges: Ranges) -> Range:
     be undefined, and with it any mask that it goes into, even one that excludes the padding.
     """
     last = op.operands[-1]
-    return (
-        ranges.of(last) if op.function == "convert" or last.shape == padded(last.shape) else dtypes.limits(last.dtype)
-    )
+    has_padding = op.function != "convert" and last.shape != padded(last.shape)
+    return dtypes.limits(last.dtype) if has_padding else ranges.of(last)
 
 
 def _divide(b: Builder, function: str, x: Value, y: Value) -> Value:
@@ -172,9 +169,8 @@ def _decode(b: Builder, x: Value) -> Value:
     bias = _code(1.0, x.dtype) >> info.nmant
     value = b.bitcast(b.apply("add", b.apply("shl", magnitude, 23 - info.nmant), (127 - bias) << 23), FLOAT32)
     table = numerics.convert(np.arange(2**info.bits, dtype=UINT8).view(x.dtype), FLOAT32)
-    tiny = b.apply(
-        "add", b.apply("mul", b.convert(magnitude, FLOAT32), float(info.smallest_subnormal)), float(table[0])
-    )
+    steps = b.apply("mul", b.convert(magnitude, FLOAT32), float(info.smallest_subnormal))
+    tiny = b.apply("add", steps, float(table[0]))
     value = b.select(b.apply("lt", magnitude, 1 << info.nmant), tiny, value)
     if np.isinf(table).any():
         value = b.select(b.apply("eq", magnitude, _code(math.inf, x.dtype)), b.constant(math.inf, FLOAT32), value)

@@ -1,4 +1,4 @@
-"""Which loops and branches of a long kernel become Triton functions, so that it compiles in tolerable time.
+"""Outlining: loops and branches of a long kernel become Triton functions, so that it compiles in tolerable time.
 
 Triton's front end reads a loop's body twice, and so twice more for each loop around it, but reads a function once.
 Its layout passes search all that is connected to each access, which takes cubic time, but they stop at a call.

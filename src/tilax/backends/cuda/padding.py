@@ -1,4 +1,9 @@
-"""Triton holds a tile padded to powers of two. Padding may hold anything, so it is masked where it would show."""
+"""Masking of padding. Triton holds a tile padded to powers of two, and the padding may hold anything.
+
+    %1 = reduce max %0: [100]       =>      %1 = reduce max (select (l0 < 100), %0, -inf)
+
+Only accesses, reductions, scans and dots can show it, so those get a guard or their identity there.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -7,7 +12,7 @@ import ml_dtypes
 
 from tilax.backends.cuda.dialect import padded
 from tilax.ir import Affine, Block, Builder, DType, Op, Shape, Value, Window, dtypes, functions, lane, ops, traverse
-from tilax.ir.rewrite import rewrite
+from tilax.ir.rewrite import rewrite, update
 
 
 def mask_padding(block: Block) -> Block:
@@ -19,28 +24,22 @@ def mask_padding(block: Block) -> Block:
             return x
         return b.select(b.active(Window(x.shape, (), guards)), x, b.constant(fill, x.dtype))
 
-    def rule(b: Builder, op: Op) -> tuple[Value, ...] | None:
+    def rule(b: Builder, op: Op) -> Op | None:
         match op:
             case ops.Load() | ops.Store() | ops.Atomic():
-                guards = op.window.guards + _guards(op.window.shape, range(len(op.window.shape)))
-                b.emit(replace(op, window=replace(op.window, guards=tuple(dict.fromkeys(guards)))))
                 if isinstance(op, ops.Load) and op.other is None:
                     clean.add(op.result)
-            case ops.Reduce():
-                b.emit(
-                    replace(op, source=blank(b, op.source, op.axes, functions.identity(op.combiner, op.source.dtype)))
-                )
-            case ops.Cumulative(reverse=True):
-                source = blank(b, op.source, [op.axis], functions.identity(op.combiner, op.source.dtype))
-                b.emit(replace(op, source=source))
+                guards = op.window.guards + _guards(op.window.shape, range(len(op.window.shape)))
+                return update(op, window=replace(op.window, guards=tuple(dict.fromkeys(guards))))
+            case ops.Reduce() | ops.Cumulative(reverse=True):
+                axes = op.axes if isinstance(op, ops.Reduce) else [op.axis]
+                return update(op, source=blank(b, op.source, axes, functions.identity(op.combiner, op.source.dtype)))
             case ops.Dot():
                 last = len(op.lhs.shape) - 1
-                b.emit(replace(op, lhs=blank(b, op.lhs, [last], 0), rhs=blank(b, op.rhs, [last - 1], 0)))
-            case _:
-                if (copied := _copied(op)) and copied in clean:
-                    clean.update(traverse.results(op))
-                return None
-        return ()
+                return update(op, lhs=blank(b, op.lhs, [last], 0), rhs=blank(b, op.rhs, [last - 1], 0))
+        if _copied(op) in clean:
+            clean.update(traverse.results(op))
+        return None
 
     return rewrite(block, rule)
 

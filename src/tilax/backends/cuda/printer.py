@@ -167,10 +167,8 @@ class _Printer(Speller):
         if combiner == "add" and dtypes.is_float(dtype) and length <= _WARP:
             # The threads of a warp may have a term each, and each add up all of them. Were a thread to fuse its own
             # product into that sum, their copies of the total would differ. An explicit rounding is never fused.
-            name, text = (
-                f"{name}_unfused",
-                self.instruction(f"add.rn.f{dtypes.bits(dtype)} $0, $1, $2;", dtype, "a", "b"),
-            )
+            name += "_unfused"
+            text = self.instruction(f"add.rn.f{dtypes.bits(dtype)} $0, $1, $2;", dtype, "a", "b")
         self.helpers[name] = f"@triton.jit\ndef {name}(a, b):\n    return {text}\n\n"
         return name
 

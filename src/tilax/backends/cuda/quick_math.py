@@ -1,4 +1,7 @@
-"""The machine's quick exponential and division, where the digits that they lose are about to be rounded away.
+"""Fast math: the machine's quick exponential and division, where the digits that they lose are then rounded away.
+
+    %0 = exp %x                             %0 = ex2.approx (mul %x, log2 e)
+    %1: bfloat16 = convert %0       =>      %1: bfloat16 = convert %0
 
 Both are within 2 ulps of float32. `exp` also rounds its argument once, which costs about as many ulps as the argument
 is large. A subtraction could bring those digits to the front, so what feeds one keeps the slow `exp`.

@@ -1,4 +1,4 @@
-"""Bounds on the integers of a launch, which decide where 32 bits are enough."""
+"""Value range analysis for the integers of a launch, which decides where 32 bits are enough."""
 
 from collections.abc import Mapping
 
@@ -25,9 +25,12 @@ class Ranges:
         (low, high), (lowest, highest) = self._facts.range_of(value), dtypes.limits(value.dtype)
         return max(low, lowest), min(high, highest)
 
-    def span(self, expression: Affine, shape: Shape = ()) -> Range:
+    def range(self, expression: Affine, shape: Shape = ()) -> Range:
         low = high = expression.constant
         for atom, n in expression.terms:
             ends = [n * end for end in ((0, shape[atom.axis] - 1) if isinstance(atom, Lane) else self.of(atom))]
             low, high = low + min(ends), high + max(ends)
         return low, high
+
+    def proves(self, guard: Affine, shape: Shape = ()) -> bool:
+        return self.range(guard, shape)[0] >= 0

@@ -16,31 +16,17 @@ enough to repay a launch, and in aligned rectangles.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
-from tilax.backends.cuda.descriptors import is_box
-from tilax.backends.cuda.dialect import padded
+from tilax.analysis.dataflow import Dataflow
+from tilax.analysis.effects import effects
+from tilax.backends.cuda.descriptors import is_aligned_box
 from tilax.backends.cuda.dots import dot_type, is_tf32
 from tilax.backends.cuda.ranges import Ranges
-from tilax.ir import (
-    Affine,
-    Atom,
-    Block,
-    Buffer,
-    Builder,
-    Kernel,
-    Lane,
-    Op,
-    Order,
-    Value,
-    Window,
-    dtypes,
-    lanes,
-    ops,
-    traverse,
-)
+from tilax.backends.cuda.scratch import fit_tile, for_each_tile
+from tilax.ir import Atom, Block, Buffer, Builder, Kernel, Lane, Op, Order, Value, Window, dtypes, ops, traverse
+from tilax.ir.remarks import remark
 from tilax.ir.rewrite import replace_ops
 from tilax.tiling.dimensions import run_counts
 
@@ -51,11 +37,9 @@ _MOST_BYTES = 2**30  # For all copies together.
 _TILE_BYTES = 2**14
 _TILE_ROW = 128  # Elements at most, along the last axis of the operand and along that of the copy.
 
-_Users: TypeAlias = Mapping[Value, Sequence[Op]]
-
 
 @dataclass(frozen=True, slots=True)
-class Copy:
+class Packing:
     """`buffer` holds `source`, with `axis` moved to the end, for these loads."""
 
     source: Buffer
@@ -64,43 +48,44 @@ class Copy:
     loads: tuple[ops.Load, ...]
 
 
-def choose_copies(kernel: Kernel, capability: int) -> list[Copy]:
+def choose_copies(kernel: Kernel, capability: int) -> list[Packing]:
     runs = dict(run_counts(kernel.body))
     if not any(isinstance(op, ops.Dot) and _is_particular(op, capability) for op in runs):
         return []
-    written = {op.buffer for op in runs if isinstance(op, ops.Store | ops.Atomic)}
-    users, definitions, ranges = _users(kernel.body), traverse.definitions(kernel.body), Ranges(kernel.body, {})
+    unchanged = set(kernel.inputs) - effects(kernel.body.ops).writes
+    flow, ranges = Dataflow(kernel.body), Ranges(kernel.body, {})
 
     wanted: dict[tuple[Buffer, int], list[ops.Load]] = defaultdict(list)
     for op in runs:
-        if not isinstance(op, ops.Load) or op.volatile or op.buffer in written or op.buffer not in kernel.inputs:
+        if not isinstance(op, ops.Load) or op.volatile or op.buffer not in unchanged:
             continue
-        depths = _source_axes(op.window, _depth_axes(op.result, users, capability))
+        depths = _source_axes(op.window, _depth_axes(op.result, flow, capability))
         if not depths:
             continue
         last = len(op.buffer.shape) - 1
         axis = min(depths) if len(depths) == 1 else last  # Dots that disagree still share the rounding.
         if axis == last and op.buffer.dtype != dtypes.FLOAT32:
             continue
-        if is_box(_redirected(op, axis, _buffer_for(op.buffer, axis)), ranges, definitions):
+        if is_aligned_box(_redirected(op, axis, _buffer_for(op.buffer, axis)), ranges, flow.definitions):
             wanted[op.buffer, axis].append(op)
 
     copies, room = [], _MOST_BYTES
     for (source, axis), loads in wanted.items():
         loaded, size = sum(runs[op] * op.result.size for op in loads), source.size * source.dtype.itemsize
         if loaded >= max(_LEAST_READS * source.size, _LEAST_LOADED) and size <= room:
-            copies.append(Copy(source, axis, _buffer_for(source, axis), tuple(loads)))
+            copies.append(Packing(source, axis, _buffer_for(source, axis), tuple(loads)))
             room -= size
     return copies
 
 
-def repack_operands(kernel: Kernel, copies: Sequence[Copy]) -> Kernel:
+def repack_operands(kernel: Kernel, copies: Sequence[Packing]) -> Kernel:
     if not copies:
         return kernel
     b = Builder()
     for copy in copies:
-        with b.at(copy.loads[0].loc):
-            _emit_copy(b, copy)
+        b.loc = copy.loads[0].loc
+        remark("done", f"An earlier launch copies {copy.source.name} into the form that tensor cores read.", b.loc)
+        _emit_copy(b, copy)
     redirected: dict[Op, list[Op]] = {load: _read_copy(load, copy) for copy in copies for load in copy.loads}
     return replace(kernel, body=Block(ops=(*b.ops, *replace_ops(kernel.body, redirected).ops)))
 
@@ -115,24 +100,14 @@ def _is_particular(op: ops.Dot, capability: int) -> bool:
     return is_tf32(op) or (dtype.itemsize == 1 and not has_tensor_memory)
 
 
-def _users(body: Block) -> _Users:
-    """A loop or a branch uses what its blocks yield."""
-    users = defaultdict(list)
-    for op in traverse.walk(body):
-        yielded = [value for block in traverse.blocks(op) for value in block.yields]
-        for value in (*traverse.operands(op), *yielded):
-            users[value].append(op)
-    return users
-
-
-def _depth_axes(x: Value, users: _Users, capability: int) -> set[int]:
+def _depth_axes(x: Value, flow: Dataflow, capability: int) -> set[int]:
     """The axes of `x` that dots contract. There are none if it has any other use."""
     found, last = set(), len(x.shape) - 1
-    for op in users[x]:
+    for op in flow.users[x]:
         if isinstance(op, ops.Dot) and x is not op.acc and _is_particular(op, capability):
             axes = {axis for axis, operand in ((last, op.lhs), (last - 1, op.rhs)) if operand is x}
         elif isinstance(op, ops.Reindex) and x is not op.other:
-            axes = _source_axes(op.window, _depth_axes(op.result, users, capability))
+            axes = _source_axes(op.window, _depth_axes(op.result, flow, capability))
         else:
             axes = set()
         if not axes:
@@ -159,7 +134,7 @@ def _redirected(load: ops.Load, axis: int, buffer: Buffer) -> ops.Load:
     return replace(load, buffer=buffer, window=_moved(load.window, axis))
 
 
-def _read_copy(load: ops.Load, copy: Copy) -> list[Op]:
+def _read_copy(load: ops.Load, copy: Packing) -> list[Op]:
     """The tile is loaded as it lies and then transposed, which is the only form that Triton makes `ldmatrix` of."""
     load = _redirected(load, copy.axis, copy.buffer)
     window = load.window
@@ -167,41 +142,19 @@ def _read_copy(load: ops.Load, copy: Copy) -> list[Op]:
     if rows < columns:
         return [load]
     order = [{rows: columns, columns: rows}.get(axis, axis) for axis in range(len(window.shape))]
-
-    def swap(atom: Atom) -> Atom:
-        return Lane(order[atom.axis]) if isinstance(atom, Lane) else atom
-
-    shape = tuple(window.shape[axis] for axis in order)
-    swapped = replace(window.map_expressions(lambda x: x.substitute(swap)), shape=shape)
+    swap: dict[Atom, Atom] = {Lane(rows): Lane(columns), Lane(columns): Lane(rows)}
+    swapped = window.map_expressions(lambda x: x.substitute(lambda atom: swap.get(atom, atom)))
+    swapped = replace(swapped, shape=tuple(window.shape[axis] for axis in order))
     b = Builder(load.loc)
     b.transpose(b.load(copy.buffer, swapped), order)
     return [*b.ops[:-1], traverse.with_results(b.ops[-1], (load.result,))]
 
 
-def _emit_copy(b: Builder, copy: Copy) -> None:
-    """A parallel loop over each axis, around one load and one store."""
-    sizes, tile = copy.source.shape, _tile(copy)
-
-    def nest(index: tuple[Affine, ...]) -> None:
-        axis = len(index)
-        if axis < len(sizes):
-            steps, lane = -(-sizes[axis] // tile[axis]), lanes(tile)[axis]
-            b.loop(0, steps, lambda i: nest((*index, lane + Affine.of(i) * tile[axis])), order=Order.PARALLEL)
-            return
-        edges = tuple(n - 1 - position for position, n, step in zip(index, sizes, tile, strict=True) if n % step)
-        window = Window(tile, index, edges)
+def _emit_copy(b: Builder, copy: Packing) -> None:
+    def move(window: Window) -> None:
         b.store(copy.buffer, _moved(window, copy.axis), b.load(copy.source, window))
 
+    # The axes that are contiguous on either side come first, so that both the load and the store are wide.
+    shape, room = copy.source.shape, _TILE_BYTES // copy.source.dtype.itemsize
     b.emit(ops.Allocate(copy.buffer, zeroed=False))
-    nest(())
-
-
-def _tile(copy: Copy) -> tuple[int, ...]:
-    """The axes that are contiguous on either side come first, so that both the load and the store are wide."""
-    sizes = copy.source.shape
-    contiguous = (len(sizes) - 1, copy.axis)
-    tile, room = {}, _TILE_BYTES // copy.source.dtype.itemsize
-    for axis in dict.fromkeys((*contiguous, *reversed(range(len(sizes))))):
-        tile[axis] = min(sizes[axis], room, _TILE_ROW if axis in contiguous else room)
-        room //= padded((tile[axis],))[0]
-    return tuple(tile[axis] for axis in range(len(sizes)))
+    for_each_tile(b, shape, fit_tile(shape, room, (len(shape) - 1, copy.axis), _TILE_ROW), Order.PARALLEL, move)

@@ -1,4 +1,7 @@
-"""Prints and failed asserts become records in a log, which the host reads once the launch is over."""
+"""Lowering of prints and asserts to records in a log, which the host reads once the launch is over.
+
+assert %ok, "..."       =>      if any (not %ok): if first to fail, store the numbers in @log; stop
+"""
 
 from dataclasses import dataclass, replace
 
@@ -30,11 +33,11 @@ def log_reports(block: Block) -> tuple[Block, Log | None]:
     def rule(b: Builder, op: Op) -> tuple[Value, ...] | None:
         if isinstance(op, ops.Print):
             _record_line(b, buffer, len(sites), op)
-            sites.append(Site("print", _pieces(op.text, whole=True)))
+            sites.append(Site("print", _fields(op.text, whole=True)))
         elif isinstance(op, ops.Assert):
             _record_fault(b, buffer, len(sites), op)
             before, after = report_around(op.summary, op.loc, op.fix, has_cause=bool(op.cause))
-            sites.append(Site(op.kind, (before, *_pieces(op.cause, whole=False), after)))
+            sites.append(Site(op.kind, (before, *_fields(op.cause, whole=False), after)))
         else:
             return None
         return ()
@@ -45,7 +48,7 @@ def log_reports(block: Block) -> tuple[Block, Log | None]:
 def _abandon_waits(block: Block, log: Buffer) -> Block:
     """A program that has failed will never release its lock or set its flag, so those that wait must stop too."""
 
-    def rule(b: Builder, op: Op) -> tuple[Value, ...] | None:
+    def rule(b: Builder, op: Op) -> Op | None:
         if not isinstance(op, ops.While) or not synchronises(op.body):
             return None
 
@@ -56,21 +59,20 @@ def _abandon_waits(block: Block, log: Buffer) -> Block:
             b.ops += op.body.ops
             return op.body.yields
 
-        b.emit(replace(op, body=b.block(op.body.params, body)))
-        return ()
+        return replace(op, body=b.block(op.body.params, body))
 
     return rewrite(block, rule)
 
 
-def _pieces(text: ops.Text, *, whole: bool) -> tuple[str | Field, ...]:
+def _fields(text: ops.Text, *, whole: bool) -> tuple[str | Field, ...]:
     return tuple(
-        piece if isinstance(piece, str) else Field(dtypes.widened(piece.dtype).name, piece.shape if whole else ())
-        for piece in text
+        part if isinstance(part, str) else Field(dtypes.widened(part.dtype).name, part.shape if whole else ())
+        for part in text
     )
 
 
 def _words(b: Builder, text: ops.Text) -> list[Value]:
-    values = (b.convert(piece, dtypes.widened(piece.dtype)) for piece in text if isinstance(piece, Value))
+    values = (b.convert(part, dtypes.widened(part.dtype)) for part in text if isinstance(part, Value))
     return [b.convert(to_word(b, value), dtypes.UINT64) for value in values]
 
 

@@ -1,8 +1,8 @@
 """Scratch lives in the workspace: one array in global memory, which XLA allocates with the call's results."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
-from tilax.ir import Affine, Block, Buffer, Builder, Op, Value, Window, lanes, ops
+from tilax.ir import Affine, Block, Buffer, Builder, Op, Order, Shape, Value, Window, lanes, ops
 from tilax.ir.rewrite import rewrite
 
 _ALIGNMENT = 128
@@ -33,27 +33,36 @@ def _round_up(n: int, step: int) -> int:
     return -(-n // step) * step
 
 
-def zero(b: Builder, buffer: Buffer) -> None:
-    """Clear `buffer`, a small tile at a time."""
-    room, reverse = _ZEROED_AT_ONCE, []
-    for n in reversed(buffer.shape):
-        reverse.append(min(n, room))
-        room = max(1, room >> (n - 1).bit_length())
-    shape = tuple(reversed(reverse))
-    nothing = b.constant(0, buffer.dtype)
+def fit_tile(shape: Shape, room: int, first: Sequence[int] = (), longest: int = 0) -> Shape:
+    """A tile of at most `room` lanes. The `first` axes take up to `longest` each, and the others share from the end."""
+    tile = {}
+    for axis in dict.fromkeys((*first, *reversed(range(len(shape))))):
+        tile[axis] = min(shape[axis], room, longest if axis in first else room)
+        room = max(1, room >> (tile[axis] - 1).bit_length())
+    return tuple(tile[axis] for axis in range(len(shape)))
 
-    def clear(index: Sequence[Affine]) -> None:
+
+def for_each_tile(b: Builder, shape: Shape, tile: Shape, order: Order, visit: Callable[[Window], None]) -> None:
+    """Emit loops that cover an array. A parallel nest has one for every axis, so that it is always a launch."""
+
+    def nest(index: tuple[Affine, ...]) -> None:
         axis = len(index)
         if axis == len(shape):
-            guards = tuple(n - 1 - i for i, n, step in zip(index, buffer.shape, shape, strict=True) if n % step)
-            b.store(buffer, Window(shape, tuple(index), guards), nothing)
-        elif shape[axis] == buffer.shape[axis]:
-            clear([*index, lanes(shape)[axis]])
+            edges = tuple(n - 1 - i for i, n, step in zip(index, shape, tile, strict=True) if n % step)
+            visit(Window(tile, index, edges))
+        elif tile[axis] == shape[axis] and order is Order.SEQUENTIAL:
+            nest((*index, lanes(tile)[axis]))
         else:
-            steps = -(-buffer.shape[axis] // shape[axis])
-            b.loop(0, steps, lambda i: clear([*index, lanes(shape)[axis] + Affine.of(i) * shape[axis]]))
+            steps = -(-shape[axis] // tile[axis])
+            b.loop(0, steps, lambda i: nest((*index, lanes(tile)[axis] + Affine.of(i) * tile[axis])), order=order)
 
-    clear([])
+    nest(())
+
+
+def zero(b: Builder, buffer: Buffer) -> None:
+    """Clear `buffer`, a small tile at a time."""
+    tile, nothing = fit_tile(buffer.shape, _ZEROED_AT_ONCE), b.constant(0, buffer.dtype)
+    for_each_tile(b, buffer.shape, tile, Order.SEQUENTIAL, lambda window: b.store(buffer, window, nothing))
 
 
 def zero_scratch(block: Block) -> Block:

@@ -76,9 +76,8 @@ class Speller:
             return self.parameter(buffer, buffer.name, "*" + self.spelling(buffer.dtype))
         if buffer not in self.names:
             offset, stride = self.frame.scratch[buffer]
-            address = (
-                f"{self.pointer(self.workspace)} + {self.sum(Affine.of(self.frame.program) * stride + offset, INT64)}"
-            )
+            start = Affine.of(self.frame.program) * stride + offset
+            address = f"{self.pointer(self.workspace)} + {self.sum(start, INT64)}"
             name = self.names[buffer] = f"{identifier(buffer.name)}_{len(self.names)}"
             self.prologue.append(f"    {name} = ({address}).to(tl.pointer_type({self.type(buffer.dtype)}))")
         return self.names[buffer]
@@ -129,7 +128,10 @@ class Speller:
         relation, right = ">=", left - guard
         if left.terms and left.terms[0][1] < 0:
             left, relation, right = -left, "<", 1 - right
-        near, far = (self.frame.ranges.span(side, padded(shape)) for side in (left, right))
+        near, far = (self.frame.ranges.range(side, padded(shape)) for side in (left, right))
+        # The sides are within 2**62 of each other, so neither wraps if one is small. Otherwise only the guard is exact.
+        if all(max(map(abs, side)) >> 61 for side in (near, far)):
+            return f"({self.integer(guard, INT64, shape)} >= 0)"
         dtype = INT32 if fits(near, INT32) and fits(far, INT32) else INT64
         bound = self.sum(right, dtype)
         if dtype == INT64 and tiles.terms and right.terms and max(map(abs, near)) < _FAR:

@@ -1,4 +1,4 @@
-"""Keeping Triton from taking a sum of products for a matrix product.
+"""An optimisation barrier that keeps Triton from taking a sum of products for a matrix product.
 
 Triton rewrites `sum(x[:, :, None] * y[None], 1)` as a dot. Version 3.6 makes that a TF32 dot, counts the terms of a
 short one several times, and does not look at which axis is summed. It needs a float sum of three or more axes, the
@@ -18,7 +18,7 @@ from tilax.ir.rewrite import rewrite
 
 
 def shield_sums(block: Block) -> Block:
-    def rule(b: Builder, op: Op) -> tuple[Value, ...] | None:
+    def rule(b: Builder, op: Op) -> Op | None:
         if not isinstance(op, ops.Reduce) or op.combiner != "add" or not dtypes.is_float(op.result.dtype):
             return None
         if len(op.source.shape) < 3 or op.source.shape[0] == 1:
@@ -27,7 +27,6 @@ def shield_sums(block: Block) -> Block:
         # Not `b.reshape`, whose `Reindex` would print as `x[None]` and tie the tile to another layout.
         b.emit(ops.Reshape(terms, op.source))
         b.emit(replace(op, result=total, source=terms, axes=tuple(axis + 1 for axis in op.axes)))
-        b.emit(ops.Reshape(op.result, total))
-        return ()
+        return ops.Reshape(op.result, total)
 
     return rewrite(block, rule)

@@ -1,4 +1,4 @@
-"""Rounding the operands of TF32 dots to nearest. The tensor cores only drop the last 13 bits, which biases every sum.
+"""TF32 rounding to nearest. The tensor cores only drop an operand's last 13 bits, which biases every sum.
 
     %1 = load @q[...]                       %1 = load @q[...]
     for ...                                 %4 = round_tf32 %1
