@@ -525,7 +525,7 @@ def user_frames(eqn: Eqn) -> list[Frame]:
     traceback = eqn.source_info.traceback
     frames = []
     for code, offset in zip(*traceback.raw_frames(), strict=True) if traceback else ():
-        if _is_user_code(code):
+        if _is_user_file(code.co_filename) and _is_user_code(code):  # The first is quicker, and most fail it.
             frames.append((code, offset))
         elif code.co_name.startswith("trace_to_jaxpr"):
             break

@@ -46,7 +46,8 @@ def _hash(data: bytes) -> str:
 
 class _Describer:
     def __init__(self) -> None:
-        self._known: dict[int, tuple[Any, str]] = {}  # By `id`, with the object, so that no other takes its `id`.
+        self._texts: dict[int, str] = {}  # By `id`.
+        self._kept: list[Any] = []  # Their objects, so that no other takes the same `id`.
         self._trees: dict[tuple[Any, str], str] = {}
         self._lines: dict[tuple[int, int], str] = {}
 
@@ -56,9 +57,10 @@ class _Describer:
             return repr(item)
         if kind is tuple or kind is list:
             return f"{kind.__name__}({','.join(map(self.text, item))})"
-        if id(item) not in self._known:
-            self._known[id(item)] = item, self._describe(item)
-        return self._known[id(item)][1]
+        if (text := self._texts.get(id(item))) is None:
+            text = self._texts[id(item)] = self._describe(item)
+            self._kept.append(item)
+        return text
 
     def _describe(self, item: Any) -> str:
         if isinstance(item, np.dtype) and item.names is None:
@@ -121,7 +123,7 @@ class _Describer:
             return ",".join([self.text(var.aval) for var in variables])
 
         def use(atoms: list[Any]) -> str:
-            return ",".join([self.text((x.aval, x.val)) if isinstance(x, Literal) else names[x] for x in atoms])
+            return ",".join([self._literal(x) if isinstance(x, Literal) else names[x] for x in atoms])
 
         lines = [self.text(tuple(constants)), define(jaxpr.constvars), define(jaxpr.invars)]
         for eqn in jaxpr.eqns:
@@ -129,18 +131,26 @@ class _Describer:
         lines.append(use(jaxpr.outvars))
         return "jaxpr" + _hash("\n".join(lines).encode(errors="backslashreplace"))
 
+    def _literal(self, literal: Any) -> str:
+        """Most are scalars, which are too many for the general rule."""
+        aval, value = literal.aval, literal.val
+        if aval.shape or _jax.is_key(aval) or (scalar := np.asarray(value)).dtype.hasobject:
+            return self.text((aval, value))
+        return f"{self.text(aval)}={self.text(scalar.dtype)}{scalar.tobytes().hex()}"
+
     def _operation(self, eqn: _jax.Eqn) -> str:
         """The frontend finds a rule by the primitive's name, and inlines a call whatever its derivative rules are."""
         called = called_jaxpr(eqn)
         params = _jax.plain_parameters(eqn) if called is None else {"name": eqn.params.get("name"), "jaxpr": called}
-        return self.text((eqn.primitive.name, bool(eqn.effects), _jax.random_stream_of(eqn), *params.items()))
+        texts = [f"{name}={self.text(value)}" for name, value in params.items()]
+        return f"{eqn.primitive.name!r} {bool(eqn.effects)} {_jax.random_stream_of(eqn)} {','.join(texts)}"
 
     def _source(self, eqn: _jax.Eqn) -> str:
         texts = []
         for code, offset in _jax.user_frames(eqn):
-            if (id(code), offset) not in self._lines:
-                self._lines[id(code), offset] = self.text(_jax.locate((code, offset)))
-            texts.append(self._lines[id(code), offset])
+            if (text := self._lines.get((id(code), offset))) is None:
+                text = self._lines[id(code), offset] = self.text(_jax.locate((code, offset)))
+            texts.append(text)
         return ",".join(texts)
 
 
