@@ -10,6 +10,8 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +21,7 @@ import pytest
 import tilax as pl
 from tilax import tpu
 from tilax.inspection import explain
+from tilax.passes import pipeline
 
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
 HOSTILE = "a\"b'c %n %s */ </script><script>document.title='run'</script> \\"
@@ -107,6 +110,62 @@ def test_an_unproven_index_is_a_check_and_a_doubt():
     assert [(check.kind, source_line(check.loc)[:12]) for check in found.checks] == [("stops", "o_ref[at_ref")]
     assert not found.axes[0].parallel and "could not be proven" in found.axes[0].reason
     assert found.speed is None and "shapes" in found.unmeasured
+
+
+def test_an_axis_gives_the_reason_of_the_pass_that_kept_it_in_order():
+    [batch, axis] = explain(jax.vmap(partial(scale, text="hello")), "cpu")(shape(2, 16, 128)).kernels[0].axes
+    assert batch.parallel and not axis.parallel and source_line(axis.loc) == "pl.debug_print(text)"
+    assert axis.reason == "Its steps print, and the lines keep their order."
+
+
+def shuffled(x):
+    """Each step has its own block and scratch, which takes every kind of proof to show."""
+
+    def kernel(x_ref, o_ref, rows_ref):
+        @pl.loop(0, 4)
+        def _(k):
+            rows_ref[k * 3 % 4] = 2 * x_ref[k]
+
+        o_ref[...] = rows_ref[...]
+
+    spec = pl.BlockSpec((4, 128), lambda i: (i * 3 % 16, 0))
+    params = tpu.CompilerParams(dimension_semantics=("parallel",))
+    scratch = [tpu.VMEM((4, 128), jnp.float32)]
+    options = {"in_specs": [spec], "out_specs": spec, "scratch_shapes": scratch, "compiler_params": params}
+    return pl.pallas_call(kernel, out_shape=x, grid=(16,), **options)(x)
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "words"),
+    [
+        ("coverage._VISITS", -1, "The proof that rows_ref is written before it is read"),
+        ("simulation._STEPS", 2, "rows_ref is too large, or used too often"),
+        ("dependence._ENUMERATED", 0, "o_ref has too many accesses"),
+        ("points._POINTS", 8, "A loop runs over 8 times"),
+        ("points._BUDGET", 4, "too many values to be listed"),
+    ],
+)
+def test_a_proof_that_runs_out_of_budget_is_reported(limit, value, words, monkeypatch):
+    [kernel] = explain(shuffled, "cpu")(shape(64, 128)).kernels
+    assert kernel.axes[0].parallel and not any(remark.kind == "budget" for remark in kernel.remarks)
+    monkeypatch.setattr(f"tilax.analysis.{limit}", value)
+    report = explain(shuffled, "cpu")(shape(64, 128))
+    assert any(remark.kind == "budget" and words in remark.text for remark in report.kernels[0].remarks)
+    assert re.search(f"Remarks\n.*budget: [^\n]*{words}", str(report), re.DOTALL) and words in report.html()
+
+
+def test_the_optimiser_runs_once():
+    with mock.patch.object(pipeline, "PassManager", wraps=pipeline.PassManager) as made:
+        [kernel] = explain(scale, "cpu")(X, 7.25).kernels
+    assert made.call_count == 1 and kernel.code
+
+
+@needs_triton
+def test_a_gpu_report_has_the_passes_of_the_tiling_that_was_chosen():
+    [kernel] = explain(partial(matmul, size=1024), "sm_80")(shape(4096, 4096), shape(4096, 4096)).kernels
+    names = [name for name, _ in kernel.passes]
+    assert names[0] == "frontend" and names.count("split_programs") == 1
+    assert any("copies y_ref" in remark.text for remark in kernel.remarks)
 
 
 def test_work_follows_branches_on_the_grid_point():

@@ -135,7 +135,5 @@ def _starts(
             if value is None:
                 return None
             inputs[buffer] = np.asarray(value)
-    starts: list[list[int]] = interpret(Kernel("blocks", tuple(inputs), (result,), body), [*inputs.values()])[
-        0
-    ].tolist()
-    return starts
+    [starts] = interpret(Kernel("blocks", tuple(inputs), (result,), body), [*inputs.values()])
+    return list(starts.tolist())

@@ -1,40 +1,53 @@
 """Compiling a kernel as a backend does, and keeping each stage and choice."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from tilax.analysis.effects import is_parallel
 from tilax.backends import cpu
 from tilax.backends.choices import Choices
 from tilax.backends.cpu import statements
+from tilax.backends.cpu.c_program import print_program
 from tilax.backends.cpu.isa import native
-from tilax.ir import Block, Kernel, Order, Shape, ops, traverse
+from tilax.ir import Block, Kernel, Shape, ops, traverse
+from tilax.ir.remarks import Remark
 from tilax.passes.manager import History, recorded_passes
 from tilax.runtime import host
 
 
 @dataclass(frozen=True, slots=True)
 class Build:
-    shared: History  # The passes that every backend runs.
-    stages: list[tuple[str, Kernel]]  # All of them, up to the kernel that is printed as code.
+    histories: Sequence[History]  # Those that led to the code. The first has the passes that every backend runs.
+    final: Kernel  # As it is after tiling.
     tiles: list[str]
     code: str
 
+    @property
+    def stages(self) -> list[tuple[str, Kernel]]:
+        found = self.histories[0][:1] + [stage for history in self.histories for stage in history[1:]]
+        return [(name, ir) for name, ir in found if isinstance(ir, Kernel)]
 
-def build_cpu(kernel: Kernel, choices: Choices) -> Build:
-    isa, threads = replace(native(), choices=choices), host.usable_cpus() * choices.task_factor
-    with recorded_passes() as histories:
-        final = cpu.optimize(kernel, threads)
-    shared, tasks = histories
-    lowered = cpu.to_statements(final, isa)
-    multiplies = (op for op in statements.walk(lowered.body) if isinstance(op, statements.Multiply))
+    @property
+    def remarks(self) -> list[Remark]:
+        """All but those on the order of loops, which belong to the axes."""
+        found = (remark for history in self.histories for _, remark in history.remarks)
+        return list(dict.fromkeys(remark for remark in found if remark.counter is None))
+
+
+def build_cpu(kernel: Kernel, choices: Choices, recorded: Sequence[History]) -> Build:
+    """If the kernel was compiled to run it, its histories are among the `recorded`, and no pass runs again."""
+    isa, threads = replace(native(), choices=choices), host.usable_cpus()
+    start = next((n for n, history in enumerate(recorded) if history[0][1] is kernel), None)
+    if start is None:
+        with recorded_passes() as recorded:
+            cpu.to_statements(cpu.optimize(kernel, threads * choices.task_factor), isa)
+    histories = recorded[start:]
+    histories = histories[: 1 + [history[0][0] for history in histories].index("statements")]
+    final, lowered = histories[-2][-1][1], histories[-1][-1][1]
+    multiplies = (op for op in statements.walk(lowered) if isinstance(op, statements.Multiply))
     registers = [f"dots keep {_shape(op.tile)} sums in registers" for op in multiplies]
-    tiles = [
-        *_tasks(final, f"on {host.usable_cpus()} threads"),
-        *_tiles(final),
-        *registers,
-        f"vectors of {isa.lanes} lanes",
-    ]
-    return Build(shared, shared + tasks[1:], list(dict.fromkeys(tiles)), cpu.generate(final, isa))
+    tiles = [*_tasks(final, f"on {threads} threads"), *_tiles(final), *registers, f"vectors of {isa.lanes} lanes"]
+    return Build(histories, final, list(dict.fromkeys(tiles)), print_program(replace(final, body=lowered), isa))
 
 
 def build_cuda(kernel: Kernel, capability: int, sms: int | None, checks: bool, choices: Choices) -> Build:
@@ -50,11 +63,21 @@ def build_cuda(kernel: Kernel, capability: int, sms: int | None, checks: bool, c
         f"{tiling.num_warps} warps, {1 if built.module.log else tiling.num_stages} pipeline stages",
         f"{built.shared_bytes:,} bytes of shared memory, {built.spilled_bytes:,} bytes of registers spilled",
     ]
-    # A long kernel is optimised both with and without peeling.
-    tries = [history for history in histories if history[0][0] == "frontend"]
-    stages = [(f"{name} (second try)" if n else name, ir) for n, each in enumerate(tries) for name, ir in each]
     code = "\n\n".join([IMPORTS, *(function.source for function in functions)])
-    return Build(tries[-1], [*stages, ("tiling", tiling.kernel)], list(dict.fromkeys(tiles)), code)
+    return Build(_lineage(histories, tiling.kernel), tiling.kernel, list(dict.fromkeys(tiles)), code)
+
+
+def _lineage(histories: Sequence[History], final: Kernel) -> list[History]:
+    """A GPU's backend tries several ways. These are the histories that made `final`, and the one that packed it."""
+    chain = [history for history in histories if history[0] == ("packing", final)][:1]
+    for history in reversed(histories):
+        made = [n for n, (name, ir) in enumerate(history) if ir is final and (n or name == "frontend")]
+        if made:
+            abandoned = {name for name, _ in history[made[0] + 1 :]}
+            history.remarks = [(name, remark) for name, remark in history.remarks if name not in abandoned]
+            del history[made[0] + 1 :]
+            chain, final = [history, *chain], history[0][1]
+    return chain if chain and chain[0][0][0] == "frontend" else [histories[0], *chain]
 
 
 def _shape(shape: Shape) -> str:
@@ -65,9 +88,8 @@ def _tasks(kernel: Kernel, where: str) -> list[str]:
     def nests(block: Block) -> Iterator[list[str]]:
         for op in block.ops:
             inner = [nest for each in traverse.blocks(op) for nest in nests(each)]
-            if isinstance(op, ops.For) and op.order is Order.PARALLEL:
-                trips = op.upper - op.lower
-                yield [str(trips.constant) if trips.is_constant else "n", *(inner[0] if inner else ())]
+            if isinstance(op, ops.For) and is_parallel(op):
+                yield [str(op.trips.constant) if op.trips.is_constant else "n", *(inner[0] if inner else ())]
             else:
                 yield from inner
 
@@ -82,7 +104,6 @@ def _tiles(kernel: Kernel) -> list[str]:
             verb = "read" if isinstance(op, ops.Load) else "written"
             shapes.setdefault(f"{op.buffer.name} is {verb} in tiles of", {})[_shape(op.window.shape)] = None
         elif isinstance(op, ops.Dot):
-            shapes.setdefault(f"dots in {op.lhs.dtype} of", {})[f"{_shape(op.lhs.shape)} @ {_shape(op.rhs.shape)}"] = (
-                None
-            )
+            product = f"{_shape(op.lhs.shape)} @ {_shape(op.rhs.shape)}"
+            shapes.setdefault(f"dots in {op.lhs.dtype} of", {})[product] = None
     return [f"{what} {', '.join(each)}" for what, each in shapes.items()]

@@ -8,13 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, jaxprs_in_params
+from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from tilax import _jax
 from tilax.autodiff.derivatives import transposed_p
-from tilax.launch.prepared import Launch
+from tilax.launch.prepared import PreparedKernel
 from tilax.launch.primitive import call_p, prepare
+from tilax.tracing.jaxprs import all_equations, is_jaxpr
 from tilax.tracing.program import Program
 
 _PRIMITIVES = (call_p, transposed_p)
@@ -22,7 +23,7 @@ _PRIMITIVES = (call_p, transposed_p)
 
 @dataclass
 class Call:
-    prepared: Launch
+    prepared: PreparedKernel
     program: Program | None  # A backward kernel that Tilax derives has none.
     operands: list[np.ndarray] | None = None  # None until it runs. Under `shard_map`, those of one device.
 
@@ -49,7 +50,7 @@ class Calls:
         else:
             plain = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types]
             traced = jax.make_jaxpr(partial(self._implementations[primitive], **params))(*plain)
-            calls = [Call(eqn.params["prepared"], None) for eqn in _equations(traced) if "prepared" in eqn.params]
+            calls = [Call(eqn.params["prepared"], None) for eqn in all_equations(traced) if "prepared" in eqn.params]
         return [self._found.setdefault(call.prepared.fingerprint, call) for call in calls]
 
     def run(self, primitive: Primitive, *operands: Any, **params: Any) -> Any:
@@ -69,7 +70,7 @@ class Calls:
         """A jaxpr whose calls, at any depth, are noted now and keep their operands when they run."""
         if type(item) in (tuple, list):
             return type(item)(map(self.watched, item))
-        if not isinstance(item, Jaxpr | ClosedJaxpr) or not any(e.primitive in _PRIMITIVES for e in _equations(item)):
+        if not is_jaxpr(item) or not any(eqn.primitive in _PRIMITIVES for eqn in all_equations(item)):
             return item
         jaxpr: Any = _jax.open_jaxpr(item)[0]
         changed = jaxpr.replace(eqns=list(map(self._watched_equation, jaxpr.eqns)))
@@ -104,10 +105,3 @@ def watch_process() -> Calls:
 
 def _is_key(x: Any) -> bool:
     return jnp.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
-
-
-def _equations(jaxpr: Any) -> Iterator[_jax.Eqn]:
-    for eqn in _jax.open_jaxpr(jaxpr)[0].eqns:
-        yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from _equations(inner)

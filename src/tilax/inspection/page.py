@@ -41,6 +41,9 @@ def _kernel(number: int, kernel: KernelReport, language: str) -> str:
             _card("Tiles", f"<ul>{''.join(_item('', line) for line in kernel.tiles)}</ul>"),
             _card("Bounds checks left", f"<ul>{''.join(checks) or '<li>none</li>'}</ul>"),
         ]
+    if kernel.remarks:
+        remarks = "".join(_item(_badge(x.kind, x.kind == "done"), x.text, x.loc) for x in kernel.remarks)
+        cards.append(_card("Remarks", f"<ul>{remarks}</ul>", "wide"))
     if kernel.walk:
         cards.insert(0, _card("Blocks", _walk(kernel.walk), "wide"))
     tabs = "".join(f"<button>{escape(name)}</button>" for name, _ in kernel.passes)

@@ -3,6 +3,7 @@
 import html
 import os
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,6 +11,7 @@ from tilax.errors import Location
 from tilax.inspection.axes import AxisReport
 from tilax.inspection.blocks import Walk
 from tilax.inspection.work import Work
+from tilax.ir.remarks import Remark
 
 NO_KERNELS = "No kernel was called."
 
@@ -50,6 +52,7 @@ class KernelReport:
     passes: list[tuple[str, str]]  # Each pass that changed the IR, and the IR after it.
     code: str
     walk: Walk | None
+    remarks: Sequence[Remark] = ()  # What the passes did, did not do, or gave up proving.
 
     def performance(self) -> list[str]:
         work, speed = self.work, self.speed
@@ -89,13 +92,15 @@ class Report:
         axes = []
         for axis in kernel.axes:
             size = "dynamic" if axis.size is None else axis.size
-            axes.append(f"{axis.name} ({size}): {'parallel' if axis.parallel else 'in order'}. {axis.reason}".rstrip())
-            axes += [axis.loc.excerpt()] if axis.loc else []
-        checks = [f"{x.kind}: {x.summary}" + (f"\n{x.loc.excerpt()}" if x.loc else "") for x in kernel.checks]
+            order = "parallel" if axis.parallel else "in order"
+            axes.append(_located(f"{axis.name} ({size}): {order}. {axis.reason}".rstrip(), axis.loc))
+        checks = [_located(f"{x.kind}: {x.summary}", x.loc) for x in kernel.checks]
         sections = {"Speed": kernel.performance()}
         if kernel.code:
             found = {"Grid": axes or ["none"], "Tiles": kernel.tiles, "Bounds checks left": checks or ["none"]}
             sections = found | sections
+        if kernel.remarks:
+            sections["Remarks"] = [_located(f"{x.kind}: {x.text}", x.loc) for x in kernel.remarks]
         if passes:
             sections |= {f"IR after {name} ({n})": [ir] for n, (name, ir) in enumerate(kernel.passes)}
         else:
@@ -126,6 +131,10 @@ class Report:
         # A frame keeps the page's styles and script apart from the notebook's.
         page, style = html.escape(self.html()), "width:100%;height:720px;border:0;resize:vertical"
         return f'<iframe title="Tilax" sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
+
+
+def _located(text: str, loc: Location | None) -> str:
+    return f"{text}\n{loc.excerpt()}" if loc else text
 
 
 def _scaled(amount: float, unit: str) -> str:

@@ -24,10 +24,12 @@ from tilax.launch.custom_call import Gpu
 from tilax.launch.operands import launch
 from tilax.launch.options import COMPILED, use_backend
 from tilax.launch.primitive import call_p
+from tilax.passes.manager import History, recorded_passes
 from tilax.timing import measure
 from tilax.timing.peaks import Peaks, measure_peaks
 
 _SECONDS = 0.1  # For each timing.
+_IDLE = "it did not run with these arguments"
 
 
 def study_function(f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], target: str | None) -> Report:
@@ -44,22 +46,22 @@ def study_function(f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[s
         watched = calls.watched(jax.make_jaxpr(of_arrays)(*arrays.values()))
     if any(isinstance(x, jax.ShapeDtypeStruct) for x in arrays.values()):
         return study_calls(calls.finish(), target, "only the shapes of the arguments were given")
-    if any(_is_local(target) or _has_moving_blocks(call) for call in calls):
-        run = jax.jit(lambda constants, values: _jax.run_jaxpr(watched, constants, values))
-        jax.block_until_ready(run(list(watched.consts), list(arrays.values())))
-    return study_calls(calls.finish(), target)
+    with recorded_passes() as histories:
+        if any(_is_local(target) or _has_moving_blocks(call) for call in calls):
+            run = jax.jit(lambda constants, values: _jax.run_jaxpr(watched, constants, values))
+            jax.block_until_ready(run(list(watched.consts), list(arrays.values())))
+    return study_calls(calls.finish(), target, done=histories if _is_local(target) else ())
 
 
-def study_calls(calls: Sequence[Call], target: str | None, idle: str = "it did not run with these arguments") -> Report:
-    """`idle` says why a call may have no operands."""
+def study_calls(calls: Sequence[Call], target: str | None, idle: str = _IDLE, done: Sequence[History] = ()) -> Report:
+    """`idle` says why a call may have no operands. `done` has the passes that ran to compile the calls."""
     gpu, is_local = _gpu(target), _is_local(target)
     name = "cpu" if gpu is None else f"sm_{gpu.capability}"
-    absent = (
-        "" if is_local else "there is no GPU here" if jax.default_backend() == "cpu" else f"JAX is not using {name}"
-    )
+    elsewhere = "there is no GPU here" if jax.default_backend() == "cpu" else f"JAX is not using {name}"
+    absent = "" if is_local else elsewhere
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", TilaxWarning)  # The report says the same.
-        kernels = [_study(call, gpu, absent or (idle if call.operands is None else "")) for call in calls]
+        kernels = [_study(call, gpu, absent or (idle if call.operands is None else ""), done) for call in calls]
     return Report(name, measure.machine() if is_local else "", kernels)
 
 
@@ -85,7 +87,7 @@ def _has_moving_blocks(call: Call) -> bool:
     return bool(program and (program.num_prefetch or any(axis.size is None for axis in program.grid)))
 
 
-def _study(call: Call, gpu: Gpu | None, unmeasured: str) -> KernelReport:
+def _study(call: Call, gpu: Gpu | None, unmeasured: str, done: Sequence[History]) -> KernelReport:
     kernel, program = call.prepared.kernel, call.program
     unknown: Values = [None] * len(kernel.inputs)
     values = call.operands or unknown
@@ -95,23 +97,24 @@ def _study(call: Call, gpu: Gpu | None, unmeasured: str) -> KernelReport:
         stages = [("frontend", to_text(kernel))]
         return KernelReport(kernel.name, kernel.loc, [], [], [], count_work(kernel), None, reason, stages, "", walk)
     checks, choices = call.prepared.checks, call.prepared.choices
-    built = build_cpu(kernel, choices) if gpu is None else build_cuda(kernel, gpu.capability, gpu.sms, checks, choices)
+    built = build_cuda(kernel, gpu.capability, gpu.sms, checks, choices) if gpu else build_cpu(kernel, choices, done)
     if program and (inner := unfused(program, values)[0]) is not program:
         program = replace(inner, batches=program.batches + inner.batches)
-    work, unmeasured = count_work(built.shared[-1][1]), unmeasured or _why_not_repeatable(kernel)
+    work, unmeasured = count_work(built.histories[0][-1][1]), unmeasured or _why_not_repeatable(kernel)
     texts = [(name, to_text(stage)) for name, stage in built.stages]
     return KernelReport(
         name=kernel.name,
         loc=kernel.loc,
-        axes=report_axes(program, built.shared),
+        axes=report_axes(program, built.histories[0]),
         tiles=built.tiles,
-        checks=_checks(built.stages[-1][1]),
+        checks=_checks(built.final),
         work=work,
         speed=None if unmeasured else _time(call, work),
         unmeasured=unmeasured,
         passes=[stage for n, stage in enumerate(texts) if not n or stage[1] != texts[n - 1][1]],
         code=built.code,
         walk=walk,
+        remarks=built.remarks,
     )
 
 

@@ -41,19 +41,18 @@ def count_work(kernel: Kernel) -> Work:
                     visit(inner, inside, times * (repeats or 1))
 
     visit(kernel.body, Points(traverse.definitions(kernel.body)), kernel.team.cores if kernel.team else 1)
-    bits = sum(
-        min(round(n), x.size) * (8 if x.dtype == dtypes.BOOL else dtypes.bits(x.dtype)) for (x, _), n in touched.items()
-    )
+    widths = {x: 8 if x.dtype == dtypes.BOOL else dtypes.bits(x.dtype) for x in operands}
+    bits = sum(min(round(n), x.size) * widths[x] for (x, _), n in touched.items())
     return Work({dtype: round(n) for dtype, n in operations.items()}, bits // 8, exact)
 
 
 def _is_fixed(op: ops.Op) -> bool:
-    return isinstance(op, ops.For) and (op.upper - op.lower).is_constant
+    return isinstance(op, ops.For) and op.trips.is_constant
 
 
 def _repeats(op: ops.Op, block: Block, points: Points) -> float | None:
     """How often `block` runs each time that `op` does, on average."""
-    if isinstance(op, ops.For) and (trips := points.expression(op.upper - op.lower)) is not None:
+    if isinstance(op, ops.For) and (trips := points.expression(op.trips)) is not None:
         return float(np.maximum(trips, 0).mean())
     if isinstance(op, ops.If) and (condition := points.value(op.condition)) is not None:
         return float(np.mean(condition == (block is op.then)))
