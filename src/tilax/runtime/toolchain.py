@@ -27,7 +27,7 @@ Command: TypeAlias = tuple[str, ...]
 
 _SOURCES = Path(__file__).parent
 # These follow the options in $CC, so -fno-fast-math undoes whichever parts of -ffast-math those turn on.
-_COMMON_FLAGS = ("-fPIC", "-Werror=implicit-function-declaration", "-fno-fast-math")
+_COMMON_FLAGS = ("-pipe", "-fPIC", "-Werror=implicit-function-declaration", "-fno-fast-math")
 # For the options that it cannot undo, such as those that a wrapper adds last.
 _FLOAT_GUARD = """
 #if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__) || defined(__RECIPROCAL_MATH__) \\

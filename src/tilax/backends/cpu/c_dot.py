@@ -28,8 +28,9 @@ def print_multiply(out: Writer, statement: Multiply) -> None:
             _pointer(out, statement.out, ("row", 0), (f"{panel} * {width}", 1)),
             "lhs",
             _pointer(out, statement.rhs, (panel, 1)),
+            "words" if statement.finite else str(statement.words),
+            out.number(int(statement.accumulate)),
             *(["errors"] if format.flip else []),
-            *(["words"] if statement.finite else []),
         ]
         return f"{_micro_kernel(out, statement, rows, -(-columns // format.lanes(out.isa)))}({', '.join(pointers)});"
 
@@ -84,17 +85,21 @@ def _micro_kernel(out: Writer, statement: Multiply, height: int, width: int) -> 
             first = f"splat_i32(-errors[{r}])" if format.flip else "{0}"
             out.line(f"{sum_type} {', '.join(f'c{r}_{v} = {first}' for v in vectors)};")
             out.line(" ".join(f"__builtin_prefetch({places[r, v]}, 1);" for v in vectors if v * size % 64 == 0))
-        with out.braces(f"for (i64 k = 0; k < {'words' if statement.finite else statement.words}; k++)"):
+        with out.braces("for (i64 k = 0; k < words; k++)"):
             for v in vectors:
                 out.line(f"{word} b{v} = UNALIGNED({word}, rhs + {total([('k', rhs_row)], v * size)});")
             for r in rows:
                 out.line(f"{word} a{r} = broadcast_{bits}(lhs + {total([('k', lhs_word)], r * lhs_row)});")
                 out.line(" ".join(f"c{r}_{v} = {format.step}(a{r}, b{v}, c{r}_{v});" for v in vectors))
+        with out.braces("if (accumulate)"):
+            for (r, v), place in places.items():
+                out.line(f"c{r}_{v} = UNALIGNED({sum_type}, {place}) + c{r}_{v};")
         for (r, v), place in places.items():
-            out.line(f"UNALIGNED({sum_type}, {place}) {'+=' if statement.accumulate else '='} c{r}_{v};")
+            out.line(f"UNALIGNED({sum_type}, {place}) = c{r}_{v};")
 
-    parameters = ["char *out", "const char *lhs", "const char *rhs"]
-    parameters += ["const i32 *errors"] * bool(format.flip) + ["i64 words"] * bool(statement.finite)
+    parameters = ["char *out", "const char *lhs", "const char *rhs", "i64 words", "i64 accumulate"]
+    if format.flip:
+        parameters.append("const i32 *errors")
     return out.routine("void", f"multiply_{height}x{width}", parameters, body)
 
 

@@ -93,11 +93,20 @@ class _NestPrinter:
         low, high = _bounds(out, guards, axis, "0", "stop")
         for mask in masks:
             high = f"({out.name(mask)} ? {high} : 0)"
-        with out.braces(f"for (i64 {i} = {start}, stop = {stop}; {i} < stop; {i} += LANES)"):
-            if self.nest.shape[axis] >= lanes and not masked_only:
-                entry = "" if low == "0" else f"if ({i} >= {low}) "
-                with out.braces(f"{entry}for (i64 last = {high} - LANES; {i} <= last; {i} += LANES)"):
-                    self._vector(axis, None, [*guards, *masks])
+
+        def whole_vectors(entry: str) -> None:
+            with out.braces(f"if ({entry}) for (i64 last = {high} - LANES; {i} <= last; {i} += LANES)"):
+                self._vector(axis, None, [*guards, *masks])
+
+        has_whole = self.nest.shape[axis] >= lanes and not masked_only
+        out.line(f"i64 {i} = {start}, stop = {stop};")
+        if has_whole and low == "0":
+            whole_vectors(f"{i} < stop")
+        with out.braces(
+            f"if ({i} < stop)" if has_whole and not (guards or masks) else f"for (; {i} < stop; {i} += LANES)"
+        ):
+            if has_whole and low != "0":
+                whole_vectors(f"{i} >= {low}")
                 out.line(f"if ({i} >= stop) break;")
             self._vector(axis, f"first_lanes(stop - {i})", ())
 

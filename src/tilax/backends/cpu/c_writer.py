@@ -133,6 +133,10 @@ class Writer:
                 call.arguments[self.declaration(item)] = call.names[item]
         return self._names[item]
 
+    def number(self, value: int) -> str:
+        """A number that the caller of an outlined statement passes, so that more statements share the routine."""
+        return self._call.parameter("i64", str(value)) if self._call else str(value)
+
     def declaration(self, item: Value | Buffer) -> str:
         if isinstance(item, Buffer):
             return f"{memory_type(item.dtype)} *{self.name(item)}"
