@@ -14,9 +14,9 @@ from tilax import triton as plgpu
 from tilax.backends.interpreter import interpret
 from tilax.errors import LimitError
 from tilax.ir import ops
+from tilax.ir.rewrite import rewrite
 from tilax.launch.primitive import trace_kernels
 from tilax.passes import optimize
-from tilax.passes.rewriter import Rewriter
 
 LEAST, MOST, TOP = -(2**63), 2**63 - 1, 2**64 - 1
 X = np.arange(1, 9, dtype=np.float32)
@@ -29,21 +29,18 @@ def _x64():
         yield
 
 
-class Wrapping(Rewriter):
+def wrapping(b, op):
     """Works out guards and trip counts in int64, as backends do. The interpreter's arithmetic is exact."""
-
-    def rewrite(self, op):
-        self.changed = True
-        if isinstance(op, ops.Access | ops.Reindex) and op.window.guards:
-            op = replace(op, window=replace(op.window, guards=(), mask=self.active(op.window)))
-        elif isinstance(op, ops.For):
-            op = replace(op, upper=op.lower + self.apply("min", self.index(op.upper - op.lower), 99))
-        self.emit(op)
+    if isinstance(op, ops.Access | ops.Reindex) and op.window.guards:
+        return replace(op, window=replace(op.window, guards=(), mask=b.active(op.window)))
+    if isinstance(op, ops.For):
+        return replace(op, upper=op.lower + b.apply("min", b.index(op.trips), 99))
+    return None
 
 
 def run(call, target, *args):
     (kernel,) = trace_kernels(call, *args)
-    return interpret(Wrapping().run(optimize(kernel, target, verify_each=True)), args)[0]
+    return interpret(rewrite(optimize(kernel, target, verify_each=True), wrapping), args)[0]
 
 
 def updating(kernel, count, **options):

@@ -12,7 +12,7 @@ from tilax.analysis.effects import buffer_users, defined_in
 from tilax.analysis.facts import Facts
 from tilax.analysis.inequalities import tightened
 from tilax.analysis.points import Points
-from tilax.analysis.windows import Box, covers, is_box, span
+from tilax.analysis.windows import Box, bounding_box, covers, is_box
 from tilax.ir import Affine, Atom, Block, Buffer, Op, Value, Window, ops, traverse
 from tilax.ir.remarks import remark
 
@@ -139,7 +139,9 @@ class _Walk:
         return written
 
     def _box(self, window: Window) -> Box:
-        return tuple(span(x.substitute(self._known), window.shape, self._facts) for x in window.index)
+        if self._fixed is not None:
+            window = window.map_expressions(lambda x: x.substitute(self._known))
+        return bounding_box(window, self._facts)
 
     def _known(self, atom: Atom) -> Atom | int:
         """The number that an atom such as `k % 2` is, in a trip that is walked apart."""

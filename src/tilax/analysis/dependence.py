@@ -25,22 +25,25 @@ class Dependence:
     conflict: ops.Access | None = None  # An access at which they certainly do. Atomics never conflict.
 
 
-def dependence(loop: ops.For, facts: Facts, around: Callable[[], Points]) -> Dependence:
-    """Compare iterations by their index expressions, then by listing them. `around` gives the points outside."""
-    found = Dependence()
-    private = traverse.scratch(loop)
-    inner = defined_in(loop)
+def dependence(loop: ops.For, facts: Facts, around: Callable[[], Points], *, in_full: bool = True) -> Dependence:
+    """Compare iterations by their index expressions, then by listing them. `around` gives the points outside.
+
+    Unless `in_full`, it stops at the first doubt, and looks for no conflict.
+    """
+    found, private, inner = Dependence(), traverse.scratch(loop), defined_in(loop)
     for buffer, group in accesses([loop]).items():
         if buffer in private or _commute(group) or is_partitioned(loop, group, inner, facts):
             continue
-        if len(group) <= _ENUMERATED:
-            listing = _Listing(loop, buffer, around())
-            if listing.is_partitioned():
-                continue
-            found.conflict = found.conflict or listing.conflict()
-        else:
+        listing = _Listing(loop, buffer, around()) if len(group) <= _ENUMERATED else None
+        if listing is None:
             remark("budget", f"{buffer.name} has too many accesses in a loop to compare them one by one.", group[0].loc)
+        elif listing.is_partitioned():
+            continue
         found.doubts.add(buffer)
+        if not in_full:
+            return found
+        if listing and not found.conflict:
+            found.conflict = listing.conflict()
     if found.doubts and not found.conflict:
         found.conflict = next((op for op in _repeated_stores(loop) if op.buffer in found.doubts), None)
     return found

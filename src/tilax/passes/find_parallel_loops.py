@@ -126,8 +126,9 @@ class _Finder:
                 return Order.SEQUENTIAL
             if (effects([loop]).writes - traverse.scratch(loop)) & self._scratch:
                 return Order.SEQUENTIAL
-        found = dependence(loop, self._facts(), place.points)
-        if declared and self._trust_declarations:
+        is_trusted = declared and self._trust_declarations
+        found = dependence(loop, self._facts(), place.points, in_full=is_trusted or wants_remarks())
+        if is_trusted:
             shared = found.doubts & self._scratch  # A declaration does not vouch for scratch that outlives the loop.
             if not (shared or found.conflict):
                 return Order.PARALLEL

@@ -71,7 +71,6 @@ def _sweep(block: Block, live: set[Node]) -> Block:
 def _trim(op: Op, live: set[Node]) -> Op:
     if isinstance(op, ops.Atomic) and op.result and op.result not in live:
         return replace(op, result=None)
-    if not isinstance(op, ops.For | ops.While | ops.If):
-        return op
-    trimmed = keep_carries(op, [value in live for value in (op.results if isinstance(op, ops.If) else op.carried)])
-    return traverse.map_blocks(trimmed, lambda block: _sweep(block, live))
+    if isinstance(op, ops.For | ops.While | ops.If):
+        op = keep_carries(op, [value in live for value in (op.results if isinstance(op, ops.If) else op.carried)])
+    return traverse.map_blocks(op, lambda block: _sweep(block, live))
