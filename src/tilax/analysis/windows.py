@@ -49,13 +49,15 @@ def bounding_box(window: Window, facts: Prover) -> Box:
 
 
 def spans_disjoint(a: Span, b: Span, facts: Prover) -> bool:
+    if a[0].terms == a[1].terms == b[0].terms == b[1].terms:  # Unrolled code is full of these, and they need no proof.
+        return a[1].constant < b[0].constant or b[1].constant < a[0].constant
     return facts.proves(b[0] - a[1] - 1) or facts.proves(a[0] - b[1] - 1)
 
 
 def disjoint(a: Window, b: Window, facts: Prover) -> bool:
     """Whether two windows on one buffer share no element, when their atoms have the same values."""
     for x, y in zip(a.index, b.index, strict=True):
-        if x.terms == y.terms and not is_gather(a):  # Unrolled code is full of these, and they need no proof.
+        if x.terms == y.terms and not is_gather(a):
             if abs(x.constant - y.constant) >= length(x, tuple(map(max, a.shape, b.shape))):
                 return True
             if a.shape == b.shape:

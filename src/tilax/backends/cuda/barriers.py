@@ -66,7 +66,10 @@ class _Inserter:
         return _Touch(op.buffer, "load" if isinstance(op, ops.Load) else "store", box, ops.synchronises(op))
 
     def clashes(self, earlier: Iterable[_Touch], later: Collection[_Touch]) -> tuple[Buffer, ...]:
-        found = {x.buffer for x in earlier for y in later if self.clash(x, y)}
+        found: set[Buffer] = set()
+        for x in earlier:
+            if x.buffer not in found and any(self.clash(x, y) for y in later):
+                found.add(x.buffer)
         return tuple(sorted(found, key=lambda buffer: buffer.name))
 
     def clash(self, x: _Touch, y: _Touch) -> bool:
