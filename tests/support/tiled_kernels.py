@@ -6,6 +6,7 @@ from tilax.analysis.axes import space
 from tilax.backends.interpreter import interpret
 from tilax.ir import Affine, Buffer, Builder, Kernel, Order, Window, dtypes, lane, lanes, ops, traverse, verify
 from tilax.tiling.chunks import padded_size
+from tilax.tiling.share_reductions import Sharing
 
 F32, I32, BF16 = dtypes.FLOAT32, dtypes.INT32, dtypes.BFLOAT16
 
@@ -76,6 +77,11 @@ def attention(length, side, head, dtype=F32, first_key=0):
         b.store(out, block(out, (side, head), i, 0), b.convert(b.apply("div", acc, total), dtype))
 
     return build(body, [((length, head), dtype)] * 3, [((length, head), dtype)], (length // side,))
+
+
+def sharing(parts, least_part=0, as_tile=False):
+    """A policy for which no number of programs is enough. By default, it shares whatever the cost."""
+    return Sharing(lambda program: 1 + len(program.dimensions), 2**30, 2 * parts, least_part, as_tile)
 
 
 def find(kernel, kind):

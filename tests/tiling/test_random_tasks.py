@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 
 import pytest
-from support.tiled_kernels import I32, assert_same_results
+from support.tiled_kernels import I32, assert_same_results, sharing
 from tiling.test_random_cuts import RandomKernel
 
 from tilax.ir import Affine, Buffer, Order, ops, traverse
@@ -74,13 +74,15 @@ def test_private_tables_keep_the_results(seeds):
 
 @pytest.mark.parametrize("seeds", SEEDS)
 def test_shared_reductions_keep_the_results(seeds):
-    assert_keeps_results(seeds, lambda kernel, rng: share_reductions(kernel, rng.choice([4, 64]), least_part=0))
+    assert_keeps_results(
+        seeds, lambda kernel, rng: share_reductions(kernel, sharing(rng.choice([8, 64]), as_tile=rng.random() < 0.5))
+    )
 
 
 @pytest.mark.parametrize("seeds", SEEDS)
 def test_outlined_stretches_keep_the_results(seeds):
     def outline(kernel, rng):
-        outlined = outline_programs(kernel, 8, least_part=rng.choice([1, 20, 100]))
+        outlined = outline_programs(kernel, sharing(8, least_part=rng.choice([1, 20, 100])))
         parallel = [op for op in traverse.walk(outlined.body) if getattr(op, "order", None) is Order.PARALLEL]
         assert not any(value.shape for loop in parallel for value in traverse.free_values(loop))
         return outlined

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.tiled_kernels import F32, I32, assert_same_results, build, find
+from support.tiled_kernels import F32, I32, assert_same_results, build, find, sharing
 
 from tilax.backends.interpreter import interpret
 from tilax.ir import Affine, Order, Window, lane, ops, verify
@@ -78,7 +78,7 @@ def test_a_loop_is_shared_only_if_it_is_a_plain_total(name):
         b.store(out, row(15), b.loop(0, 13, step, [b.load(x, row(14))])[0])
 
     kernel = build(body, [((16, 8), I32)], [((16, 8), I32)], (1,))
-    shared = share_reductions(kernel, 64, least_part=0)
+    shared = share_reductions(kernel, sharing(64))
     assert (shared is not kernel) == (name == "adds")
     assert_same_results(kernel, shared)
 
@@ -91,7 +91,7 @@ def test_what_follows_a_shared_sum_does_not_reread_what_was_overwritten():
 
     kernel = build(body, [((100,), I32)], [((100,), I32)], (1,))
     kernel = replace(kernel, inputs=kernel.inputs + kernel.outputs)
-    assert_same_results(kernel, share_reductions(kernel, 64, least_part=0))
+    assert_same_results(kernel, share_reductions(kernel, sharing(64)))
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_a_share_of_no_trips_changes_no_total(function):
         b.store(out, None, total)
 
     kernel = build(body, [((13, 8), F32), ((2,), I32)], [((8,), F32)], (1,))
-    shared = share_reductions(kernel, 8, least_part=0)
+    shared = share_reductions(kernel, sharing(8))
     for bounds in (0, 13), (10, 13), (5, 5), (9, 2), (2**31 - 1, -(2**31)):
         assert_same_floats(kernel, shared, [awkward_columns(13), np.array(bounds, I32)])
 
@@ -154,7 +154,7 @@ def test_the_padding_of_a_ragged_share_changes_no_total(total):
     kernel = build(body, [((13, 8), F32)], [((8, 8), F32)], (1,))
     with np.errstate(divide="ignore"):
         x = 1 / awkward_columns(13)
-    assert_same_floats(kernel, share_reductions(kernel, 2, least_part=0), [x])
+    assert_same_floats(kernel, share_reductions(kernel, sharing(2)), [x])
 
 
 def heavy(b, tile):
@@ -199,7 +199,7 @@ def tiles_that_are_carried(b, x, out):
 def test_values_cross_the_edge_of_an_outlined_stretch(body):
     kernel = build(body, [((64, 8), I32)], [((64, 8), I32)])
     kernel = replace(kernel, inputs=kernel.inputs + kernel.outputs)
-    outlined = outline_programs(kernel, 8, least_part=1)
+    outlined = outline_programs(kernel, sharing(8, least_part=1))
     assert outlined is not kernel
     assert_same_results(kernel, outlined)
 
@@ -210,4 +210,4 @@ def test_a_stretch_that_talks_to_other_programs_is_not_outlined(volatile):
         b.store(out, None, heavy(b, b.load(x, volatile=volatile)))
 
     kernel = build(body, [((64, 8), I32)], [((64, 8), I32)])
-    assert (outline_programs(kernel, 8, least_part=1) is kernel) == volatile
+    assert (outline_programs(kernel, sharing(8, least_part=1)) is kernel) == volatile

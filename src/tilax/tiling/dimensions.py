@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
@@ -61,7 +61,6 @@ class ProgramBody:
 
     body: Block
     count: int = 1
-    preferred: Collection[tuple[Buffer, int | None]] = ()
 
     @cached_property
     def costs(self) -> dict[Op, float]:
@@ -69,7 +68,7 @@ class ProgramBody:
 
     @cached_property
     def dimensions(self) -> tuple[Dimension, ...]:
-        return tuple(_Finder(self.body, self.costs).dimensions(self.preferred))
+        return tuple(_Finder(self.body, self.costs).dimensions())
 
     def count_after(self, cuts: Cuts) -> int:
         return self.count * math.prod(-(-dimension.extent // size) for dimension, size in cuts.items())
@@ -182,13 +181,11 @@ class _Finder:
     def writes(self, buffer: Buffer) -> list[ops.Access]:
         return [op for op in self.accesses[buffer] if not isinstance(op, ops.Load)]
 
-    def dimensions(self, preferred: Collection[tuple[Buffer, int | None]]) -> Iterator[Dimension]:
+    def dimensions(self) -> Iterator[Dimension]:
         if any(map(ops.synchronises, self.everything)):
             return
         written = [buffer for buffer in self.accesses if buffer not in self.scratch and self.writes(buffer)]
         options = {buffer: list(self.ownerships(buffer)) for buffer in written}
-        for buffer, _ in preferred:
-            options[buffer] = [option for option in options[buffer] if option.origin in preferred]
         whole = {buffer: self.closure((op, None) for op in self.writes(buffer)) or set() for buffer in written}
         always = self.closure(self.control_needs()) or set()
         taken: set[tuple[Buffer, int]] = set()

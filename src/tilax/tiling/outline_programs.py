@@ -1,122 +1,101 @@
-"""Making programs of the large stretches of work that lie outside parallel loops, so that they can be cut.
+"""Outlining: a large stretch of work outside any parallel loop becomes a program, so that it can be cut.
 
-Always sound: a stretch becomes a parallel loop of one trip, and values pass in and out through scratch.
+    %y = exp (load @x)               parallel for _ in 0 .. 1
+    %t = reduce 'add', %y      =>      store @passed, (reduce 'add', (exp (load @x)))
+    print %t                         print (load @passed)
+
+Always sound: the loop has one trip, and values pass in and out as `handover` says.
 """
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import groupby
 
-from tilax.analysis.effects import effects
-from tilax.ir import Affine, Block, Builder, Kernel, Op, Order, Value, Window, dtypes, ops, traverse
+from tilax.analysis.effects import accesses, effects
+from tilax.ir import Affine, Block, Kernel, Op, Order, Value, dtypes, ops, traverse
+from tilax.ir.remarks import collected_remarks, remark
 from tilax.passes.rewriter import holds_parallel_loop
-from tilax.tiling.dimensions import op_costs
-from tilax.tiling.share_reductions import LEAST_PART, Sharer
-from tilax.tiling.split_dimensions import is_parallel, most_programs
+from tilax.tiling.dimensions import ProgramBody, total_work
+from tilax.tiling.handover import Handover, is_constant
+from tilax.tiling.nests import is_parallel
+from tilax.tiling.share_reductions import Sharing, share_nest
 
 _HANDOVER_WORK = 8  # The work that repays copying an element in or out.
 _MOST_ATTEMPTS = 32  # Each analyses a stretch anew.
 
 
-def outline_programs(kernel: Kernel, programs: int, *, least_part: int = LEAST_PART) -> Kernel:
-    """Only a stretch that can be cut, or whose reduction can be shared among `programs`, is made one."""
-    outliner = _Outliner(kernel, programs, least_part)
-    body = outliner.block(kernel.body)
-    return replace(kernel, body=body) if outliner.changed else kernel
+def outline_programs(kernel: Kernel, policy: Sharing) -> Kernel:
+    """Only a stretch that the backend would cut, or whose reduction it would share, is made one."""
+    body = _Outliner(kernel, policy).block(kernel.body)
+    return kernel if body is kernel.body else replace(kernel, body=body)
 
 
 class _Outliner:
-    def __init__(self, kernel: Kernel, programs: int, least_part: int) -> None:
-        self.changed = False
-        self._sharer = Sharer(kernel, programs, least_part)
-        self._least_part = least_part
+    def __init__(self, kernel: Kernel, policy: Sharing) -> None:
+        self._kernel = kernel
+        self._policy = policy
         self._attempts = _MOST_ATTEMPTS
-        self._definitions = traverse.definitions(kernel.body)
-        self._stable = set(kernel.inputs) - set(kernel.outputs)  # Buffers from which a load can be repeated.
+
+    @cached_property
+    def _cheap(self) -> list[Op]:
+        """The ops that cost no more to repeat than their results do to load."""
+        kinds = ops.Constant | ops.Index | ops.Reindex | ops.Load
+        written = {*self._kernel.outputs, *effects(self._kernel.body.ops).writes, *traverse.scratch(self._kernel.body)}
+        return [op for op in traverse.walk(self._kernel.body) if isinstance(op, kinds) and is_constant(op, written)]
 
     def block(self, block: Block) -> Block:
         done: list[Op] = []
-        rest = list(block.ops)
+        end = 0
         for is_mixed, group in groupby(block.ops, holds_parallel_loop):
             stretch = list(group)
-            del rest[: len(stretch)]
+            end += len(stretch)
             if is_mixed:
                 done += (op if is_parallel(op) else traverse.map_blocks(op, self.block) for op in stretch)
             else:
-                done += self._place(stretch, Block((), tuple(rest), block.yields))
-        return replace(block, ops=tuple(done))
+                done += self._place(stretch, Block((), block.ops[end:], block.yields))
+        return block if tuple(done) == block.ops else replace(block, ops=tuple(done))
 
     def _place(self, stretch: Sequence[Op], later: Block) -> Sequence[Op]:
         """Outline all of `stretch`, or else what lies on either side of its heaviest loop or reduction."""
-        work = {op: sum(op_costs(Block(ops=(op,))).values()) for op in stretch}
-        if sum(work.values()) <= 4 * self._least_part or not self._attempts or effects(stretch).synchronises:
+        if not self._attempts or total_work(stretch) <= 4 * self._policy.least_part or effects(stretch).synchronises:
             return stretch
         self._attempts -= 1
-        if (outlined := self._outline(stretch, later, sum(work.values()))) is not None:
+        if not self._attempts:
+            remark("budget", "The search for serial code that can run in parallel ends here.", stretch[0].loc)
+        if (outlined := self._outline(stretch, later)) is not None:
             return outlined
         if len(stretch) == 1:
             return [traverse.map_blocks(stretch[0], self.block)]
         scratch = [op for op in stretch if isinstance(op, ops.Allocate)]
         rest = [op for op in stretch if not isinstance(op, ops.Allocate)]
-        seams = [(work[op], n + 1) for n, op in enumerate(rest[:-1]) if _mixes_lanes(op) or traverse.blocks(op)]
-        seams += [(work[op], n) for n, op in enumerate(rest) if n and traverse.blocks(op)]
+        seams = [(total_work([op]), n + 1) for n, op in enumerate(rest[:-1]) if _mixes_lanes(op) or traverse.blocks(op)]
+        seams += [(total_work([op]), n) for n, op in enumerate(rest) if n and traverse.blocks(op)]
         if not seams:
             return [*scratch, *self._place(rest, later)] if scratch else stretch
         _, seam = max(seams)
         first = self._place(rest[:seam], replace(later, ops=(*rest[seam:], *later.ops)))
         return [*scratch, *first, *self._place(rest[seam:], later)]
 
-    def _outline(self, stretch: Sequence[Op], later: Block, work: float) -> list[Op] | None:
-        outside, kept = Builder(stretch[0].loc), effects(later.ops)
-        outside.ops += (op for op in stretch if isinstance(op, ops.Allocate) and op.buffer in kept.reads | kept.writes)
-        inner = tuple(op for op in stretch if op not in outside.ops)
-        defined = {value for op in inner for value in traverse.results(op)}
-        handed: list[ops.Load] = []
-
-        def hand_over(value: Value, writer: Builder) -> ops.Load:
-            buffer = outside.allocate("shared", value.shape, value.dtype, zeroed=False)
-            writer.store(buffer, None, value)
-            handed.append(ops.Load(value, buffer, Window.whole(value.shape), loc=outside.loc))
-            return handed[-1]
-
-        def provide(values: Iterable[Value], writer: Builder, is_missing: set[Value] | None) -> list[Op]:
-            """Ops that define `values` on the other side. That lacks `is_missing`, or with None all tiles."""
-            made: dict[Value, Op] = {}
-
-            def need(value: Value) -> None:
-                if value not in made and (bool(value.shape) if is_missing is None else value in is_missing):
-                    op = self._definitions[value] if self._is_free(value) else hand_over(value, writer)
-                    for operand in traverse.operands(op):
-                        need(operand)
-                    made[value] = op
-
-            for value in values:
-                need(value)
-            return list(made.values())
-
-        inside = Builder(outside.loc)
-        inside.ops += [*provide(traverse.free_values(Block(ops=inner)), outside, None), *inner]
-        handed_in = len(handed)
-        after = provide(traverse.free_values(later), inside, defined)
-        body = traverse.clone(Block((Value((), dtypes.INDEX),), tuple(inside.ops)))
-        loop = ops.For((), Affine(), Affine.of(1), (), body, Order.PARALLEL, loc=outside.loc)
-        if _HANDOVER_WORK * sum(load.result.size for load in handed[:handed_in]) > work or not (
-            most_programs(Block(ops=body.ops), 1, 2) > 1 or self._sharer.share([loop])
-        ):
+    def _outline(self, stretch: Sequence[Op], later: Block) -> list[Op] | None:
+        used_later = accesses(later.ops)
+        outlasting = [op for op in stretch if isinstance(op, ops.Allocate) and op.buffer in used_later]
+        inner = Block(ops=tuple(op for op in stretch if not (isinstance(op, ops.Allocate) and op.buffer in used_later)))
+        defined = {value for op in inner.ops for value in traverse.results(op)}
+        inward, outward = Handover(self._cheap), Handover(self._cheap)
+        before = inward.fetch(traverse.free_values(inner), lambda value: bool(value.shape))
+        after = outward.fetch(traverse.free_values(later), defined.__contains__)
+        if _HANDOVER_WORK * sum(value.size for value in inward.stores) > total_work(stretch):
             return None
-        self.changed = True
-        self._definitions |= {load.result: load for load in handed[handed_in:]}
-        self._stable.update(load.buffer for load in handed[handed_in:])
-        return [*outside.ops, loop, *after]
-
-    def _is_free(self, value: Value) -> bool:
-        """Whether making it again costs no more than loading it."""
-        op = self._definitions.get(value)
-        if isinstance(op, ops.Load):
-            return op.buffer in self._stable and not op.volatile
-        return isinstance(op, ops.Constant | ops.Index | ops.Reindex)
+        body = traverse.clone(Block((Value((), dtypes.INDEX),), (*before, *inner.ops, *outward.stores.values())))
+        loop = ops.For((), Affine(), Affine.of(1), (), body, Order.PARALLEL, loc=stretch[0].loc)
+        with collected_remarks():  # This is only a trial.
+            if self._policy.available(ProgramBody(Block(ops=body.ops))) == 1 and not share_nest([loop], self._policy):
+                return None
+        self._cheap[:0] = after[: len(outward.stores)]  # Later stretches can load what this one leaves.
+        stores = [*inward.stores.values(), *outward.stores.values()]
+        allocations = [*outlasting, *(ops.Allocate(store.buffer, zeroed=False) for store in stores)]
+        return [*allocations, *inward.stores.values(), loop, *after]
 
 
 def _mixes_lanes(op: Op) -> bool:

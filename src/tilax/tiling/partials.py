@@ -16,9 +16,18 @@ def neutral(builder: Builder, combiner: Combiner, shape: Shape, dtype: DType) ->
 
 
 def combine_parts(
-    builder: Builder, combiner: Combiner, start: Value, partials: Buffer, position: Sequence[Affine] = ()
+    builder: Builder,
+    combiner: Combiner,
+    start: Value,
+    partials: Buffer,
+    position: Sequence[Affine] = (),
+    *,
+    as_tile: bool = False,
 ) -> Value:
     """Combine `start` with each tile along the axis of `partials` that follows `position`."""
+    if as_tile:
+        parts = builder.load(partials, slot(position, partials.shape[len(position) :]))
+        return builder.apply(combiner, start, builder.reshape(builder.reduce(combiner, parts, [0]), start.shape))
 
     def step(part: Value, total: Value) -> list[Value]:
         return [builder.apply(combiner, total, builder.load(partials, slot((*position, Affine.of(part)), start.shape)))]

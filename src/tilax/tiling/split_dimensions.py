@@ -42,22 +42,6 @@ def split_programs(kernel: Kernel, choose: Callable[[ProgramBody], Cuts]) -> Ker
     return replace(kernel, body=Block(ops=tuple(body))) if body else kernel
 
 
-def most_programs(body: Block, count: int, wanted: int) -> int:
-    """How many programs `count` runs of `body` can be cut into at little cost, up to about `wanted`."""
-
-    def halve(dimension: Dimension, size: int) -> int:
-        unit = 64 if dimension.is_contiguous or dimension.spans_dot else 1
-        least = 64 if dimension.spans_dot else 8 if dimension.shapes_a_sum(4) else 1
-        return min(size, max(least, -(-size // (2 * unit)) * unit))
-
-    program = ProgramBody(body, count)
-    return program.count_after(program.refine_until({}, halve, lambda cuts: program.count_after(cuts) >= wanted))
-
-
-def cut_program(body: Block, dimension: Dimension, chunk: Chunk) -> tuple[Op, ...]:
-    return _ProgramCutter(dimension, chunk).cut_ops(body)
-
-
 def _split(program: ProgramBody, wanted: Sequence[tuple[Dimension, int]]) -> Block:
     if not wanted:
         return program.body

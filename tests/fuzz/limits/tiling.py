@@ -1,7 +1,6 @@
 """The thresholds of the tiler and its policies. `thresholds.py` says how each table is used."""
 
 SIZES = {
-    "backends.cpu": {"_PROGRAMS": (4, 16, 64)},
     "backends.cuda.tiling": {
         "_KIB": (16, 64),
         "_WARP": (2, 4),
@@ -15,8 +14,13 @@ SIZES = {
     "tiling.fit_tiles": {"_LEAST_DOT_SIDE": (4, 8), "_USUAL_DEPTH": (8, 16), "_SPILL_OPERANDS_OVER": (1, 3)},
     "tiling.outline_programs": {"_HANDOVER_WORK": (0, 1)},
     "tiling.privatise_atomics": {"_UPDATES_PER_ELEMENT": (0, 1)},
-    "tiling.share_reductions": {"LEAST_PART": (0, 8, 64), "_PARTIAL_WORK": (1, 4), "_ROW": (2, 8)},
-    "backends.cpu.tiling": {"_LEAST_TASK": (1, 16), "_TASK_ROW": (2, 8)},
+    "tiling.share_reductions": {"_PARTIAL_WORK": (1, 4), "_ROW": (2, 8)},
+    "backends.cpu.tiling": {
+        "_PROGRAMS": (4, 16, 64),
+        "_LEAST_PART": (0, 8, 64),
+        "_LEAST_TASK": (1, 16),
+        "_TASK_ROW": (2, 8),
+    },
     "tiling.dimensions": {"_MOST_ADDED_WORK": (2, 8)},
 }
 EAGER = {}

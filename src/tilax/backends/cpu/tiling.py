@@ -4,13 +4,24 @@ from functools import partial
 
 from tilax.ir import Kernel
 from tilax.tiling.dimensions import Cuts, Dimension, ProgramBody
+from tilax.tiling.share_reductions import Sharing
 from tilax.tiling.split_dimensions import split_programs
 
+_PROGRAMS = 64  # With fewer, reductions are shared. That reorders sums, so the number is the same on every machine.
+_LEAST_PART = 2**18
 _LEAST_TASK = 2**15  # Work below which a task costs more to hand out than to do.
 _TASK_ROW = 64
 _SHORT = 4  # Vectors pass over a last axis that is no longer.
 _TASKS_PER_THREAD = 4
 _STRAGGLING = 0.5  # The share of a task by which some thread starts late or runs slowly.
+
+
+def sharing() -> Sharing:
+    def available(program: ProgramBody) -> int:
+        cuts = program.refine_until({}, partial(_halve, _TASK_ROW), lambda cuts: program.count_after(cuts) >= _PROGRAMS)
+        return program.count_after(cuts)
+
+    return Sharing(available, _PROGRAMS, 2 * _PROGRAMS, _LEAST_PART)
 
 
 def split_for_tasks(kernel: Kernel, threads: int) -> Kernel:
