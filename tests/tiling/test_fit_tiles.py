@@ -1,6 +1,8 @@
+"""Tiles come to fit a limit, with little scratch and little repeated work."""
+
 import numpy as np
 import pytest
-from support.tiled_kernels import F32, I32, assert_same_results, attention, build, find, largest_tile, matmul, trips
+from support.tiled_kernels import F32, I32, assert_same_results, build, find, largest_tile, matmul, trips
 
 from tilax.analysis.recompute import Dataflow
 from tilax.backends.interpreter import interpret
@@ -54,52 +56,6 @@ def test_rows_and_a_sum_over_them_share_a_loop():
     fitted = fit(build(body, [((30, 64), I32)], [((30, 64), I32), ((1, 64), I32)]), 256)
     assert trips(fitted, Order.SEQUENTIAL) == [8]
     assert len(find(fitted, ops.Load)) == 1
-
-
-@pytest.mark.parametrize("side, first_key", [(128, 0), (100, 0), (128, 70)])
-def test_a_softmax_computes_its_scores_once(side, first_key):
-    """With `first_key`, whole chunks of -inf come before the first finite score."""
-    kernel = attention(2 * side, side, 8, first_key=first_key)
-    fitted = fit(kernel, 128 * 32, tolerance=1e-5)
-    assert len(find(fitted, ops.Dot)) == 2
-    assert trips(fitted, Order.SEQUENTIAL) == [8]
-
-
-def test_a_softmax_of_nothing_but_minus_infinity_is_still_nan():
-    def body(b, x, out):
-        row = b.load(x)
-        b.store(out, None, b.reduce("add", b.apply("exp", b.apply("sub", row, b.reduce("max", row, [0]))), [0]))
-
-    fitted = fit(unary(body, (256,), (1,), F32), 64, tolerance=1e-4)
-    assert trips(fitted, Order.SEQUENTIAL) == [4]
-    assert np.isnan(interpret(fitted, [np.full(256, -np.inf, np.float32)])).all()
-
-
-@pytest.mark.parametrize(
-    "term",
-    [
-        lambda b, weights, peak: b.apply("mul", weights, weights),
-        lambda b, weights, peak: b.apply("mul", weights, peak),
-        lambda b, weights, peak: b.apply("add", weights, 1),
-    ],
-    ids=["squared", "times the peak", "shifted"],
-)
-def test_sums_that_are_not_proportional_wait_for_the_maximum(term):
-    def body(b, x, out):
-        row = b.apply("add", b.load(x), b.convert(b.apply("shr", b.index(lane(0), (256,), I32), 6), F32))
-        peak = b.reduce("max", row, [0])
-        b.store(out, None, b.reduce("add", term(b, b.apply("exp", b.apply("sub", row, peak)), peak), [0]))
-
-    assert trips(fit(unary(body, (256,), (1,), F32), 64, tolerance=1e-4), Order.SEQUENTIAL) == [4, 4]
-
-
-def test_a_start_that_is_not_shrunk_is_not_rescaled():
-    def body(b, x, out):
-        row = b.apply("add", b.load(x), b.convert(b.apply("shr", b.index(lane(0), (256,), I32), 6), F32))
-        peak = b.reduce("max", row, [0])
-        b.store(out, None, b.apply("add", peak, b.reduce("add", b.apply("exp", b.apply("sub", row, peak)), [0])))
-
-    assert trips(fit(unary(body, (256,), (1,), F32), 64, tolerance=1e-4), Order.SEQUENTIAL) == [4]
 
 
 def test_a_transpose_in_place_goes_through_scratch_and_an_update_does_not():
@@ -193,3 +149,18 @@ def test_a_batched_dot_fits(tile):
         b.store(out, None, b.dot(stack, b.transpose(stack, (0, 2, 1)), I32))
 
     fit(unary(body, (3, 20, 70), (3, 20, 20)), tile, 4 * tile)
+
+
+def dots(kernel):
+    return [(*dot.result.shape, dot.lhs.shape[-1]) for dot in find(kernel, ops.Dot)]
+
+
+def test_only_operands_that_come_from_dots_obey_their_limit():
+    def body(b, q, k, v, chained, plain):
+        b.store(chained, None, b.dot(b.dot(b.load(q), b.load(k), F32), b.load(v), F32))
+        b.store(plain, None, b.dot(b.load(q), b.load(k), F32))
+
+    kernel = build(body, [((64, 64), F32)] * 3, [((64, 64), F32)] * 2)
+    cut = fit_tiles(kernel, Limits(2**14, 2**16, chained=64 * 32))
+    assert dots(cut) == [(64, 32, 64), (64, 64, 32), (64, 64, 64)]
+    assert_same_results(kernel, cut)

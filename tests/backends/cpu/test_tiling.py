@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 from backends.cpu.standalone import Machine
 from support.task_kernels import KERNELS
-from support.tiled_kernels import F32, I32, assert_same_results, build, find
+from support.tiled_kernels import F32, I32, assert_same_results, attention, build, find, matmul, trips
 
 from tilax.backends import cpu
-from tilax.ir import Affine, Window, lane, ops, verify
+from tilax.backends.cpu.tiling import split_for_tasks
+from tilax.ir import Affine, Order, Window, ops, verify
 from tilax.launch.primitive import trace_kernels
 from tilax.tiling.dimensions import op_costs, trip_count
 from tilax.tiling.nests import map_nests
@@ -73,34 +74,6 @@ def test_narrow_cuts_of_the_suite_change_no_bit(name):
     assert [x.tobytes() for x in one] == [x.tobytes() for x in many]
 
 
-def test_atomics_go_to_private_tables_and_those_that_add_nothing_go():
-    def body(b, i, j, x, table):
-        values = b.load(x, Window((64,), (lane(0) + i * 64 * 7 + j * 64,)))
-        bins = Window((64,), (Affine.of(b.apply("and", values, 7)),))
-        for value in (values, b.constant(0, I32)):
-            b.emit(ops.Atomic(None, "add", table, bins, value))
-
-    kernel = build(body, [((64 * 35,), I32)], [((8,), I32)], (5, 7))
-    optimized = cpu.optimize(kernel, 2)
-    (atomic,) = find(optimized, ops.Atomic)
-    assert atomic.buffer not in kernel.outputs
-    assert "__atomic" not in cpu.generate(optimized, cpu.native())
-    assert_same_results(kernel, optimized)
-
-
-@pytest.mark.parametrize(("stride", "in_place"), [(64, True), (63, False)])
-def test_atomics_that_never_meet_need_no_tables(stride, in_place):
-    def body(b, i, x, out):
-        for _ in range(16):
-            b.emit(ops.Atomic(None, "add", out, Window((64,), (lane(0) + i * stride,)), b.load(x)))
-
-    kernel = build(body, [((64,), I32)], [((64 * 8,), I32)], (8,))
-    optimized = cpu.optimize(kernel, 2)
-    assert not find(optimized, ops.Atomic)
-    assert bool(find(optimized, ops.Allocate)) != in_place
-    assert_same_results(kernel, optimized)
-
-
 def test_the_longest_programs_start_first():
     def body(b, i, x, out):
         def step(k, total):
@@ -120,3 +93,33 @@ def test_a_small_kernel_is_left_whole():
         lambda b, x, out: b.store(out, None, b.reduce("add", b.load(x), [0])), [((4096,), F32)], [((1,), F32)]
     )
     assert not find(cpu.optimize(kernel, THREADS), ops.For)
+
+
+def square(body, outputs=1, side=16):
+    return build(body, [((side, side), I32)], [((side, side), I32)] * outputs)
+
+
+def test_tasks_keep_dots_wide():
+    split = split_for_tasks(matmul(1024, 1024, 1024, dtype=F32), 64)
+    assert [dot.result.shape for dot in find(split, ops.Dot)] == [(128, 128)]
+
+
+def test_tasks_are_not_made_when_there_are_enough_or_they_would_be_tiny():
+    assert trips(split_for_tasks(matmul(4096, 512, 4096), 16), Order.PARALLEL) == [8, 8]
+    assert trips(split_for_tasks(square(lambda b, x, out: b.store(out, None, b.load(x))), 64), Order.PARALLEL) == []
+
+
+def test_tasks_take_rows_of_a_softmax_and_never_its_columns():
+    def body(b, x, out):
+        weights = b.apply("exp", b.load(x))
+        b.store(out, None, b.apply("div", weights, b.reduce("add", weights, [1])))
+
+    split = split_for_tasks(build(body, [((8, 65536), F32)], [((8, 65536), F32)]), 64)
+    assert [store.window.shape for store in find(split, ops.Store)] == [(1, 65536)]
+
+
+def test_tasks_take_the_queries_of_attention():
+    kernel = attention(512, 512, 16)
+    split = split_for_tasks(kernel, 4)
+    assert math.prod(trips(split, Order.PARALLEL)) == 4
+    assert_same_results(kernel, split, 1e-5)

@@ -2,11 +2,14 @@
 
 import numpy as np
 import pytest
-from support.tiled_kernels import BF16, F32, build, trips
+from support.tiled_kernels import BF16, F32, I32, assert_same_results, attention, build, find, largest_tile, trips
 
 from tilax.backends.interpreter import interpret
-from tilax.ir import Order, dtypes, verify
+from tilax.ir import Order, dtypes, lane, ops, verify
+from tilax.passes.simplify import simplify
+from tilax.passes.target import Target
 from tilax.tiling.fit_tiles import Limits, fit_tiles
+from tilax.tiling.merge_loops import merge_loops
 
 F16, LARGEST = np.dtype(np.float16), np.finfo(np.float32).max
 
@@ -132,3 +135,61 @@ def test_small_weights_and_values_survive_the_headroom(types):
     least_weight, least_value = (-9, 1e-3) if F16 in types else (-78, 1e-34)
     for x, y in (np.where(is_peak, 0, least_weight), ~is_peak), (np.zeros(256), least_value):
         np.testing.assert_allclose(*fitted_and_plain(total, x, y), rtol=1e-4)
+
+
+def fit(kernel, tile, operand_bytes=2**20, tolerance=0):
+    target = Target(can_stop=True)
+    fitted = simplify(merge_loops(simplify(fit_tiles(kernel, Limits(tile, operand_bytes)), target)), target)
+    assert_same_results(kernel, fitted, tolerance)
+    assert largest_tile(fitted) <= tile
+    return fitted
+
+
+def unary(body, shape, result=None, dtype=I32):
+    return build(body, [(shape, dtype)], [(result or shape, dtype)])
+
+
+@pytest.mark.parametrize("side, first_key", [(128, 0), (100, 0), (128, 70)])
+def test_a_softmax_computes_its_scores_once(side, first_key):
+    """With `first_key`, whole chunks of -inf come before the first finite score."""
+    kernel = attention(2 * side, side, 8, first_key=first_key)
+    fitted = fit(kernel, 128 * 32, tolerance=1e-5)
+    assert len(find(fitted, ops.Dot)) == 2
+    assert trips(fitted, Order.SEQUENTIAL) == [8]
+
+
+def test_a_softmax_of_nothing_but_minus_infinity_is_still_nan():
+    def body(b, x, out):
+        row = b.load(x)
+        b.store(out, None, b.reduce("add", b.apply("exp", b.apply("sub", row, b.reduce("max", row, [0]))), [0]))
+
+    fitted = fit(unary(body, (256,), (1,), F32), 64, tolerance=1e-4)
+    assert trips(fitted, Order.SEQUENTIAL) == [4]
+    assert np.isnan(interpret(fitted, [np.full(256, -np.inf, np.float32)])).all()
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda b, weights, peak: b.apply("mul", weights, weights),
+        lambda b, weights, peak: b.apply("mul", weights, peak),
+        lambda b, weights, peak: b.apply("add", weights, 1),
+    ],
+    ids=["squared", "times the peak", "shifted"],
+)
+def test_sums_that_are_not_proportional_wait_for_the_maximum(term):
+    def body(b, x, out):
+        row = b.apply("add", b.load(x), b.convert(b.apply("shr", b.index(lane(0), (256,), I32), 6), F32))
+        peak = b.reduce("max", row, [0])
+        b.store(out, None, b.reduce("add", term(b, b.apply("exp", b.apply("sub", row, peak)), peak), [0]))
+
+    assert trips(fit(unary(body, (256,), (1,), F32), 64, tolerance=1e-4), Order.SEQUENTIAL) == [4, 4]
+
+
+def test_a_start_that_is_not_shrunk_is_not_rescaled():
+    def body(b, x, out):
+        row = b.apply("add", b.load(x), b.convert(b.apply("shr", b.index(lane(0), (256,), I32), 6), F32))
+        peak = b.reduce("max", row, [0])
+        b.store(out, None, b.apply("add", peak, b.reduce("add", b.apply("exp", b.apply("sub", row, peak)), [0])))
+
+    assert trips(fit(unary(body, (256,), (1,), F32), 64, tolerance=1e-4), Order.SEQUENTIAL) == [4]

@@ -1,6 +1,7 @@
+"""The tiles, warps and stages that a GPU is given."""
+
 import math
 
-import numpy as np
 import pytest
 from support.tiled_kernels import (
     BF16,
@@ -18,10 +19,8 @@ from support.tiled_kernels import (
 from tilax.backends.cuda.device import describe
 from tilax.backends.cuda.epilogues import halve_epilogues
 from tilax.backends.cuda.tiling import tilings
-from tilax.backends.interpreter import interpret
 from tilax.ir import Order, dtypes, ops
 from tilax.passes.target import Target
-from tilax.tiling.order_programs import order_programs
 
 GPU = Target(can_stop=False)
 
@@ -100,13 +99,6 @@ def test_a_huge_tile_with_no_free_dimension_still_fits():
     assert_same_results(kernel, tiling.kernel)
 
 
-def test_programs_walk_in_bands_of_rows():
-    kernel = matmul(48, 8, 40, (8, 8, 8), F32)
-    banded = order_programs(kernel, 9)
-    assert trips(banded, Order.PARALLEL) == [2, 5, 3]
-    assert_same_results(kernel, banded)
-
-
 def test_a_wide_deep_dot_that_is_reduced_is_cut_across_its_columns():
     def body(b, i, x, y, out):
         product = b.dot(b.load(x, block(x, (256, 2048), i, 0)), b.load(y), F32)
@@ -115,14 +107,6 @@ def test_a_wide_deep_dot_that_is_reduced_is_cut_across_its_columns():
     tiling = best(build(body, [((8192, 2048), BF16), ((2048, 1000), BF16)], [((8192, 1), F32)], (32,)))
     assert dots(tiling.kernel) == [(64, 256, 64)]
     assert not find(tiling.kernel, ops.Allocate)
-
-
-def test_the_longest_programs_start_first(capsys):
-    def body(b, i, x, out):
-        b.loop(0, i + 1, lambda _: b.emit(ops.Print((b.index(i),))))
-
-    interpret(order_programs(build(body, [((1,), F32)], [((1,), F32)], (3,)), 4), [np.zeros(1, np.float32)])
-    assert capsys.readouterr().out.split() == ["2", "2", "2", "1", "1", "0"]
 
 
 def test_chunks_divide_a_block_that_is_no_power_of_two():

@@ -1,10 +1,9 @@
-import math
+"""Programs are cut into smaller ones."""
 
 import numpy as np
 import pytest
-from support.tiled_kernels import F32, I32, assert_same_results, attention, block, build, find, matmul, trips
+from support.tiled_kernels import I32, assert_same_results, block, build, find, matmul, trips
 
-from tilax.backends.cpu.tiling import split_for_tasks
 from tilax.backends.interpreter import interpret
 from tilax.errors import KernelError
 from tilax.ir import Affine, Order, Window, lane, ops
@@ -139,32 +138,6 @@ def test_every_chunk_stops_at_a_failed_check():
     split = split_programs(square(body), lambda program: dict.fromkeys(program.dimensions, 4))
     with pytest.raises(KernelError, match="not zero"):
         interpret(split, [np.ones((16, 16), np.int32)], reverse_parallel=True)
-
-
-def test_tasks_keep_dots_wide():
-    split = split_for_tasks(matmul(1024, 1024, 1024, dtype=F32), 64)
-    assert [dot.result.shape for dot in find(split, ops.Dot)] == [(128, 128)]
-
-
-def test_tasks_are_not_made_when_there_are_enough_or_they_would_be_tiny():
-    assert trips(split_for_tasks(matmul(4096, 512, 4096), 16), Order.PARALLEL) == [8, 8]
-    assert trips(split_for_tasks(square(lambda b, x, out: b.store(out, None, b.load(x))), 64), Order.PARALLEL) == []
-
-
-def test_tasks_take_rows_of_a_softmax_and_never_its_columns():
-    def body(b, x, out):
-        weights = b.apply("exp", b.load(x))
-        b.store(out, None, b.apply("div", weights, b.reduce("add", weights, [1])))
-
-    split = split_for_tasks(build(body, [((8, 65536), F32)], [((8, 65536), F32)]), 64)
-    assert [store.window.shape for store in find(split, ops.Store)] == [(1, 65536)]
-
-
-def test_tasks_take_the_queries_of_attention():
-    kernel = attention(512, 512, 16)
-    split = split_for_tasks(kernel, 4)
-    assert math.prod(trips(split, Order.PARALLEL)) == 4
-    assert_same_results(kernel, split, 1e-5)
 
 
 def test_a_batch_passes_through_reshapes_and_dots():
