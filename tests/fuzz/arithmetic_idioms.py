@@ -212,8 +212,10 @@ def softmax(s):
         return f"jnp.sum({terms}, 1, f32, keepdims=True)"
 
     def weights(scores, peak):
-        shift = f"jnp.where({peak} == -np.inf, f32(0), {peak})" if s.one_in(6) else peak
-        return s.let(f"{exp}({scores} - {shift})", shape, "f32")
+        guards = ["jnp.where({0} == -np.inf, f32(0), {0})", "jnp.where(jnp.isfinite({0}), {0}, f32(0))"]
+        shift = s.pick([*guards, f"jnp.maximum({{0}}, f32({-scale}))"]).format(peak) if s.one_in(3) else peak
+        exponents = [f"({scores} - {shift}) * 2", f"({shift} - {scores}) / -0.5"]
+        return s.let(f"{exp}({s.pick(exponents) if s.one_in(4) else f'{scores} - {shift}'})", shape, "f32")
 
     if s.one_in(3):
         name, counter = s.fresh("body"), Counter(s.fresh("k"), s.number(2, 3))

@@ -28,6 +28,10 @@ class Chunk:
     start: Affine
 
     @property
+    def count(self) -> int:
+        return -(-self.extent // self.size)
+
+    @property
     def is_ragged(self) -> bool:
         return self.extent % self.size != 0
 

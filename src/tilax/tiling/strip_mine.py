@@ -12,13 +12,15 @@ move, since what follows may rely on it to stay in range. The uncut operands are
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
-from tilax.analysis.axes import Part, keeps_apart, operand_parts, reduces, space
+from tilax.analysis.axes import keeps_apart, operand_parts, reduces, space
 from tilax.analysis.recompute import Dataflow, Recipe
-from tilax.ir import Affine, Block, Buffer, Builder, DType, Op, Shape, Value, dtypes, functions, ops, traverse
+from tilax.ir import Affine, Block, Buffer, Builder, Op, Shape, Value, functions, ops, traverse
 from tilax.ir.builder import like
+from tilax.ir.remarks import remark
 from tilax.tiling.chunks import Chunk, Cutter, pad, padded_size
-from tilax.tiling.online_softmax import Rescaling, find_rescaling
+from tilax.tiling.online_softmax import Rescaler, Rescaling, find_rescaling
 from tilax.tiling.totals import Total, find_total
 
 
@@ -166,119 +168,75 @@ class _Group:
 
     def rescaling(self, root: Root) -> Rescaling | None:
         """How a sum can join the loop that finds the maximum on which it depends."""
-        for peak in self.roots:
-            found = root.total and peak.total and find_rescaling(self.flow, root.total, peak.total)
+        totals = [other.total for other in self.roots if other.total]
+        for peak in totals:
+            found = root.total and find_rescaling(self.flow, root.total, peak, totals)
             if found and self.waiting.isdisjoint(self.flow.recipe(found.factors, root.place, root.axis).whole):
+                remark("done", "This sum shares a loop with its maximum, as an online softmax.", root.op.loc)
                 return found
+        remark("missed", "This needs the total of an earlier loop, so it computes its terms again.", root.op.loc)
         return None
 
-    def emit(self, builder: Builder) -> "_Group":
-        """Emit the loop, and return the next group."""
+    def emit(self, b: Builder) -> "_Group":
+        """Emit the loop and what waits for it, and return the next group."""
         if self.roots:
-            with builder.at(self.roots[0].op.loc):
-                _Loop(builder, self.flow, self.roots).emit(self.later)
-        builder.ops += self.later
+            with b.at(self.roots[0].op.loc):
+                self.emit_loop(b)
+        b.ops += self.later
         return _Group(self.flow)
 
-
-class _Loop:
-    def __init__(self, builder: Builder, flow: Dataflow, roots: Sequence[Root]) -> None:
-        self.builder = builder
-        self.flow = flow
-        self.roots = roots
-        self.totals = {root.total: root for root in roots if root.total}
-        self.extent, self.size = roots[0].cut
-        self.count = -(-self.extent // self.size)
-
-    def emit(self, later: list[Op]) -> None:
-        b = self.builder
-        inits = [self.first(total, root.start) for total, root in self.totals.items()]
-        b.loop(0, self.count, self.step, inits)
+    def emit_loop(self, b: Builder) -> None:
+        extent, size = self.roots[0].cut
+        remark("done", f"An axis of {extent} lanes is cut into a loop over chunks of {size}.", b.loc)
+        starts = {root.total: root.start for root in self.roots if root.total}
+        inits = [b.broadcast(start or _identity(b, total), total.result.shape) for total, start in starts.items()]
+        b.loop(0, -(-extent // size), partial(self.emit_trip, b), inits)
         results = []
-        for total, root in self.totals.items():
+        for total, start in starts.items():
             results.append(total.result)
-            if total.start and not root.start:
+            if total.start and not start:
                 # The start must not be rescaled, so it is added in its old place, once it is known.
                 results[-1] = like([total.result])[0]
-                ready = next((n + 1 for n, op in enumerate(later) if total.start in traverse.results(op)), 0)
-                later.insert(ready, ops.Elementwise(total.result, "add", (total.start, results[-1]), loc=b.loc))
+                ready = next((n + 1 for n, op in enumerate(self.later) if total.start in traverse.results(op)), 0)
+                self.later.insert(ready, ops.Elementwise(total.result, "add", (total.start, results[-1]), loc=b.loc))
         b.ops[-1] = traverse.with_results(b.ops[-1], tuple(results))
 
-    def first(self, total: Total, start: Value | None) -> Value:
-        shape, dtype = total.result.shape, total.result.dtype
-        b = self.builder
-        return b.broadcast(start or b.constant(functions.identity(total.combiner, dtype), dtype), shape)
-
-    def step(self, counter: Value, *carried: Value) -> list[Value]:
-        b, chunk = self.builder, Chunk(self.extent, self.size, Affine.of(counter) * self.size)
-        self.cutter = cutter = Cutter(b, chunk)
-        before = dict(zip(self.totals, carried, strict=True))
-        after: dict[Total, Value] = {}
+    def emit_trip(self, b: Builder, counter: Value, *carried: Value) -> list[Value]:
+        extent, size = self.roots[0].cut
+        cutter = Cutter(b, Chunk(extent, size, Affine.of(counter) * size))
+        before = dict(zip((root.total for root in self.roots if root.total), carried, strict=True))
+        rescaler = Rescaler(cutter, counter, before, self.later)
         for root in self.roots:
             total, rescaling = root.total, root.rescaling
-            if rescaling and (rescaling.peak.result, None) not in self.cutter.parts:
-                self.cutter.parts[rescaling.peak.result, None] = self.finite(after[rescaling.peak], counter)
+            if rescaling:
+                rescaler.prepare(rescaling)
             for op, axis in root.slice.steps:
+                if rescaling and op is rescaling.term.weight.op:
+                    rescaler.cut_weight(rescaling)  # The exponent as it was spelt is now dead code.
                 cutter.cut(op, axis)
             with b.at(root.op.loc):
                 if total is None:
                     cutter.cut(root.op, root.axis)
                     continue
-                so_far, terms = before[total], [self.cutter.part(*term) for term in total.terms]
+                so_far, terms = before[total], [cutter.part(*term) for term in total.terms]
                 if rescaling:
-                    so_far = b.apply("mul", so_far, self.decay(rescaling, before[rescaling.peak], counter))
+                    so_far = b.apply("mul", so_far, rescaler.decay(rescaling))
                 if rescaling and rescaling.headroom:
-                    terms[0] = self.scaled_down(total.terms[0], rescaling.headroom, counter)
-                after[total] = self.accumulate(total, chunk, so_far, terms)
-        return list(after.values())
+                    term = total.terms[0]
+                    terms[0] = rescaler.scaled_down(self.flow.definitions[term[0]], term, rescaling.headroom)
+                rescaler.after[total] = _accumulate(cutter, total, so_far, terms)
+        return list(rescaler.after.values())
 
-    def is_early(self, counter: Value) -> Value:
-        """Whether more chunks follow, so that the maximum may still rise."""
-        return self.builder.holds(self.count - 2 - Affine.of(counter))
 
-    def finite(self, peak: Value, counter: Value) -> Value:
-        """The maximum so far, to subtract. Leading chunks may be all -inf, which gives NaN only if the rest are too."""
-        b = self.builder
-        is_empty = b.apply("and", b.apply("eq", peak, -math.inf), self.is_early(counter))
-        return b.select(is_empty, b.constant(0, peak.dtype), peak)
+def _identity(b: Builder, total: Total) -> Value:
+    return b.constant(functions.identity(total.combiner, total.result.dtype), total.result.dtype)
 
-    def decay(self, rescaling: Rescaling, old_peak: Value, counter: Value) -> Value:
-        """What brings the sum so far to the scale of this chunk's terms."""
-        b, dtype = self.builder, old_peak.dtype
-        has_begun = b.holds(Affine.of(counter) - 1)
-        rise = b.apply("sub", old_peak, self.cutter.part(rescaling.peak.result, None))
-        if rescaling.is_masked:
-            # The mask may hide a lane of +inf, after which the maximum stays put, and `inf - inf` is NaN.
-            is_stuck = b.apply("and", b.apply("eq", old_peak, math.inf), has_begun)
-            rise = b.select(is_stuck, b.constant(0, dtype), rise)
-        elif rescaling.peak.start and not rescaling.start:
-            # A maximum that starts at +inf makes every weight 0. The plain sum never subtracts it from itself.
-            rise = b.select(b.apply("eq", old_peak, math.inf), b.constant(0, dtype), rise)
-        decay = b.apply(rescaling.exponential, rise)
-        if not rescaling.headroom:
-            return decay
-        # The first step scales the start down and the last scales the sum up, so that no work is left around the loop.
-        undo = b.select(has_begun, b.constant(2.0**rescaling.headroom, dtype), b.constant(1, dtype))
-        return b.apply("mul", decay, b.apply("mul", undo, self.scale(rescaling.headroom, counter, dtype)))
 
-    def scale(self, headroom: int, counter: Value, dtype: DType) -> Value:
-        b = self.builder
-        return b.select(self.is_early(counter), b.constant(2.0**-headroom, dtype), b.constant(1, dtype))
-
-    def scaled_down(self, term: Part, headroom: int, counter: Value) -> Value:
-        """A chunk of terms at the scale of the sum. A power of two changes no digit, short of underflow."""
-        b, (value, axis) = self.builder, term
-        op = self.flow.definitions[value]
-        is_rounded = isinstance(op, ops.Elementwise) and op.function == "convert" and value.dtype not in dtypes.COMPUTE
-        wide = self.cutter.part(traverse.operands(op)[0] if is_rounded else value, axis)
-        wide = b.convert(wide, dtypes.widened(wide.dtype))  # A float16 has no exponents to spare.
-        return b.convert(b.apply("mul", wide, self.scale(headroom, counter, wide.dtype)), value.dtype)
-
-    def accumulate(self, total: Total, chunk: Chunk, so_far: Value, terms: Sequence[Value]) -> Value:
-        b, op = self.builder, total.op
-        fill = functions.identity(total.combiner, so_far.dtype)
-        axes = [axis for _, axis in total.terms if axis is not None]
-        terms = [pad(b, term, axis, chunk, fill) for term, axis in zip(terms, axes, strict=True)]
-        if isinstance(op, ops.Dot):
-            return b.dot(terms[0], terms[1], so_far.dtype, so_far, op.precision)
-        return b.apply(op.combiner, so_far, b.reduce(op.combiner, terms[0], op.axes))
+def _accumulate(cutter: Cutter, total: Total, so_far: Value, terms: Sequence[Value]) -> Value:
+    b, op = cutter.builder, total.op
+    fill = functions.identity(total.combiner, so_far.dtype)
+    axes = [axis for _, axis in total.terms if axis is not None]
+    terms = [pad(b, term, axis, cutter.chunk, fill) for term, axis in zip(terms, axes, strict=True)]
+    if isinstance(op, ops.Dot):
+        return b.dot(terms[0], terms[1], so_far.dtype, so_far, op.precision)
+    return b.apply(op.combiner, so_far, b.reduce(op.combiner, terms[0], op.axes))

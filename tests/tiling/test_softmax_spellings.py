@@ -1,0 +1,131 @@
+"""However a user spells a softmax, its maximum and its sums share one loop, and special values come out as they did."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support.tiled_kernels import F32, find
+from tiling.test_online_softmax import LARGEST, rows
+
+import tilax as pl
+from tilax.backends.interpreter import interpret
+from tilax.ir import ops, verify
+from tilax.launch.primitive import trace_kernels
+from tilax.passes import optimize
+from tilax.passes.target import Target
+from tilax.tiling.fit_tiles import Limits, fit_tiles
+
+LENGTH, C = 230, 0.36
+
+# Of the scores and a reference.
+WEIGHTS = {
+    "plain": lambda s, m: jnp.exp(s - m),
+    "scaled": lambda s, m: jnp.exp((s - m) * C),
+    "divided": lambda s, m: jnp.exp((s - m) / 3),
+    "distributed": lambda s, m: jnp.exp2(s * C - m * C),
+    "negated twice": lambda s, m: jnp.exp(-C * (m - s)),
+    "added": lambda s, m: jnp.exp(-m + s),
+}
+# Of the maximum, and of another number for each row.
+GUARDS = {
+    "none": lambda m, other: m,
+    "finite": lambda m, other: jnp.where(jnp.isfinite(m), m, 0),
+    "not -inf": lambda m, other: jnp.where(m == -jnp.inf, 0, m),
+    "above -inf": lambda m, other: jnp.where(m > -jnp.inf, m, -1e30),
+    "floor": lambda m, other: jnp.maximum(m, -1e30),
+    "earlier maximum": lambda m, other: jnp.maximum(other, m),
+    "both": lambda m, other: jnp.where(jnp.isneginf(jnp.maximum(other, m)), 0, jnp.maximum(other, m)),
+}
+
+
+def check(function, loops, others=(0,), cases=None):
+    """`function(scores, values, mask, other)`, for one row of each kind, in `loops` loops of totals."""
+
+    def kernel(*refs):
+        refs[-1][...] = function(*(ref[...] for ref in refs[:-1])).reshape(2, 1)
+
+    shapes = [np.zeros((2, LENGTH), dtype) for dtype in (F32, F32, bool)] + [np.zeros((2, 1), F32)]
+    (traced,) = trace_kernels(pl.pallas_call(kernel, shapes[-1]), *shapes)
+    plain = optimize(traced, Target(can_stop=False))
+    fitted = fit_tiles(plain, Limits(128, 2**20))
+    verify(fitted)
+    assert sum(bool(loop.inits) for loop in find(fitted, ops.For)) == loops
+    for number, operands in enumerate(cases or rows(LENGTH)):
+        for other in others:
+            inputs = [np.stack([x, x]) for x in operands] + [np.full((2, 1), other, F32)]
+            (got,), (want,) = interpret(fitted, inputs), interpret(plain, inputs)
+            if np.isinf(want).all():
+                assert not np.isfinite(got).any(), (number, other)
+            else:
+                np.testing.assert_allclose(got, want, rtol=1e-2, err_msg=f"row {number} beside {other}")
+
+
+@pytest.mark.parametrize("guard", GUARDS)
+@pytest.mark.parametrize("weight", WEIGHTS)
+def test_each_exponent_with_each_guard(weight, guard):
+    def total(s, y, _, other):
+        reference = GUARDS[guard](s.max(1), other[:, 0])
+        return (WEIGHTS[weight](s, reference[:, None]) * y).sum(1)
+
+    has_other = guard in ("earlier maximum", "both")
+    check(total, 1, (-np.inf, -1e30, 30, np.inf, np.nan) if has_other else (0,))
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.parametrize("guard", ["none", "finite", "not -inf", "floor"])
+@pytest.mark.parametrize("weight", ["plain", "distributed"])
+def test_a_step_of_the_kernels_own_online_softmax(weight, guard, is_masked):
+    def total(s, y, keep, old):
+        reference = GUARDS[guard](jnp.maximum(old, s.max(1, keepdims=True)), None)
+        terms = WEIGHTS[weight](s, reference) * y
+        return WEIGHTS[weight](old, reference) * 5 + jnp.where(keep | (not is_masked), terms, 0).sum(1, keepdims=True)
+
+    check(total, 2 if is_masked and guard == "finite" else 1, (-np.inf, -2e30, 30, np.inf, np.nan))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_normalised_softmax_goes_into_a_dot(dtype):
+    def attend(s, y, *_):
+        return jnp.dot(jax.nn.softmax(s).astype(dtype), y[:1].T.astype(dtype), preferred_element_type=F32)
+
+    check(attend, 1)
+
+
+def test_logsumexp():
+    check(lambda s, *_: jax.nn.logsumexp(s, axis=1), 1)
+
+
+def test_logsumexp_keeps_the_sign_of_an_infinity():
+    def is_infinite(s, *_):
+        total = jax.nn.logsumexp(s, axis=1)
+        return jnp.where(jnp.isinf(total), jnp.sign(total), 0)
+
+    check(is_infinite, 1)
+
+
+def test_a_masked_chunk_does_not_overflow_a_distributed_scale():
+    scores = np.where(np.arange(LENGTH) < 160, -0.9 * LARGEST, 1).astype(F32)
+    cases = [(scores, scores, scores > 0)]
+    check(lambda s, *_: jnp.exp2(s * 1.44 - s.max(1, keepdims=True) * 1.44).sum(1), 1, cases=cases)
+
+
+BEYOND = {
+    "a negative scale": lambda s, m, y, other: jnp.exp((s - m) * -C),
+    "a scale of zero": lambda s, m, y, other: jnp.exp((s - m) * 0),
+    "a scale of unknown sign": lambda s, m, y, other: jnp.exp((s - m) * other),
+    "unequal scales": lambda s, m, y, other: jnp.exp(s * C - m),
+    "a sum": lambda s, m, y, other: jnp.exp(s + m),
+    "a ceiling": lambda s, m, y, other: jnp.exp(s - jnp.minimum(m, 5)),
+    "a guard that some numbers fail": lambda s, m, y, other: jnp.exp(s - jnp.where(m < 50, m, 0)),
+    "a guard that only infinities pass": lambda s, m, y, other: jnp.exp(s - jnp.where(jnp.isinf(m), m, 0)),
+    "a guard on another number": lambda s, m, y, other: jnp.exp(s - jnp.where(jnp.isfinite(other), m, 0)),
+    "a fill of NaN": lambda s, m, y, other: jnp.exp(s - jnp.where(jnp.isfinite(m), m, jnp.nan)),
+    "a floor made of the maximum": lambda s, m, y, other: jnp.exp(s - jnp.maximum(m, 2 * m)),
+    "the maximum of another row": lambda s, m, y, other: jnp.exp(s - m[::-1]),
+    "a divisor that is another sum": lambda s, m, y, other: (w := jnp.exp(s - m)) / (w * y).sum(1, keepdims=True),
+}
+
+
+@pytest.mark.parametrize("name", BEYOND)
+def test_any_other_sum_waits_for_the_maximum(name):
+    check(lambda s, y, _, other: BEYOND[name](s, s.max(1, keepdims=True), y, other).sum(1), 2, (-1,))
