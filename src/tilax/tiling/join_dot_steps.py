@@ -1,104 +1,73 @@
-"""Turning a loop that walks the contracted axis of a dot into one long dot, which a backend cuts to suit its cache."""
+"""Undoing strip-mining: a loop along the contracted axis of some dots becomes long dots, for a backend to cut anew.
 
-from __future__ import annotations
+    %c = for %k in 0 .. 8, %acc = %c0
+      %a: [64, 32] = load @a[l0, l1 + 32*%k]           %a: [64, 256] = load @a[l0, l1]
+      %b: [32, 64] = load @b[l0 + 32*%k, l1]     =>    %b: [256, 64] = load @b[l0, l1]
+      yield dot %a, %b, acc=%acc                       %c = dot %a, %b, acc=%c0
+
+Sound when a trip only adds a dot to each carried tile, and its operands are the next stretch of one long axis: the
+counter and the contracted lane appear only as `lane + counter * depth`. Sums may be reordered.
+"""
 
 from dataclasses import replace
 
-from tilax.ir import Affine, Block, Kernel, Lane, Op, Shape, Value, ops, traverse
-from tilax.passes.rewriter import Rewriter
+from tilax.analysis.axes import space
+from tilax.analysis.recompute import Dataflow
+from tilax.ir import Affine, Block, Builder, Kernel, Lane, Op, ops, traverse
+from tilax.ir.remarks import remark
+from tilax.ir.rewrite import expand
+from tilax.passes.rewriter import needed_by
+from tilax.tiling.chunks import Chunk, Cutter
+from tilax.tiling.handover import is_constant
+from tilax.tiling.totals import Total
 
 
 def join_dot_steps(kernel: Kernel) -> Kernel:
-    """Sound when a trip only adds a dot to the carried tile, and its operands are the next stretch of one long axis:
-    the counter and the contracted lane appear only as `lane + counter * depth`. Sums may be reordered.
-    """
-    return _Joiner().run(kernel)
+    return expand(kernel, _joined)
 
 
-class _NotOneAxis(Exception):
-    pass
+def _joined(loop: Op) -> list[Op] | None:
+    if not (isinstance(loop, ops.For) and loop.inits and loop.trips.is_constant and loop.trips.constant > 0):
+        return None
+    if not all(is_constant(op, written=()) for op in loop.body.ops):
+        return None
+    flow = Dataflow(loop.body)
+    cutter = Cutter(b := Builder(), Chunk(1, 1, Affine()))
+    for carry in loop.carries:
+        dot = flow.definitions.get(carry.following)
+        if not (isinstance(dot, ops.Dot) and dot.acc is carry.param and dot.lhs.shape[-1] > 1):
+            return None
+        total, length = Total(dot, len(dot.result.shape), dot, None), dot.lhs.shape[-1] * loop.trips.constant
+        cutter.chunk = Chunk(length, length, Affine())  # One that is wider than the tiles, and holds every trip.
+        operands = flow.recipe(total.terms, dot, total.axis)
+        steps = [(first, axis) for op, axis in operands.steps if (first := _on_first_trip(op, axis, loop))]
+        if operands.blocked or len(steps) < len(operands.steps):
+            return None
+        for op, axis in steps:
+            cutter.cut(op, axis)
+        lhs, rhs = (cutter.part(*term) for term in total.terms)
+        b.emit(replace(dot, result=carry.result, lhs=lhs, rhs=rhs, acc=carry.init))
+    joined = (*needed_by(loop.body.ops, traverse.free_values(Block(ops=tuple(b.ops)))), *b.ops)
+    if not set(loop.body.params).isdisjoint(traverse.free_values(Block(ops=joined))):
+        return None
+    remark("done", f"The {loop.trips.constant} steps along a contracted axis are joined into one.", loop.loc)
+    return list(joined)
 
 
-class _Joiner(Rewriter):
-    def rewrite(self, op: Op) -> None:
-        match op:
-            case ops.For(body=Block(ops=(*steps, ops.Dot() as dot)) as body) if body.yields == (dot.result,):
-                trips = op.upper - op.lower
-                if dot.acc is op.carried[0] and trips.is_constant and trips.constant > 0 and dot.lhs.shape[-1] > 1:
-                    try:
-                        self._join(op, steps, dot, trips.constant)
-                        return
-                    except _NotOneAxis:
-                        pass
-        self.emit(op)
+def _on_first_trip(op: Op, axis: int, loop: ops.For) -> Op | None:
+    """`op` as the first trip runs it, if each later trip carries on along `axis` where the one before ended."""
 
-    def _join(self, loop: ops.For, steps: list[Op], dot: ops.Dot, trips: int) -> None:
-        if not all(isinstance(step, (*ops.PURE, ops.Load)) and not getattr(step, "volatile", False) for step in steps):
-            raise _NotOneAxis
-        rank = len(dot.result.shape)
-        long = _Lengthener(loop, dot.lhs.shape[-1], trips)
-        lhs, rhs = long.value(dot.lhs, rank - 1), long.value(dot.rhs, rank - 2)
-        for op in (*long.ops, replace(dot, result=loop.results[0], lhs=lhs, rhs=rhs, acc=loop.inits[0])):
-            self.emit(op)
-        self.changed = True
+    def carries_on(expression: Affine) -> bool:
+        return expression.coefficient(loop.counter) == expression.coefficient(Lane(axis)) * space(op)[axis]
 
+    def first(expression: Affine) -> Affine:
+        return expression.substitute(lambda atom: loop.lower if atom is loop.counter else atom)
 
-class _Lengthener:
-    """Rebuilds values of a loop's body with all trips side by side along one axis."""
-
-    _LONGEST_CHAIN = 100
-
-    def __init__(self, loop: ops.For, depth: int, trips: int) -> None:
-        self.ops: list[Op] = []
-        self._loop, self._depth, self._trips = loop, depth, trips
-        self._definitions = traverse.definitions(loop.body)
-        self._done: dict[tuple[Value, int | None], Value] = {}
-        if len(self._definitions) > self._LONGEST_CHAIN:
-            raise _NotOneAxis
-
-    def value(self, value: Value, axis: int | None) -> Value:
-        """With no `axis`, or one that stretches, the value must be the same on every trip."""
-        if axis is not None and (not value.shape or value.shape[axis] == 1):
-            axis = None
-        if value not in self._definitions:
-            if axis is not None or value in self._loop.body.params:
-                raise _NotOneAxis
-            return value
-        if (value, axis) not in self._done:
-            result = self._done[value, axis] = Value(self._shape(value.shape, axis), value.dtype)
-            self.ops.append(traverse.with_results(self._op(self._definitions[value], axis), (result,)))
-        return self._done[value, axis]
-
-    def _shape(self, shape: Shape, axis: int | None) -> Shape:
-        return tuple(size * self._trips if n == axis else size for n, size in enumerate(shape))
-
-    def _op(self, op: Op, axis: int | None) -> Op:
-        match op:
-            case ops.Constant() | ops.Elementwise():
-                return traverse.map_operands(op, lambda operand: self.value(operand, axis))
-            case ops.Index():
-                return replace(op, expression=self._expression(op.expression, axis))
-            case ops.Load():
-                window = op.window.map_expressions(lambda expression: self._expression(expression, axis))
-                mask, other = (x and self.value(x, axis) for x in (window.mask, op.other))
-                return replace(
-                    op, window=replace(window, shape=self._shape(window.shape, axis), mask=mask), other=other
-                )
-            case ops.Reindex(window=window) if window.is_total and not any(e.values for e in window.index):
-                moved = [n for n, e in enumerate(window.index) if axis in e.lanes]
-                whole_axis = (Affine.of(Lane(axis or 0)), self._depth)
-                if [(window.index[n], op.source.shape[n]) for n in moved] in ([], [whole_axis]):
-                    source = self.value(op.source, moved[0] if moved else None)
-                    return replace(op, source=source, window=replace(window, shape=self._shape(window.shape, axis)))
-        raise _NotOneAxis
-
-    def _expression(self, expression: Affine, axis: int | None) -> Affine:
-        counter = self._loop.counter
-        step = 0 if axis is None else expression.coefficient(Lane(axis)) * self._depth
-        if expression.coefficient(counter) != step:
-            raise _NotOneAxis
-        return expression.substitute(
-            lambda atom: (
-                atom if isinstance(atom, Lane) else self._loop.lower if atom is counter else self.value(atom, axis)
-            )
-        )
+    match op:
+        case ops.Index() if carries_on(op.expression):
+            return replace(op, expression=first(op.expression))
+        case ops.Load() if all(map(carries_on, op.window.index + op.window.guards)):
+            return replace(op, window=op.window.map_expressions(first))
+        case ops.Reindex() if op.window.is_total:
+            return op
+    return op if isinstance(op, ops.Elementwise) else None
