@@ -164,3 +164,14 @@ def test_only_operands_that_come_from_dots_obey_their_limit():
     cut = fit_tiles(kernel, Limits(2**14, 2**16, chained=64 * 32))
     assert dots(cut) == [(64, 32, 64), (64, 64, 32), (64, 64, 64)]
     assert_same_results(kernel, cut)
+
+
+def test_a_scan_along_the_contracted_axis_of_a_carried_dot_fits():
+    def body(b, x, out):
+        scanned = b.cumulative("max", b.load(x), 1)
+        columns = b.load(x, Window((12, 2), (lane(1), lane(0))))
+        b.store(
+            out, None, b.loop(0, 2, lambda _, acc: [b.dot(scanned, columns, I32, acc)], [b.full((6, 2), 1, I32)])[0]
+        )
+
+    fit(unary(body, (6, 12), (6, 2)), 32)

@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from tilax.analysis.axes import operand_parts, reduces, space
 from tilax.analysis.recompute import Dataflow
 from tilax.ir import Kernel, Op, Value, Window, dtypes, ops, traverse
+from tilax.ir.remarks import remark
 from tilax.passes.remove_dead_code import remove_dead_code
 from tilax.tiling.chunks import next_power_of_two, padded_size
 from tilax.tiling.products import made_from_dots
@@ -43,16 +44,24 @@ def fit_tiles(kernel: Kernel, limits: Limits) -> Kernel:
         kernel = remove_dead_code(spill_rigid_tiles(kernel, limits.tile))
         flow = Dataflow(kernel.body)
         plans = list(_Fitter(flow, limits).plans())
-        if not plans:
+        spills = {value for plan in plans for value in plan.spills} if plans else _left_over(flow, limits.tile)
+        if not plans and not spills:
             return kernel
-        if spills := {value for plan in plans for value in plan.spills}:
+        if spills:
             rounds_of_spills += 1
             if rounds_of_spills == _PATIENCE:
+                remark("budget", "A long chain of large values goes through memory every few steps.", kernel.loc)
                 spills |= _between_sections(flow, limits.tile)
             kernel = spill(kernel, spills)
         else:
             roots = {root.place: root for plan in plans for root in plan.roots}
             kernel = replace(kernel, body=strip_mine(flow, kernel.body, roots))
+
+
+def _left_over(flow: Dataflow, tile: int) -> set[Value]:
+    """Large operands of dots and reductions that no cut reaches, as when a scan runs along the contracted axis."""
+    operands = (x for op in flow.position if isinstance(op, ops.Dot | ops.Reduce) for x in traverse.operands(op))
+    return {x for x in operands if padded_size(x.shape) > tile and not isinstance(flow.definitions.get(x), ops.Load)}
 
 
 def _between_sections(flow: Dataflow, tile: int) -> set[Value]:
