@@ -7,7 +7,7 @@ import tilax as pl
 from tilax import triton
 
 
-def _whole(function, *shapes):
+def whole(function, *shapes):
     """One program with no grid."""
 
     def kernel(*refs):
@@ -16,7 +16,7 @@ def _whole(function, *shapes):
     return lambda *xs: pl.pallas_call(kernel, jax.eval_shape(function, *xs))(*xs), shapes, function
 
 
-def _running(function, combine, start, block, shape):
+def running(function, combine, start, block, shape):
     """A grid that walks the rows, and accumulates in one block."""
 
     def kernel(x_ref, out_ref):
@@ -59,7 +59,7 @@ def _power_steps():
         product = jnp.dot(a, state, precision="highest")
         return product.T / jnp.max(jnp.abs(product))
 
-    return _whole(lambda a: jax.lax.fori_loop(0, 3, lambda _, state: step(a, state), a), (1536, 1536))
+    return whole(lambda a: jax.lax.fori_loop(0, 3, lambda _, state: step(a, state), a), (1536, 1536))
 
 
 def _scatter():
@@ -81,17 +81,22 @@ def _column_sums(x):
     return jnp.sum(x, axis=0, keepdims=True)
 
 
+def attend(q, k, v):
+    return jax.nn.softmax(q @ k.T * q.shape[1] ** -0.5) @ v
+
+
 KERNELS = {
-    "sum": _whole(lambda x: jnp.sum(x * x).reshape(1), (5_000_011,)),
-    "columns": _whole(_column_sums, (70_001, 100)),
-    "standardise": _whole(lambda x: (x - x.mean()) / x.std(), (3000, 2000)),
-    "long dot": _whole(lambda x, y: jnp.dot(x, y, precision="highest"), (16, 200_000), (200_000, 24)),
-    "wide dot": _whole(lambda x, y: jnp.dot(x, y, precision="highest"), (300, 512), (512, 1000)),
-    "turned": _whole(lambda x: x.sum(axis=1).T, (2, 4096, 400)),
-    "short rows": _whole(lambda x: x.sum(axis=2).sum(axis=1, keepdims=True), (300, 4000, 3)),
-    "running sum": _running(_column_sums, jnp.add, 0, 128, (128 * 300, 128)),
-    "running max": _running(lambda x: x.max(keepdims=True), jnp.maximum, -jnp.inf, 64, (64 * 1000, 128)),
+    "sum": whole(lambda x: jnp.sum(x * x).reshape(1), (5_000_011,)),
+    "columns": whole(_column_sums, (70_001, 100)),
+    "standardise": whole(lambda x: (x - x.mean()) / x.std(), (3000, 2000)),
+    "long dot": whole(lambda x, y: jnp.dot(x, y, precision="highest"), (16, 200_000), (200_000, 24)),
+    "wide dot": whole(lambda x, y: jnp.dot(x, y, precision="highest"), (300, 512), (512, 1000)),
+    "turned": whole(lambda x: x.sum(axis=1).T, (2, 4096, 400)),
+    "short rows": whole(lambda x: x.sum(axis=2).sum(axis=1, keepdims=True), (300, 4000, 3)),
+    "running sum": running(_column_sums, jnp.add, 0, 128, (128 * 300, 128)),
+    "running max": running(lambda x: x.max(keepdims=True), jnp.maximum, -jnp.inf, 64, (64 * 1000, 128)),
     "scale and sum": _scale_and_sum(),
     "power steps": _power_steps(),
     "scatter": _scatter(),
+    "attention": whole(attend, (1100, 32), (1300, 32), (1300, 32)),
 }

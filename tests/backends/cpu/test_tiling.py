@@ -1,12 +1,13 @@
 """How work is shared out on a CPU: there is enough for many threads, and their number changes no result."""
 
 import math
+import re
 
 import jax
 import numpy as np
 import pytest
 from backends.cpu.standalone import Machine
-from support.task_kernels import KERNELS
+from support.task_kernels import KERNELS, attend, whole
 from support.tiled_kernels import F32, I32, assert_same_results, attention, build, find, matmul, trips
 
 from tilax.backends import cpu
@@ -48,7 +49,7 @@ def test_a_kernel_with_few_programs_still_has_many_tasks(name):
     assert min(task_counts(cpu.optimize(traced(name), THREADS))) >= THREADS // 2
 
 
-QUICK = ("wide dot", "turned", "scale and sum", "long dot")
+QUICK = ("wide dot", "turned", "scale and sum", "long dot", "attention")
 
 
 @pytest.mark.parametrize("name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in KERNELS])
@@ -72,6 +73,25 @@ def test_narrow_cuts_of_the_suite_change_no_bit(name):
     inputs = [np.asarray(x) for x in case.inputs]
     one, many = (Machine(cpu.native()).run(cpu.optimize(kernel, n), inputs) for n in (1, THREADS))
     assert [x.tobytes() for x in one] == [x.tobytes() for x in many]
+
+
+def scratch_of_a_thread(function, *shapes):
+    run, *_ = whole(function, *shapes)
+    (kernel,) = trace_kernels(run, *(jax.ShapeDtypeStruct(shape, F32) for shape in shapes))
+    source = cpu.generate(cpu.optimize(kernel, 1), cpu.native())
+    return sum(map(int, re.search(r"TX_ABI_VERSION, (\d+), (\d+)", source).groups()))
+
+
+@pytest.mark.parametrize("head", [64, 128])
+def test_attention_in_one_block_needs_little_scratch(head):
+    assert scratch_of_a_thread(attend, *[(8192, head)] * 3) < 4e6
+
+
+def test_scores_that_would_be_computed_twice_keep_whole_rows():
+    def weights(q, k):
+        return jax.nn.softmax(q @ k.T)
+
+    assert 256 * 8192 * 4 < scratch_of_a_thread(weights, *[(8192, 64)] * 2) < 4 * 256 * 8192 * 4
 
 
 def test_the_longest_programs_start_first():

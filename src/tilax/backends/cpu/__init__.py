@@ -10,7 +10,7 @@ from tilax.backends.cpu.c_program import prelude
 from tilax.backends.cpu.isa import native
 from tilax.backends.cpu.library import FLAGS, build, generate, to_statements
 from tilax.backends.cpu.sum_order import fix_sum_orders
-from tilax.backends.cpu.tiling import sharing, split_for_tasks
+from tilax.backends.cpu.tiling import fit_products, sharing, split_for_tasks
 from tilax.ir import Kernel, verify
 from tilax.ir.verifier import refuse_assembly
 from tilax.passes import pipeline
@@ -27,7 +27,15 @@ from tilax.tiling.share_reductions import share_reductions
 __all__ = ["FLAGS", "OPTIONAL", "compile_kernel", "generate", "native", "optimize", "prelude", "to_statements"]
 
 _TARGET = Target(can_stop=True)
-_OWN = (join_dot_steps, outline_programs, share_reductions, privatise_atomics, split_for_tasks, start_longest_first)
+_OWN = (
+    join_dot_steps,
+    outline_programs,
+    share_reductions,
+    fit_products,
+    privatise_atomics,
+    split_for_tasks,
+    start_longest_first,
+)
 OPTIONAL = (*pipeline.OPTIONAL, *(step.__name__ for step in _OWN))
 
 
@@ -48,6 +56,7 @@ def optimize(kernel: Kernel, threads: int, without: Collection[str] = ()) -> Ker
     if kernel.team is None:  # These make tasks, and a core is one thread.
         run(outline_programs, sharing())
         run(share_reductions, sharing())
+        run(fit_products)
     is_reshaped = manager.result is not whole
     manager.run(fix_sum_orders)  # Before anything that knows the number of threads.
     uncut = manager.result
