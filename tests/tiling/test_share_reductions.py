@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.tiled_kernels import F32, I32, assert_same_results, build, sharing
+from support.tiled_kernels import F32, I32, assert_same_results, build, find, sharing
 
 from tilax.backends.interpreter import interpret
-from tilax.ir import Affine, Window, lane, verify
+from tilax.ir import Affine, Window, lane, ops, verify
 from tilax.tiling.share_reductions import share_reductions
 
 
@@ -94,3 +94,30 @@ def test_the_padding_of_a_ragged_share_changes_no_total(total):
     with np.errstate(divide="ignore"):
         x = 1 / awkward_columns(13)
     assert_same_floats(kernel, share_reductions(kernel, sharing(2)), [x])
+
+
+def test_the_results_of_earlier_loops_reach_the_parts_and_the_ending():
+    def body(b, i, x, out):
+        def horner(k, total):
+            return [b.apply("add", b.apply("mul", total, 3), b.load(x, row(k)))]
+
+        (factor,) = b.loop(0, i + 2, horner, [b.full((8,), 0, I32)])
+        (total,) = b.loop(0, 16, lambda k, t: [b.apply("add", t, b.apply("mul", factor, b.load(x, row(k))))], [factor])
+        b.store(out, row(i), b.apply("sub", total, factor))
+
+    kernel = build(body, [((16, 8), I32)], [((3, 8), I32)], (3,))
+    shared = share_reductions(kernel, sharing(8))
+    assert ("passed", (3, 8)) in [(op.buffer.name, op.buffer.shape) for op in find(shared, ops.Allocate)]
+    assert_same_results(kernel, shared)
+
+
+def test_scratch_that_a_loop_shares_with_its_surroundings_stops_the_sharing():
+    def body(b, _, x, out):
+        kept = b.allocate("kept", x.shape, I32)
+        b.store(kept, None, b.load(x))
+        b.store(
+            out, None, b.loop(0, 16, lambda k, t: [b.apply("add", t, b.load(kept, row(k)))], [b.load(x, row(0))])[0]
+        )
+
+    kernel = build(body, [((16, 8), I32)], [((8,), I32)], (2,))
+    assert share_reductions(kernel, sharing(8)) is kernel

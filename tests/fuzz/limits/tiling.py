@@ -4,6 +4,7 @@ SIZES = {
     "backends.cuda.tiling": {
         "_KIB": (16, 64),
         "_WARP": (2, 4),
+        "_LEAST_PART": (8, 64, 512),
         "_DOT_SIDE": (8, 16),
         "_LEAST_DOT_SIDE": (4, 8),
         "_LOOPED_SIDE": (16, 32),
@@ -18,6 +19,8 @@ SIZES = {
     "backends.cpu.tiling": {
         "_PROGRAMS": (4, 16, 64),
         "_LEAST_PART": (0, 8, 64),
+        "_LARGEST_PRODUCT": (32, 128),
+        "_PRODUCT_SIDE": (8, 16),
         "_LEAST_TASK": (1, 16),
         "_TASK_ROW": (2, 8),
     },

@@ -1,7 +1,8 @@
-"""Choosing tile sizes, warps and pipeline stages for a GPU.
+"""The tiler's policy for a GPU: tile sizes, warps and pipeline stages.
 
 Dimensions are cut into programs until what a program holds fits in registers and there are programs for every SM.
-What is still too large is cut into loops. The tiles that remain then settle the warps and the stages.
+Where that would leave too few, reductions are cut into partials first. What is still too large is cut into loops.
+The tiles that remain then settle the warps and the stages.
 """
 
 import math
@@ -17,6 +18,7 @@ from tilax.backends.cuda.exponents import fold_exponents
 from tilax.backends.cuda.repeats import load_repeats
 from tilax.ir import Block, Kernel, Op, Value, dtypes, ops, to_text, traverse, verify
 from tilax.passes.manager import PassManager
+from tilax.passes.rewriter import holds_parallel_loop
 from tilax.passes.simplify import simplify
 from tilax.passes.target import Target
 from tilax.tiling.chunks import next_power_of_two, padded_size
@@ -25,7 +27,9 @@ from tilax.tiling.fit_tiles import Limits, fit_tiles
 from tilax.tiling.merge_loops import merge_loops
 from tilax.tiling.nests import is_parallel
 from tilax.tiling.order_programs import order_programs
+from tilax.tiling.outline_programs import outline_programs
 from tilax.tiling.products import made_from_dots
+from tilax.tiling.share_reductions import Sharing, share_reductions
 from tilax.tiling.skip_masked_tiles import skip_masked_tiles
 from tilax.tiling.split_dimensions import split_programs
 from tilax.tiling.transpose_dots import transpose_dots
@@ -37,6 +41,7 @@ _LEAST_DOT_SIDE = 16
 _LOOPED_SIDE = 128  # What a dot's axis that no program can share out comes to, once it is cut into a loop.
 _ROW = 128  # Consecutive elements that keep a warp's accesses wide.
 _STREAMING_TILE = 4096  # Lanes for a program with no dot: small, so that many are resident and hide each other's loads.
+_LEAST_PART = 2**17  # The work that repays a part of a reduction, and its share of another launch.
 _MOST_STAGES = 4
 _SHRINKS = (1, 2, 4, 16)
 _CHAINED_DEPTHS = (64, 32)
@@ -57,6 +62,7 @@ def tilings(kernel: Kernel, target: Target, device: Device, choices: Choices = D
     has_dot = any(isinstance(op, ops.Dot) for op in traverse.walk(kernel.body))
     for shrink, limits in _limits(kernel, device, has_dot, choices.tile_shrink):
         manager = PassManager("tiling", kernel)
+        manager.run(split_k, device, limits.tile)
         manager.run(split_programs, partial(_choose_cuts, device=device, lanes=limits.tile))
         manager.run(simplify, target)
         manager.run(load_repeats)
@@ -78,6 +84,20 @@ def tilings(kernel: Kernel, target: Target, device: Device, choices: Choices = D
                 seen.add(key)
                 verify(form)
                 yield Tiling(form, warps, stages)
+
+
+def split_k(kernel: Kernel, device: Device, lanes: int) -> Kernel:
+    """Share the reductions of programs that would leave most SMs idle. A later launch adds up the parts."""
+
+    def available(program: ProgramBody) -> int:
+        return program.count_after(_choose_cuts(program, device, lanes))
+
+    policy = Sharing(available, enough=device.sms // 3, most=2 * device.sms, least_part=_LEAST_PART, as_tile=True)
+    outlined = outline_programs(kernel, policy)
+    shared = share_reductions(outlined, policy)
+    # Within a loop or a branch, the new nests might all be left to one program.
+    are_launches = all(is_parallel(op) or not holds_parallel_loop(op) for op in shared.body.ops)
+    return shared if shared is not outlined and are_launches else kernel
 
 
 def _limits(kernel: Kernel, device: Device, has_dot: bool, first: int) -> Iterator[tuple[int, Limits]]:
