@@ -23,10 +23,12 @@ def dense_layer(s):
 
     name, part = s.fresh("body"), f"pl.ds(k * {k}, {k})"
     product = dot(f"{x}[:, {part}]", f"{y}[{', '.join([part, ':'][order])}]", dtype, f"mk,{'kn'[order]}->mn")
+    products = [product, product.replace(f"{x}[:, {part}]", f"abs({x}[:, {part}])")][: s.pick([1, 1, 2])]  # A gate.
     with s.function(f"def {name}(k, c):"):
-        s.emit(f"return c + {product}")
+        s.emit(f"return {listed([f'c[{n}] + {term}' for n, term in enumerate(products)])}")
     trips = steps if s.one_in(2) else f"i32({steps}) - {s.loaded((1,), 'i32')}[0] % 2"  # It may not run at all.
-    total = s.let(f"lax.fori_loop(0, {trips}, {name}, jnp.zeros({(m, n)}, {dtype}))", (m, n), dtype, 64 * k * steps)
+    totals = f"lax.fori_loop(0, {trips}, {name}, {listed([f'jnp.zeros({(m, n)}, {dtype})'] * len(products))})"
+    total = s.let(f"sum({totals})", (m, n), dtype, 64 * k * steps * len(products))
     bias = s.loaded(s.pick([(1, n), (m, 1), (m, n)]), dtype)
     forms = [f"jnp.maximum({total}, {bias})", f"{total} * 2 + {bias}", f"jnp.where({total} > 0, {total}, {bias})"]
     finished = s.let(s.pick([*forms, f"{total} + jnp.flip({total}, 1)"]), (m, n), dtype, 2 * total.bound + 8)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.tiled_kernels import F32, I32, assert_same_results, build, find, largest_tile, matmul, trips
 
-from tilax.analysis.recompute import Dataflow
+from tilax.analysis.dataflow import Dataflow
 from tilax.backends.interpreter import interpret
 from tilax.errors import KernelError
 from tilax.ir import Affine, Order, Window, lane, ops

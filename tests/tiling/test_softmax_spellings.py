@@ -4,10 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support.task_kernels import attend, whole
 from support.tiled_kernels import F32, find
 from tiling.test_online_softmax import LARGEST, rows
 
 import tilax as pl
+from tilax.backends.cuda.device import describe
+from tilax.backends.cuda.tiling import tilings
 from tilax.backends.interpreter import interpret
 from tilax.ir import ops, verify
 from tilax.launch.primitive import trace_kernels
@@ -85,10 +88,20 @@ def test_a_step_of_the_kernels_own_online_softmax(weight, guard, is_masked):
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_a_normalised_softmax_goes_into_a_dot(dtype):
-    def attend(s, y, *_):
+    def mean(s, y, *_):
         return jnp.dot(jax.nn.softmax(s).astype(dtype), y[:1].T.astype(dtype), preferred_element_type=F32)
 
-    check(attend, 1)
+    check(mean, 1)
+
+
+@pytest.mark.parametrize("guard", GUARDS)
+def test_weights_that_are_divided_by_their_sum(guard):
+    def mean(s, y, _, other):
+        weights = jnp.exp(s - GUARDS[guard](s.max(1), other[:, 0])[:, None])
+        return (weights / weights.sum(1)[:, None] * y).sum(1)
+
+    replaces_nan = guard in ("finite", "above -inf")
+    check(mean, 2 if replaces_nan else 1, (-np.inf, 30, np.inf, np.nan))
 
 
 def test_logsumexp():
@@ -129,3 +142,18 @@ BEYOND = {
 @pytest.mark.parametrize("name", BEYOND)
 def test_any_other_sum_waits_for_the_maximum(name):
     check(lambda s, y, _, other: BEYOND[name](s, s.max(1, keepdims=True), y, other).sum(1), 2, (-1,))
+
+
+@pytest.mark.parametrize("backend", ["triton-interpreter", "ptx"], indirect=True)
+def test_plain_attention_on_a_gpu(backend):
+    run, shapes, _ = whole(attend, (64, 16), (1000, 16), (1000, 16))
+    inputs = [np.random.default_rng(n).standard_normal(shape, F32) for n, shape in enumerate(shapes)]
+    np.testing.assert_allclose(run(*inputs), attend(*inputs), atol=1e-5)
+
+
+def test_plain_attention_computes_its_scores_once_on_a_gpu():
+    run, shapes, _ = whole(attend, *[(8192, 128)] * 3)
+    (kernel,) = trace_kernels(run, *(jax.ShapeDtypeStruct(shape, F32) for shape in shapes))
+    target = Target(can_stop=False)
+    tiled = next(tilings(optimize(kernel, target), target, describe(90))).kernel
+    assert len(find(tiled, ops.Dot)) == 2 and not find(tiled, ops.Allocate)

@@ -1,4 +1,7 @@
-"""The dimensions along which one program can be cut into several that are independent.
+"""The dimensions along which one program can be cut into several that are independent, and what each cut costs.
+
+In `o[...] = x[...] @ y[...]`, the rows of `o` are a dimension. It passes through the dot's rows to those of `x`, and
+each chunk needs all of `y`. The columns are another. The contracted axis is none, since no output has it.
 
 A dimension starts from an axis of the written operands, each of whose elements is then touched by one chunk alone.
 It takes in whatever those writes need, backwards through ops, carried values and scratch. A value that is needed in
@@ -16,6 +19,7 @@ from functools import cached_property
 from typing import TypeAlias
 
 from tilax.analysis.axes import operand_parts, source_axis, space
+from tilax.analysis.effects import accesses, defined_in
 from tilax.ir import Affine, Block, Buffer, Lane, Op, Shape, Value, Window, ops, traverse
 
 Version: TypeAlias = tuple[Value | Buffer | Op, int | None]  # Cut along that axis, or with None whole.
@@ -164,19 +168,17 @@ class _Finder:
         self.everything = list(traverse.walk(body))
         self.definitions = traverse.definitions(body)
         self.scratch = traverse.scratch(body)
-        self.accesses: dict[Buffer, list[ops.Access]] = defaultdict(list)
+        self.accesses = defaultdict(list, accesses(body.ops))
         self.linked: dict[Value, tuple[Value, ...]] = {}  # Values that must be cut alike to pass in and out of blocks.
         self.varying: set[Value] = set()  # Values that are defined more than once in a run of the program.
         for op in self.everything:
-            if isinstance(op, ops.Access):
-                self.accesses[op.buffer].append(op)
-            elif isinstance(op, ops.If):
+            if isinstance(op, ops.If):
                 for group in zip(op.results, op.then.yields, op.otherwise.yields, strict=True):
                     self.linked[group[0]] = group
             elif isinstance(op, ops.For | ops.While):
                 for carry in op.carries:
                     self.linked[carry.result] = self.linked[carry.param] = carry
-                self.varying.update(op.body.params, traverse.definitions(op.body))
+                self.varying |= defined_in(op)
 
     def writes(self, buffer: Buffer) -> list[ops.Access]:
         return [op for op in self.accesses[buffer] if not isinstance(op, ops.Load)]
@@ -228,12 +230,12 @@ class _Finder:
                     yield op, None
 
     def ownerships(self, buffer: Buffer) -> Iterator[_Ownership]:
-        accesses = self.accesses[buffer]
+        group = self.accesses[buffer]
         for axis in range(len(buffer.shape)):
-            patterns = [self.patterns(op.window, axis) for op in accesses]
+            patterns = [self.patterns(op.window, axis) for op in group]
             for pattern in patterns[0]:
                 if all(pattern in found for found in patterns):
-                    lanes = {op: found[pattern] for op, found in zip(accesses, patterns, strict=True)}
+                    lanes = {op: found[pattern] for op, found in zip(group, patterns, strict=True)}
                     if needs := self.closure((op, lanes[op]) for op in self.writes(buffer)):
                         yield _Ownership((buffer, axis), pattern[0], lanes, frozenset(needs))
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tilax.analysis.axes import operand_parts, reduces, space
-from tilax.analysis.recompute import Dataflow
+from tilax.analysis.dataflow import Dataflow
 from tilax.ir import Kernel, Op, Value, Window, dtypes, ops, traverse
 from tilax.ir.remarks import remark
 from tilax.passes.remove_dead_code import remove_dead_code

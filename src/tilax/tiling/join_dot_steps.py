@@ -12,11 +12,11 @@ counter and the contracted lane appear only as `lane + counter * depth`. Sums ma
 from dataclasses import replace
 
 from tilax.analysis.axes import space
-from tilax.analysis.recompute import Dataflow
+from tilax.analysis.dataflow import Dataflow
+from tilax.analysis.rematerialise import backward_slice, chunk_slice
 from tilax.ir import Affine, Block, Builder, Kernel, Lane, Op, ops, traverse
 from tilax.ir.remarks import remark
 from tilax.ir.rewrite import expand
-from tilax.passes.rewriter import needed_by
 from tilax.tiling.chunks import Chunk, Cutter
 from tilax.tiling.handover import is_constant
 from tilax.tiling.totals import Total
@@ -39,7 +39,7 @@ def _joined(loop: Op) -> list[Op] | None:
             return None
         total, length = Total(dot, len(dot.result.shape), dot, None), dot.lhs.shape[-1] * loop.trips.constant
         cutter.chunk = Chunk(length, length, Affine())  # One that is wider than the tiles, and holds every trip.
-        operands = flow.recipe(total.terms, dot, total.axis)
+        operands = chunk_slice(flow, total.terms, dot, total.axis)
         steps = [(first, axis) for op, axis in operands.steps if (first := _on_first_trip(op, axis, loop))]
         if operands.blocked or len(steps) < len(operands.steps):
             return None
@@ -47,7 +47,7 @@ def _joined(loop: Op) -> list[Op] | None:
             cutter.cut(op, axis)
         lhs, rhs = (cutter.part(*term) for term in total.terms)
         b.emit(replace(dot, result=carry.result, lhs=lhs, rhs=rhs, acc=carry.init))
-    joined = (*needed_by(loop.body.ops, traverse.free_values(Block(ops=tuple(b.ops)))), *b.ops)
+    joined = (*backward_slice(loop.body.ops, traverse.free_values(Block(ops=tuple(b.ops)))), *b.ops)
     if not set(loop.body.params).isdisjoint(traverse.free_values(Block(ops=joined))):
         return None
     remark("done", f"The {loop.trips.constant} steps along a contracted axis are joined into one.", loop.loc)

@@ -4,13 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import takewhile
 
-from tilax.analysis.effects import effects
-from tilax.ir import Affine, Block, Builder, Kernel, Op, Order, Value, ops, traverse
+from tilax.analysis.effects import effects, is_parallel
+from tilax.ir import Affine, Block, Builder, Kernel, Op, Value, ops, traverse
 from tilax.ir.rewrite import Replacement, rewrite
-
-
-def is_parallel(op: Op) -> bool:
-    return isinstance(op, ops.For) and op.order is Order.PARALLEL
 
 
 def parallel_nest(op: Op) -> list[ops.For]:

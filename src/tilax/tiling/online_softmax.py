@@ -23,9 +23,9 @@ import ml_dtypes
 import numpy as np
 
 from tilax.analysis.axes import Part, along
-from tilax.analysis.recompute import Dataflow
+from tilax.analysis.dataflow import Dataflow
+from tilax.analysis.rematerialise import backward_slice
 from tilax.ir import Affine, Block, DType, Op, Value, dtypes, lane, numerics, ops, traverse
-from tilax.passes.rewriter import needed_by
 from tilax.tiling.chunks import Cutter
 from tilax.tiling.totals import Total
 
@@ -271,7 +271,7 @@ class Rescaler:
 
     def guarded(self, rescaling: Rescaling, peak: Value) -> Value:
         reference = rescaling.term.weight.reference
-        guards = Block((), tuple(needed_by(self.later, [reference])), (reference,))
+        guards = Block((), tuple(backward_slice(self.later, [reference])), (reference,))
         copy = traverse.clone(guards, {rescaling.peak.result: peak})
         self.b.ops += copy.ops
         return copy.yields[0]

@@ -15,6 +15,7 @@ from dataclasses import replace
 from tilax.analysis.effects import effects
 from tilax.ir import Affine, Block, Kernel, Op, Value, ops, traverse
 from tilax.ir.builder import like
+from tilax.ir.rewrite import update
 from tilax.tiling.dimensions import trip_count
 from tilax.tiling.nests import map_nests, nested, parallel_nest
 
@@ -24,7 +25,7 @@ def order_programs(kernel: Kernel, at_once: int) -> Kernel:
     if effects(kernel.body.ops).synchronises:
         return kernel
     nests = map(_longest_first, kernel.body.ops)
-    return replace(kernel, body=Block(ops=tuple(_banded(op, at_once) or op for op in nests)))
+    return update(kernel, body=update(kernel.body, ops=tuple(_banded(op, at_once) or op for op in nests)))
 
 
 def start_longest_first(kernel: Kernel) -> Kernel:

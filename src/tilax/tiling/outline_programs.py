@@ -12,13 +12,12 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 
-from tilax.analysis.effects import accesses, effects
+from tilax.analysis.effects import accesses, effects, holds_parallel_loop, is_parallel
 from tilax.ir import Affine, Block, Kernel, Op, Order, Value, dtypes, ops, traverse
 from tilax.ir.remarks import collected_remarks, remark
-from tilax.passes.rewriter import holds_parallel_loop
+from tilax.ir.rewrite import update
 from tilax.tiling.dimensions import ProgramBody, total_work
 from tilax.tiling.handover import Handover, is_constant
-from tilax.tiling.nests import is_parallel
 from tilax.tiling.share_reductions import Sharing, share_nest
 
 _HANDOVER_WORK = 8  # The work that repays copying an element in or out.
@@ -27,8 +26,7 @@ _MOST_ATTEMPTS = 32  # Each analyses a stretch anew.
 
 def outline_programs(kernel: Kernel, policy: Sharing) -> Kernel:
     """Only a stretch that the backend would cut, or whose reduction it would share, is made one."""
-    body = _Outliner(kernel, policy).block(kernel.body)
-    return kernel if body is kernel.body else replace(kernel, body=body)
+    return update(kernel, body=_Outliner(kernel, policy).block(kernel.body))
 
 
 class _Outliner:
@@ -54,7 +52,7 @@ class _Outliner:
                 done += (op if is_parallel(op) else traverse.map_blocks(op, self.block) for op in stretch)
             else:
                 done += self._place(stretch, Block((), block.ops[end:], block.yields))
-        return block if tuple(done) == block.ops else replace(block, ops=tuple(done))
+        return update(block, ops=tuple(done))
 
     def _place(self, stretch: Sequence[Op], later: Block) -> Sequence[Op]:
         """Outline all of `stretch`, or else what lies on either side of its heaviest loop or reduction."""

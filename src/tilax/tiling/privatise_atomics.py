@@ -16,14 +16,14 @@ from typing import cast
 
 from tilax.analysis.axes import space
 from tilax.analysis.dependence import is_partitioned
-from tilax.analysis.effects import accesses, defined_in, effects, is_injective
-from tilax.analysis.facts import Facts
+from tilax.analysis.effects import accesses, defined_in, effects, facts_of, is_parallel
+from tilax.analysis.windows import injective
 from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Op, Order, Value, dtypes, ops, traverse
 from tilax.ir.functions import Combiner
 from tilax.ir.remarks import remark
 from tilax.ir.rewrite import Replacement, rewrite
 from tilax.tiling.dimensions import run_counts, total_work, trip_count
-from tilax.tiling.nests import is_parallel, map_nests, nested, rectangular, unravel
+from tilax.tiling.nests import map_nests, nested, rectangular, unravel
 from tilax.tiling.partials import MOST_PARTIAL_BYTES, combine_parts, even_share, neutral, power_of_two_within, slot
 
 _COMMUTATIVE = {"add", "max", "min", "and", "or", "xor"}
@@ -78,9 +78,9 @@ def _tables(body: Block) -> dict[Buffer, Combiner]:
 def _never_meet(kernel: Kernel, nest: list[ops.For], tables: Mapping[Buffer, Combiner]) -> bool:
     """Whether each element of the tables is updated by one program, a lane at a time."""
     groups = [group for buffer, group in accesses(nest[:1]).items() if buffer in tables]
-    if not all(is_injective(op.window) for group in groups for op in group):
+    if not all(injective(op.window) for group in groups for op in group):
         return False
-    facts = Facts.throughout(kernel.body)
+    facts = facts_of(kernel.body)
     return all(is_partitioned(loop, group, defined_in(loop), facts) for loop in nest for group in groups)
 
 
@@ -126,7 +126,7 @@ def without_atomics(block: Block, own: Mapping[Buffer, Buffer], zeros: Collectio
             return None
         elif op.kind in ("add", "or", "xor") and op.value in zeros and not dtypes.is_float(op.buffer.dtype):
             pass
-        elif is_injective(op.window):
+        elif injective(op.window):
             b.store(own[op.buffer], op.window, b.apply(op.kind, b.load(own[op.buffer], op.window), op.value))
         else:
             b.emit(replace(op, buffer=own[op.buffer]))

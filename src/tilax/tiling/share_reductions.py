@@ -16,10 +16,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tilax.analysis.axes import reduces, space
+from tilax.analysis.dataflow import Dataflow
 from tilax.analysis.dependence import is_partitioned
-from tilax.analysis.effects import accesses, defined_in, effects
-from tilax.analysis.facts import Facts
-from tilax.analysis.recompute import Dataflow
+from tilax.analysis.effects import accesses, defined_in, effects, facts_of
 from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Op, Order, Value, Window, ops, traverse
 from tilax.ir.builder import like
 from tilax.ir.remarks import remark
@@ -178,5 +177,5 @@ def _share_loop(
 def _has_separate_trips(nest: Op, loop: ops.For) -> bool:
     if not (written := effects([loop]).writes - traverse.scratch(loop)):
         return True
-    facts, groups = Facts.throughout(Block(ops=(nest,))), accesses([loop])
+    facts, groups = facts_of(Block(ops=(nest,))), accesses([loop])
     return all(is_partitioned(loop, groups[buffer], defined_in(loop), facts) for buffer in written)

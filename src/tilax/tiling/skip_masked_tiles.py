@@ -13,10 +13,10 @@ an infinite weight may give an infinity where there was NaN.
 from dataclasses import replace
 
 from tilax.analysis.inequalities import in_worst_lane
+from tilax.analysis.rematerialise import backward_slice
 from tilax.ir import Affine, Builder, Kernel, Op, Value, dtypes, ops, traverse
 from tilax.ir.remarks import remark
 from tilax.ir.rewrite import replace_ops
-from tilax.passes.rewriter import needed_by
 from tilax.passes.simplify import simplify
 from tilax.passes.split_loops import Splitter
 from tilax.passes.target import Target
@@ -49,7 +49,7 @@ class _MaskSplitter(Splitter):
         for op in loop.body.ops:
             match op:
                 case ops.Elementwise(function="select", operands=(mask, kept, Value(shape=()))) if mask.shape:
-                    if any(isinstance(x, ops.Dot) for x in needed_by(loop.body.ops, [kept])):
+                    if any(isinstance(x, ops.Dot) for x in backward_slice(loop.body.ops, [kept])):
                         in_best_lane += [-in_worst_lane(-x, op.result.shape) for x in self.facts.implied(mask)]
         return self.changing(loop, in_best_lane)
 

@@ -8,14 +8,14 @@ filled where the tile is defined.
 """
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from typing import cast
 
 from tilax.analysis.axes import operand_parts
 from tilax.ir import Affine, Block, Buffer, Kernel, Op, Shape, Value, Window, lanes, linearize, ops, traverse
 from tilax.ir.builder import like
 from tilax.ir.functions import identity
 from tilax.ir.remarks import remark
-from tilax.ir.rewrite import Replacement, Rewriter
+from tilax.ir.rewrite import Replacement, Rewriter, keep_carries
 from tilax.tiling.chunks import Chunk, emit_chunk, next_power_of_two, pad
 from tilax.tiling.chunks import padded_size as padded_size
 
@@ -152,10 +152,6 @@ class _Spiller(Rewriter):
         large = [n for n, value in enumerate(op.results) if padded_size(value.shape) > self.limit]
         buffers = {n: self.scratch(op.results[n]) for n in large}
 
-        def kept(values: Sequence[Value]) -> tuple[Value, ...]:
-            """Drop the large ones from a list that ends with one value for each result."""
-            return tuple(value for n, value in enumerate(values, len(op.results) - len(values)) if n not in buffers)
-
         def through_buffers(block: Block) -> Block:
             def body(*_: Value) -> Sequence[Value]:
                 for n, buffer in buffers.items() if block.params else ():
@@ -163,16 +159,15 @@ class _Spiller(Rewriter):
                 self.ops += block.ops
                 for n, buffer in buffers.items():
                     self.store(buffer, None, block.yields[n - len(op.results)])
-                return kept(block.yields)
+                return block.yields
 
-            return self.block(kept(block.params), body)
+            return self.block(block.params, body)
 
-        new = traverse.with_results(op, kept(op.results))
-        if isinstance(new, ops.For | ops.While):
+        if not isinstance(op, ops.If):
             for n, buffer in buffers.items():
-                self.store(buffer, None, new.inits[n])
-            new = replace(new, inits=kept(new.inits))
-        self.emit(traverse.map_blocks(new, through_buffers))
+                self.store(buffer, None, op.inits[n])
+        keep = [n not in buffers for n in range(len(op.results))]
+        self.emit(keep_carries(cast(ops.For | ops.While | ops.If, traverse.map_blocks(op, through_buffers)), keep))
         for n, buffer in buffers.items():
             self.reload(op.results[n], buffer)
 

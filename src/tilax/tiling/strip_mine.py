@@ -15,7 +15,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tilax.analysis.axes import keeps_apart, operand_parts, reduces, space
-from tilax.analysis.recompute import Dataflow, Recipe
+from tilax.analysis.dataflow import Dataflow
+from tilax.analysis.rematerialise import ChunkSlice, chunk_slice
 from tilax.ir import Affine, Block, Buffer, Builder, Op, Shape, Value, functions, ops, traverse
 from tilax.ir.builder import like
 from tilax.ir.remarks import remark
@@ -32,7 +33,7 @@ class Root:
     axis: int
     size: int
     total: Total | None
-    slice: Recipe
+    slice: ChunkSlice
     rescaling: Rescaling | None = None
 
     @property
@@ -101,8 +102,8 @@ def _keeps_order(op: Op, axis: int) -> bool:
 def make_root(flow: Dataflow, op: Op, axis: int, size: int) -> Root:
     if isinstance(op, ops.Reduce | ops.Dot) and reduces(op, axis):
         total = find_total(flow, op, axis)
-        return Root(op, axis, size, total, flow.recipe(total.terms, total.place, axis))
-    return Root(op, axis, size, None, flow.recipe(operand_parts(op, axis) or [], op, axis))
+        return Root(op, axis, size, total, chunk_slice(flow, total.terms, total.place, axis))
+    return Root(op, axis, size, None, chunk_slice(flow, operand_parts(op, axis) or [], op, axis))
 
 
 def strip_mine(flow: Dataflow, block: Block, roots: Mapping[Op, Root]) -> Block:
@@ -171,7 +172,7 @@ class _Group:
         totals = [other.total for other in self.roots if other.total]
         for peak in totals:
             found = root.total and find_rescaling(self.flow, root.total, peak, totals)
-            if found and self.waiting.isdisjoint(self.flow.recipe(found.factors, root.place, root.axis).whole):
+            if found and self.waiting.isdisjoint(chunk_slice(self.flow, found.factors, root.place, root.axis).whole):
                 remark("done", "This sum shares a loop with its maximum, as an online softmax.", root.op.loc)
                 return found
         remark("missed", "This needs the total of an earlier loop, so it computes its terms again.", root.op.loc)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import cast, get_args
 
 from tilax.analysis.axes import Part, operand_parts
-from tilax.analysis.recompute import Dataflow
+from tilax.analysis.dataflow import Dataflow
 from tilax.ir import Value, dtypes, ops, traverse
 from tilax.ir.functions import Combiner
 

@@ -11,8 +11,9 @@ Always sound: `(a b)^T = b^T a^T`, and elementwise ops commute with a transpose.
 from dataclasses import replace
 from typing import TypeVar
 
-from tilax.analysis.recompute import Dataflow
+from tilax.analysis.dataflow import Dataflow
 from tilax.ir import Block, Builder, Kernel, Op, Value, Window, lanes, ops, traverse
+from tilax.ir.remarks import remark
 from tilax.ir.rewrite import replace_ops
 from tilax.passes.remove_dead_code import remove_dead_code
 
@@ -36,7 +37,10 @@ def transpose_dots(kernel: Kernel) -> Kernel:
     for block in chains.values():
         if block.has_dot and _count_dots(applied(block.replacements)) <= _count_dots(kernel):
             accepted |= block.replacements
-    return applied(accepted) if accepted else kernel
+    if not accepted:
+        return kernel
+    remark("done", "A chain of dots is computed transposed, as it is used.", next(iter(accepted)).loc)
+    return applied(accepted)
 
 
 def _count_dots(kernel: Kernel) -> int:

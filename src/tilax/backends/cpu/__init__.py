@@ -1,6 +1,6 @@
 """The CPU backend: tile ops become loop nests and micro-kernels, which are printed as C and compiled."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 
 from tilax import passes
@@ -11,7 +11,7 @@ from tilax.backends.cpu.isa import native
 from tilax.backends.cpu.library import FLAGS, build, generate, to_statements
 from tilax.backends.cpu.sum_order import fix_sum_orders
 from tilax.backends.cpu.tiling import fit_products, sharing, split_for_tasks
-from tilax.ir import Kernel, verify
+from tilax.ir import Kernel
 from tilax.ir.verifier import refuse_assembly
 from tilax.passes import pipeline
 from tilax.passes.manager import PassManager
@@ -46,29 +46,22 @@ def optimize(kernel: Kernel, threads: int, without: Collection[str] = ()) -> Ker
     """
     refuse_assembly(kernel)
     whole = passes.optimize(kernel, _TARGET, without=set(without) - {step.__name__ for step in _OWN})
-    manager = PassManager("tasks", whole)
-
-    def run(step: Callable[..., Kernel], *arguments: object) -> None:
-        if step.__name__ not in without:
-            manager.run(step, *arguments)
-
-    run(join_dot_steps)
+    manager = PassManager("tasks", whole, without=without)
+    manager.run(join_dot_steps)
     if kernel.team is None:  # These make tasks, and a core is one thread.
-        run(outline_programs, sharing())
-        run(share_reductions, sharing())
-        run(fit_products)
+        manager.run(outline_programs, sharing())
+        manager.run(share_reductions, sharing())
+        manager.run(fit_products)
     is_reshaped = manager.result is not whole
     manager.run(fix_sum_orders)  # Before anything that knows the number of threads.
     uncut = manager.result
     if kernel.team is None:
-        run(privatise_atomics, threads)
-        run(split_for_tasks, threads)
-        run(start_longest_first)
+        manager.run(privatise_atomics, threads)
+        manager.run(split_for_tasks, threads)
+        manager.run(start_longest_first)
     if is_reshaped or manager.result is not uncut:
         manager.run(simplify, _TARGET)  # Not sooner: it unwraps loops of one trip.
-    if manager.result is not whole:
-        verify(manager.result)
-    return manager.result
+    return manager.finish()
 
 
 def compile_kernel(kernel: Kernel, *, choices: Choices = DEFAULTS) -> Compiled:

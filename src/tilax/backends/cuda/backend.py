@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING
 
+from tilax.analysis.effects import is_parallel
 from tilax.backends.choices import DEFAULTS, Choices
 from tilax.backends.compiled import Compiled
 from tilax.backends.cuda.cores import as_programs, refuse_team, run_together
@@ -28,7 +29,6 @@ from tilax.passes.simplify import simplify
 from tilax.passes.target import Target
 from tilax.runtime import cuda as runtime
 from tilax.runtime import cuda_log
-from tilax.tiling.nests import is_parallel
 
 if TYPE_CHECKING:
     from tilax.backends.cuda.assemble import Binary

@@ -15,13 +15,13 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from tilax.analysis.effects import effects
+from tilax.analysis.effects import effects, is_parallel
 from tilax.backends.cuda.scratch import zero
 from tilax.ir import Affine, Block, Buffer, Builder, Op, Order, Value, dtypes, ops, traverse
 from tilax.ir.rewrite import replace_ops
 from tilax.runtime.cuda import MAX_COUNTERS
 from tilax.tiling.handover import Handover, is_constant
-from tilax.tiling.nests import is_parallel, unravel
+from tilax.tiling.nests import unravel
 
 PROGRAMS = -1  # The `grid_axis` of the loop whose iterations a launch shares among its programs.
 _MAX_REPEATS = 1024  # A serial loop around a parallel nest launches it once a step, up to this many times.

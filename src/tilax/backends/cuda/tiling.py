@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tilax.analysis.axes import space
+from tilax.analysis.effects import holds_parallel_loop, is_parallel
 from tilax.backends.choices import DEFAULTS, Choices
 from tilax.backends.cuda.device import Device
 from tilax.backends.cuda.epilogues import halve_epilogues
@@ -18,14 +19,12 @@ from tilax.backends.cuda.exponents import fold_exponents
 from tilax.backends.cuda.repeats import load_repeats
 from tilax.ir import Block, Kernel, Op, Value, dtypes, ops, to_text, traverse, verify
 from tilax.passes.manager import PassManager
-from tilax.passes.rewriter import holds_parallel_loop
 from tilax.passes.simplify import simplify
 from tilax.passes.target import Target
 from tilax.tiling.chunks import next_power_of_two, padded_size
 from tilax.tiling.dimensions import Cuts, Dimension, ProgramBody
 from tilax.tiling.fit_tiles import Limits, fit_tiles
 from tilax.tiling.merge_loops import merge_loops
-from tilax.tiling.nests import is_parallel
 from tilax.tiling.order_programs import order_programs
 from tilax.tiling.outline_programs import outline_programs
 from tilax.tiling.products import made_from_dots
