@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from tilax.backends.cpu.statements import Fold, Multiply, Nest, Region, Scan, Strips, Transpose, accesses
+from tilax.backends.cpu.statements import Fold, LoopNest, Multiply, Region, Scan, Strips, Transpose, accesses
 from tilax.backends.interpreter import tiles, windows
 from tilax.backends.interpreter.machine import Machine, poison
 from tilax.errors import InternalError
@@ -16,7 +16,7 @@ class StatementMachine(Machine):
 
     def execute(self, op):
         match op:
-            case Nest():
+            case LoopNest():
                 _NestRun(self, op).run()
             case Multiply():
                 self.multiply(op)
@@ -29,7 +29,7 @@ class StatementMachine(Machine):
                     self.run(op.body)
                 self.rows = None
             case ops.Load() if not op.result.shape:
-                _NestRun(self, Nest((), (), (op,))).run()
+                _NestRun(self, LoopNest((), (), (op,))).run()
             case _:
                 super().execute(op)
 

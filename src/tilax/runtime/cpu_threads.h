@@ -1,4 +1,4 @@
-/* Threads for work that may block, and so cannot use XLA's pool. Each is kept, with its scratch, for the next job. */
+/* Threads for work that may block, or to which XLA lends no pool. Each is kept, with its scratch, for the next job. */
 #include <pthread.h>
 #include <stdbool.h>
 #include <stdlib.h>

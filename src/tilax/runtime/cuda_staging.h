@@ -1,5 +1,6 @@
 /* Running a CPU kernel inside a GPU program: its buffers go to the host, the CPU handler runs, and the results return.
    This is part of cuda_handler.c, and uses its driver. */
+#include "cpu_threads.h"
 
 enum { HOST_ALIGNMENT = 64 }; /* As XLA aligns a CPU's buffers. */
 
@@ -10,22 +11,8 @@ void tx_cuda_set_host(XLA_FFI_Handler *handler, int64_t threads) { cpu_handler =
 
 /* XLA lends a GPU's handlers no thread pool, so each helper gets a thread. */
 
-static void *run_helper(void *data) {
-  XLA_FFI_ThreadPool_Schedule_Args helper = *(XLA_FFI_ThreadPool_Schedule_Args *)data;
-  free(data);
-  helper.task(helper.data);
-  return NULL;
-}
-
 static XLA_FFI_Error *start_helper(XLA_FFI_ThreadPool_Schedule_Args *args) {
-  XLA_FFI_ThreadPool_Schedule_Args *copy = malloc(sizeof *copy);
-  pthread_t thread;
-  if (copy && !pthread_create(&thread, NULL, run_helper, memcpy(copy, args, sizeof *copy))) {
-    pthread_detach(thread);
-  } else {
-    free(copy);
-    args->task(args->data);
-  }
+  if (!start_on_own_thread(args->task, args->data)) args->task(args->data);
   return NULL;
 }
 

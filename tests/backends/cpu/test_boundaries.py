@@ -150,6 +150,16 @@ def test_a_rewrite_holds_back(body, long, monkeypatch):
     agrees(body, numbers(*SQUARE))
 
 
+@pytest.mark.parametrize("step", [16, 15], ids=["apart", "overlapping"])
+def test_a_window_is_updated_in_place_and_fused_only_if_its_rows_do_not_overlap(step):
+    def body(b, x):
+        scratch, rows = copy_of(b, x), Window((3, 16), (lane(0) * step + lane(1),))
+        b.store(scratch, rows, b.apply("add", b.load(scratch, rows), b.index(lane(0), (3, 1), x.dtype)))
+        return {"rows": b.load(scratch, rows)}
+
+    agrees(body, numbers(48, dtype=np.int32))
+
+
 def test_a_transpose_whose_guard_holds_only_in_the_first_matrix():
     def body(b, x):
         return {"turned": b.transpose(b.load(x, Window(x.shape, lanes(x.shape), (1 - lane(0),))), (0, 2, 1))}

@@ -207,7 +207,7 @@ def test_a_short_last_axis_is_not_the_one_that_vectors_span(machine, channels):
     inputs = [numbers(3, 37, channels)]
     kernel = build(body, inputs)
     machine.agrees(kernel, inputs)
-    assert {op.shape[-1] for op in statements.walk(lowered(kernel)) if isinstance(op, statements.Nest)} == {37}
+    assert {op.shape[-1] for op in statements.walk(lowered(kernel)) if isinstance(op, statements.LoopNest)} == {37}
 
 
 @pytest.mark.parametrize("changes", [False, True])

@@ -1,4 +1,4 @@
-"""Lays out scratch in a thread's arena. Buffers that are never needed at the same time share space.
+"""Static memory planning, by first fit: in a thread's arena, buffers that are never live together share space.
 
 A buffer is needed from the first statement of its block that touches it to the last, with all that is nested in them.
 That is sound because scratch does not outlast its block, and its first contents are unspecified.

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 
 from tilax.backends.cpu.c_elementwise import apply, splat
-from tilax.backends.cpu.c_point import Point
+from tilax.backends.cpu.c_point import PointPrinter
 from tilax.backends.cpu.c_writer import Writer, literal, register_type
-from tilax.backends.cpu.statements import Fold, Nest, Scan
+from tilax.backends.cpu.statements import Fold, LoopNest, Scan
 from tilax.ir import Affine, Buffer, Lane, Op, Value, dtypes, functions, ops, traverse
 
 
-def print_nest(out: Writer, nest: Nest) -> None:
+def print_nest(out: Writer, nest: LoopNest) -> None:
     always = [f"{out.affine(guard)} >= 0" for guard in nest.guards if not guard.lanes]
     with out.braces(f"if ({' && '.join(always)})" if always else ""):
         _NestPrinter(out, nest).level(0)
@@ -30,7 +30,7 @@ def _bounds(out: Writer, guards: Iterable[Affine], axis: int, start: str, stop: 
 
 
 class _NestPrinter:
-    def __init__(self, out: Writer, nest: Nest) -> None:
+    def __init__(self, out: Writer, nest: LoopNest) -> None:
         self.out = out
         self.nest = nest
         self.rank = len(nest.shape)
@@ -47,7 +47,7 @@ class _NestPrinter:
         return max((axis + 1 for axis, n in enumerate(traverse.results(op)[0].shape) if n > 1), default=0)
 
     def level(self, axis: int) -> None:
-        out, scalars = self.out, Point(self.out, indices=self.indices)
+        out, scalars = self.out, PointPrinter(self.out, indices=self.indices)
         for op in self.levels[axis]:
             scalars.emit(op)
         if axis == self.rank:
@@ -72,7 +72,7 @@ class _NestPrinter:
     def _vector_loop(self, axis: int, start: str, stop: str) -> None:
         """Whole vectors in which every simple guard holds run without masks. The others run a masked copy."""
         out, i, lanes = self.out, f"i{axis}", self.out.isa.lanes
-        point = Point(out, axis)
+        point = PointPrinter(out, axis)
         windows = [op.window for op in self.levels[-1] if isinstance(op, ops.Access)]
         guards = [
             g for g in dict.fromkeys(g for w in windows for g in w.guards) if not any(map(point.is_vector, g.values))
@@ -118,7 +118,7 @@ class _NestPrinter:
     def _vector(self, axis: int, active: str | None, assumed: Sequence[Affine | Value]) -> None:
         if active:
             self.out.line(f"vmask active = {active};")
-        point = Point(self.out, axis, active and "active", assumed, self.indices)
+        point = PointPrinter(self.out, axis, active and "active", assumed, self.indices)
         for op in self.levels[-1]:
             if isinstance(op, ops.Load) and op in self.out.prefetches:
                 self._prefetch(op.buffer, self.out.prefetches[op])

@@ -12,7 +12,7 @@ from tilax.ir import Affine, Atom, Buffer, DType, Lane, Op, Value, Window, dtype
 _ALL = "splat_mask(-1)"
 
 
-class Point:
+class PointPrinter:
     def __init__(
         self,
         out: Writer,

@@ -1,18 +1,22 @@
-"""Prints a lowered kernel as a C library: a serial `main`, and a task function for each outermost parallel loop."""
+"""Prints statements as a C library: a serial `run`, a task for each outermost parallel loop, and routines.
+
+A costly statement is outlined into a routine. What is left in `run` and the tasks is the glue.
+"""
 
 from collections.abc import Sequence
 from functools import cache
 from importlib import resources
 
+from tilax.analysis.effects import is_parallel
 from tilax.backends.cpu import arena, c_reports, cost, statements
 from tilax.backends.cpu.c_dot import print_multiply, print_transpose
 from tilax.backends.cpu.c_nest import print_nest
-from tilax.backends.cpu.c_point import Point
+from tilax.backends.cpu.c_point import PointPrinter
 from tilax.backends.cpu.c_writer import Writer, memory_type, string
 from tilax.backends.cpu.isa import Isa
-from tilax.backends.cpu.statements import Multiply, Nest, Show, Strips, Transpose
+from tilax.backends.cpu.statements import LoopNest, Multiply, Show, Strips, Transpose
 from tilax.errors import LimitError
-from tilax.ir import Block, Buffer, Kernel, Op, Order, Value, linearize, ops
+from tilax.ir import Block, Buffer, Kernel, Op, Value, linearize, ops
 from tilax.runtime.signature import signature
 
 MOST_SCRATCH_BYTES = 4 << 30
@@ -30,19 +34,15 @@ def prelude(isa: Isa) -> str:
 
 
 def print_program(kernel: Kernel, isa: Isa) -> str:
-    return _Program(kernel, isa).text()
+    return _KernelPrinter(kernel, isa).text()
 
 
-def _is_parallel(op: Op) -> bool:
-    return isinstance(op, ops.For) and op.order is Order.PARALLEL
-
-
-class _Program:
+class _KernelPrinter:
     def __init__(self, kernel: Kernel, isa: Isa) -> None:
         self.kernel = kernel
         self.out = Writer(kernel, isa, compact=sum(1 for _ in statements.walk(kernel.body)) > _LONG_KERNEL)
-        self.scalars = Point(self.out)
-        self.main = arena.lay_out(kernel.body, _is_parallel)
+        self.scalars = PointPrinter(self.out)
+        self.main = arena.lay_out(kernel.body, is_parallel)
         self.layout = self.main
         self.task_bytes = 0
         self.slots = kernel.inputs + kernel.outputs
@@ -92,7 +92,7 @@ class _Program:
 
     def is_outlined(self, op: Op) -> bool:
         """A C compiler's time grows faster than a function's length, and peeled or unrolled code repeats itself."""
-        if not (isinstance(op, Multiply) or (isinstance(op, Nest) and op.shape)):
+        if not (isinstance(op, Multiply) or (isinstance(op, LoopNest) and op.shape)):
             return isinstance(op, Transpose) and self.out.compact
         return self.out.compact or self.out.rows is not None or cost.cycles(op) >= _WORTH_A_CALL
 
@@ -105,12 +105,6 @@ class _Program:
         call = self.out.outline("statement", body)
         may_fail = any(isinstance(inner, ops.Assert) for inner in statements.walk(op))
         self.out.line(f"if ({call}) return 1;" if may_fail else f"{call};")
-
-    def captured(self, op: Op) -> list[Value | Buffer]:
-        """The buffers that `op` touches, and the variables that it needs from outside."""
-        items: list[Value | Buffer] = [region.buffer for region, _ in statements.accesses(op)]
-        items += (value for value in statements.free_values(op) if not self.out.is_constant(value))
-        return list(dict.fromkeys(items))
 
     def statement(self, op: Op) -> None:
         out = self.out
@@ -125,7 +119,7 @@ class _Program:
             case ops.Wait():
                 arguments = self.count(op), out.name(op.needed), out.name(op.taken), string(op.site)
                 out.line(f"if (call->wait(call, {', '.join(arguments)})) return 1;")
-            case Nest():
+            case LoopNest():
                 print_nest(out, op)
             case Multiply():
                 print_multiply(out, op)
@@ -135,7 +129,7 @@ class _Program:
                 c_reports.show(out, op)
             case Strips():
                 self.strips(op)
-            case ops.For() if _is_parallel(op) and self.layout is self.main:
+            case ops.For() if is_parallel(op) and self.layout is self.main:
                 self.parallel(op)
             case ops.For():
                 i = out.name(op.counter)
@@ -177,7 +171,7 @@ class _Program:
     def parallel(self, outermost: ops.For) -> None:
         """Collapse the perfectly nested parallel loops into one range of tasks."""
         out, loops = self.out, [outermost]
-        while len(inner := loops[-1].body.ops) == 1 and isinstance(inner[0], ops.For) and _is_parallel(inner[0]):
+        while len(inner := loops[-1].body.ops) == 1 and isinstance(inner[0], ops.For) and is_parallel(inner[0]):
             if any(loop.counter in inner[0].lower.values + inner[0].upper.values for loop in loops):
                 break
             loops.append(inner[0])
@@ -185,7 +179,7 @@ class _Program:
         trips = [f"max_i64(0, {out.affine(loop.upper - loop.lower)})" for loop in loops]
         layout = arena.lay_out(body, lambda _: False)
         self.task_bytes = max(self.task_bytes, layout.size)
-        captured = [item for item in self.captured(outermost) if item not in layout.offsets]
+        captured = [item for item in dict.fromkeys(statements.uses(outermost)) if out.is_declared(item)]
         task = f"task_{out.name(outermost.counter)}"
         members = "".join(f"{self.out.declaration(item)}; " for item in captured) or "char unused; "
         out.functions.append(f"struct {task} {{ {members}}};")

@@ -119,8 +119,8 @@ class Writer:
         text = literal(op.value, op.result.dtype)
         self._constants[op.result] = f"({text})" if text.startswith("-") else text
 
-    def is_constant(self, value: Value) -> bool:
-        return value in self._constants
+    def is_declared(self, item: Value | Buffer) -> bool:
+        return item in self._names
 
     def name(self, item: Value | Buffer) -> str:
         call = self._call

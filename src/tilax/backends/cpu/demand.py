@@ -1,4 +1,7 @@
-"""Finds the lanes of each tile that can reach an effect. Those past an edge or under a mask need not be computed.
+"""Demanded-elements analysis: the lanes of each tile that can reach an effect. The others need not be computed.
+
+    %s = dot %q, %k
+    store @out[l0, l1] if %n - 1 - l0 >= 0, %s      =>      the rows of %s and %q from %n on are dead
 
 A lane is dead only if it is dead for every use, on every trip of the loops around it. A dot may leave anything in such
 a lane, so tiles that serve as indices, masks or checks are needed whole. A limit counts only if its scalars are known
@@ -6,10 +9,9 @@ before the tile is computed.
 """
 
 from collections.abc import Iterable
-from functools import cached_property
 from typing import TypeAlias
 
-from tilax.analysis.facts import Facts
+from tilax.analysis.effects import facts_of
 from tilax.ir import Affine, Block, Lane, Op, Value, ops, traverse
 
 # A pair (axis, limit) says that the lanes from `limit` on are dead. A limit may depend on the lanes of earlier axes.
@@ -47,10 +49,6 @@ class Demand:
         slopes = [] if rising_with is None else [(rising_with, True)]
         limits = [limit for limit in limits if [(other, n > 0) for other, n in limit.lanes.items()] == slopes]
         return min(limits, key=lambda limit: (limit.constant, [x.serial for x in limit.values]), default=None)
-
-    @cached_property
-    def _facts(self) -> Facts:
-        return Facts.throughout(self._body)
 
     def _number(self, block: Block) -> None:
         """The results of a branch or a loop are known only after all that is in its blocks."""
@@ -105,7 +103,7 @@ class Demand:
             case ops.Elementwise(function="select", operands=(condition, if_true, if_false)) if condition.shape:
                 narrowed = [(condition, limits)]
                 for value, truth in ((if_true, True), (if_false, False)):
-                    narrowed.append((value, limits | upper_limits(self._facts.implied(condition, truth))))
+                    narrowed.append((value, limits | upper_limits(facts_of(self._body).implied(condition, truth))))
             case ops.Elementwise():
                 narrowed = [(operand, limits) for operand in op.operands]
             case ops.Reduce():

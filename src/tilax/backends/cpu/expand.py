@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from tilax.backends.cpu.statements import Nest
+from tilax.backends.cpu.statements import LoopNest
 from tilax.errors import Location
 from tilax.ir import (
     Affine,
@@ -60,8 +60,8 @@ class Expander(Builder):
         self._sources = sources
         self._known: dict[tuple[Value, Position], Value] = {}
 
-    def finish(self, *, scalar: bool = False) -> Nest:
-        return Nest(self.shape, (), tuple(self.ops), scalar, loc=self.loc)
+    def finish(self, *, scalar: bool = False) -> LoopNest:
+        return LoopNest(self.shape, (), tuple(self.ops), scalar, loc=self.loc)
 
     def element(self, value: Value, position: Sequence[Affine] | None = None) -> Value:
         """`value` at `position`, by default the nest's own. Axes of size 1 stretch."""

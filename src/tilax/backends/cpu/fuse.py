@@ -1,8 +1,12 @@
-"""Fuses statements that share rows, so that a row stays in registers or in L1 from one to the next.
+"""Loop fusion and strip mining: statements that share rows run together, so a row stays in registers or in L1.
 
-This is loop fusion. Statements run strip by strip if, wherever one writes what another touches, both index some axis of
-that buffer by the same expression of the row alone. Two nests merge if each such pair of accesses is one region that
-no two points share. A statement moves past only those that it has no such pair with, and never past a fence.
+    nest (i, j): @t[i, j] = exp @x[i, j]              strips of 16 rows, with only those rows of @t and @s
+    nest (i, j): @s[i] = sum @t[i, j]         =>        nest (i, j): @t[i, j] = exp @x[i, j]; @s[i] = sum of that
+    nest (i, j): @y[i, j] = @t[i, j] / @s[i]            nest (i, j): @y[i, j] = @t[i, j] / @s[i]
+
+Statements run strip by strip if, wherever one writes what another touches, both index some axis of that buffer by the
+same expression of the row alone. Two nests merge if each such pair of accesses is one region that no two points share.
+A statement moves past only those that it has no such pair with, and never past a fence.
 """
 
 import math
@@ -10,9 +14,12 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tilax.analysis.windows import clashing_axes
 from tilax.backends.cpu import statements
-from tilax.backends.cpu.statements import Fold, Multiply, Nest, Region, Show, Strips, accesses, row_count
-from tilax.ir import Affine, Block, Buffer, Op, Value, lane, ops, traverse
+from tilax.backends.cpu.statements import Fold, LoopNest, Multiply, Region, Show, Strips, accesses, row_count
+from tilax.ir import Affine, Block, Buffer, Builder, Op, Value, Window, lane, ops, traverse
+from tilax.ir.remarks import remark
+from tilax.ir.rewrite import Rewriter, rewrite
 
 _STRIP_BYTES = 32 << 10
 _MOST_PASSED = _MOST_JOINED = 64  # These keep the search linear.
@@ -20,7 +27,7 @@ _LONGEST_NEST = 400
 
 
 def fuse_rows(body: Block) -> Block:
-    return _Fuser(body).block(body)
+    return _Fuser(body).run(body)
 
 
 def _row_keys(region: Region) -> set[tuple[int, Affine]]:
@@ -35,7 +42,7 @@ def _is_fence(statement: Op) -> bool:
     )
 
 
-class _Run:
+class _Group:
     """Statements, and what they touch."""
 
     def __init__(self, *members: Op) -> None:
@@ -66,7 +73,7 @@ def _rows(statement: Op) -> int | None:
 
 def _take_group(todo: list[Op], rows: int) -> list[Op]:
     """Remove the last statement and those that can run with it row by row, where a row depends on no other row."""
-    group, passed = _Run(todo.pop()), _Run()
+    group, passed = _Group(todo.pop()), _Group()
     while todo and len(passed.members) < _MOST_PASSED and len(group.members) < _MOST_JOINED and not _is_fence(todo[-1]):
         statement = todo.pop()
         joins = _rows(statement) == rows and not passed.conflicts(statement)
@@ -76,13 +83,14 @@ def _take_group(todo: list[Op], rows: int) -> list[Op]:
     return group.members[::-1]
 
 
-class _Fuser:
+class _Fuser(Rewriter):
     def __init__(self, body: Block) -> None:
+        super().__init__()
         self.uses = Counter(region.buffer for region, _ in accesses(body))
 
-    def block(self, block: Block) -> Block:
+    def rewrite_block(self, block: Block) -> Block:
         scratch = dict.fromkeys(op.buffer for op in block.ops if isinstance(op, ops.Allocate))
-        rest = [traverse.map_blocks(op, self.block) for op in block.ops if not isinstance(op, ops.Allocate)]
+        rest = [op for op in super().rewrite_block(block).ops if not isinstance(op, ops.Allocate)]
         fused: list[Op] = []
         while rest:
             rows = _rows(rest[-1])
@@ -94,7 +102,7 @@ class _Fuser:
         for statement in group:
             merged = _merge(members[-1], statement) if members else None
             members[-1 if merged else len(members) :] = [merged or statement]
-        members = [self.forward(m, scratch) if isinstance(m, Nest) else m for m in members]
+        members = [self.forward(m, scratch) if isinstance(m, LoopNest) else m for m in members]
         step = _strip_rows(members)
         if len(members) == 1 or step >= rows:
             return members
@@ -104,37 +112,41 @@ class _Fuser:
         local = tuple(buffer for buffer, count in by_row.items() if buffer in scratch and count == self.uses[buffer])
         for buffer in local:
             del scratch[buffer]
+        remark("done", f"{len(members)} loop nests run together, {step} of {rows} rows at a time.", members[0].loc)
         return [Strips(rows, step, local, body, loc=members[0].loc)]
 
-    def forward(self, nest: Nest, scratch: dict[Buffer, None]) -> Nest:
+    def forward(self, nest: LoopNest, scratch: dict[Buffer, None]) -> LoopNest:
         """Keep in a register what the nest stores and loads again, and drop the store if nothing else reads it."""
         held: dict[Buffer, ops.Store] = {}
-        renamed: dict[Value, Value] = {}
-        kept: list[Op] = []
-        for op in nest.ops:
-            op = traverse.map_operands(op, lambda value: renamed.get(value, value))
-            if isinstance(op, ops.Load) and op.buffer in held and held[op.buffer].window == op.window:
-                if op.window.is_total and held[op.buffer].value.shape == op.result.shape:
-                    renamed[op.result] = held[op.buffer].value
-                    self.uses[op.buffer] -= 1
-                    continue
-            elif isinstance(op, ops.Store):
+
+        def stored_value(_: Builder, op: Op) -> Value | None:
+            if isinstance(op, ops.Store):
                 held[op.buffer] = op
-            kept.append(op)
-        dead = {store for buffer, store in held.items() if buffer in scratch and self.uses[buffer] == 1}
-        return replace(nest, ops=tuple(op for op in kept if op not in dead))
+            elif isinstance(op, ops.Load) and op.buffer in held:
+                store = held[op.buffer]
+                if op.window.is_total and store.window == op.window and store.value.shape == op.result.shape:
+                    self.uses[op.buffer] -= 1
+                    return store.value
+            return None
+
+        kept = rewrite(Block(ops=nest.ops), stored_value).ops
+        dead = {buffer for buffer in held if buffer in scratch and self.uses[buffer] == 1}
+        return replace(nest, ops=tuple(op for op in kept if not (isinstance(op, ops.Store) and op.buffer in dead)))
 
 
-def _merge(first: Op, second: Op) -> Nest | None:
+def _merge(first: Op, second: Op) -> LoopNest | None:
     """One nest for both, if each point of `second` needs only the same point of `first`."""
-    if not (isinstance(first, Nest) and isinstance(second, Nest)) or len(first.ops) + len(second.ops) > _LONGEST_NEST:
+    if not (isinstance(first, LoopNest) and isinstance(second, LoopNest)):
         return None
     if (first.shape, first.guards, first.scalar) != (second.shape, second.guards, second.scalar):
         return None
-    conflicts = _Run(first).conflicts(second)
-    if all(a == b and a.is_injective(len(first.shape)) for a, b in conflicts):
-        return replace(first, ops=first.ops + second.ops)
-    return None
+    conflicts = _Group(first).conflicts(second)
+    if any(a != b or clashing_axes(Window(first.shape, a.index)) for a, b in conflicts):
+        return None
+    if len(first.ops) + len(second.ops) > _LONGEST_NEST:
+        remark("budget", f"Two loop nests stay apart, as one would have over {_LONGEST_NEST} ops.", second.loc)
+        return None
+    return replace(first, ops=first.ops + second.ops)
 
 
 def _strip_rows(members: Sequence[Op]) -> int:
@@ -145,7 +157,7 @@ def _strip_rows(members: Sequence[Op]) -> int:
             multiple = math.lcm(multiple, statement.tile[0])
             row_bytes[statement.out.buffer] = statement.columns.size * statement.format.word.itemsize
             row_bytes[statement.lhs.buffer] = statement.words * statement.format.word.itemsize
-        elif isinstance(statement, Nest):
+        elif isinstance(statement, LoopNest):
             for op in statement.ops:
                 if isinstance(op, ops.Access | Fold) and _row_keys(Region(op.buffer, op.window.index)):
                     row_bytes[op.buffer] = math.prod(op.window.shape[1:]) * op.buffer.dtype.itemsize

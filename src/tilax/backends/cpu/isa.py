@@ -1,12 +1,10 @@
 """The instruction sets that the CPU backend prints code for. All that differs between them is in this table."""
 
-import os
-import platform
 from dataclasses import dataclass, replace
 
 from tilax.backends.choices import DEFAULTS, Choices
 from tilax.errors import SetupError
-from tilax.runtime import host
+from tilax.runtime import host, settings
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,15 +51,14 @@ ISAS = {
 
 def usable() -> list[Isa]:
     """The instruction sets that this processor runs, best first."""
-    machine = {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine())
-    available = host.cpu_features()
-    return [isa for isa in ISAS.values() if isa.machine in (machine, "") and available.issuperset(isa.features)]
+    machines, available = (host.architecture(), ""), host.cpu_features()
+    return [isa for isa in ISAS.values() if isa.machine in machines and available.issuperset(isa.features)]
 
 
 def native() -> Isa:
     """The best instruction set of this processor, or the one that `TILAX_CPU_ISA` names."""
     names = [isa.name for isa in usable()]
-    wanted = os.environ.get("TILAX_CPU_ISA") or names[0]
+    wanted = settings.cpu_isa() or names[0]
     if wanted not in names:
         raise SetupError(
             f"TILAX_CPU_ISA is {wanted!r}, which this processor does not run.",

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tilax.backends.compiled import Compiled
+from tilax.backends.cpu import statements
 from tilax.backends.cpu.c_program import prelude, print_program
 from tilax.backends.cpu.c_writer import ROUTINE
 from tilax.backends.cpu.fuse import fuse_rows
@@ -10,7 +11,6 @@ from tilax.backends.cpu.hoist import hoist_packing
 from tilax.backends.cpu.isa import Isa
 from tilax.backends.cpu.lower import lower
 from tilax.backends.cpu.reshapes import view_reshapes
-from tilax.backends.cpu.verifier import verify_statements
 from tilax.ir import Kernel
 from tilax.passes.manager import PassManager
 from tilax.runtime import cpu, host, toolchain
@@ -34,7 +34,7 @@ def to_statements(kernel: Kernel, isa: Isa) -> Kernel:
     manager.run(hoist_packing)
     manager.run(fuse_rows)
     lowered = replace(kernel, body=manager.result)
-    verify_statements(lowered)
+    statements.verify(lowered)
     return lowered
 
 

@@ -1,4 +1,12 @@
-"""From tile ops to statements. Afterwards every value is a scalar, and every tile that needs memory has a buffer."""
+"""Bufferisation: from tile ops to statements, after which every value is a scalar and each stored tile has a buffer.
+
+    %e = exp (load @x)                        nest (i, j): @tile[i, j] = exp @x[i, j]
+    %s = reduce 'add', %e, (1)        =>      nest (i, j): @tile2[i] = sum @tile[i, j]
+    store @y, %e / %s                         nest (i, j): @y[i, j] = @tile[i, j] / @tile2[i]
+
+Always sound, as `Scope` copies a tile before anything overwrites what it reads. Loops and branches pass destinations:
+a carried tile has one buffer, its home, in which ops update it in place where they can.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -54,6 +62,7 @@ def _hints(block: Block, hints: dict[Value, Buffer]) -> dict[Value, Buffer]:
 
 
 def _donors(op: Op) -> list[tuple[Value, Value]]:
+    """Each result that may take over the buffer of an operand, with that operand."""
     match op:
         case ops.Dot(acc=Value() as acc):
             return [(op.result, acc)]
@@ -175,10 +184,10 @@ def _lower_reshape(scope: Scope, op: ops.Reshape) -> None:
 
 def _lower_concatenate(scope: Scope, op: ops.Concatenate) -> None:
     buffer, start = scope.temporary(op.result.shape, op.result.dtype), 0
-    for piece in op.operands:
-        index = [position + start * (axis == op.axis) for axis, position in enumerate(Window.whole(piece.shape).index)]
-        scope.write(ops.Store(buffer, Window(piece.shape, tuple(index)), piece))
-        start += piece.shape[op.axis]
+    for part in op.operands:
+        index = [position + start * (axis == op.axis) for axis, position in enumerate(Window.whole(part.shape).index)]
+        scope.write(ops.Store(buffer, Window(part.shape, tuple(index)), part))
+        start += part.shape[op.axis]
     scope.define(op.result, buffer)
 
 

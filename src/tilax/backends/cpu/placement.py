@@ -1,4 +1,4 @@
-"""Decides which tiles are stored. Any other is an expression, computed inside the loops of whatever reads it.
+"""Producer fusion: a tile that is not chosen to be stored is computed inside the loops of whatever reads it.
 
 Any choice is sound. `Scope` stores an expression after all if its memory is about to change.
 """

@@ -1,6 +1,6 @@
 """Where software prefetching pays: the processor follows long runs by itself, but only while something reads them."""
 
-from tilax.backends.cpu.statements import Nest, Region, Strips
+from tilax.backends.cpu.statements import LoopNest, Region, Strips
 from tilax.ir import Affine, Block, Buffer, Kernel, Lane, Op, dtypes, ops, traverse
 
 _AHEAD_BYTES = 4096
@@ -14,13 +14,13 @@ def plan_prefetches(kernel: Kernel) -> dict[Op, Affine]:
     plan: dict[Op, Affine] = {}
 
     def visit(block: Block, step: int | None) -> None:
-        first_reader: dict[tuple[Buffer, Affine], Nest | None] = {}
+        first_reader: dict[tuple[Buffer, Affine], LoopNest | None] = {}
         for statement in block.ops:
             if isinstance(statement, Strips):
                 visit(statement.body, statement.step)
             for inner in traverse.blocks(statement):
                 visit(inner, None)
-            if not isinstance(statement, Nest) or not statement.shape:
+            if not isinstance(statement, LoopNest) or not statement.shape:
                 continue
             for op in (op for op in statement.ops if isinstance(op, ops.Load) and op.buffer in large):
                 offset = Region(op.buffer, op.window.index).offset
@@ -40,7 +40,7 @@ def plan_prefetches(kernel: Kernel) -> dict[Op, Affine]:
     return plan
 
 
-def _later_run(nest: Nest, load: ops.Load, offset: Affine) -> int:
+def _later_run(nest: LoopNest, load: ops.Load, offset: Affine) -> int:
     """A block of columns is read in runs too short for the processor to see coming."""
     run = 1
     for axis in reversed(range(len(nest.shape))):
@@ -51,7 +51,7 @@ def _later_run(nest: Nest, load: ops.Load, offset: Affine) -> int:
     return 0
 
 
-def _next_rows(nest: Nest, load: ops.Load, offset: Affine, step: int | None) -> int:
+def _next_rows(nest: LoopNest, load: ops.Load, offset: Affine, step: int | None) -> int:
     """While rows are read a second time, from the cache, memory is free to bring the next ones."""
     if offset.coefficient(Lane(len(nest.shape) - 1)) != 1:
         return 0

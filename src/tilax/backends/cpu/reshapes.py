@@ -1,21 +1,24 @@
-"""Turns reshapes into views where the last axis stays contiguous, so that their source need not be stored."""
+"""Reshape folding: a reshape that keeps the last axis contiguous becomes a view, so its source need not be stored.
+
+    %y: [4, 8, 128] = reshape %x: [32, 128]      =>      %y = reindex %x[8*l0 + l1, l2]
+
+Always sound. Axes that merge cost a division for each row.
+"""
 
 import math
-from dataclasses import replace
 
-from tilax.ir import Affine, Block, Builder, Shape, Value, Window, lanes, linearize, ops, traverse
+from tilax.ir import Affine, Block, Builder, Op, Shape, Value, Window, lanes, linearize, ops
 from tilax.ir.builder import extent
+from tilax.ir.rewrite import rewrite
 
 
-def view_reshapes(block: Block) -> Block:
-    b = Builder()
-    for op in block.ops:
-        b.loc = op.loc
+def view_reshapes(body: Block) -> Block:
+    def as_view(b: Builder, op: Op) -> Op | None:
         if isinstance(op, ops.Reshape) and (index := _index(b, op.source, op.result.shape)) is not None:
-            b.emit(ops.Reindex(op.result, op.source, Window(op.result.shape, index)))
-        else:
-            b.emit(traverse.map_blocks(op, view_reshapes))
-    return replace(block, ops=tuple(b.ops))
+            return ops.Reindex(op.result, op.source, Window(op.result.shape, index))
+        return None
+
+    return rewrite(body, as_view)
 
 
 def _groups(source: Shape, result: Shape) -> list[tuple[list[int], list[int]]]:

@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
-from tilax.analysis.effects import is_injective
+from tilax.analysis.windows import clashing_axes, injective
 from tilax.backends.cpu.demand import Demand
 from tilax.backends.cpu.expand import Expander, Flat, Position, Source
 from tilax.backends.cpu.isa import Isa
 from tilax.backends.cpu.placement import Placement
-from tilax.backends.cpu.statements import Nest, Region, accesses, bounded
+from tilax.backends.cpu.statements import LoopNest, Region, accesses, bounded
 from tilax.ir import Affine, Block, Buffer, Builder, DType, Op, Shape, Value, Window, ops, traverse
 
 _ROW_ELEMENTS = 16  # Rows are padded to this, which is whole vectors on every instruction set.
@@ -32,7 +32,7 @@ class Scope(Builder):
         self.hints: dict[Value, Buffer] = {}  # Where a tile will be wanted, so that it is best computed there.
         self.owned: set[Buffer] = set()  # The buffers that this block may reuse once their tile is dead.
         self._reads: dict[Value, frozenset[Buffer]] = {}
-        self._uses = {op: traverse.free_values(op) for op in block.ops}
+        self._uses = {op: (traverse.free_values if traverse.blocks(op) else traverse.operands)(op) for op in block.ops}
         self._last_use: dict[Value, Op | None] = {value: op for op, used in self._uses.items() for value in used}
         self._last_use.update(dict.fromkeys(block.yields))
         self.live = dict.fromkeys(value for value in self._last_use if value in sources)
@@ -124,15 +124,14 @@ class Scope(Builder):
     def write(self, store: ops.Store) -> None:
         """Emit a nest for `store`. The caller has released its buffer."""
         nest, target = self._storing(store)
-        in_place = target.is_injective(len(nest.shape)) or not nest.shape
         read = [region for region, writes in accesses(nest) if region.buffer is store.buffer and not writes]
-        if any(region != target or not in_place for region in read):
+        if any(region != target or clashing_axes(Window(nest.shape, target.index)) for region in read):
             self.release([store.buffer], traverse.operands(store))
             nest, _ = self._storing(store)
         self.emit(nest)
 
-    def _storing(self, store: ops.Store) -> tuple[Nest, Region]:
-        nest = self.expander(store.window.shape, any_order=is_injective(store.window))
+    def _storing(self, store: ops.Store) -> tuple[LoopNest, Region]:
+        nest = self.expander(store.window.shape, any_order=injective(store.window))
         window = replace(nest.window(store.window), shape=nest.shape)
         nest.store(store.buffer, window, nest.element(store.value))
         return bounded(nest.finish(), window.guards), Region(store.buffer, window.index)

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 
 from tilax.backends.cpu.dot_formats import DotFormat
-from tilax.ir import Affine, Block, Buffer, Lane, Op, Shape, Value, Window, linearize, ops, traverse
+from tilax.ir import Affine, Block, Buffer, Kernel, Lane, Op, Shape, Value, Window, linearize, ops, traverse
 from tilax.ir.functions import Combiner
+from tilax.ir.verifier import verify_scopes
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,11 +29,6 @@ class Region:
     def stride(self, axis: int) -> int:
         return self.offset.coefficient(Lane(axis))
 
-    def is_injective(self, rank: int) -> bool:
-        """Whether each of `rank` lanes alone moves an axis of the buffer, so that no two points share an element."""
-        moved = {next(iter(e.lanes)) for e in self.index if len(e.lanes) == 1 and e.without_lanes().is_scalar}
-        return len(moved) == rank
-
 
 @dataclass(frozen=True, slots=True)
 class Extent:
@@ -46,7 +42,7 @@ class Extent:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Nest(Op):
+class LoopNest(Op):
     """Loops over `shape` in row-major order, skipping the points where a guard is negative.
 
     Each point runs `ops`, one element of each. A value's shape tells which loops it depends on, and the last loop runs
@@ -57,6 +53,9 @@ class Nest(Op):
     guards: tuple[Affine, ...]
     ops: tuple[Op, ...]
     scalar: bool = False
+
+
+Nest = LoopNest  # Its former name, which cost.py uses.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -123,7 +122,7 @@ class Show(Op):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Strips(Op):
-    """Runs all of `body` on each `step` rows in turn. The `local` buffers hold only the current rows."""
+    """A strip-mined loop: runs all of `body` on each `step` rows in turn. `local` buffers hold only those rows."""
 
     rows: int
     step: int
@@ -135,7 +134,7 @@ def row_count(statement: Op) -> int | None:
     """The extent of lane 0, if the statement can run a few values of it at a time."""
     if isinstance(statement, Multiply):
         return statement.rows.size
-    if isinstance(statement, Nest) and statement.shape:
+    if isinstance(statement, LoopNest) and statement.shape:
         spans = (
             op.axis if isinstance(op, Fold) else len(statement.shape) - 1
             for op in statement.ops
@@ -153,7 +152,7 @@ def walk(root: Block | Op) -> Iterator[Op]:
     """Every statement at any depth, and the ops within nests."""
     for statement in root.ops if isinstance(root, Block) else (root,):
         yield statement
-        if isinstance(statement, Nest):
+        if isinstance(statement, LoopNest):
             yield from statement.ops
         for block in blocks(statement):
             yield from walk(block)
@@ -186,20 +185,24 @@ def operands(statement: Op) -> list[Value]:
     return used
 
 
-def free_values(root: Block | Op) -> list[Value]:
-    """The scalars that `root` uses and does not define."""
-    used: list[Value] = []
-    defined: set[Value] = set(root.params) if isinstance(root, Block) else set()
+def uses(root: Op) -> Iterator[Buffer | Value]:
+    """The buffers and the scalars that `root` uses at any depth, whether or not it defines them."""
+    yield from (region.buffer for region, _ in accesses(root))
     for op in walk(root):
-        used += operands(op)
-        defined.update(traverse.results(op))
-        for block in blocks(op):
-            used += block.yields
-            defined.update(block.params)
-    return [value for value in dict.fromkeys(used) if value not in defined]
+        yield from operands(op)
+        yield from (value for block in blocks(op) for value in block.yields)
 
 
-def bounded(nest: Nest, guards: tuple[Affine, ...]) -> Nest:
+def verify(kernel: Kernel) -> None:
+    """Each value is defined before it is used. C would read a variable that is not yet set without a word."""
+
+    def scopes(statement: Op) -> tuple[Block, ...]:
+        return (Block(ops=statement.ops),) if isinstance(statement, LoopNest) else blocks(statement)
+
+    verify_scopes(kernel.name, kernel.body, operands=operands, blocks=scopes)
+
+
+def bounded(nest: LoopNest, guards: tuple[Affine, ...]) -> LoopNest:
     """Make loop bounds of those `guards` that are linear in the lanes, and drop them from the nest's accesses."""
     inner = {value for op in nest.ops for value in traverse.results(op)}  # A tile of one element is a scalar here.
     bounds = tuple(guard for guard in guards if guard.without_lanes().is_scalar and inner.isdisjoint(guard.values))
