@@ -147,9 +147,7 @@ def test_a_deadlock_names_each_waiting_device_and_the_next_call_works(backend):
         pl.semaphore_signal(sem, device_id=0)
         pl.when(x_ref[0] < 2)(lambda: pl.semaphore_wait(sem, 5))
 
-    pattern = (
-        r"(?s)Deadlock.*device 0, a wait needs 5 and finds 4 on sem.*test_devices.py:\d+.*device 1, a wait needs 5"
-    )
+    pattern = r"(?s)Deadlock.*device 0, a wait needs 5 and finds 4 on sem.*test_teams.py:\d+.*device 1, a wait needs 5"
     with pytest.raises(jax.errors.JaxRuntimeError, match=pattern) as error:
         run_on_four(kernel)
     assert "device 2" not in str(error.value)
@@ -201,7 +199,7 @@ def test_a_malformed_device_id_is_refused(device_id):
     def kernel(x_ref, out_ref, sem):
         pltpu.make_async_remote_copy(x_ref, out_ref, sem, sem, device_id)
 
-    with pytest.raises(ValueError, match=r"(?s)remote copy.*test_devices.py"):
+    with pytest.raises(ValueError, match=r"(?s)remote copy.*test_teams.py"):
         run_on_four(kernel)
 
 

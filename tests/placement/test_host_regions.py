@@ -29,7 +29,7 @@ def cut_on_cpu(f):
     with jax.default_device(jax.devices("cpu")[0]):
         lowered = jax.jit(f).trace(X).lower()
     with lowered.compiler_ir().context:
-        host_regions._Cutter(lowered.compiler_ir()).run()
+        host_regions._HostSplitter(lowered.compiler_ir()).run()
     return lowered
 
 
