@@ -52,6 +52,3 @@ class PreparedKernel:
     def with_kernel(self, kernel: Kernel, **changes: Any) -> "PreparedKernel":
         digest, header = summary(kernel)
         return replace(self, fingerprint=digest, header=header, build=lambda: kernel, **changes)
-
-
-Launch = PreparedKernel
