@@ -5,14 +5,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tilax.autodiff.derivatives import _launches, _Request, transposed_p
+from tilax.autodiff.derivatives import _backward_kernels, _Request, transposed_p
 from tilax.backends.cuda.backend import build
 from tilax.ir import ops, traverse
 from tilax.tiling.dimensions import trip_count
 from tilax.tiling.split_dimensions import parallel_nest
 from tilax.timing import measure
 from tilax.tools.suite import KERNELS, Workload
-from tilax.tracing.jaxprs import flattened
+from tilax.tracing.jaxprs import inlined
 
 
 def gradient(function, inputs):
@@ -27,9 +27,9 @@ def gradient(function, inputs):
 
 def backward_kernels(name, size, processors, scale=1):
     case = KERNELS[name](Workload(size, scale, abstract=True))
-    eqns = flattened(jax.make_jaxpr(gradient(case.kernel, case.inputs))(*case.inputs), lambda _: True).eqns
+    eqns = inlined(jax.make_jaxpr(gradient(case.kernel, case.inputs))(*case.inputs), lambda _: True).eqns
     (linear_map,) = (eqn.params["map"] for eqn in eqns if eqn.primitive is transposed_p)
-    return [prepared.kernel for prepared, _ in _launches(_Request.of(linear_map), processors)]
+    return [prepared.kernel for prepared, _ in _backward_kernels(_Request.of(linear_map), processors)]
 
 
 @pytest.mark.parametrize(

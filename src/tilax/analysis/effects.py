@@ -12,8 +12,7 @@ from tilax.ir import Block, Buffer, Op, Order, Value, ops, traverse
 
 # The former names of what is now in `windows`.
 are_disjoint, fills, is_injective, is_gather = windows.disjoint, windows.covers, windows.injective, windows.is_gather
-is_box, span, window_values = windows.is_box, windows.span, windows.window_values
-unproven_range_guards = windows.unproven_range_guards
+window_values, unproven_range_guards = windows.window_values, windows.unproven_range_guards
 
 
 @dataclass(slots=True)

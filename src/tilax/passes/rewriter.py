@@ -4,10 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 
-from tilax.analysis.effects import holds_parallel_loop as holds_parallel_loop
 from tilax.analysis.facts import Facts
-from tilax.analysis.rematerialise import backward_slice
-from tilax.analysis.rematerialise import is_repeatable as is_repeatable
 from tilax.ir import Block, Op, Value, rewrite, traverse
 from tilax.ir.rewrite import Root
 
@@ -66,6 +63,3 @@ class Rewriter(RewriterWithFacts):
         op = traverse.map_blocks(op, partial(self.rewrite_inner, op))
         self.loc = op.loc
         self.rewrite(op)
-
-
-needed_by = backward_slice
