@@ -67,3 +67,15 @@ def test_a_stretch_that_talks_to_other_programs_is_not_outlined(volatile):
 
     kernel = build(body, [((64, 8), I32)], [((64, 8), I32)])
     assert (outline_programs(kernel, sharing(8, least_part=1)) is kernel) == volatile
+
+
+def test_the_search_through_a_long_chain_analyses_each_op_a_few_times():
+    def body(b, x, out):
+        tile = b.load(x)
+        for _ in range(200):
+            tile = b.apply("sub", tile, b.reduce("max", tile, [0, 1]))
+        b.store(out, None, tile)
+
+    kernel, analysed = build(body, [((8, 8), I32)], [((8, 8), I32)]), []
+    outline_programs(kernel, replace(sharing(8, 1), available=lambda program: analysed.extend(program.body.ops) or 1))
+    assert len(analysed) < 8 * len(kernel.body.ops)

@@ -71,7 +71,7 @@ class _Outliner:
         seams += [(total_work([op]), n) for n, op in enumerate(rest) if n and traverse.blocks(op)]
         if not seams:
             return [*scratch, *self._place(rest, later)] if scratch else stretch
-        _, seam = max(seams)
+        _, seam = max(seams, key=lambda x: (x[0], -abs(2 * x[1] - len(rest))))  # Halving keeps the search short.
         first = self._place(rest[:seam], replace(later, ops=(*rest[seam:], *later.ops)))
         return [*scratch, *first, *self._place(rest[seam:], later)]
 

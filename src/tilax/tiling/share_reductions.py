@@ -11,7 +11,7 @@ overflow before they cancel.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -75,8 +75,9 @@ def share_nest(nest: list[ops.For], policy: Sharing) -> list[Op] | None:
 
     # Repeating work only pays where a machine would otherwise be left nearly idle.
     allowed = work * (2 if available < 4 else 1.15)
+    least_shared = work / 4 if policy.least_part else 0
     own_loops = {op.counter for op in program.body.ops if isinstance(op, ops.For)}
-    for body in _with_reduction_loops(program.body, most_parts):
+    for body in _with_reduction_loops(program.body, most_parts, least_shared):
         loops = [op for op in body.ops if isinstance(op, ops.For) and op.inits]
         loops = [loop for loop in loops if body is program.body or loop.counter not in own_loops]
         loop = max(loops, key=lambda op: total_work([op]), default=None)
@@ -84,44 +85,45 @@ def share_nest(nest: list[ops.For], policy: Sharing) -> list[Op] | None:
             continue
         if shared := _share_loop(nest, body, loop, parts, policy.as_tile):
             nests, work_in_all = shared
-            if not policy.least_part or (work_in_all <= allowed and 4 * total_work([loop]) >= work):
+            if not policy.least_part or (work_in_all <= allowed and total_work([loop]) >= least_shared):
                 remark("done", f"A reduction is shared among {parts} programs, whose totals meet in order.", loop.loc)
                 return nests
     remark("missed", f"The work makes only {available} programs, and has no reduction worth sharing.", nest[0].loc)
     return None
 
 
-def _with_reduction_loops(body: Block, most_parts: Callable[[Sequence[Value]], int]) -> Iterator[Block]:
-    """The body as it is, and then with each of its heaviest reduced axes strip-mined, a trip for each part."""
+def _with_reduction_loops(body: Block, most_parts: Callable[[Sequence[Value]], int], least: float) -> Iterator[Block]:
+    """The body as it is, and then with each reduced axis that `least` work leads to strip-mined, a trip for a part."""
     yield body
-    kernel = as_kernel(body.ops)
-    flow = Dataflow(kernel.body)
     reduced = [(op, axis) for op in body.ops for axis in range(len(space(op))) if reduces(op, axis)]
-    groups: dict[tuple[int, int], list[tuple[Op, int]]] = {}
+    groups: dict[tuple[int, int], dict[Op, int]] = {}
     for op, axis in sorted(reduced, key=lambda x: (x[1], -total_work([x[0]]))):
-        groups.setdefault((space(op)[axis], axis), []).append((op, axis))
+        groups.setdefault((space(op)[axis], axis), {})[op] = axis
     for (extent, _), group in list(groups.items())[:_MOST_AXES]:
-        axes = _ahead_of_totals(body, follow_axis(flow, group)[0])
-        if totals := [traverse.results(op)[0] for op, axis in axes.items() if reduces(op, axis)]:
-            parts = min(extent, most_parts(totals))
-            unit = _ROW if extent >= parts * _ROW else 1
-            size = -(-extent // (parts * unit)) * unit
-            roots = (make_root(flow, op, axis, size) for op, axis in axes.items())
-            mined = strip_mine(flow, kernel.body, {root.place: root for root in roots if not root.slice.blocked})
-            yield remove_dead_code(replace(kernel, body=mined)).body
+        if total_work(_not_waiting(body, group)) < least:
+            continue
+        flow = Dataflow(body)
+        axes, _ = follow_axis(flow, group.items())
+        totals = {op: traverse.results(op)[0] for op, axis in axes.items() if reduces(op, axis)}
+        ready = [op for op in _not_waiting(body, totals) if op in axes and is_root(op, axes[op])]
+        results = [totals[op] for op in ready if op in totals]
+        if not results or (parts := min(extent, most_parts(results))) < 2:
+            continue
+        unit = _ROW if extent >= parts * _ROW else 1
+        roots = (make_root(flow, op, axes[op], size=-(-extent // (parts * unit)) * unit) for op in ready)
+        mined = strip_mine(flow, body, {root.place: root for root in roots if not root.slice.blocked})
+        yield remove_dead_code(as_kernel(mined.ops)).body
 
 
-def _ahead_of_totals(body: Block, axes: dict[Op, int]) -> dict[Op, int]:
-    """The reductions and effects among `axes` that need the result of no other."""
+def _not_waiting(body: Block, reductions: Container[Op]) -> Iterator[Op]:
+    """The ops that need the result of none of the `reductions`."""
     waiting: set[Value] = set()
-    found = {}
     for op in body.ops:
-        if not waiting.isdisjoint(traverse.free_values(op)):
+        waits = not waiting.isdisjoint(traverse.free_values(op) if traverse.blocks(op) else traverse.operands(op))
+        if waits or op in reductions:
             waiting.update(traverse.results(op))
-        elif op in axes and is_root(op, axes[op]):
-            found[op] = axes[op]
-            waiting.update(traverse.results(op))
-    return found
+        if not waits:
+            yield op
 
 
 def _share_loop(
