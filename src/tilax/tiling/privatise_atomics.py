@@ -23,8 +23,9 @@ from tilax.ir.functions import Combiner
 from tilax.ir.remarks import remark
 from tilax.ir.rewrite import Replacement, rewrite
 from tilax.tiling.dimensions import run_counts, total_work, trip_count
+from tilax.tiling.handover import slot
 from tilax.tiling.nests import map_nests, nested, rectangular, unravel
-from tilax.tiling.partials import MOST_PARTIAL_BYTES, combine_parts, even_share, neutral, power_of_two_within, slot
+from tilax.tiling.partials import MOST_PARTIAL_BYTES, combine_parts, even_share, neutral, power_of_two_within
 
 _COMMUTATIVE = {"add", "max", "min", "and", "or", "xor"}
 _MOST_GROUPS = 128
