@@ -169,7 +169,7 @@ def _backward_kernels(request: _Request, processors: int) -> list[tuple[Prepared
     def derive() -> Sequence[Any]:
         from tilax.autodiff.backward import backward_kernels
 
-        return backward_kernels(forward.kernel, request.linear, request.seeded, processors)
+        return backward_kernels(forward.lowered, request.linear, request.seeded, processors)
 
     def summarise() -> list[Any]:
         return [(*summary(backward.kernel), backward.inputs) for backward in derive()]

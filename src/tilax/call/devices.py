@@ -49,7 +49,7 @@ def _reached(program: Program, operands: Sequence[int]) -> set[int]:
     """The outputs that these operands can influence."""
     from tilax.analysis.influence import influenced
 
-    kernel = prepare(program).kernel
+    kernel = prepare(program).lowered
     buffers = influenced(kernel, [kernel.inputs[n] for n in operands])
     return {n for n, buffer in enumerate(kernel.outputs) if buffer in buffers}
 

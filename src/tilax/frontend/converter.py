@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import typing
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar, get_args
@@ -16,11 +17,13 @@ from tilax._jax import Aval
 from tilax.errors import LimitError, Location, UnsupportedError
 from tilax.frontend.host import HostFunction
 from tilax.frontend.values import Array, Bundle, Kind, assemble, kind_of, part_types, parts
-from tilax.ir import Affine, Buffer, Builder, DType, Op, Value, Window, broadcast_shapes, dtypes, ops, traverse
+from tilax.ir import Affine, Buffer, Builder, DType, Op, Value, Window, dtypes, ops, traverse
 from tilax.ir.ops import MOST_OPS
+from tilax.ir.values import Space
 
 EVERY_KIND: tuple[Kind, ...] = get_args(Kind)
 _MAX_CONSTANT_SIZE = 4096
+_NO_CODE = (ops.Copy, ops.Undefined, ops.Promise, ops.GridStep)
 # The user's settings must not change what a rule means. With 64-bit types on, a rule names each dtype it wants.
 _RULE_SETTINGS: _jax.Settings = (
     ("jax_enable_x64", True),
@@ -35,6 +38,9 @@ _RULE_SETTINGS: _jax.Settings = (
 )
 
 Item: TypeAlias = Any  # What a variable of a jaxpr stands for: an `Array`, or a `views.View` for a Ref.
+# What an access out of bounds does if its Assert lets it by: nothing, or read the lanes that are inside. To learn only
+# which Refs a body touches, there need be no checks.
+Bounds: TypeAlias = typing.Literal["strict", "by lane", "unchecked"]
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -122,33 +128,28 @@ class Converter(Builder):
         super().__init__(loc)
         self.point = GridPoint()
         self.definitions: dict[Value, Op] = {}
-        self._outermost = self.ops  # What is appended here comes before any loop that is being emitted.
+        self.outermost = self.ops  # What is appended here comes before any loop that is being emitted.
         self._lasting: dict[str, Buffer] = {}
         self.talks = False  # Whether other cores or devices may signal this one's semaphores.
-        self.checking = False  # Whether the IR is for the checker, which needs notes.
+        self.bounds: Bounds = "strict"
+        self.globals: list[ops.Allocate] = []  # Of the Refs that last for the whole call, and that its cores share.
         self._caller: Location | None = None
         self._length = 0
 
     def emit(self, op: Op) -> None:
         super().emit(op)
-        self.definitions.update(dict.fromkeys(traverse.results(op), op))
-        self._length += 1
+        for result in traverse.results(op):
+            self.definitions[result] = op
+        self._length += not isinstance(op, _NO_CODE)
         if self._length > MOST_OPS:
             raise too_long(self.loc)
 
-    def note(
-        self, kind: ops.NoteKind, buffer: Buffer | None = None, window: Window | None = None, *values: Value
-    ) -> None:
-        if self.checking:
-            self.emit(ops.Note(kind, buffer, window or Window.whole(buffer.shape if buffer else ()), values))
-
-    def undefined(self, item: Array, defined: Value, kind: ops.UndefinedKind, name: str) -> Array:
-        """`item`, of which the checker is told that only some lanes mean anything."""
+    def undefined(self, item: Array, wanted: Window, defined: Window, kind: ops.UndefinedKind, name: str) -> Array:
+        """`item`, of whose `wanted` lanes only the `defined` ones mean anything."""
         if isinstance(item, Bundle):
             return item
-        result = Value(broadcast_shapes(item.shape, defined.shape), item.dtype)
-        self.emit(ops.Undefined(result, item, defined, kind, name))
-        return result
+        source = self.broadcast(item, wanted.shape)
+        return self._define(ops.Undefined, source.shape, source.dtype, source, wanted, defined, kind, name)
 
     def inline(self, jaxpr: Any, operands: Sequence[Item]) -> list[Item]:
         """Emit a jaxpr's equations, leaving out those that are pure and unused. The results may be compact."""
@@ -204,11 +205,11 @@ class Converter(Builder):
         self.emit(ops.HostCall(results, what, tuple(self.flatten(operands, eq.inputs)), function, not eq.is_pure))
         return assemble(eq.outputs, results)
 
-    def lasting_scalar(self, name: str, dtype: DType) -> Buffer:
+    def lasting_scalar(self, name: str, dtype: DType, space: Space = "temporary") -> Buffer:
         """Scratch that lasts for the whole call, and is the same for each use of `name`."""
         if name not in self._lasting:
-            self._lasting[name] = Buffer(name, (), dtype)
-            self._outermost.append(ops.Allocate(self._lasting[name], loc=self.loc))
+            self._lasting[name] = Buffer(name, (), dtype, space)
+            self.outermost.append(ops.Allocate(self._lasting[name], loc=self.loc))
         return self._lasting[name]
 
     def unsupported(self, what: str, fix: str = "") -> UnsupportedError:

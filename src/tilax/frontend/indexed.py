@@ -63,7 +63,7 @@ class Indexed(Step):
                     index = _look_up(cx, index, replace(window, index=window.index[first:last], mask=None))
                 given, position, is_safe = cx.affine(index), _from_end(cx, index, size), False
             positions.append(position)
-            if not is_safe:
+            if not is_safe and cx.bounds != "unchecked":
                 guards += self._check(cx, axis, given, position, window, active)
         return replace(window, index=tuple(positions), guards=tuple(guards))
 
@@ -95,7 +95,7 @@ class Indexed(Step):
                 "Keep the index in range, or mask off the lanes that leave it.",
             )
         )
-        return for_each_lane if cx.checking else guards  # The checker may be asked to read the lanes that are inside.
+        return for_each_lane if cx.bounds == "by lane" else guards
 
 
 class _ActiveLanes:

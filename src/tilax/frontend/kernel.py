@@ -1,29 +1,42 @@
 """Turning a call into one kernel: batches and the grid become loops, and each block a view of its operand."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from tilax.frontend.converter import Converter, GridPoint
 from tilax.frontend.fused import open_fused
 from tilax.frontend.nest import Nest
-from tilax.frontend.scratch import fresh_semaphores, scope_semaphores, with_globals
-from tilax.frontend.team import Member, needs_team
+from tilax.frontend.semaphores import scope_semaphores
+from tilax.frontend.team import Member, emit_teams, needs_team
 from tilax.frontend.views import Clipped, Memory, View, storage_type, writable_type
 from tilax.ir import Affine, Block, Buffer, Kernel, Order, Value, dtypes, verify
+from tilax.ir.values import Space
+from tilax.language.memory import holds_semaphores
 from tilax.tracing.program import Batch, Fused, Program
 
 
-def build_kernel(program: Program, *, checking: bool = False) -> Kernel:
-    """The kernel's operands are the call's in their storage types, and widened where sub-byte ones may be written."""
+def build_kernel(program: Program, *, reads_past_bounds: bool = False) -> Kernel:
+    """The kernel's operands are the call's in their storage types, and widened where sub-byte ones may be written.
+
+    With `reads_past_bounds`, a read that fails its bounds check still gives the lanes that are inside.
+    """
     cx, arrays = Converter(program.loc), _arrays(program)
-    cx.checking = checking
-    member = Member(cx, program) if needs_team(program) else None
-    if all(batch.size for batch in program.batches):
-        _emit_batches(cx, program, program.batches, arrays, member)
-    buffers, count = tuple(array.buffer for array in arrays), program.num_scalars + len(program.inputs)
-    kernel = Kernel(program.name, buffers[:count], buffers[count:], Block(ops=tuple(cx.ops)), program.loc)
-    fresh = fresh_semaphores(program, arrays[count:])
-    kernel = member.share(kernel, fresh) if member else replace(kernel, body=with_globals(kernel.body, program, fresh))
+    cx.bounds = "by lane" if reads_past_bounds else "strict"
+    count = program.num_scalars + len(program.inputs)
+    inputs, outputs = (tuple(array.buffer for array in some) for some in (arrays[:count], arrays[count:]))
+
+    def body(member: Member | None = None) -> None:
+        if all(batch.size for batch in program.batches):
+            _emit_batches(cx, program, program.batches, arrays, member)
+
+    if needs_team(program):
+        emit_teams(cx, program, body)
+    else:
+        for buffer in outputs:
+            if buffer.space == "semaphore" and buffer.size and buffer not in inputs:
+                cx.store(buffer, None, cx.constant(0, buffer.dtype))
+        body()
+        cx.ops[:0] = cx.globals
+    kernel = Kernel(program.name, inputs, outputs, Block(ops=tuple(cx.ops)), program.loc)
     verify(kernel)
     return kernel
 
@@ -34,11 +47,13 @@ def _arrays(program: Program) -> list[Memory]:
     scalars += [f"axis_index({name!r})" for name in program.outer_axes]
     types = [(name, (), dtypes.INT32) for name in scalars] + [(x.name, x.shape, x.dtype) for x in program.operands]
     first_output, arrays = len(scalars) + len(program.inputs), []
+    counts = {n for n, x in enumerate(program.operands, len(scalars)) if holds_semaphores(x.memory_space)}
     for position, (name, own_shape, dtype) in enumerate(types):
         shape = program.batched_shape(position, own_shape)
         held_shape, held = storage_type(shape, dtype)
         is_widened = position >= first_output or (held != dtypes.BOOL and dtypes.bits(held) == 1)  # XLA packs no bits.
-        buffer = Buffer(name, held_shape, writable_type(held) if is_widened else held)
+        space: Space = "semaphore" if position in counts else "operand"
+        buffer = Buffer(name, held_shape, writable_type(held) if is_widened else held, space)
         arrays.append(Memory(name, shape, dtype, buffer))
     for i, o in program.aliases:
         source = arrays[len(scalars) + i]
@@ -80,6 +95,6 @@ def _emit_grid(cx: Converter, program: Program, arrays: Sequence[View], member: 
     cx.point = GridPoint((*cores.values(), *scalars), (), (*cores, *program.outer_axes))
     nest = Nest(cx, program, arrays[program.num_scalars :], sizes)
     body = cx.block((), nest.emit)
-    cx.ops += (body if cx.talks else scope_semaphores(body, program, nest.scratch)).ops
+    cx.ops += (body if cx.talks else scope_semaphores(body, nest.scratch)).ops
     if member:
         member.finish(body, [array.buffer_below for array in arrays])

@@ -7,10 +7,10 @@ from dataclasses import replace
 from tilax.frontend.blocks import block_index, block_view
 from tilax.frontend.converter import Closure, Converter, GridPoint
 from tilax.frontend.staging import plan_staging
-from tilax.frontend.views import Memory, View
+from tilax.frontend.views import Memory, View, space_of
 from tilax.ir import Affine, Buffer, Order, Value, Window, dtypes, ops
+from tilax.ir.values import Space
 from tilax.language.debug import is_poisonable, poison_value
-from tilax.language.memory import holds_semaphores
 from tilax.tracing.program import Program
 
 
@@ -48,9 +48,7 @@ class Nest:
             return
         self._check_sizes()
         for name, aval in zip(program.scratch_names, program.scratch, strict=True):
-            self.scratch.append(Memory.allocate(cx, name, aval.shape, aval.dtype))
-            if not holds_semaphores(aval.memory_space):
-                cx.note("scratch", self.scratch[-1].buffer_below)
+            self.scratch.append(Memory.allocate(cx, name, aval.shape, aval.dtype, space_of(aval.memory_space)))
             if program.poison and is_poisonable(aval):
                 poison = cx.constant(poison_value(aval.dtype), aval.dtype)
                 self.scratch[-1].write(cx, self.scratch[-1].whole(), poison)
@@ -77,9 +75,8 @@ class Nest:
             operand = self.program.operands[n]
             if stage.depth != depth:
                 continue
-            self.staged[n] = Memory.allocate(cx, operand.name, operand.block_shape, operand.dtype, zeroed=False)
-            if stage.writes_back:
-                cx.note("block", self.staged[n].buffer)
+            space: Space = "block" if stage.writes_back else "temporary"
+            self.staged[n] = Memory.allocate(cx, operand.name, operand.block_shape, operand.dtype, space, zeroed=False)
             if stage.moves:
                 self.last_index[n] = cx.allocate(f"{operand.name} index", (len(operand.dims) + 1,), dtypes.INDEX)
             else:
@@ -120,7 +117,7 @@ class Nest:
                     if stage.writes_through:
                         homes[n] = self._block(n, index)
         if not isinstance(self.program.body, Closure):  # Which it is in a grid within a kernel.
-            self.cx.note("step", None, None, *self.cx.point.ids[: len(self.sizes)])
+            self.cx.emit(ops.GridStep(self.cx.point.ids[: len(self.sizes)]))
         self.cx.inline(self.program.body, refs + self.scratch)
         for n, home in homes.items():
             self._copy(self.staged[n], home)
@@ -146,7 +143,5 @@ class Nest:
         return block_view(self.program.operands[n], self.arrays[n], index)
 
     def _copy(self, source: View, destination: View) -> None:
-        cx, loc = self.cx, self.cx.loc
-        cx.loc = None if cx.checking else loc  # So the checker knows that these accesses are not the user's.
-        destination.write(cx, destination.whole(), source.read(cx, source.whole()))
-        cx.loc = loc
+        cx = self.cx
+        cx.copy("block", lambda: destination.write(cx, destination.whole(), source.read(cx, source.whole())))

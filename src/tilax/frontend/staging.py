@@ -97,7 +97,7 @@ class Use:
         self.cx = cx = Converter(program.loc)
         axes = (*(axis.name for axis in program.grid), *outer_axes)
         ids, sizes = (tuple(Value((), dtypes.INT32) for _ in each) for each in (axes, program.grid))
-        cx.point, cx.talks = GridPoint(ids, sizes, axes), talks
+        cx.point, cx.talks, cx.bounds = GridPoint(ids, sizes, axes), talks, "unchecked"
         names = [*(operand.name for operand in program.operands), *program.scratch_names]
         self.refs = [
             Memory.allocate(cx, name, aval.shape, aval.dtype)
@@ -105,7 +105,9 @@ class Use:
         ]
         self.body = cx.block((), lambda: cx.inline(program.body, self.refs))
         loaded, stored = _accessed(self.body, ops.Load), _accessed(self.body, ops.Store)
-        stored |= {op.buffer for op in traverse.walk(self.body) if isinstance(op, ops.Signal | ops.Wait)}
+        counted = {op.buffer for op in traverse.walk(self.body) if isinstance(op, ops.Signal | ops.Wait)}
+        loaded |= set() if talks else counted
+        stored |= counted
         stored |= {op.source for op in traverse.walk(self.body) if isinstance(op, ops.Attach)}
         updated = {op.buffer for op in traverse.walk(self.body) if isinstance(op, ops.Atomic)}
         self.atomic = {n for n, ref in enumerate(self.refs) if ref.buffer in updated}
@@ -217,7 +219,7 @@ def _evaluate(block: Block, values: dict[Value, Array]) -> list[Array] | None:
 
 def _accessed(root: Block | ops.Op, kind: type[ops.Load | ops.Store]) -> set[Buffer]:
     """The buffers that `root` loads, or those that it stores to. An atomic does both."""
-    return {op.buffer for op in traverse.walk(root) if isinstance(op, ops.Access) and isinstance(op, kind | ops.Atomic)}
+    return {op.buffer for op in traverse.walk(root) if isinstance(op, (kind, ops.Atomic))}
 
 
 def _reads_after_write(block: Block, read: Buffer, written: Buffer) -> bool:
@@ -227,7 +229,7 @@ def _reads_after_write(block: Block, read: Buffer, written: Buffer) -> bool:
         if reads and has_written:
             return True
         if reads and writes:
-            is_loop = not isinstance(op, ops.If)
+            is_loop = isinstance(op, ops.For | ops.While)
             if is_loop or any(_reads_after_write(branch, read, written) for branch in traverse.blocks(op)):
                 return True
         has_written |= writes

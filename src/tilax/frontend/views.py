@@ -19,6 +19,9 @@ from tilax.frontend.converter import Converter, Item
 from tilax.frontend.values import Bundle, kind_of, part_types, parts
 from tilax.ir import Affine, Buffer, DType, Lane, Shape, Value, Window, dtypes, linearize, ops
 from tilax.ir.builder import extent
+from tilax.ir.values import Space
+from tilax.language.memory import holds_semaphores
+from tilax.language.scoped import Global
 
 FAR = 1 << 40  # Elements. No axis, and no slice of one, is half as long.
 
@@ -30,6 +33,12 @@ def writable_type(dtype: DType) -> DType:
     if dtypes.is_float(dtype):
         return np.dtype(ml_dtypes.float8_e4m3fn)
     return dtypes.integer(8, signed=dtypes.is_signed(dtype))
+
+
+def space_of(memory_space: Any) -> Space:
+    """Of the user's scratch. No backend tells VMEM from SMEM."""
+    inner = memory_space.space if isinstance(memory_space, Global) else memory_space
+    return "semaphore" if holds_semaphores(inner) else "scratch"
 
 
 def storage_type(shape: Shape, dtype: Any) -> tuple[Shape, DType]:
@@ -96,9 +105,11 @@ class Memory(View):
     buffer: Buffer
 
     @staticmethod
-    def allocate(cx: Converter, name: str, shape: Shape, dtype: DType, *, zeroed: bool = True) -> Memory:
+    def allocate(
+        cx: Converter, name: str, shape: Shape, dtype: DType, space: Space = "temporary", *, zeroed: bool = True
+    ) -> Memory:
         stored_shape, stored_type = storage_type(shape, dtype)
-        buffer = Buffer(name, stored_shape, writable_type(stored_type))
+        buffer = Buffer(name, stored_shape, writable_type(stored_type), space)
         if buffer.size:
             cx.emit(ops.Allocate(buffer, zeroed))
         return Memory(name, shape, dtype, buffer)
@@ -187,10 +198,9 @@ class GridBlock(Clipped):
     def read(self, cx: Converter, window: Window, volatile: bool = False) -> Item:
         place = self.on_parent(cx, window)
         item = self.parent.read(cx, place, volatile)
-        if not cx.checking or len(place.guards) == len(window.guards):
+        if not (edges := place.guards[len(window.guards) :]):
             return item
-        inside = cx.active(Window(window.shape, (), place.guards[len(window.guards) :]))
-        return cx.undefined(item, cx.apply("or", inside, cx.apply("not", cx.active(window))), "padding", self.name)
+        return cx.undefined(item, replace(window, index=()), Window(window.shape, (), edges), "padding", self.name)
 
 
 @dataclass(frozen=True)

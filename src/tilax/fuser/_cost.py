@@ -7,9 +7,9 @@ from collections.abc import Iterable
 import jax.numpy as jnp
 
 from tilax import _jax
-from tilax.frontend import build_kernel
 from tilax.ir import Buffer, ops
 from tilax.language.elementwise import is_elementwise
+from tilax.launch.primitive import prepare
 from tilax.tiling.dimensions import run_counts
 from tilax.tracing.jaxprs import variables
 from tilax.tracing.program import Program
@@ -27,7 +27,7 @@ _STAGING = 3  # A computed tile must be stored before a dot can use it, while a 
 
 def reads_per_element(program: Program) -> list[float]:
     """For each operand of the call, about how often the kernel loads each of its elements."""
-    kernel, reads = build_kernel(program), defaultdict[Buffer, float](float)
+    kernel, reads = prepare(program).lowered, defaultdict[Buffer, float](float)
     for op, runs in run_counts(kernel.body):
         if isinstance(op, ops.Load):
             reads[op.buffer] += runs * math.prod(op.window.shape) / _padded_size(op)

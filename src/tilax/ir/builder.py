@@ -45,7 +45,7 @@ class Builder:
         self.loc = loc
 
     def emit(self, op: Op) -> None:
-        self.ops.append(replace(op, loc=self.loc) if op.loc is None and self.loc else op)
+        self.ops.append(replace(op, loc=self.loc) if op.loc is None and self.loc is not None else op)
 
     def _define(self, kind: Callable[..., Op], shape: Shape, dtype: DType, *operands: Any) -> Value:
         result = Value(tuple(shape), dtype)
@@ -185,6 +185,13 @@ class Builder:
         self, kind: ops.AtomicKind, buffer: Buffer, window: Window, value: Value, expected: Value | None = None
     ) -> Value:
         return self._define(ops.Atomic, window.shape, buffer.dtype, kind, buffer, window, value, expected)
+
+    def copy(self, kind: ops.CopyKind, body: Body) -> None:
+        self.emit(ops.Copy(kind, self.block((), body)))
+
+    def team(self, level: str, size: int, body: Body, *, talks: bool = False) -> None:
+        """`body(index)` is what each member does."""
+        self.emit(ops.Team(level, size, self.block([Value((), dtypes.INT32)], body), talks))
 
     def loop(
         self,

@@ -22,7 +22,8 @@ Precision: TypeAlias = Literal["default", "high", "highest"]
 # one of three ways to walk a dot. It does not change what an op means, and stays with the op when that is cut.
 Summation: TypeAlias = Literal["serial", "lanes", "swept", "streamed", "blocked"]
 AtomicKind: TypeAlias = Literal["add", "max", "min", "and", "or", "xor", "xchg", "cas"]
-NoteKind: TypeAlias = Literal["scratch", "block", "step", "copy", "landed", "sent", "signal", "wait"]
+CopyKind: TypeAlias = Literal["async", "sync", "block"]
+CopyEnd: TypeAlias = Literal["landed", "sent"]
 UndefinedKind: TypeAlias = Literal["padding", "masked", "empty"]
 Text: TypeAlias = tuple[str | Value, ...]  # Literal pieces, and values to format between them.
 
@@ -42,6 +43,7 @@ class Block:
     params: tuple[Value, ...] = ()
     ops: tuple[Op, ...] = ()
     yields: tuple[Value, ...] = ()
+    known_ops: list[Op] | None = field(default=None, init=False, repr=False)  # For `traverse` alone.
 
 
 # Pure ops.
@@ -162,7 +164,10 @@ class Assembly(Op):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Allocate(Op):
-    """Fresh scratch, which lasts to the end of the enclosing block. Unless `zeroed`, its contents are unspecified."""
+    """Fresh scratch, which lasts to the end of the enclosing block. Unless `zeroed`, its contents are unspecified.
+
+    Within a team each member has its own.
+    """
 
     buffer: Buffer
     zeroed: bool = True
@@ -203,49 +208,80 @@ class Atomic(Op):
     expected: Value | None = None  # What "cas" compares with.
 
 
-# Teams.
+# Copies, semaphores and teams.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Attach(Op):
-    """Make `buffer` the operand `source` of another device, to the end of the enclosing block."""
+class Copy(Op):
+    """The accesses in `body`, which takes and yields nothing, are one copy. It happens at once.
 
-    buffer: Buffer
-    source: Buffer
-    device: Value
+    The user may rely on an "async" copy only after a wait for one of the signals that follow it. A "block" copy is not
+    the user's: it moves a block of an operand to or from its stand-in.
+    """
+
+    kind: CopyKind
+    body: Block
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Signal(Op):
-    """Add to one int32 of an operand. Whoever awaits that sees every earlier write. The window is total."""
+    """Add to one int32, unless the window is inactive. Whoever awaits that sees every earlier write."""
 
     buffer: Buffer
     window: Window
     amount: Value
+    ends: CopyEnd | None = None  # That the latest copy has written its destination, or has read its source.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Wait(Op):
-    """Block until the count is at least `needed`, then subtract `taken`. Stop if all wait, or another member fails."""
+    """Block until the count is at least `needed`, then subtract `taken`. Stop if no one is left to signal it."""
 
     buffer: Buffer
     window: Window
     needed: Value
     taken: Value
-    what: str  # What is counted, for the report of a deadlock. Empty if the user wrote no such wait.
+    name: str  # Of the semaphore, for reports. Empty if the user wrote no such wait.
+    counts_bytes: bool = False
 
     @property
     def site(self) -> str:
-        return self.what and "\n".join([f"{self.what}:", *([self.loc.excerpt()] if self.loc else [])])
+        """What a report of a deadlock says of this wait."""
+        what = f"bytes on {self.name}:" if self.counts_bytes else f"on {self.name}:"
+        return self.name and "\n".join([what, *([self.loc.excerpt()] if self.loc else [])])
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Team(Op):
+    """Run the body on `size` members at once. It takes the member's index, an int32, and yields nothing.
+
+    Teams nest, as cores do in a device, and each `level` has a name.
+    """
+
+    level: str
+    size: int
+    body: Block
+    talks: bool = False  # Whether a member may signal a semaphore that another awaits.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Attach(Op):
+    """Make `buffer` the `source` of another member, to the end of the enclosing block. None stands for one's own."""
+
+    buffer: Buffer
+    source: Buffer
+    device: Value | None
+    core: Value | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Team:
-    """A kernel's body runs on every core of every device at once, and its operands belong to the device."""
+class Members:
+    """The outermost teams, once lowered: the body runs on every core of every device, and operands are the device's."""
 
     cores: int
     devices: int
     rank: Buffer  # An int32 input, in which each member finds `device * cores + core`.
+    talks: bool
     is_joined: bool = False  # Whether one call plays all the devices.
 
     @property
@@ -377,36 +413,34 @@ class HostCall(Op):
     has_effects: bool = False
 
 
-# For the checker. No other backend, and no pass but `join_devices`, meets these.
+# What the language leaves undefined or takes on trust. The checker follows these, and `lower_language` drops them.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Undefined(Op):
-    """`source`, whose lanes hold nothing that the language defines except where `defined` is true."""
+    """`source`, of which the lanes that are active in `wanted` and not in `defined` hold nothing defined."""
 
     result: Value
     source: Value
-    defined: Value
+    wanted: Window
+    defined: Window
     kind: UndefinedKind
     name: str
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Note(Op):
-    """What the other ops do not show.
+class Promise(Op):
+    """The user's word that `factor` divides `value`. In a tile, that is the first of each consecutive run."""
 
-    "scratch", "block": `buffer` is the user's scratch, or stands in for a block of an output.
-    "step": a grid point begins. `values` are its indices.
-    "copy": the accesses from here to the next note belong to an asynchronous copy.
-    "landed", "sent": one more of the signals that follow says that this copy has ended, or has read its source.
-    "signal": the count at `window` gains `values[0]`.
-    "wait": it has been found to hold `values[0]`, and loses `values[1]`.
-    """
+    value: Value
+    factor: int
 
-    kind: NoteKind
-    buffer: Buffer | None
-    window: Window
-    values: tuple[Value, ...] = ()
+
+@dataclass(frozen=True, slots=True, eq=False)
+class GridStep(Op):
+    """The user's body begins at this point of the grid."""
+
+    indices: tuple[Value, ...]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -418,11 +452,16 @@ class Kernel:
     outputs: tuple[Buffer, ...]
     body: Block
     loc: Location | None = None
-    team: Team | None = None
+    team: Members | None = None
 
     @property
     def operands(self) -> tuple[Buffer, ...]:
         return tuple(dict.fromkeys(self.inputs + self.outputs))
+
+    def blocks_on(self, op: Signal | Wait) -> bool:
+        """Whether members meet at this op. If not, its semaphore is a plain counter, and a short count is a fault."""
+        is_pause = isinstance(op, Wait) and not op.name
+        return self.team is not None and (self.team.talks or is_pause)
 
     @property
     def read_only(self) -> frozenset[Buffer]:
@@ -431,6 +470,7 @@ class Kernel:
 
 PURE = (Constant, Index, Elementwise, Reindex, Reshape, Concatenate, Reduce, Cumulative, Dot, Assembly)
 Access: TypeAlias = Load | Store | Atomic
+COUNTING = (Signal, Wait)
 TEAMWORK = (Attach, Signal, Wait)
 
 

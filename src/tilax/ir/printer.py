@@ -76,7 +76,8 @@ class _Printer:
             case ops.Elementwise():
                 return f"{op.function} {self.list(op.operands)}"
             case ops.Allocate():
-                return f"allocate {self.typed(op.buffer)}" + (" zeroed" if op.zeroed else "")
+                space = "" if op.buffer.space == "temporary" else f" in {op.buffer.space}"
+                return f"allocate {self.typed(op.buffer)}{space}" + (" zeroed" if op.zeroed else "")
             case ops.Store():
                 return (
                     f"store {self.show(op.buffer)}{self.show(op.window)} {list(op.window.shape)}, {self.show(op.value)}"
@@ -87,6 +88,12 @@ class _Printer:
                 return f"{order}for {self.show(op.counter)} in {span}{self.carries(op)}"
             case ops.While():
                 return f"while {self.show(op.condition)}{self.carries(op)}"
+            case ops.Copy():
+                return f"{op.kind} copy"
+            case ops.Team():
+                return f"team of {op.size} {op.level}s as {self.list(op.body.params)}" + (
+                    " talking" if op.talks else ""
+                )
             case ops.If():
                 return f"if {self.show(op.condition)}"
         parts: list[str] = []

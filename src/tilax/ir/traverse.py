@@ -1,16 +1,17 @@
 """Reading and rebuilding ops of any kind."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from tilax.ir.affine import Affine, Window
-from tilax.ir.ops import Allocate, Attach, Block, For, HostCall, If, Op, While
+from tilax.ir.ops import Allocate, Attach, Block, Copy, For, HostCall, If, Op, Team, While
 from tilax.ir.values import Buffer, Value
 
 AnyOp = TypeVar("AnyOp", bound=Op)
-_LOOPS = (For, While)
-_NESTING = (For, While, If)
+_WITH_BODY = (For, While, Copy, Team)
+_NESTING = frozenset({If, *_WITH_BODY})
 _SEVERAL_RESULTS = frozenset({For, While, If, HostCall})
 
 
@@ -87,9 +88,9 @@ def within(access: Any, buffer: Buffer, position: Affine | None) -> Op:
 
 
 def blocks(op: Op) -> tuple[Block, ...]:
-    if isinstance(op, If):
-        return op.then, op.otherwise
-    return (op.body,) if isinstance(op, (For, While)) else ()
+    if type(op) not in _NESTING:
+        return ()
+    return (op.then, op.otherwise) if isinstance(op, If) else (op.body,)  # type: ignore[attr-defined]
 
 
 def map_blocks(op: Op, change: Callable[[Block], Block]) -> Op:
@@ -97,19 +98,27 @@ def map_blocks(op: Op, change: Callable[[Block], Block]) -> Op:
     if isinstance(op, If):
         then, otherwise = change(op.then), change(op.otherwise)
         return op if then is op.then and otherwise is op.otherwise else replace(op, then=then, otherwise=otherwise)
-    if isinstance(op, _LOOPS) and (body := change(op.body)) is not op.body:
+    if isinstance(op, _WITH_BODY) and (body := change(op.body)) is not op.body:
         return replace(op, body=body)
     return op
 
 
 def walk(root: Block | Op) -> Iterator[Op]:
     """Every op at any depth, in program order. An op comes before those in its blocks."""
-    pending = list(reversed(root.ops)) if isinstance(root, Block) else [root]
-    while pending:
-        yield (op := pending.pop())
-        if isinstance(op, _NESTING):
-            for block in reversed(blocks(op)):
-                pending += reversed(block.ops)
+    if isinstance(root, Block):
+        return iter(_flattened(root))
+    return itertools.chain([root], *map(_flattened, blocks(root)))
+
+
+def _flattened(block: Block) -> list[Op]:
+    if (found := block.known_ops) is None:
+        found = []
+        for op in block.ops:
+            found.append(op)
+            for inner in blocks(op):
+                found += _flattened(inner)
+        object.__setattr__(block, "known_ops", found)
+    return found
 
 
 def free_values(root: Block | Op) -> list[Value]:
@@ -166,6 +175,8 @@ def clone(block: Block, values: Mapping[Value, Value] | None = None) -> Block:
     def copy_op(op: Any) -> Op:
         if isinstance(op, Allocate | Attach):
             scratch[op.buffer] = replace(op.buffer)
+        if isinstance(op, Attach) and op.source in scratch:
+            op = replace(op, source=scratch[op.source])
         if getattr(op, "buffer", None) in scratch:
             op = replace(op, buffer=scratch[op.buffer])
         op = map_blocks(map_operands(op, change), copy_block)

@@ -3,11 +3,14 @@
 import itertools
 import math
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from tilax.ir.dtypes import DType
 
 Shape: TypeAlias = tuple[int, ...]
+# What a buffer is to the user: an operand of the call, their scratch, their semaphores, the stand-in for a block of an
+# output, or nothing, if the compiler made it. Every space is ordinary memory to a backend.
+Space: TypeAlias = Literal["operand", "scratch", "semaphore", "block", "temporary"]
 
 _serials = itertools.count()
 
@@ -38,6 +41,9 @@ class Buffer:
     name: str  # The user's text, so it must be escaped wherever it is printed as code.
     shape: Shape
     dtype: DType
+    space: Space = "temporary"
+    # The levels of teams that have one each, once those are lowered. Its first axes are then theirs, outermost first.
+    owners: tuple[str, ...] = ()
 
     @property
     def size(self) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tilax.errors import InternalError, UnsupportedError
 from tilax.ir import dtypes, functions, ops, traverse
-from tilax.ir.affine import Affine, Window
+from tilax.ir.affine import Affine, Lane, Window
 from tilax.ir.ops import Block, Kernel, Op
 from tilax.ir.printer import to_text
 from tilax.ir.values import Buffer, Shape, Value, broadcast_shapes, stretches_to
@@ -113,16 +113,16 @@ def _same_types(*groups: Sequence[Value]) -> bool:
 
 
 def _check_fits(value: Value | None, shape: Shape, dtype: dtypes.DType) -> None:
-    if value is not None:
-        _require(
-            value.dtype == dtype and stretches_to(value.shape, shape), f"{value} stretches to {dtype}{list(shape)}"
-        )
+    if value is not None and not (value.dtype == dtype and stretches_to(value.shape, shape)):
+        raise _Broken(f"{value} stretches to {dtype}{list(shape)}")
 
 
 def _check_expression(expression: Affine, shape: Shape) -> None:
-    _require(all(0 <= axis < len(shape) for axis in expression.lanes), "lanes are axes of the tile")
-    for value in expression.values:
-        _require(value.dtype in _INDEX_TYPES and stretches_to(value.shape, shape), f"{value} can index {list(shape)}")
+    for atom, _ in expression.terms:
+        if isinstance(atom, Lane):
+            _require(0 <= atom.axis < len(shape), "lanes are axes of the tile")
+        elif not (atom.dtype in _INDEX_TYPES and stretches_to(atom.shape, shape)):
+            raise _Broken(f"{atom} can index {list(shape)}")
 
 
 def _check_window(window: Window, source: Value | Buffer, result: Value | None, *fills: Value | None) -> None:
@@ -137,9 +137,10 @@ def _check_window(window: Window, source: Value | Buffer, result: Value | None, 
 
 
 def _check_arithmetic(function: str, dtype: dtypes.DType) -> None:
-    _require(function in functions.ARITHMETIC, f"{function!r} is a known function")
-    allowed = dtype in dtypes.COMPUTE and functions.kind(dtype) in functions.ARITHMETIC[function].kinds
-    _require(allowed, f"{function} applies to {dtype}")
+    if function not in functions.ARITHMETIC:
+        raise _Broken(f"{function!r} is a known function")
+    if dtype not in dtypes.COMPUTE or functions.kind(dtype) not in functions.ARITHMETIC[function].kinds:
+        raise _Broken(f"{function} applies to {dtype}")
 
 
 def _check_elementwise(op: ops.Elementwise) -> None:
@@ -213,11 +214,20 @@ def _check_types(op: Op) -> None:
         case ops.Attach():
             _require((op.buffer.shape, op.buffer.dtype) == (op.source.shape, op.source.dtype), "a peer's is alike")
             _check_fits(op.device, (), dtypes.INT32)
+            _check_fits(op.core, (), dtypes.INT32)
         case ops.Signal() | ops.Wait():
             _check_window(
                 op.window, op.buffer, None, *([op.amount] if isinstance(op, ops.Signal) else [op.needed, op.taken])
             )
-            _require(op.window.is_total and not op.window.shape, "a semaphore is one element")
+            _require(not op.window.shape, "a semaphore is one element")
+        case ops.Copy():
+            _require(not op.body.params and not op.body.yields, "a copy takes and yields nothing")
+        case ops.Team():
+            _require(op.size > 0 and len(op.body.params) == 1 and not op.body.yields, "a member takes its index")
+            _check_fits(op.body.params[0], (), dtypes.INT32)
+        case ops.Undefined():
+            _require(_same_types([op.result], [op.source]), "a value keeps its type")
+            _require(op.wanted.shape == op.defined.shape == op.result.shape, "the windows match the value")
         case ops.For():
             _check_expression(op.lower, ())
             _check_expression(op.upper, ())

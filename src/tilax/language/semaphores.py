@@ -59,11 +59,9 @@ def semaphore_signal(
     """Add `inc` to a semaphore: this core's own, or the same one on another device or core."""
     require_semaphore("semaphore_signal", sem_or_view, _COUNTING)
     is_local = device_id is None and core_index is None
-    signal(sem_or_view, _count(inc), None if is_local else find_peer(device_id, device_id_type, core_index))
-
-
-def signal(sem: Any, amount: jax.Array, peer: Peer | None) -> None:
-    bind_remote(signal_p, [sem], amount, peer)
+    amount = _count(inc)
+    peer = None if is_local else find_peer(device_id, device_id_type, core_index)
+    bind_remote(signal_p, [sem_or_view], amount, peer, ends=None)
 
 
 def semaphore_wait(sem_or_view: Any, value: ArrayLike = 1, *, decrement: bool = True) -> None:

@@ -57,7 +57,7 @@ def _interpreter(prepared: PreparedKernel, backend: Backend) -> Callable[[Sequen
         from tilax.backends.interpreter import interpret
         from tilax.passes import refuse_bad_accesses
 
-        refuse_bad_accesses(prepared.kernel)
+        refuse_bad_accesses(prepared.lowered)
         return functools.partial(interpret, prepared.kernel)
     from tilax.backends.cuda import simulate
 

@@ -46,6 +46,13 @@ class PreparedKernel:
         return self.build()
 
     @property
+    def lowered(self) -> Kernel:
+        """In plain loads and stores, as the analyses take it."""
+        from tilax.passes.lower_language import lower_language
+
+        return lower_language(self.build())
+
+    @property
     def effects(self) -> set[Effect]:
         return {KernelEffect()} if self.has_side_effects else set()
 

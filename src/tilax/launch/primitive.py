@@ -40,20 +40,21 @@ from tilax.tracing.program import Fused, Program
 call_p = Primitive("tilax_call")
 call_p.multiple_results = True
 
-_prepared: weakref.WeakKeyDictionary[Program, dict[bool, PreparedKernel]] = weakref.WeakKeyDictionary()
+_prepared: weakref.WeakKeyDictionary[Program, dict[tuple[bool, bool], PreparedKernel]] = weakref.WeakKeyDictionary()
 
 
 def prepare(program: Program, backend: Backend = INTERPRETER) -> PreparedKernel:
     """For compiled code, the disk cache maps the program's digest to the summary of its kernel, as in ccache."""
     checking, known = isinstance(backend, Checks), _prepared.setdefault(program, {})
-    if checking not in known:
+    reads_past_bounds = isinstance(backend, Checks) and backend.reads_out_of_bounds
+    if (key := (checking, reads_past_bounds)) not in known:
         # It gets a copy, because a value that held its own key would never leave `_prepared`.
-        build = functools.cache(functools.partial(_build, replace(program), checking))
+        build = functools.cache(functools.partial(_build, replace(program), reads_past_bounds))
         digest = program_digest(program) if backend == COMPILED and not program.debug else None
         # The digest does not cover what a primitive without a rule does, so such a kernel is built each time.
         found = digest and stored(["program", digest], lambda: None if refusal(build()) else summary(build()))
         is_pure = side_effects(program.compiler_params) is SideEffectType.PURE and not _is_kept(program)
-        known[checking] = PreparedKernel(
+        known[key] = PreparedKernel(
             *(found or summary(build())),
             build,
             result_types=tuple(output.dtype for output in program.outputs),
@@ -63,17 +64,19 @@ def prepare(program: Program, backend: Backend = INTERPRETER) -> PreparedKernel:
             choices=_choices(program),
             refusal=None if found else refusal(build()),
         )
-    return known[checking]
+    return known[key]
 
 
-def _build(program: Program, checking: bool) -> Kernel:
+def _build(program: Program, reads_past_bounds: bool) -> Kernel:
+    from tilax.passes.lower_teams import lower_teams
+
     if program.debug:
         print(f"The jaxpr of {program.name}:\n{program.body}\n")
     with _jax.using(program.settings):
-        kernel = build_kernel(program, checking=checking)
+        kernel = build_kernel(program, reads_past_bounds=reads_past_bounds)
     if program.debug:
         print(f"The IR of {program.name}:\n{to_text(kernel)}\n")
-    return kernel
+    return lower_teams(kernel)  # The launch needs the operands that this adds.
 
 
 def _choices(program: Program) -> Choices:
@@ -171,8 +174,10 @@ batching.fancy_primitive_batchers[call_p] = _batch
 
 
 def trace_kernels(f: Callable[..., Any], *args: Any) -> list[Kernel]:
-    """The IR, before any pass, of each `pallas_call` that `f(*args)` makes."""
-    return [build_kernel(program) for program in _programs(jax.make_jaxpr(lambda *a: f(*a))(*args))]
+    """The IR of each `pallas_call` that `f(*args)` makes, in plain loads and stores and not yet optimised."""
+    from tilax.passes.lower_language import lower_language
+
+    return [lower_language(build_kernel(program)) for program in _programs(jax.make_jaxpr(lambda *a: f(*a))(*args))]
 
 
 def _programs(jaxpr: Any) -> Iterator[Program]:

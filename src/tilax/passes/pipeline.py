@@ -12,6 +12,7 @@ from tilax.passes.forward_copies import forward_copies
 from tilax.passes.forward_rows import forward_rows
 from tilax.passes.forward_slots import forward_slots
 from tilax.passes.hoist import hoist_loads, hoist_scalars
+from tilax.passes.lower_language import lower_language
 from tilax.passes.manager import PassManager
 from tilax.passes.merge_checks import merge_checks
 from tilax.passes.narrow_tiles import narrow_tiles
@@ -76,9 +77,10 @@ def optimize(kernel: Kernel, target: Target, *, without: Collection[str] = (), v
             tidy()
             parallelise(trust_declarations=trust_declarations)
 
-    refuse_long_kernel(kernel)
-    verify(kernel)
-    refuse_bad_accesses(kernel)
+    run(lower_language)
+    refuse_long_kernel(manager.result)
+    verify(manager.result)
+    refuse_bad_accesses(manager.result)
     if not target.can_stop:
         run(drop_asserts)
     tidy()

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tilax.backends.checker import reports
+from tilax.backends.checker import places, reports
 from tilax.backends.checker.order import Event, ParallelLoop, Timeline
 from tilax.backends.checker.shadow import Shadow, Stamps
 from tilax.backends.interpreter import windows
@@ -27,9 +27,7 @@ class Accesses:
     def record(self, op: ops.Access, event: Event) -> Array | None:
         """Report a race with `op`. Returns the lanes in which it reads scratch that another program wrote."""
         stamps = self.stamps.get(op.buffer)
-        if op.loc is None:
-            self._stage(op, stamps)
-        if op.loc is None or stamps is None:
+        if stamps is None:
             return None
         number = np.array(self.shadow.history.now, np.int32)
         self.shadow.history.events.append(event)
@@ -67,12 +65,13 @@ class Accesses:
                 leftover.append(number)
             elif (response := shadow.checks.copies if reason == "copy" else shadow.checks.races) != "ignore":
                 active, offsets = windows.locate(op.buffer.shape, op.window, self.values)
-                elements = shadow.elements(op.buffer, offsets[stamps[active] == number])
+                elements = places.elements(op.buffer, offsets[stamps[active] == number])
                 shadow.respond(response, reports.race(event, earlier, elements, reason))
         return np.isin(stamps, leftover) if leftover and shadow.checks.races != "ignore" else None
 
-    def _stage(self, op: ops.Access, stamps: Stamps | None) -> None:
+    def move_block(self, op: ops.Access) -> None:
         """A block that moves to or from its stand-in takes its history along."""
+        stamps = self.stamps.get(op.buffer)
         if isinstance(op, ops.Load):
             history = stamps.by_kind if stamps else {}
             self._staged = {kind: [self._read(each, op) for each in arrays] for kind, arrays in history.items()}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilax.backends.checker import reports, undefined
+from tilax.backends.checker import places, reports, undefined
 from tilax.backends.checker.accesses import Accesses
 from tilax.backends.checker.order import Event, ParallelLoop, Timeline
 from tilax.backends.checker.places import Place
@@ -15,7 +15,7 @@ from tilax.backends.checker.shadow import UNWRITTEN, Shadow
 from tilax.backends.checker.undefined import CLEAN, Kind, Origin
 from tilax.backends.interpreter import windows
 from tilax.backends.interpreter.machine import Machine, Memory
-from tilax.errors import BoundsError, KernelError
+from tilax.errors import BoundsError, KernelError, Location
 from tilax.ir import Block, Op, Order, Value, Window, dtypes, ops, traverse
 from tilax.ir.numerics import Array
 
@@ -32,6 +32,7 @@ class Watcher(Machine):
         self._carried: list[Array] = []  # The marks of what a block yields, or is about to be given.
         self._overrun: BoundsError | None = None  # Forgiven if the access that it is about is a read.
         self._shuffler = None if self.checks.seed is None else random.Random(self.checks.seed)
+        self._moves_block = False  # Whether the ops at hand are a copy that is not the user's.
         self._core = rank % team.cores if team else 0
 
     # Control.
@@ -101,9 +102,10 @@ class Watcher(Machine):
         elif isinstance(op, ops.Undefined):
             self.values[op.result] = self.values[op.source]
             self._set(op.result, self.marks.get(op.source, CLEAN))
-            self._spoil(op, op.result, ~self.values[op.defined], op.kind, op.name)
-        elif isinstance(op, ops.Note):
-            self._note(op)
+            wanted, defined = (windows.active_lanes(window, self.values) for window in (op.wanted, op.defined))
+            self._spoil(op, op.result, wanted & ~defined, op.kind, op.name)
+        elif isinstance(op, ops.Copy):
+            self._copy(op)
         else:
             self._other(op)
 
@@ -120,27 +122,25 @@ class Watcher(Machine):
             case ops.Allocate():
                 self.shadow.begin(op.buffer, self.memory, self.memory_marks, self.accesses.stamps, is_fresh=False)
             case ops.Signal():
-                self.timeline.signal(self._semaphore(op), int(self.values[op.amount]))
+                self.timeline.signal(self._semaphore(op), int(self.values[op.amount]), op.ends)
             case ops.Wait():
                 self.timeline.wait(self._semaphore(op), int(self.values[op.needed]), int(self.values[op.taken]))
+            case ops.GridStep() if self.checks.recorder:
+                self.checks.recorder(np.array(self.all(op.indices), np.int32), np.int32(self._core))
 
-    def _semaphore(self, op: Any) -> Hashable:
+    def _semaphore(self, op: ops.Signal | ops.Wait) -> Hashable:
         owner = None if op.buffer in self.shadow.kernel.operands else self.timeline.rank
         return op.buffer, owner, *(windows.scalar(position, self.values) for position in op.window.index)
 
-    def _note(self, op: ops.Note) -> None:
-        numbers = list(map(int, self.all(op.values)))
-        match op.kind:
-            case "copy":
-                self.timeline.begin_copy()
-            case "landed" | "sent":
-                self.timeline.expect_signal(op.kind)
-            case "signal":
-                self.timeline.signal(self._semaphore(op), *numbers)
-            case "wait":
-                self.timeline.wait(self._semaphore(op), *numbers)
-            case "step" if self.checks.recorder:
-                self.checks.recorder(np.array(numbers, np.int32), np.int32(self._core))
+    def _copy(self, op: ops.Copy) -> None:
+        if op.kind == "async":
+            self.timeline.begin_copy()
+        self._moves_block = op.kind == "block"
+        self.run(op.body)
+        self.timeline.copy, self._moves_block = None, False
+
+    def _users_line(self, op: Op) -> Location | None:
+        return None if self._moves_block else op.loc
 
     def _access(self, op: ops.Access) -> None:
         overrun, self._overrun = self._overrun, None
@@ -148,7 +148,11 @@ class Watcher(Machine):
             raise overrun
         is_atomic = isinstance(op, ops.Atomic) or ops.synchronises(op)
         verb: Any = "update" if is_atomic else "read" if isinstance(op, ops.Load) else "write"
-        leftover = self.accesses.record(op, Event(verb, op.loc, self.place, self.timeline.rank, self.timeline.copy))
+        event, leftover = Event(verb, op.loc, self.place, self.timeline.rank, self.timeline.copy), None
+        if self._moves_block:
+            self.accesses.move_block(op)
+        else:
+            leftover = self.accesses.record(op, event)
         if ops.synchronises(op) and op.buffer not in self.shadow.roles.semaphores:
             self.timeline.acquire()
         super().execute(op)
@@ -166,20 +170,20 @@ class Watcher(Machine):
             self._spoil(
                 op, op.result, wanted & ~windows.active_lanes(op.window, self.values), "outside", op.buffer.name
             )
-        if self.checks.nans and op.loc:
+        if self.checks.nans and not self._moves_block:
             self._trace_nans(op, op.result, op.buffer.name)
 
     # Marks.
 
     def _new_mark(self, op: Op, kind: Kind, what: str) -> np.int32:
-        return self.shadow.mark(Origin(kind, what, op.loc, self.place))
+        return self.shadow.mark(Origin(kind, what, self._users_line(op), self.place))
 
     def _load(self, op: ops.Load | ops.Atomic, leftover: Array | None) -> Array:
         held = self.memory_marks.get(op.buffer)
         if held is None and not self.marks:
             return CLEAN
         found = undefined.of_read(held, op.window, getattr(op, "other", None), self.values, self.marks)
-        if op.loc is None or (leftover is None and not found.any()):
+        if self._moves_block or (leftover is None and not found.any()):
             return found
         found = np.array(np.broadcast_to(found, op.window.shape), np.int32)
         unread = [n for n in np.unique(found).tolist() if n and self.shadow.origins[n].loc is None]
@@ -192,14 +196,14 @@ class Watcher(Machine):
 
     def _elements(self, op: ops.Access, lanes: Array) -> str:
         active, offsets = windows.locate(op.buffer.shape, op.window, self.values)
-        return self.shadow.elements(op.buffer, offsets[lanes[active]])
+        return places.elements(op.buffer, offsets[lanes[active]])
 
     def _store(self, op: ops.Store | ops.Atomic, marks: Array) -> None:
         if (held := self.memory_marks.get(op.buffer)) is None:
             return
         if self.marks:
             marks = np.maximum(marks, undefined.of_window(op.window, self.marks))
-        if op.loc and marks.any():
+        if not self._moves_block and marks.any():
             numbers, positions = np.unique(marks, return_inverse=True)
             stored = [
                 self.shadow.mark(replace(self.shadow.origins[n], stored_by=op.loc, stored_at=self.place))

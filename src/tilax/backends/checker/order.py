@@ -11,11 +11,12 @@ from typing import Literal
 
 from tilax.backends.checker.places import Place
 from tilax.errors import Location
+from tilax.ir.ops import CopyEnd
 
 
 @dataclass(eq=False, slots=True)
-class Copy:
-    """For each wait that says that it has ended, or has read its source: the member, and the time."""
+class InFlight:
+    """An asynchronous copy, with the member and the time of each wait for its end, or for the end of its reads."""
 
     landed: list[tuple[int, int]] = field(default_factory=list)
     sent: list[tuple[int, int]] = field(default_factory=list)
@@ -27,7 +28,7 @@ class Event:
     loc: Location | None
     place: Place
     rank: int
-    copy: Copy | None
+    copy: InFlight | None
 
 
 @dataclass(slots=True)
@@ -64,20 +65,15 @@ class Timeline:
         self.history, self.rank = history, rank
         self.clock: dict[int, int] = {}  # For each other member, the time before which its events are seen.
         self.loops: list[ParallelLoop] = []
-        self.copy: Copy | None = None  # The one that is making accesses.
-        self._latest = Copy()
-        self._due: deque[list[tuple[int, int]]] = deque()
+        self.copy: InFlight | None = None  # The one that is making accesses.
+        self._latest = InFlight()
         self._has_acquired = False
 
     def begin_copy(self) -> None:
-        self.copy = self._latest = Copy()
+        self.copy = self._latest = InFlight()
 
-    def expect_signal(self, meaning: str) -> None:
-        self.copy = None
-        self._due.append(self._latest.landed if meaning == "landed" else self._latest.sent)
-
-    def signal(self, semaphore: Hashable, amount: int) -> None:
-        ends = self._due.popleft() if self._due else None
+    def signal(self, semaphore: Hashable, amount: int, meaning: CopyEnd | None) -> None:
+        ends = {"landed": self._latest.landed, "sent": self._latest.sent, None: None}[meaning]
         signal = _Signal(amount, {**self.clock, self.rank: self.history.now}, ends)
         self.history.signals.setdefault(semaphore, deque()).append(signal)
 

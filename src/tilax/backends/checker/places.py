@@ -28,8 +28,9 @@ class Place:
 NOWHERE = Place()
 
 
-def elements(buffer: Buffer, offsets: Array, hidden: int = 0) -> str:
-    """The box around some elements, as an index. The first `hidden` axes, of devices and cores, are not the user's."""
+def elements(buffer: Buffer, offsets: Array) -> str:
+    """The box around some elements, as an index. The axes of devices and cores are not the user's."""
+    hidden = len(buffer.owners)
     if len(buffer.shape) <= hidden:
         return f"{buffer.name}[...]"
     index = np.unravel_index(offsets, buffer.shape)[hidden:]

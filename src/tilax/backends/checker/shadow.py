@@ -66,10 +66,6 @@ class Shadow:
         self.origins.append(origin)
         return np.int32(len(self.origins) - 1)
 
-    def elements(self, buffer: Buffer, offsets: Array) -> str:
-        is_stacked = bool(self.kernel.team and self.kernel.team.is_joined) and buffer in self.kernel.operands
-        return places.elements(buffer, offsets, self.roles.scratch.get(buffer, int(is_stacked)))
-
     def respond(self, response: Response, fault: KernelError) -> None:
         if response == "raise":
             raise fault
@@ -84,7 +80,7 @@ class Shadow:
                 continue
             origin = self.origins[marks[marks > 0].min()]
             alike = np.array([(x.kind, x.loc) == (origin.kind, origin.loc) for x in self.origins])
-            elements = self.elements(buffer, np.flatnonzero(alike[marks] & (marks > 0)))
+            elements = places.elements(buffer, np.flatnonzero(alike[marks] & (marks > 0)))
             if origin.loc is None and origin.kind == "unwritten":
                 fault = reports.never_written(elements, self.kernel.loc)
             else:

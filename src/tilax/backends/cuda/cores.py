@@ -8,13 +8,14 @@ from tilax.backends.cuda.dialect import fold
 from tilax.errors import DEADLOCK_FIX, DEADLOCK_SUMMARY, LimitError, UnsupportedError
 from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Op, Order, Value, Window, dtypes, lane, ops
 from tilax.ir.rewrite import rewrite
+from tilax.passes.lower_language import lower_language
 
 _MOST_NAMED = 8  # Cores in the report of a deadlock.
 
 
 def run_together(kernel: Kernel) -> bool:
     """Whether the cores may wait for each other. If not, they are a parallel axis like any other."""
-    return kernel.team is not None and effects(kernel.body.ops).synchronises
+    return kernel.team is not None and effects(lower_language(kernel).body.ops).synchronises
 
 
 def refuse_team(kernel: Kernel, device: Device) -> None:
@@ -55,7 +56,7 @@ def as_programs(kernel: Kernel, order: Order) -> Kernel:
                     return None
             return ()
 
-        b.ops += rewrite(kernel.body, rule).ops
+        b.ops += rewrite(lower_language(kernel).body, rule).ops
 
     b.loop(0, team.members, program, order=order)
     return replace(kernel, body=Block(ops=tuple(b.ops)), team=None)
@@ -100,7 +101,7 @@ class _Semaphores:
 
     def _check_for_deadlock(self, b: Builder, op: ops.Wait, core: Value, epoch: Value) -> None:
         mine, mark = Window((), (Affine.of(core),)), b.apply("add", epoch, 1)
-        b.atomic("xchg", self.lines, mine, b.constant(op.loc.line if op.loc and op.what else 0, dtypes.INT32))
+        b.atomic("xchg", self.lines, mine, b.constant(op.loc.line if op.loc and op.name else 0, dtypes.INT32))
         b.atomic("xchg", self.stuck_since, mine, mark)
         everyone = Window((self.cores,), (lane(0) if self.cores > 1 else Affine(),))
         all_stuck = fold(b, "and", b.apply("eq", _read(b, self.stuck_since, everyone), mark))

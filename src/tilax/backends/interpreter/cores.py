@@ -8,7 +8,7 @@ from tilax.ir.numerics import Array
 
 
 class Waits:
-    def __init__(self, team: ops.Team) -> None:
+    def __init__(self, team: ops.Members) -> None:
         self.team = team
         self.running = team.members
         self._waiting: dict[int, tuple[ops.Wait, Array, int]] = {}
@@ -30,7 +30,7 @@ class Waits:
         return [
             f"On {self.team.name(rank)}, a wait needs {needed} and finds {count.item()} {op.site}"
             for rank, (op, count, needed) in sorted(self._waiting.items())
-            if op.what
+            if op.name
         ]
 
 

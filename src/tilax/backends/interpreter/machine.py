@@ -8,9 +8,25 @@ import numpy as np
 from tilax.backends.interpreter import tiles, windows
 from tilax.backends.interpreter.cores import Waits
 from tilax.errors import DEADLOCK_SUMMARY, BoundsError, InternalError, KernelError, printable
-from tilax.ir import Block, Buffer, Kernel, Op, Order, Value, broadcast_shapes, dtypes, numerics, ops, to_text, traverse
+from tilax.ir import (
+    Block,
+    Buffer,
+    Builder,
+    Kernel,
+    Op,
+    Order,
+    Value,
+    broadcast_shapes,
+    dtypes,
+    numerics,
+    ops,
+    to_text,
+    traverse,
+)
 from tilax.ir.numerics import Array
+from tilax.ir.semaphores import as_counter
 from tilax.ir.verifier import refuse_assembly
+from tilax.passes.lower_teams import lower_teams
 from tilax.runtime.turns import take_turns
 
 Memory: TypeAlias = dict[Buffer, Array]
@@ -21,6 +37,7 @@ def interpret(kernel: Kernel, inputs: Sequence[Array], *, reverse_parallel: bool
 
     With `reverse_parallel`, parallel loops run backwards, which exposes one whose iterations do depend on each other.
     """
+    kernel = lower_teams(kernel)
     memory = initial_memory(kernel, inputs)
     run_members(kernel, memory, lambda own, rank: Machine(own, reverse_parallel))
     return [memory[buffer] for buffer in kernel.outputs]
@@ -47,6 +64,7 @@ def run_members(kernel: Kernel, memory: Memory, machine_for: Callable[[Memory, i
 
         def member(rank: int, pause: Callable[[], None]) -> None:
             machine = machine_for(memory | {team.rank: np.array(rank, dtypes.INT32)}, rank)
+            machine.blocks_on = kernel.blocks_on
             machine.block_until = lambda op, count, needed: waits.wait(rank, op, count, needed, pause)
             try:
                 machine.run(kernel.body)
@@ -72,6 +90,8 @@ class Machine:
         self.memory = memory
         self.values: dict[Value, Array] = {}  # Never changed in place, so they may be views of each other.
         self.reverse_parallel = reverse_parallel
+        self.blocks_on: Callable[[ops.Signal | ops.Wait], bool] = lambda op: False
+        self._counters: dict[Op, list[Op]] = {}  # The ops that do what a signal or a wait does.
 
     def run(self, block: Block, arguments: Sequence[Array] = ()) -> list[Array]:
         self.values.update(zip(block.params, arguments, strict=True))
@@ -122,11 +142,14 @@ class Machine:
                 self.memory[buffer] = np.zeros(buffer.shape, buffer.dtype) if op.zeroed else poison(buffer)
             case ops.Atomic():
                 self.atomic(op)
-            case ops.Signal():
-                self.count(op)[...] += self.values[op.amount]
-            case ops.Wait():
-                self.block_until(op, self.count(op), int(self.values[op.needed]))
-                self.count(op)[...] -= self.values[op.taken]
+            case ops.Copy():
+                self.run(op.body)
+            case ops.Signal() | ops.Wait():
+                self.count(op)
+            case ops.Undefined():
+                self.values[op.result] = self.values[op.source]
+            case ops.Promise() | ops.GridStep():
+                pass
             case ops.Assert():
                 self.check(op)
             case ops.HostCall():
@@ -166,9 +189,18 @@ class Machine:
                 return product if op.acc is None else values[op.acc] + product
         raise InternalError("the interpreter has no rule for this op")
 
-    def count(self, op: ops.Signal | ops.Wait) -> Array:
-        (offset,) = windows.locate(op.buffer.shape, op.window, self.values)[1]
-        return self.memory[op.buffer].reshape(-1)[offset : offset + 1]
+    def count(self, op: ops.Signal | ops.Wait) -> None:
+        if isinstance(op, ops.Wait) and self.blocks_on(op):
+            for offset in windows.locate(op.buffer.shape, op.window, self.values)[1]:
+                count = self.memory[op.buffer].reshape(-1)[offset : offset + 1]
+                self.block_until(op, count, int(self.values[op.needed]))
+                count -= self.values[op.taken]
+            return
+        if op not in self._counters:
+            as_counter(b := Builder(op.loc), op)
+            self._counters[op] = b.ops
+        for step in self._counters[op]:
+            Machine.execute(self, step)  # The checker follows the signal, and not these.
 
     def atomic(self, op: ops.Atomic) -> None:
         active, offsets = windows.locate(op.buffer.shape, op.window, self.values)

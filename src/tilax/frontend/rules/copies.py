@@ -1,4 +1,4 @@
-"""Copies and semaphores. A copy happens at once, so a core that has no one to wait for must never block."""
+"""Copies and semaphores."""
 
 import math
 from collections.abc import Sequence
@@ -9,13 +9,12 @@ import jax
 
 from tilax.frontend.converter import EVERY_KIND, Converter, Equation, Item, rule
 from tilax.frontend.rules.refs import add_into
-from tilax.frontend.team import Reach
 from tilax.frontend.transforms import transformed
 from tilax.frontend.views import View, storage_type
 from tilax.ir import Affine, Value, Window, dtypes, lanes, ops
 from tilax.language.tpu.peers import Peer
 
-_PIECE_SIZE = 4096  # Elements. A copy whose size is traced moves pieces of about this many, as far as it needs.
+_CHUNK_SIZE = 4096  # Elements. A copy whose size is traced moves chunks of about this many, as far as it needs.
 
 
 def views_and_values(cx: Converter, eq: Equation, leaves: Sequence[Item]) -> tuple[list[View], Any]:
@@ -36,12 +35,8 @@ def _on_peer(cx: Converter, view: View, peer: Peer | None) -> View:
     buffer = view.buffer_below
     if not (buffer and buffer.size) or (peer.device is None and (peer.core is None or not cx.talks)):
         return view
-    cx.emit(Reach(alias := replace(buffer), buffer, peer.device, peer.core))
+    cx.emit(ops.Attach(alias := replace(buffer), buffer, peer.device, peer.core))
     return view.moved_to(alias)
-
-
-def _if_active(cx: Converter, op: ops.Signal | ops.Wait) -> None:
-    cx.branch(cx.active(op.window), lambda: cx.emit(replace(op, window=Window((), op.window.index))))
 
 
 @rule("tilax_copy", kinds=EVERY_KIND, compact=True)
@@ -49,21 +44,21 @@ def _copy(cx: Converter, eq: Equation, *leaves: Item) -> tuple[()]:
     (source, destination), (_, peer) = views_and_values(cx, eq, leaves)
     destination = _on_peer(cx, destination, peer)
     sizes = _common_sizes(cx, source, destination)
-    if eq.params["signals"]:
-        cx.note("copy")
-    if not any(size.is_constant and size.constant <= 0 for size in sizes):
-        _move(cx, source, destination, sizes, eq.params["add"])
-    for meaning in eq.params["signals"]:
-        cx.note(meaning)
+
+    def move() -> None:
+        if not any(size.is_constant and size.constant <= 0 for size in sizes):
+            _move(cx, source, destination, sizes, eq.params["add"])
+
+    cx.copy("async" if eq.params["signals"] else "sync", move)
     return ()
 
 
 def _move(cx: Converter, source: View, destination: View, sizes: Sequence[Affine], add: bool) -> None:
-    piece = [size.constant if size.is_constant else 1 for size in sizes]
+    chunk = [size.constant if size.is_constant else 1 for size in sizes]
     traced = [axis for axis, size in enumerate(sizes) if not size.is_constant]
     for axis in reversed(traced):
-        piece[axis] = max(1, min(source.shape[axis], destination.shape[axis], _PIECE_SIZE // math.prod(piece)))
-    shape = tuple(piece)
+        chunk[axis] = max(1, min(source.shape[axis], destination.shape[axis], _CHUNK_SIZE // math.prod(chunk)))
+    shape = tuple(chunk)
 
     def move(counters: dict[int, Value]) -> None:
         if len(counters) < len(traced):
@@ -116,12 +111,7 @@ def _bytes(cx: Converter, view: View) -> Value:
 def _signal(cx: Converter, eq: Equation, *leaves: Item) -> tuple[()]:
     (semaphore, *counted), (amount, peer) = views_and_values(cx, eq, leaves)
     buffer, place = _on_peer(cx, semaphore, peer).locate(cx, semaphore.whole())
-    amount = _bytes(cx, *counted) if counted else amount
-    if cx.talks:
-        _if_active(cx, ops.Signal(buffer, place, amount))
-    else:
-        cx.store(buffer, place, cx.apply("add", cx.load(buffer, place), amount))
-        cx.note("signal", buffer, place, amount)
+    cx.emit(ops.Signal(buffer, place, _bytes(cx, *counted) if counted else amount, eq.params["ends"]))
     return ()
 
 
@@ -130,20 +120,5 @@ def _wait(cx: Converter, eq: Equation, *leaves: Item) -> tuple[()]:
     (semaphore, *counted), amounts = views_and_values(cx, eq, leaves)
     needed, taken = (_bytes(cx, *counted),) * 2 if counted else amounts
     buffer, place = semaphore.locate(cx, semaphore.whole())
-    if cx.talks:
-        _if_active(cx, ops.Wait(buffer, place, needed, taken, f"{'bytes ' if counted else ''}on {semaphore.name}"))
-        return ()
-    count = cx.load(buffer, place)
-    cx.emit(
-        ops.Assert(
-            cx.apply("le", 0, cx.apply("sub", count, needed)),
-            None,
-            f"A wait on {semaphore.name} would never end.",
-            ("It needs ", needed, f"{' bytes' if counted else ''}, and the semaphore holds ", count, "."),
-            "Start a copy of this size on this semaphore first." if counted else "Signal the semaphore first.",
-            "check",
-        )
-    )
-    cx.store(buffer, place, cx.apply("sub", count, taken))
-    cx.note("wait", buffer, place, needed, taken)
+    cx.emit(ops.Wait(buffer, place, needed, taken, semaphore.name, counts_bytes=bool(counted)))
     return ()

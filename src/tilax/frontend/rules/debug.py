@@ -10,7 +10,7 @@ import jax
 from tilax.frontend.converter import EVERY_KIND, Converter, Equation, Item, rule
 from tilax.frontend.values import kind_of, parts
 from tilax.frontend.views import View
-from tilax.ir import Value, Window, dtypes, lanes, ops
+from tilax.ir import Value, ops
 
 
 class _Field:
@@ -63,26 +63,7 @@ def _check(cx: Converter, eq: Equation, condition: Item) -> tuple[()]:
 
 @rule("tilax_multiple_of")
 def _multiple_of(cx: Converter, eq: Equation, x: Value) -> Value:
-    """In an array, the promise is about the first of each run of consecutive integers along an axis."""
     factors = eq.params["factors"]
-    if not cx.checking or len(factors) not in (1, len(x.shape)):
-        return x
-    wide, starts = cx.convert(x, dtypes.INDEX), None
-    for axis in range(len(x.shape)):
-        index = tuple(position - (k == axis) for k, position in enumerate(lanes(x.shape)))
-        previous = cx.reindex(wide, Window(x.shape, index, (index[axis],)))
-        is_first = cx.apply("not", cx.holds(index[axis], x.shape))
-        begins = cx.apply("or", is_first, cx.apply("ne", cx.apply("sub", wide, previous), 1))
-        starts = begins if starts is None else cx.apply("and", starts, begins)
-    factor = max(1, math.gcd(*factors))
-    cx.emit(
-        ops.Assert(
-            cx.apply("eq", cx.apply("rem", wide, factor), 0),
-            starts,
-            "The promise of multiple_of is false.",
-            ("The value is ", x, f", which is not a multiple of {factor}."),
-            "Promise a factor that always divides it. A chip's compiler may round the value to match the promise.",
-            "check",
-        )
-    )
+    if len(factors) in (1, len(x.shape)):
+        cx.emit(ops.Promise(x, max(1, math.gcd(*factors))))
     return x

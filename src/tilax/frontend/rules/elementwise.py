@@ -9,7 +9,7 @@ from jax import lax
 
 from tilax.frontend.converter import EVERY_KIND, Converter, Equation, Item, expansion, rule
 from tilax.frontend.values import assemble, part_types, parts
-from tilax.ir import Value, dtypes
+from tilax.ir import Affine, Value, Window, dtypes
 
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 
@@ -193,9 +193,7 @@ def _zeros(cx: Converter, eq: Equation, *_: Item) -> Item:
 @rule("empty empty2", kinds=EVERY_KIND, compact=True)
 def _empty(cx: Converter, eq: Equation, *_: Item) -> Item:
     """Zeros, which the checker follows as undefined."""
-    (zeros,) = _zeros(cx, eq)
-    if not cx.checking:
-        return zeros
-    nowhere = cx.constant(False, dtypes.BOOL)
-    marked = [cx.undefined(part, nowhere, "empty", "an array") for part in parts(zeros)]
+    everywhere, nowhere = Window((), ()), Window((), (), (Affine.of(-1),))
+    scalars = [cx.constant(0, dtype) for _, dtype in part_types(eq.output)]
+    marked = [cx.undefined(scalar, everywhere, nowhere, "empty", "an array") for scalar in scalars]
     return assemble(eq.outputs, (part for each in marked for part in parts(each)))

@@ -9,10 +9,10 @@ import jax
 
 from tilax.frontend.converter import EVERY_KIND, Converter, Equation, Item, rule
 from tilax.frontend.indexed import Indexed
-from tilax.frontend.scratch import AllocateGlobal, check_drained
+from tilax.frontend.semaphores import check_drained
 from tilax.frontend.transforms import transformed
 from tilax.frontend.values import Array, Bundle, parts
-from tilax.frontend.views import Memory, View
+from tilax.frontend.views import Memory, View, space_of
 from tilax.ir import Affine, Value, Window, dtypes, ops
 from tilax.language.memory import holds_semaphores
 from tilax.language.scoped import Barrier, Global
@@ -49,8 +49,9 @@ def _swap(cx: Converter, eq: Equation, ref: View, value: Array, *leaves: Item) -
 def _masked_load(cx: Converter, eq: Equation, ref: View, *leaves: Item) -> Array:
     transforms, mask, other = _unflatten(eq, leaves)
     value = _read(cx, transformed(cx, ref, transforms), mask, eq.params["volatile"])
-    if cx.checking and mask is not None and other is None:
-        return cx.undefined(value, mask, "masked", ref.name)
+    if mask is not None and other is None:
+        shape = eq.output.shape
+        return cx.undefined(value, Window(shape, ()), Window(shape, (), mask=mask), "masked", ref.name)
     if mask is None or other is None or all(_is_zero(cx, part) for part in parts(other)):
         return value
     if isinstance(value, Bundle):
@@ -97,13 +98,13 @@ def _new_ref(cx: Converter, eq: Equation, value: Array | None = None) -> View:
     space = eq.output.memory_space
     if isinstance(space, Barrier):
         name = "the barrier semaphore" + ("" if space.tag is None else f" {space.tag!r}")
-        return Memory(name, (), dtypes.INT32, cx.lasting_scalar(name, dtypes.INT32))
+        return Memory(name, (), dtypes.INT32, cx.lasting_scalar(name, dtypes.INT32, "semaphore"))
     name = "a local semaphore" if holds_semaphores(space) else "a local Ref"
-    ref = Memory.allocate(cx, name, eq.output.shape, eq.output.dtype, zeroed=value is None)
+    kind = space_of(space) if value is None else "temporary"
+    ref = Memory.allocate(cx, name, eq.output.shape, eq.output.dtype, kind, zeroed=value is None)
     if isinstance(space, Global) and ref.buffer.size:
-        cx.ops[-1] = AllocateGlobal(ref.buffer, loc=cx.loc)
-    if value is None and ref.buffer.size and not holds_semaphores(space):
-        cx.note("scratch", ref.buffer)
+        cx.ops.pop()
+        cx.globals.append(ops.Allocate(ref.buffer, loc=cx.loc))
     if value is not None and ref.buffer.size:
         ref.write(cx, ref.whole(), value)
     return ref

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from tilax import _jax
 from tilax.errors import SpecError
 from tilax.language.memory import SemaphoreType
-from tilax.language.semaphores import bind_remote, bind_views, require_semaphore, signal, view_primitive
+from tilax.language.semaphores import bind_remote, bind_views, require_semaphore, signal_p, view_primitive
 from tilax.language.tpu.peers import DeviceIdType, Peer, find_peer
 from tilax.language.views import describe, may_match, memory_space_of, require_ref
 
@@ -37,11 +37,11 @@ class AsyncCopy:
             raise SpecError("The priority of a copy is negative.", _jax.caller_location(), cause=cause, fix="Use 0.")
         signals = ("landed",) * (self.dst_sem is not None) + ("sent",) * (self.src_sem is not None)
         _copy(self.src_ref, self.dst_ref, add, self._peer, signals)
-        for sem, peer in ((self.dst_sem, self._peer), (self.src_sem, None)):
+        for sem, peer, ends in ((self.dst_sem, self._peer, "landed"), (self.src_sem, None, "sent")):
             if sem is not None and memory_space_of(sem) is SemaphoreType.REGULAR:
-                signal(sem, jnp.int32(1), peer)
+                bind_remote(signal_p, [sem], jnp.int32(1), peer, ends=ends)
             elif sem is not None:
-                bind_remote(copy_signal_p, [sem, self.dst_ref], None, peer)
+                bind_remote(copy_signal_p, [sem, self.dst_ref], None, peer, ends=ends)
 
     def wait(self) -> None:
         if self.src_sem is not None:
@@ -138,7 +138,7 @@ def async_remote_copy(
 
 
 def _copy(source: Any, destination: Any, add: bool, peer: Peer | None = None, signals: tuple[str, ...] = ()) -> None:
-    """`signals` tells the checker what each of the signals that follow means."""
+    """With no `signals` to follow it, the copy is synchronous."""
     if not may_match(source, destination):
         raise SpecError(
             "The two sides of a copy differ in shape or dtype.",

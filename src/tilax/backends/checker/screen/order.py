@@ -46,29 +46,27 @@ class Copies:
         self._ahead, self._semaphores = (b.allocate(name, (_RING,), dtypes.INT32) for name in ("ahead", "semaphores"))
         self._first_keys: dict[Buffer, int] = {}
         self.current: Value | None = None  # The one that is making accesses.
-        self._is_unsignalled = False
 
-    def note(self, op: ops.Note) -> None:
+    @contextmanager
+    def copy(self) -> Iterator[None]:
         b = self.b
-        if op.kind == "copy":
-            self.current = b.apply("add", b.load(self._count), 1)
-            b.store(self._count, None, self.current)
-            self._alarm(b.apply("lt", 0, b.load(self._ahead, self._slot(self.current))))
-            b.store(self._ahead, self._slot(self.current), b.constant(_NEVER, dtypes.INT32))
-        elif op.kind == "landed":
-            self.current, self._is_unsignalled = None, True
-        elif op.kind == "signal" and op.buffer and self._is_unsignalled:
-            slot, self._is_unsignalled = self._slot(b.load(self._count)), False
+        self.current = b.apply("add", b.load(self._count), 1)
+        b.store(self._count, None, self.current)
+        self._alarm(b.apply("lt", 0, b.load(self._ahead, self._slot(self.current))))
+        b.store(self._ahead, self._slot(self.current), b.constant(_NEVER, dtypes.INT32))
+        yield
+        self.current = None
+
+    def follow(self, op: ops.Signal | ops.Wait) -> None:
+        """After the count has changed."""
+        b, key = self.b, self._key(op.buffer, op.window)
+        if isinstance(op, ops.Wait):
+            ahead, is_on_it = b.load(self._ahead), b.apply("eq", b.load(self._semaphores), key)
+            b.store(self._ahead, None, b.select(is_on_it, b.apply("max", b.apply("sub", ahead, op.taken), 0), ahead))
+        elif op.ends:
+            slot = self._slot(b.load(self._count))
             b.store(self._ahead, slot, b.load(op.buffer, op.window))
-            b.store(self._semaphores, slot, self._key(op.buffer, op.window))
-        elif op.kind == "wait" and op.buffer:
-            ahead, is_on_it = (
-                b.load(self._ahead),
-                b.apply("eq", b.load(self._semaphores), self._key(op.buffer, op.window)),
-            )
-            b.store(
-                self._ahead, None, b.select(is_on_it, b.apply("max", b.apply("sub", ahead, op.values[1]), 0), ahead)
-            )
+            b.store(self._semaphores, slot, key)
 
     def in_flight(self, stamps: Value) -> Value:
         b = self.b

@@ -1,19 +1,23 @@
 """Adding marks, stamps and an alarm to a kernel."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
+from tilax.backends.checker.promises import assert_promises
 from tilax.backends.checker.roles import Roles
 from tilax.backends.checker.screen.marks import Marks
 from tilax.backends.checker.screen.order import Copies, Steps
 from tilax.backends.checks import Checks
 from tilax.ir import Block, Buffer, Builder, Kernel, Op, Order, Value, dtypes, ops, traverse, verify
+from tilax.ir.semaphores import as_counter
 
 
 def screen(kernel: Kernel, checks: Checks) -> Kernel:
-    """The kernel without its notes and asserts, and with one more output, which says whether it may have a fault."""
-    rewriter = _Rewriter(kernel, checks)
+    """The kernel without its asserts, and with one more output, which says whether it may have a fault."""
+    kernel = assert_promises(kernel)
+    rewriter = _Screener(kernel, checks)
     b = rewriter.b
     b.store(rewriter.flag, None, b.constant(False, dtypes.BOOL))
     outputs = [buffer for buffer in kernel.outputs if buffer.size]
@@ -37,7 +41,7 @@ class _Shadow:
     copies: dict[type, Buffer]
 
 
-class _Rewriter:
+class _Screener:
     def __init__(self, kernel: Kernel, checks: Checks) -> None:
         self.b = b = Builder(kernel.loc)
         self.roles, self.flag = Roles(kernel, checks), Buffer("alarm", (), dtypes.BOOL)
@@ -45,12 +49,9 @@ class _Rewriter:
         self.shadows: dict[Buffer, _Shadow] = {}
         self._copied: set[tuple[Buffer, type]] = set()
         self._beside_others: set[Buffer] = set()  # Those that outlast a parallel loop in which they are accessed.
-        is_in_copy = False
         for op in traverse.walk(kernel.body):
-            if isinstance(op, ops.Note):
-                is_in_copy = op.kind == "copy"
-            elif is_in_copy and isinstance(op, ops.Access):
-                self._copied.add((op.buffer, type(op)))
+            if isinstance(op, ops.Copy) and op.kind == "async":
+                self._copied |= {(x.buffer, type(x)) for x in traverse.walk(op) if isinstance(x, ops.Access)}
             elif isinstance(op, ops.For) and op.order is Order.DECLARED and checks.races != "ignore":
                 accessed = {inner.buffer for inner in traverse.walk(op) if isinstance(inner, ops.Access)}
                 self._beside_others |= accessed - traverse.scratch(op)
@@ -81,16 +82,19 @@ class _Rewriter:
             match op:
                 case ops.For() | ops.While() | ops.If():
                     self._control(op)
-                case ops.Note():
-                    self.copies.note(op)
+                case ops.Copy():
+                    with self.copies.copy() if op.kind == "async" else nullcontext():
+                        self.inline(op.body)
+                case ops.Signal() | ops.Wait():
+                    self.inline(b.block((), functools.partial(as_counter, b, op)))
+                    self.copies.follow(op)
                 case ops.Assert():
                     failed = b.apply("not", op.condition)
                     self.alarm(b.apply("and", failed, op.where) if op.where else failed)
                 case ops.Undefined():
-                    b.emit(
-                        ops.Elementwise(op.result, "select", (op.defined, op.source, b.constant(0, op.source.dtype)))
-                    )
-                    marks.set(op.result, marks.either([marks.get(op.source), b.apply("not", op.defined)]))
+                    spoilt = b.apply("and", b.active(op.wanted), b.apply("not", b.active(op.defined)))
+                    b.emit(ops.Elementwise(op.result, "select", (spoilt, b.constant(0, op.source.dtype), op.source)))
+                    marks.set(op.result, marks.either([marks.get(op.source), spoilt]))
                 case _:
                     b.emit(op)
                     self._follow(op)
