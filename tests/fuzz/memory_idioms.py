@@ -101,6 +101,33 @@ def prefetching(s):
     s.result(s.let(call, shape, dtype, 2**10))
 
 
+def unrolled(s):
+    """Python loops of copies and scalar code, whose numbers step evenly or not, and whose scalars outlive a step."""
+    steps, width, dtype = s.number(2, 6), s.pick(SIDES), _dtype(s)
+    x, numbers = s.input((steps, width), dtype).name, s.input((2 * steps,), "i32").name
+    out, counts = s.output((steps, width), dtype, filled=False).name, s.output((2 * steps,), "i32", filled=False).name
+    kept, total, before = s.fresh("kept"), s.fresh("total"), s.fresh("before")
+
+    def row():
+        return s.pick(["n", "n", f"{steps - 1} - n", "n // 2", f"n * n % {steps}", "0", f"{total} % {steps}"])
+
+    s.emit(f"{kept}, {total}, {before} = [], {numbers}[0], {numbers}[1]")
+    for _ in range(s.number(1, 3)):
+        lines = [f"{kept}.append({numbers}[{s.pick(['n', '2 * n + 1', row()])}] + {s.pick(['n', '1', total])})"]
+        earlier = s.pick([f"{kept}[-1]", f"{kept}[n]", f"{kept}[n]", f"{kept}[n // 2]", f"{kept}[0]"])
+        choices = [
+            f"{total} = {total} + {earlier}",
+            f"{total}, {before} = {before} - {earlier}, {total}",
+            f"{counts}[{row()}] += {earlier}",
+            f"{out}[{row()}] = {x}[{earlier} % {steps}]",
+            f"pltpu.sync_copy({x}.at[{row()}], {out}.at[{row()}])",
+            f"pl.when({earlier} > n)(lambda: {counts}.__setitem__({row()}, {total}))",
+        ]
+        lines += [s.pick(choices) for _ in range(s.number(1, 3))]
+        s.emit(f"for n in range({steps}): {'; '.join(lines)}")
+    s.emit(f"{counts}[{2 * steps - 1}] += {total} + {before} + {kept}[{s.number(0, steps - 1)}]")
+
+
 def row_scan(s):
     """A loop takes its rows from scratch and leaves its results there."""
     shape, dtype = (s.number(2, 6), s.pick([16, 32, 20, 8])), _dtype(s)

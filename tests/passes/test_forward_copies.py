@@ -195,23 +195,3 @@ def test_a_source_that_changes_is_still_copied():
         input_output_aliases={0: 0},
     )
     assert scratch(checked(traced(call, X), CPU, [X])) == [(2, ROWS, WIDTH)]
-
-
-@pytest.mark.parametrize("started", range(7))
-def test_waits_share_a_check_and_keep_their_report(started):
-    def kernel(count_ref, out_ref, sems):
-        pl.semaphore_signal(sems, count_ref[0])
-        for _ in range(6):
-            pl.semaphore_wait(sems, 3)
-        out_ref[...] = count_ref[...]
-
-    inputs = [np.int32([3 * started + 1])]
-    kernel = traced(pl.pallas_call(kernel, inputs[0], scratch_shapes=[pltpu.SemaphoreType.REGULAR]), *inputs)
-    optimized = optimize(kernel, CPU, verify_each=True)
-    assert sum("never end" in op.summary for op in find(optimized, ops.Assert)) <= 2
-    reports = []
-    for form in (kernel, optimized):
-        with pytest.raises(KernelError) as raised:
-            interpret(form, inputs)
-        reports.append(str(raised.value))
-    assert reports[0] == reports[1]

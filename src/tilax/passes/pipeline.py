@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from tilax.ir import Kernel, verify
 from tilax.passes.accumulate_dots import accumulate_dots
@@ -14,7 +14,6 @@ from tilax.passes.forward_slots import forward_slots
 from tilax.passes.hoist import hoist_loads, hoist_scalars
 from tilax.passes.lower_language import lower_language
 from tilax.passes.manager import PassManager
-from tilax.passes.merge_checks import merge_checks
 from tilax.passes.narrow_tiles import narrow_tiles
 from tilax.passes.peel_loops import peel_loops
 from tilax.passes.precompute_state import precompute_state
@@ -22,16 +21,17 @@ from tilax.passes.privatise import privatise, privatise_outputs
 from tilax.passes.promote_memory import promote_memory
 from tilax.passes.refuse import drop_asserts, refuse_bad_accesses, refuse_long_kernel
 from tilax.passes.remove_dead_code import remove_dead_code
+from tilax.passes.reroll_loops import reroll_loops
 from tilax.passes.simplify import simplify
 from tilax.passes.split_loops import split_loops
 from tilax.passes.target import Target
 
 OPTIONAL = (
+    "reroll_loops",
     "hoist_scalars",
     "forward_slots",
     "forward_copies",
     "forward_rows",
-    "merge_checks",
     "peel_loops",
     "split_loops",
     "promote_memory",
@@ -52,13 +52,8 @@ def optimize(kernel: Kernel, target: Target, *, without: Collection[str] = (), v
     """
     if unknown := sorted(set(without) - set(OPTIONAL)):
         raise ValueError(f"{unknown} are not among the optional passes, {OPTIONAL}")
-    manager = PassManager("frontend", kernel)
-
-    def run(step: Callable[..., Kernel], **options: object) -> bool:
-        changed = step.__name__ not in without and manager.run(step, **options)
-        if changed and verify_each:
-            verify(manager.result)
-        return changed
+    manager = PassManager("frontend", kernel, without=without, verify_each=verify_each)
+    run = manager.run
 
     def tidy() -> None:
         run(simplify, target=target)
@@ -79,13 +74,14 @@ def optimize(kernel: Kernel, target: Target, *, without: Collection[str] = (), v
 
     run(lower_language)
     refuse_long_kernel(manager.result)
+    run(reroll_loops)
     verify(manager.result)
     refuse_bad_accesses(manager.result)
     if not target.can_stop:
         run(drop_asserts)
     tidy()
     # These come before any loop is peeled or split, which would multiply the copies and hide their rotation.
-    if any([run(forward_slots), run(forward_copies), run(forward_rows), run(merge_checks)]):
+    if any([run(forward_slots), run(forward_copies), run(forward_rows)]):
         tidy()
     remove_guards(trust_declarations=False)
     if run(privatise_outputs):
@@ -103,5 +99,4 @@ def optimize(kernel: Kernel, target: Target, *, without: Collection[str] = (), v
     run(accumulate_dots)
     if run(confine_tiles):
         run(remove_dead_code)
-    verify(manager.result)
-    return manager.result
+    return manager.finish()
