@@ -18,8 +18,8 @@ from tilax.runtime.toolchain import Unit
 
 # Integers wrap, buffers are read under several types, and only the code that asks for it fuses multiply and add.
 FLAGS = ("-O2", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno", "-w", "-Wno-psabi")
-_LEAST_UNIT = 250  # Twice the effort of reading the prelude, which each file repeats.
-_LONG_GLUE = 1500
+_LEAST_UNIT = 130  # The effort of starting the compiler and reading the prelude, which each file repeats.
+_LONG_GLUE = 1500  # As an effort too.
 
 
 def generate(kernel: Kernel, isa: Isa) -> str:
@@ -71,4 +71,4 @@ def split_into_units(source: str, isa: Isa, cpus: int) -> list[Unit]:
 
 def _effort(code: str) -> int:
     """About how many million instructions GCC spends on optimising `code`."""
-    return code.count(";") + 12 * code.count("for (")
+    return code.count(";") + 12 * code.count("for (") + 100 * ("transpose_words" in code)
