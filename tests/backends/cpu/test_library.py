@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from backends.cpu.standalone import DRIVER, Machine, build
+from backends.cpu.standalone import DRIVER, Machine, build, needs
 
 from tilax.backends import cpu
 from tilax.backends.cpu import c_program, library
@@ -83,12 +83,16 @@ def test_a_routine_keeps_the_distances_between_its_accesses(monkeypatch):
 
 
 @pytest.mark.parametrize("long_glue", [0, 10**6])
-@pytest.mark.parametrize("compiler", ["cc", pytest.param("zig", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "compiler", ["cc", pytest.param("clang", marks=needs("clang")), pytest.param("zig", marks=pytest.mark.slow)]
+)
 def test_a_library_of_several_files(monkeypatch, long_glue, compiler):
     if compiler == "zig":
         pytest.importorskip("ziglang")
         zig = toolchain.find_compilers()[-1]
         monkeypatch.setattr(toolchain, "find_compilers", lambda: [zig])
+    else:
+        monkeypatch.setenv("CC", compiler)
     monkeypatch.setattr(c_program, "_LONG_KERNEL", 0)
     monkeypatch.setattr(library, "_LEAST_UNIT", 1)
     monkeypatch.setattr(library, "_LONG_GLUE", long_glue)

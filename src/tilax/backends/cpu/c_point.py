@@ -1,6 +1,5 @@
 """Prints the ops of one point of a nest, or of one vector of points. Scalar ops outside nests print the same way."""
 
-import functools
 from collections.abc import Callable, Collection
 
 from tilax.backends.cpu import c_reports
@@ -101,16 +100,17 @@ class PointPrinter:
         orders_indices = self.axis is not None and op.function in ("lt", "le") and last.dtype == dtypes.INT64
         if orders_indices and (mask := self._compare_indices(op)):
             return mask
-        operands = [self.operand(value) for value in op.operands]
-        vector = self.axis is not None
-        if self.out.compact and is_long(op.function, last.dtype):
-            kind, names = register_type(last.dtype, vector), "xy"[: len(operands)]
-            body = functools.partial(
-                self.out.line, f"return {apply(op.function, names, last.dtype, last.dtype, vector)};"
-            )
-            routine = self.out.routine(kind, op.function, [f"{kind} {name}" for name in names], body)
-            return f"{routine}({', '.join(operands)})"
-        return apply(op.function, operands, last.dtype, op.result.dtype, vector)
+        operands, vector = [self.operand(value) for value in op.operands], self.axis is not None
+        inline = apply(op.function, operands, last.dtype, op.result.dtype, vector)
+        is_one_lane = inline.endswith("[0]")  # A scalar that takes the path of a vector.
+        if not (self.out.compact and (is_one_lane or is_long(op.function, last.dtype))):
+            return inline
+        names = "xy"[: len(operands)]
+        parameters = [f"{register_type(last.dtype, vector)} {name}" for name in names]
+        body = f"return {apply(op.function, names, last.dtype, op.result.dtype, vector)};"
+        result = register_type(op.result.dtype, vector)
+        routine = self.out.routine(result, op.function, parameters, lambda: self.out.line(body))
+        return f"{routine}({', '.join(operands)})"
 
     def _compare_indices(self, op: ops.Elementwise) -> str | None:
         """`lt` or `le` of 64-bit indices as a guard, which takes half the registers. A tile of indices never wraps."""

@@ -18,6 +18,8 @@ from tilax.runtime.toolchain import Unit
 
 # Integers wrap, buffers are read under several types, and only the code that asks for it fuses multiply and add.
 FLAGS = ("-O2", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno", "-w", "-Wno-psabi")
+# The second keeps GCC's register allocator from taking quadratic time where hundreds of values are live at once.
+_LIGHT_FLAGS = ("-Og", "--param=ira-max-conflict-table-size=1")
 _LEAST_UNIT = 130  # The effort of starting the compiler and reading the prelude, which each file repeats.
 _LONG_GLUE = 1500  # As an effort too.
 
@@ -60,7 +62,7 @@ def split_into_units(source: str, isa: Isa, cpus: int) -> list[Unit]:
     count = max(1, min(cpus, _effort(source) // _LEAST_UNIT))
     units, rest = [], [glue, *routines]
     if _effort(glue) > _LONG_GLUE and "+= LANES" not in glue:
-        units, rest = [Unit(header + glue, (*flags, "-Og"))], routines
+        units, rest = [Unit(header + glue, (*flags, *_LIGHT_FLAGS))], routines
     files, efforts = [""] * count, [0] * count
     for text in sorted(rest, key=_effort, reverse=True):
         lightest = efforts.index(min(efforts))
