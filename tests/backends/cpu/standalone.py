@@ -12,6 +12,7 @@ import pytest
 
 from tilax import runtime
 from tilax.backends import cpu
+from tilax.backends.cpu import library
 from tilax.backends.cpu.isa import ISAS, Isa, usable
 from tilax.backends.interpreter import interpret
 from tilax.errors import KernelError
@@ -59,6 +60,15 @@ class Machine:
         for n, (got, want) in enumerate(zip(self.run(kernel, inputs), interpret(kernel, inputs), strict=True)):
             wide = dtypes.widened(want.dtype)
             np.testing.assert_array_equal(got.astype(wide), want.astype(wide), err_msg=kernel.outputs[n].name)
+
+
+class SplitMachine(Machine):
+    """Builds a kernel into a library from several files, as Tilax does."""
+
+    def build(self, source, program):
+        units = library.split_into_units(source.removeprefix(cpu.prelude(self.isa)), self.isa, cpus=3)
+        program.with_suffix(".so").write_bytes(toolchain.build_units(units))
+        subprocess.run(["cc", *DRIVER, program.with_suffix(".so"), "-o", program], check=True)
 
 
 def packed(array):

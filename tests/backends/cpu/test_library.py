@@ -1,29 +1,16 @@
 """What keeps compiling short: shared routines, one call for each fault, and files that compile at the same time."""
 
 import re
-import subprocess
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from backends.cpu.standalone import DRIVER, Machine, build, needs
+from backends.cpu.standalone import Machine, SplitMachine, build, needs
 
 from tilax.backends import cpu
 from tilax.backends.cpu import c_program, library
 from tilax.errors import KernelError
 from tilax.ir import Affine, Window, dtypes, lane, ops
 from tilax.runtime import toolchain
-
-
-@dataclass(frozen=True)
-class SplitMachine(Machine):
-    """Builds a kernel into a library from several files, as Tilax does."""
-
-    def build(self, source, program):
-        units = library.split_into_units(source.removeprefix(cpu.prelude(self.isa)), self.isa, cpus=3)
-        assert len(units) >= 3
-        program.with_suffix(".so").write_bytes(toolchain.build_units(units))
-        subprocess.run(["cc", *DRIVER, program.with_suffix(".so"), "-o", program], check=True)
 
 
 def numbers(*shape):
@@ -103,7 +90,9 @@ def test_a_library_of_several_files(monkeypatch, long_glue, compiler):
         return {"product": b.dot(tile, b.transpose(tile, (1, 0)), dtypes.FLOAT32), "halves": halves}
 
     inputs = [numbers(20, 24)]
-    SplitMachine(cpu.native()).agrees(build(body, inputs), inputs)
+    kernel, isa = build(body, inputs), cpu.native()
+    assert len(library.split_into_units(cpu.generate(kernel, isa), isa, cpus=3)) == 3 + (long_glue == 0)
+    SplitMachine(isa).agrees(kernel, inputs)
 
 
 def test_only_glue_with_no_vector_loop_is_optimised_lightly(monkeypatch):

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from backends.cpu.standalone import Machine
+from backends.cpu.standalone import Machine, SplitMachine
 from tiling.test_random_cuts import RandomKernel
 
 from tilax.backends import cpu
-from tilax.backends.cpu import c_program, fuse, lower_dot
+from tilax.backends.cpu import c_program, fuse, library, lower_dot
 from tilax.ir import dtypes
 
 
@@ -25,4 +25,6 @@ def test_lowering_keeps_meaning(seed, monkeypatch):
     kernel = drawn.kernel()
     numbers = np.random.default_rng(seed)
     inputs = [numbers.integers(-9, 10, buffer.shape, dtypes.INT32) for buffer in kernel.inputs]
-    Machine(cpu.native()).agrees(cpu.optimize(kernel, 1) if seed % 2 else kernel, inputs)
+    monkeypatch.setattr(c_program, "_WORTH_A_CALL", rng.choice([0, 256]))
+    monkeypatch.setattr(library, "_LONG_GLUE", rng.choice([0, 1500]))
+    rng.choice([Machine, SplitMachine])(cpu.native()).agrees(cpu.optimize(kernel, 1) if seed % 2 else kernel, inputs)
