@@ -111,9 +111,9 @@ class _KernelPrinter:
         match op:
             case ops.Allocate():
                 self.place(op.buffer)
-            case ops.Attach():
-                peer = f"call->peer(call, {out.name(op.device)}, {self.slots.index(op.source)})"
-                out.line(f"{self.out.declaration(op.buffer)} = {peer};")
+            case ops.Attach(device=Value() as device):
+                peer = f"call->peer(call, {out.name(device)}, {self.slots.index(op.source)})"
+                out.line(f"{out.declaration(op.buffer)} = {peer};")
             case ops.Signal():
                 out.line(f"call->signal(call, {self.count(op)}, {out.name(op.amount)});")
             case ops.Wait():
