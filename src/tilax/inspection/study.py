@@ -94,8 +94,8 @@ def _study(call: Call, gpu: Gpu | None, unmeasured: str, done: Sequence[History]
     walk = walk_grid(program, values) if program else None
     if refusal := call.prepared.refusal:
         reason = f"only the interpreter can run it. {str(refusal).splitlines()[0]}"
-        stages = [("frontend", to_text(kernel))]
-        return KernelReport(kernel.name, kernel.loc, [], [], [], count_work(kernel), None, reason, stages, "", walk)
+        stages, work = [("frontend", to_text(kernel))], count_work(call.prepared.lowered)
+        return KernelReport(kernel.name, kernel.loc, [], [], [], work, None, reason, stages, "", walk)
     checks, choices = call.prepared.checks, call.prepared.choices
     built = build_cuda(kernel, gpu.capability, gpu.sms, checks, choices) if gpu else build_cpu(kernel, choices, done)
     if program and (inner := unfused(program, values)[0]) is not program:
