@@ -138,8 +138,7 @@ class Rematerialiser:
                 parts = {x: self.value(x, window, depth) for x in sorted(op.operands, key=lambda x: x.serial)}
                 operands = tuple(parts[x] for x in op.operands)
                 result = Value(broadcast_shapes(*(x.shape for x in operands)), value.dtype)
-                b.emit(replace(op, result=result, operands=operands))
-                return result
+                return b.fold(replace(op, result=result, operands=operands))
             case ops.Reindex() if op.window.is_total:
                 return self.value(op.source, self.window(op.window, window, depth), depth)
             case ops.Load() if is_repeatable(op, self.unchanged):

@@ -9,13 +9,13 @@ import jax
 from tilax.errors import SpecError
 from tilax.frontend.converter import Converter
 from tilax.frontend.values import kind_of
-from tilax.frontend.views import Step, View, divide
+from tilax.frontend.views import Derived, View, divide
 from tilax.ir import Buffer, DType, Value, Window, dtypes
 from tilax.ir.builder import extent
 
 
 @dataclass(frozen=True)
-class Bitcast(Step):
+class Bitcast(Derived):
     """The same bits. Neighbours along the second-last axis share a wider element, the first in its low bits."""
 
     def locate(self, cx: Converter, window: Window) -> tuple[Buffer, Window]:

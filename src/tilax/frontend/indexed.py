@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilax.frontend.converter import Converter
-from tilax.frontend.views import Clipped, Step, bounds, saturated, shown
+from tilax.frontend.views import Clipped, Derived, bounds, saturated, shown
 from tilax.ir import Affine, Shape, Value, Window, dtypes, lane, ops
 from tilax.ir.builder import extent
 from tilax.ir.values import broadcast_shapes
@@ -17,7 +17,7 @@ from tilax.language.access import Slice
 
 
 @dataclass(frozen=True)
-class Indexed(Step):
+class Indexed(Derived):
     """`parent[indices]`, as in NumPy. Each is a `Slice` or a compact integer array.
 
     If the size of a slice is a `Value`, whoever makes the window keeps its active lanes within `sizes`.
@@ -84,7 +84,7 @@ class Indexed(Step):
             text = ("it takes indices ", shown(cx, active.least(given)), " to ", shown(cx, -active.least(-given)))
         else:
             text = ("the index is ", shown(cx, given, window.shape))
-        is_view = isinstance(self.parent, Step) and not isinstance(self.parent, Clipped)
+        is_view = isinstance(self.parent, Derived) and not isinstance(self.parent, Clipped)
         target = f"a view of {self.name}" if is_view else self.name
         cx.emit(
             ops.Assert(

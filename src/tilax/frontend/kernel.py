@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tilax.frontend.converter import Converter, GridPoint
 from tilax.frontend.fused import open_fused
-from tilax.frontend.nest import Nest
+from tilax.frontend.grid import GridLoops
 from tilax.frontend.semaphores import scope_semaphores
 from tilax.frontend.team import Member, emit_teams, needs_team
 from tilax.frontend.views import Clipped, Memory, View, storage_type, writable_type
@@ -93,7 +93,7 @@ def _emit_grid(cx: Converter, program: Program, arrays: Sequence[View], member: 
     first_core = {name: cx.constant(0, dtypes.INT32) for name, _ in (program.cores.meshes if program.cores else ())}
     cores = member.core_indices() if member else first_core
     cx.point = GridPoint((*cores.values(), *scalars), (), (*cores, *program.outer_axes))
-    nest = Nest(cx, program, arrays[program.num_scalars :], sizes)
+    nest = GridLoops(cx, program, arrays[program.num_scalars :], sizes)
     body = cx.block((), nest.emit)
     cx.ops += (body if cx.talks else scope_semaphores(body, nest.scratch)).ops
     if member:

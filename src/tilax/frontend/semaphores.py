@@ -145,7 +145,7 @@ class _Scope:
                 key = (
                     op.result.dtype,
                     op.result.shape,
-                    self._key(tuple(getattr(op, name) for name in op.__match_args__[1:])),
+                    self._key(tuple(traverse.fields(op).values())[1:]),
                 )
                 self.numbers[item] = self.numbers.setdefault(key, len(self.numbers))
             return "value", self.numbers[item]

@@ -29,7 +29,7 @@ _POINTS_LISTED = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
-class Stage:
+class StagedBlock:
     depth: int  # How many of the grid's loops enclose the copy. Each pass of the innermost starts a new one.
     moves: bool  # Whether the index can change in the loops further in, so that each step must test for that.
     writes_back: bool = False
@@ -37,16 +37,18 @@ class Stage:
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class Staging:
     """Keys are positions in `Program.operands`."""
 
-    stages: dict[int, Stage]
+    stages: dict[int, StagedBlock]
     shares: dict[int, int]  # Aliased inputs that use the staged block of their output.
 
 
-def plan_staging(program: Program, outer_axes: tuple[Hashable, ...], talks: bool, write_only: Collection[int]) -> Plan:
+def plan_staging(
+    program: Program, outer_axes: tuple[Hashable, ...], talks: bool, write_only: Collection[int]
+) -> Staging:
     use = Use(program, outer_axes, talks)
-    stages: dict[int, Stage] = {}
+    stages: dict[int, StagedBlock] = {}
     shares: dict[int, int] = {}
     aliased = {i: len(program.inputs) + o for i, o in program.aliases}
 
@@ -54,10 +56,10 @@ def plan_staging(program: Program, outer_axes: tuple[Hashable, ...], talks: bool
         if n < program.num_prefetch:
             # Each index of the leading parallel axes starts from the caller's values.
             depth = next((k for k, axis in enumerate(program.grid) if not axis.parallel), len(program.grid))
-            stages[n] = Stage(0 if n in aliased else depth, moves=False)
+            stages[n] = StagedBlock(0 if n in aliased else depth, moves=False)
             return
         depth, moves = use.lifetime(n)
-        stages[n] = Stage(depth, moves, writes_back, writes_back and (writes_through or moves))
+        stages[n] = StagedBlock(depth, moves, writes_back, writes_back and (writes_through or moves))
 
     for n in range(len(program.inputs)):
         if n not in aliased:
@@ -86,7 +88,7 @@ def plan_staging(program: Program, outer_axes: tuple[Hashable, ...], talks: bool
         ):
             stage(n, writes_back=True, writes_through=not is_alike)
             shares.update(dict.fromkeys(names - {n}, n))
-    return Plan(stages, shares)
+    return Staging(stages, shares)
 
 
 class Use:

@@ -12,8 +12,8 @@ from tilax.errors import LimitError, SpecError
 from tilax.frontend.bitcasts import bitcast_view
 from tilax.frontend.converter import Converter
 from tilax.frontend.indexed import Indexed
-from tilax.frontend.mirrors import Mirrored
 from tilax.frontend.views import FAR, Clipped, Reshaped, Transposed, View
+from tilax.frontend.write_through import WriteThrough
 from tilax.ir import Affine, Shape, Value, Window, dtypes, ops
 from tilax.language.access import Slice
 
@@ -35,7 +35,7 @@ def transformed(cx: Converter, view: View, transforms: Sequence[Any]) -> View:
             case "Pad":
                 view = _padded(cx, view, transform.shape)
             case "Mirror":
-                view = Mirrored(name, shape, dtype, transform.buffer, view, cx.loc)
+                view = WriteThrough(name, shape, dtype, transform.buffer, view, cx.loc)
             case "Relabel" | "MemorySpaceCastTransform":
                 pass
             case other:

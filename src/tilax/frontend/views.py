@@ -1,7 +1,7 @@
 """Refs and their views.
 
-A view is a buffer under a chain of steps. An access starts as a window on the last view, and each step rewrites it
-as a window on its parent. Windows stay affine, unless the user gathers or a reshape cuts across the lanes.
+A view is a buffer under a chain of derived views. An access starts as a window on the last, and each view
+rewrites it as a window on its parent. Windows stay affine, unless the user gathers or a reshape cuts across the lanes.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ def storage_type(shape: Shape, dtype: Any) -> tuple[Shape, DType]:
 
 @dataclass(frozen=True)
 class View:
-    """`window.mask` is the user's mask throughout. Bounds that the steps add are guards."""
+    """`window.mask` is the user's mask throughout. Bounds that the views add are guards."""
 
     name: str
     shape: Shape
@@ -93,7 +93,7 @@ class View:
     def moved_to(self, buffer: Buffer) -> View:
         """The same view of another buffer."""
         changes: dict[str, Any] = (
-            {"parent": self.parent.moved_to(buffer)} if isinstance(self, Step) else {"buffer": buffer}
+            {"parent": self.parent.moved_to(buffer)} if isinstance(self, Derived) else {"buffer": buffer}
         )
         return replace(self, **changes)
 
@@ -151,7 +151,7 @@ class Memory(View):
 
 
 @dataclass(frozen=True)
-class Step(View):
+class Derived(View):
     """A view whose elements are elements of its parent."""
 
     parent: View
@@ -174,7 +174,7 @@ class Step(View):
 
 
 @dataclass(frozen=True)
-class Clipped(Step):
+class Clipped(Derived):
     """A box that may overhang its parent. Lanes outside read as zero, and writes to them are lost."""
 
     starts: tuple[Affine, ...]
@@ -204,7 +204,7 @@ class GridBlock(Clipped):
 
 
 @dataclass(frozen=True)
-class Transposed(Step):
+class Transposed(Derived):
     permutation: tuple[int, ...]
 
     def on_parent(self, cx: Converter, window: Window) -> Window:
@@ -212,7 +212,7 @@ class Transposed(Step):
 
 
 @dataclass(frozen=True)
-class Reshaped(Step):
+class Reshaped(Derived):
     def on_parent(self, cx: Converter, window: Window) -> Window:
         index: list[Affine] = []
         for own, parents in _matching_axes(self.shape, self.parent.shape):

@@ -48,8 +48,12 @@ class Builder:
         self.ops.append(replace(op, loc=self.loc) if op.loc is None and self.loc is not None else op)
 
     def _define(self, kind: Callable[..., Op], shape: Shape, dtype: DType, *operands: Any) -> Value:
-        result = Value(tuple(shape), dtype)
-        self.emit(kind(result, *operands, loc=self.loc))
+        return self.fold(kind(Value(tuple(shape), dtype), *operands, loc=self.loc))
+
+    def fold(self, op: Any) -> Value:
+        """Emit an op that has one result. A builder that simplifies may give another value for it."""
+        self.emit(op)
+        result: Value = op.result
         return result
 
     @contextmanager

@@ -15,6 +15,12 @@ _NESTING = frozenset({If, *_WITH_BODY})
 _SEVERAL_RESULTS = frozenset({For, While, If, HostCall})
 
 
+def fields(op: Op) -> dict[str, Any]:
+    """Its results, operands, attributes and blocks by name, but not its location."""
+    names: tuple[str, ...] = op.__match_args__
+    return {name: getattr(op, name) for name in names}
+
+
 def _operand_fields(op: Op) -> tuple[str, ...]:
     names: tuple[str, ...] = op.__match_args__  # The positional fields, which leaves out `loc`.
     return names[1:] if names[0] in ("result", "results") else names

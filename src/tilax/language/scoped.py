@@ -40,7 +40,7 @@ class Global:
 
 
 @dataclass(frozen=True)
-class Barrier:
+class BarrierSpace:
     """The memory space of a barrier semaphore."""
 
     tag: Hashable

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from tilax import _jax
 from tilax.errors import SpecError
 from tilax.language.memory import SemaphoreType, TpuMemorySpace
-from tilax.language.scoped import Barrier, Global
+from tilax.language.scoped import BarrierSpace, Global
 from tilax.language.tpu.peers import DeviceIdType, Peer, RemoteEffect, find_peer
 from tilax.language.views import describe, memory_space_of, require_ref, with_chosen
 
@@ -79,13 +79,13 @@ def semaphore_read(sem_or_view: Any) -> jax.Array:
 
 def get_barrier_semaphore(tag: Any = None) -> Any:
     """A semaphore of this core that needs no allocation. Within a kernel, equal tags give the same one."""
-    return jax.empty_ref(jax.core.ShapedArray((), np.int32), memory_space=Barrier(tag))
+    return jax.empty_ref(jax.core.ShapedArray((), np.int32), memory_space=BarrierSpace(tag))
 
 
 def require_semaphore(function: str, sem: Any, kinds: Collection[SemaphoreType]) -> None:
     require_ref(function, sem)
     space = memory_space_of(sem)
-    space = space.space if isinstance(space, Global | Barrier) else space
+    space = space.space if isinstance(space, Global | BarrierSpace) else space
     # An operand in `SEMAPHORE` comes from another call, and its kind is not known.
     if space not in kinds and not (space is TpuMemorySpace.SEMAPHORE and sem.dtype == np.int32):
         given = f"a {space.name} semaphore" if isinstance(space, SemaphoreType) else f"a Ref of type {describe(sem)}"

@@ -1,18 +1,34 @@
-"""Building pure ops in their simplest form. Floats change only where every bit is kept, or a sum is reordered."""
+"""Algebraic simplification of pure ops. Floats change only where every bit is kept, or a sum is reordered."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import reduce
+from typing import Any
 
-from tilax.analysis.effects import is_gather
 from tilax.analysis.facts import INDEX_TYPES, Facts, through
 from tilax.analysis.inequalities import tightened
-from tilax.ir import Affine, Builder, DType, Op, Shape, Value, Window, broadcast_shapes, dtypes, lanes, numerics, ops
+from tilax.analysis.windows import is_gather
+from tilax.ir import (
+    Affine,
+    Builder,
+    DType,
+    Op,
+    Shape,
+    Value,
+    Window,
+    broadcast_shapes,
+    dtypes,
+    lanes,
+    numerics,
+    ops,
+    traverse,
+)
 from tilax.ir.builder import extent
 from tilax.ir.functions import Scalar
+from tilax.ir.rewrite import update
 
 _COMMUTATIVE = frozenset({"add", "mul", "max", "min", "and", "or", "xor", "eq", "ne"})
 
@@ -28,9 +44,6 @@ class Folder(Builder):
         self.facts = facts
         self._shared: dict[Hashable, Value] = {}
 
-    def _define(self, kind: Callable[..., Op], shape: Shape, dtype: DType, *operands: object) -> Value:
-        return self.fold(kind(Value(tuple(shape), dtype), *operands, loc=self.loc))
-
     def emit(self, op: Op) -> None:
         self.ops.append(op)
         self.facts.learn(op)
@@ -41,13 +54,13 @@ class Folder(Builder):
         simpler: Value | None = None
         match op:
             case ops.Index():
-                op = replace(op, expression=self.facts.expand(op.expression, op.result.shape))
+                op = update(op, expression=self.facts.expand(op.expression, op.result.shape))
                 simpler = self._fold_index(op)
             case ops.Elementwise():
                 simpler = self._fold_elementwise(op)
             case ops.Reindex():
                 window = self.simplify_window(op.window)
-                op = replace(op, window=window, other=None if window.is_total else self.fill(op.other))
+                op = update(op, window=window, other=None if window.is_total else self.fill(op.other))
                 simpler = self._fold_reindex(op)
             case ops.Reshape():
                 simpler = self._fold_reshape(op)
@@ -55,16 +68,14 @@ class Folder(Builder):
                 if (small := self.compact(op.source)) is not op.source:
                     simpler = self.reduce(op.combiner, small, op.axes if small.shape else ())
             case ops.Dot():
-                op = replace(op, acc=self.fill(op.acc))
+                op = update(op, acc=self.fill(op.acc))
         return self._share(op) if simpler is None else self.broadcast(simpler, op.result.shape)
 
     def _share(self, op: Op) -> Value:
-        names: tuple[str, ...] = op.__match_args__
-        result, *fields = (getattr(op, name) for name in names)
-        assert isinstance(result, Value)
+        result, *fields = traverse.fields(op).values()
         if isinstance(op, ops.Constant):
             fields = [repr(op.value), math.copysign(1, op.value)]
-        key = (type(op), result.shape, result.dtype, *fields)
+        key: Any = (type(op), result.shape, result.dtype, *fields)
         if key not in self._shared:
             self.facts.set_in_scope(self._shared, key, result)
             self.emit(op)
@@ -139,9 +150,8 @@ class Folder(Builder):
             return small
         if isinstance(inner := self.facts.definitions.get(source), ops.Reshape):
             return self.reshape(inner.source, shape)
-        return (
-            self.reshape(source, shape) if [n for n in source.shape if n > 1] == [n for n in shape if n > 1] else None
-        )
+        only_moves_ones = [n for n in source.shape if n > 1] == [n for n in shape if n > 1]
+        return self.reshape(source, shape) if only_moves_ones else None
 
     # Arithmetic.
 
@@ -157,21 +167,22 @@ class Folder(Builder):
         if (shape := extent(expression, result.shape)) != result.shape:
             return self.index(expression, shape, result.dtype)
         atom = expression.terms[0][0]
-        return (
-            atom if isinstance(atom, Value) and atom.dtype == result.dtype and expression == Affine.of(atom) else None
-        )
+        is_atom = expression == Affine.of(atom)
+        return atom if is_atom and isinstance(atom, Value) and atom.dtype == result.dtype else None
 
     def _fold_elementwise(self, op: ops.Elementwise) -> Value | None:
         facts, function, result = self.facts, op.function, op.result
         operands = tuple(map(self.compact, op.operands))
-        if function in _COMMUTATIVE and facts.constant(operands[0]) is not None is facts.constant(operands[1]):
+        if function in _COMMUTATIVE and [facts.constant(x) is None for x in operands] == [False, True]:
             operands = operands[::-1]
         if operands != op.operands:
             shape = broadcast_shapes(*(x.shape for x in operands))
             return self._define(ops.Elementwise, shape, result.dtype, function, operands)
         constants = [facts.constant(x) for x in operands]
-        arrays = [numerics.from_scalar(c, x.dtype) for c, x in zip(constants, operands, strict=True) if c is not None]
-        if len(arrays) == len(operands):
+        if None not in constants:
+            arrays = [
+                numerics.from_scalar(c, x.dtype) for c, x in zip(constants, operands, strict=True) if c is not None
+            ]
             folded = numerics.to_scalar(numerics.evaluate(function, arrays, result.dtype))
             if function != "bitcast" or not math.isnan(folded):  # A constant does not keep the payload of a NaN.
                 return self._define(ops.Constant, (), result.dtype, folded)
@@ -231,13 +242,9 @@ class Folder(Builder):
             return self.negated(a)
         if function in ("and", "or"):
             neutral = function == "and"
-            return (
-                a
-                if a is b or facts.decide(b, depth=0) is neutral
-                else b
-                if facts.decide(a, depth=0) is neutral
-                else None
-            )
+            if a is b or facts.decide(b, depth=0) is neutral:
+                return a
+            return b if facts.decide(a, depth=0) is neutral else None
         if a.dtype == dtypes.BOOL and constant is not None:
             return a if constant == (function == "eq") else self.apply("not", a)
         if (gap := facts.difference(op)) is None or len(gap.terms) == 0:
@@ -257,7 +264,7 @@ class Folder(Builder):
             function, operands = "le", (zero, self.index(tightened(gap)))
         else:
             operands = self.index(gap if n > 0 else -gap), zero
-        return self._share(replace(op, function=function, operands=operands))
+        return self._share(update(op, function=function, operands=operands))
 
     def _fold_integer(self, op: ops.Elementwise, constant: Scalar | None) -> Value | None:
         function, a, b = op.function, op.operands[0], op.operands[-1]

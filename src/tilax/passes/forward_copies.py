@@ -1,4 +1,12 @@
-"""Reading an operand in place of the scratch that mirrors it."""
+"""Copy propagation on arrays: scratch that holds only copies of a read-only operand is read from that operand.
+
+    store @buffer[%slot, l0], (load @x[%page, l0])            store @table[%slot], %page
+    ...                                                 =>    ...
+    %tile = load @buffer[%k, l0]                              %tile = load @x[(load @table[%k]), l0]
+
+Sound on any schedule, since the source never changes, and the tables are written and read just as the buffer was.
+If one block fills every chunk of the buffer before any read, the positions stay scalars and there is no table.
+"""
 
 from __future__ import annotations
 
@@ -6,25 +14,26 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tilax.analysis.effects import accesses, is_gather, unproven_range_guards
-from tilax.analysis.pieces import Pieces, find_mirrors, is_multiple, lane_part
+from tilax.analysis.copies import Chunks, copy_targets, is_multiple, lane_part
+from tilax.analysis.effects import accesses
+from tilax.analysis.windows import is_gather, unproven_range_guards
 from tilax.ir import Affine, Block, Buffer, Kernel, Lane, Op, Shape, Window, dtypes, lane, linearize, ops, traverse
 from tilax.ir.builder import extent
+from tilax.ir.remarks import remark
+from tilax.ir.rewrite import Replacement
 from tilax.ir.values import broadcast_shapes
-from tilax.passes.rewriter import Rewriter
+from tilax.passes.rewriter import RewriterWithFacts
 
-_MOST_CHOICES = 64  # With more pieces, a table beats choosing among scalars.
-_LEAST_PIECE = 16  # Elements. A smaller piece is no dearer to copy than its position.
+_MOST_CHOICES = 64  # With more chunks, a table beats choosing among scalars.
+_LEAST_CHUNK = 16  # Elements. A smaller chunk is no dearer to copy than its position.
 _Position = tuple[Affine, ...]  # The scalar part of each expression of a `_Source`, then 1 if the copy read anything.
 
 
 def forward_copies(kernel: Kernel) -> Kernel:
-    """Keep only where each piece of a buffer was copied from, and load from there when it is read.
-
-    Sound on any schedule, since the source never changes. The positions are plain scalars if one block fills every
-    piece before any read. Otherwise they are kept in tables, which are written and read just as the buffer was.
-    """
-    sources = {buffer: source for buffer, x in find_mirrors(kernel).items() if (source := _Source.of(buffer, x))}
+    sources = {buffer: source for buffer, x in copy_targets(kernel).items() if (source := _Source.of(buffer, x))}
+    for buffer, source in sources.items():
+        text = f"{buffer.name} holds only copies of {source.operand.name}, which is read in its place."
+        remark("done", text, next(iter(source.chunks.sources)).loc)
     return _Forwarder(kernel, sources).run(kernel) if sources else kernel
 
 
@@ -32,25 +41,25 @@ def forward_copies(kernel: Kernel) -> Kernel:
 class _Source:
     """What the copies into one buffer have in common."""
 
-    pieces: Pieces
+    chunks: Chunks
     grid: Shape
     operand: Buffer
     index: tuple[Affine, ...]  # The lane parts of the window that they read.
     guards: tuple[Affine, ...]
 
     @staticmethod
-    def of(buffer: Buffer, pieces: Pieces) -> _Source | None:
-        loads = pieces.sources.values()
+    def of(buffer: Buffer, chunks: Chunks) -> _Source | None:
+        loads = chunks.sources.values()
         forms = {(load.buffer, tuple(map(lane_part, load.window.index))) for load in loads}
         guards = [[lane_part(x) for x in load.window.guards if x.lanes] for load in loads]
-        if len(forms) > 1 or math.prod(pieces.extents) < _LEAST_PIECE or any(len(set(x)) < len(x) for x in guards):
+        if len(forms) > 1 or math.prod(chunks.extents) < _LEAST_CHUNK or any(len(set(x)) < len(x) for x in guards):
             return None
         [(operand, index)] = forms
-        grid = tuple(-(-size // n) for size, n in zip(buffer.shape, pieces.extents, strict=True))
-        return _Source(pieces, grid, operand, index, tuple(dict.fromkeys(x for some in guards for x in some)))
+        grid = tuple(-(-size // n) for size, n in zip(buffer.shape, chunks.extents, strict=True))
+        return _Source(chunks, grid, operand, index, tuple(dict.fromkeys(x for some in guards for x in some)))
 
     def starts(self, store: ops.Store) -> tuple[Affine, ...]:
-        window = self.pieces.sources[store].window
+        window = self.chunks.sources[store].window
         # A copy that lacks one of the guards gets a start with which it always holds.
         guards = {x: Affine.of(sum(abs(n) * window.shape[axis] for axis, n in x.lanes.items())) for x in self.guards}
         guards.update((lane_part(x), x.without_lanes()) for x in window.guards if x.lanes)
@@ -58,9 +67,9 @@ class _Source:
 
 
 def _fills_before_reads(block: Block, buffer: Buffer, source: _Source, uses: int) -> bool:
-    """Whether the block holds all `uses` of the buffer, and starts them by filling each piece once."""
-    group, stores = accesses(block.ops).get(buffer, []), source.pieces.sources
-    places = set(map(source.pieces.place, stores))
+    """Whether the block holds all `uses` of the buffer, and starts them by filling each chunk once."""
+    group, stores = accesses(block.ops).get(buffer, []), source.chunks.sources
+    places = set(map(source.chunks.place, stores))
     return (
         len(group) == uses
         and set(group[: len(stores)]) == set(stores) <= set(block.ops)
@@ -70,12 +79,11 @@ def _fills_before_reads(block: Block, buffer: Buffer, source: _Source, uses: int
     )
 
 
-class _Forwarder(Rewriter):
+class _Forwarder(RewriterWithFacts):
     def __init__(self, kernel: Kernel, sources: dict[Buffer, _Source]) -> None:
         super().__init__()
-        self.changed = True
         self._sources = sources
-        self._known: dict[Buffer, dict[int, _Position]] = {}  # By the row-major number of the piece.
+        self._known: dict[Buffer, dict[int, _Position]] = {}  # By the row-major number of the chunk.
         self._tables: dict[Buffer, list[Buffer | Affine]] = {}  # A part that never varies needs no table.
         self._reshapes = {op.source: op for op in traverse.walk(kernel.body) if isinstance(op, ops.Reshape)}
         self._absorbed: set[Op] = set()
@@ -85,28 +93,27 @@ class _Forwarder(Rewriter):
                 if _fills_before_reads(block, buffer, sources[buffer], len(groups[buffer])):
                     self._known[buffer] = {}
 
-    def rewrite(self, op: Op) -> None:
-        if op in self._absorbed:
-            return
+    def rewrite(self, op: Op) -> Replacement:
         if not isinstance(op, ops.Allocate | ops.Load | ops.Store) or op.buffer not in self._sources:
-            self.emit(op)
-        elif isinstance(op, ops.Load):
+            return () if op in self._absorbed else None
+        if isinstance(op, ops.Load):
             self._read(op, self._sources[op.buffer])
             self._absorb_reshape(op)
         elif isinstance(op, ops.Store):
             self._record(op, self._sources[op.buffer])
         elif op.buffer not in self._known:
             self._allocate_tables(op.buffer, self._sources[op.buffer])
+        return ()
 
     def _allocate_tables(self, buffer: Buffer, source: _Source) -> None:
         def table() -> Buffer:
             return self.allocate(buffer.name, source.grid, dtypes.INDEX)
 
-        columns = zip(*map(source.starts, source.pieces.sources), strict=True)
+        columns = zip(*map(source.starts, source.chunks.sources), strict=True)
         self._tables[buffer] = [*(x[0] if len(set(x)) == 1 and x[0].is_constant else table() for x in columns), table()]
 
     def _record(self, store: ops.Store, source: _Source) -> None:
-        window, place = source.pieces.sources[store].window, source.pieces.place(store)
+        window, place = source.chunks.sources[store].window, source.chunks.place(store)
         scalar = Window((), (), tuple(x for x in window.guards if not x.lanes), window.mask)
         filled = Affine.of(1 if scalar.is_total else self.convert(self.active(scalar), dtypes.INT32))
         position = *source.starts(store), filled
@@ -118,13 +125,13 @@ class _Forwarder(Rewriter):
                 self.store(table, replace(store.window, shape=(), index=place), self.index(part))
 
     def _read(self, load: ops.Load, source: _Source) -> None:
-        window, extents = load.window, source.pieces.extents
-        place = [self._piece(*parts, window.shape) for parts in zip(window.index, extents, source.grid, strict=True)]
-        within = [x - piece * n for x, piece, n in zip(window.index, place, extents, strict=True)]
+        window, extents = load.window, source.chunks.extents
+        place = [self._chunk(*parts, window.shape) for parts in zip(window.index, extents, source.grid, strict=True)]
+        within = [x - chunk * n for x, chunk, n in zip(window.index, place, extents, strict=True)]
         *starts, filled = self._position(load.buffer, place, window.shape)
 
         def seen(step: Affine) -> Affine:
-            return step.substitute(lambda x: within[source.pieces.axes[x.axis]] if isinstance(x, Lane) else x)
+            return step.substitute(lambda x: within[source.chunks.axes[x.axis]] if isinstance(x, Lane) else x)
 
         parts = [seen(step) + start for step, start in zip(source.index + source.guards, starts, strict=True)]
         rank = len(source.index)
@@ -152,8 +159,8 @@ class _Forwarder(Rewriter):
         self._read(ops.Load(reshape.result, load.buffer, replace(rows, shape=shape)), self._sources[load.buffer])
         self._absorbed.add(reshape)
 
-    def _piece(self, index: Affine, size: int, count: int, shape: Shape) -> Affine:
-        """`index // size`, in lanes where that is one of `count` pieces."""
+    def _chunk(self, index: Affine, size: int, count: int, shape: Shape) -> Affine:
+        """`index // size`, in lanes where that is one of `count` chunks."""
         if count == 1:
             return Affine()
         whole = Affine(tuple(term for term in index.terms if is_multiple(Affine((term,)), size)))

@@ -1,25 +1,37 @@
-"""Undoing hand-written prefetching, so that each step of a loop copies what it reads itself."""
+"""Undoing software pipelining: each step of a loop copies what it reads itself, and not what a later step reads.
+
+    copy(page[0], slot 0)
+    for %i                                          for %i
+      if %i + 1 < n: copy(page[%i + 1], ...)   =>     copy(page[%i], fresh)
+      use(slot %i % 2)                                use(fresh)
+
+`forward_copies` then removes the fresh scratch. Sound when each chunk that a step reads comes from the same copy, made
+a fixed number of steps before, and the first steps find what that copy would have brought. The proof rematerialises
+the copies' scalars at the first steps, then at a late one for each slot.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from tilax.analysis.copies import Chunks, copy_targets, lane_part
 from tilax.analysis.effects import accesses, defined_in
 from tilax.analysis.facts import Facts
-from tilax.analysis.pieces import Pieces, find_mirrors, lane_part, read_only_operands
-from tilax.ir import Affine, Atom, Buffer, Kernel, Op, Value, Window, dtypes, ops, traverse
+from tilax.analysis.rematerialise import CannotRematerialise, Rematerialiser, is_repeatable
+from tilax.ir import Affine, Buffer, Kernel, Op, Value, Window, dtypes, ops, traverse
+from tilax.ir.remarks import remark
 from tilax.ir.rewrite import replace_ops
 from tilax.passes.fold import Folder
-from tilax.passes.rewriter import Rewriter
+from tilax.passes.rewriter import RewriterWithFacts
 
 _MOST_SLOTS = 16
-_MOST_PIECES = 64  # In one read.
-_DEEPEST = 64  # The longest chain of scalars that is computed again.
+_MOST_CHUNKS = 64  # In one read.
+_SCALAR = Window((), ())
 
 _Place: TypeAlias = tuple[int, ...]
 _Conditions: TypeAlias = tuple[tuple[Value, bool], ...]
@@ -28,29 +40,20 @@ _Copy: TypeAlias = tuple[ops.Store, int | None]  # And how many steps ago it ran
 
 
 def forward_slots(kernel: Kernel) -> Kernel:
-    """Give each read of a rotating buffer fresh scratch, filled just before it. `forward_copies` then removes that.
-
-    Sound when each piece that a step reads comes from the same copy, made a fixed number of steps before, and the first
-    steps find what that copy would have brought. The proof replays the first steps, then a late one for each slot.
-    """
-    mirrors = find_mirrors(kernel)
-    return _Forwarder(kernel, mirrors).run(kernel) if mirrors else kernel
-
-
-class _UnknownError(Exception):
-    """The proof cannot go on."""
+    targets = copy_targets(kernel)
+    return _Forwarder(kernel, targets).run(kernel) if targets else kernel
 
 
 @dataclass(frozen=True, slots=True)
 class _Loop:
     op: ops.For
-    inner: set[Value]
+    inner: Container[Value]
     definitions: Mapping[Value, Op]
-    read_only: set[Buffer]
+    read_only: frozenset[Buffer]
 
 
 class _Replay(Folder):
-    """Computes scalars again at other steps of a loop. Those that come out as one value are equal."""
+    """Builds scalars for other steps of a loop. Those that come out as one value are equal."""
 
     def __init__(self, facts: Facts, loop: _Loop, *, from_outside: bool) -> None:
         super().__init__(facts)
@@ -58,73 +61,68 @@ class _Replay(Folder):
         self._from_outside = from_outside  # Whether to compute what the loop does not define, too.
         self._loads: dict[tuple[Buffer, Window, Value | None], Value] = {}
 
-    def step(self, counter: Affine) -> _Step:
-        return _Step(self, {self.subject.op.counter: self.index(counter)}, {})
+    def step(self, counter: Affine) -> _Iteration:
+        loop = self.subject
+        known = {(loop.op.counter, _SCALAR): self.index(counter)}
+        return _Iteration(
+            self.facts, self, Rematerialiser(self, loop.definitions, loop.read_only, self._is_at_hand, known)
+        )
 
-    def repeats(self, value: Value, op: Op | None) -> bool:
-        if value.shape or not (self._from_outside or value in self.subject.inner):
-            return False
-        if isinstance(op, ops.Load):
-            return op.buffer in self.subject.read_only and not op.volatile
-        return isinstance(op, ops.Constant | ops.Index | ops.Elementwise)
+    def _is_at_hand(self, value: Value, _: Window) -> bool:
+        op = self.subject.definitions.get(value)
+        is_scalar_op = isinstance(op, ops.Constant | ops.Index | ops.Elementwise | ops.Load)
+        is_repeated = self._from_outside and op and is_scalar_op and is_repeatable(op, self.subject.read_only)
+        return value not in self.subject.inner and not is_repeated
 
-    def compute(self, op: Op) -> Value:
+    def fold(self, op: Op) -> Value:
         if isinstance(op, ops.Load):
             key = op.buffer, self.simplify_window(op.window), op.other
             if key not in self._loads:
                 self.emit(replace(op, window=key[1]))
-                self._loads[key] = op.result
-            return self._loads[key]
+            return self._loads.setdefault(key, op.result)
         if isinstance(op, ops.Elementwise) and op.function == "and" and op.result.dtype != dtypes.BOOL:
             number, bits = op.operands[0], int(self.facts.constant(op.operands[1]) or 0)
             if 0 < bits < _MOST_SLOTS and bits & (bits + 1) == 0 and self.facts.proves(self.facts.form(number)):
                 return self.apply("rem", number, bits + 1)
-        return self.fold(op)
+        return super().fold(op)
 
 
 @dataclass(frozen=True, slots=True)
-class _Step:
+class _Iteration:
+    """The scalars of one step."""
+
+    facts: Facts
     replay: _Replay
-    values: dict[Value, Value]
-    loaded: dict[Value, Value]  # Those of `values` that are loads.
+    scalars: Rematerialiser
 
-    def value(self, old: Value, depth: int = _DEEPEST) -> Value:
-        if old not in self.values:
-            op = self.replay.subject.definitions.get(old)
-            if op and depth and self.replay.repeats(old, op):
-                again = traverse.map_operands(op, lambda x: self.value(x, depth - 1))
-                self.values[old] = self.replay.compute(traverse.with_results(again, (Value((), old.dtype),)))
-                if isinstance(op, ops.Load):
-                    self.loaded[old] = self.values[old]
-            elif old in self.replay.subject.inner:
-                raise _UnknownError
-        return self.values.get(old, old)
+    def value(self, old: Value) -> Value:
+        return self.scalars.value(old, _SCALAR)
 
-    def _atom(self, old: Atom) -> Atom:
-        return self.value(old) if isinstance(old, Value) else old
+    def loads(self) -> dict[Value, Value]:
+        """What stands for each load that has been needed so far."""
+        definitions = self.replay.subject.definitions
+        return {old: new for (old, _), new in self.scalars.known.items() if isinstance(definitions.get(old), ops.Load)}
 
     def expression(self, old: Affine) -> Affine:
-        return self.replay.facts.expand(old.substitute(self._atom))
+        return self.facts.expand(old.substitute(lambda x: self.value(x) if isinstance(x, Value) else x))
 
     def constant(self, old: Affine) -> int:
         if not (new := self.expression(old)).is_constant:
-            raise _UnknownError
+            raise CannotRematerialise
         return new.constant
 
     def window(self, old: Window) -> Window:
-        new = old.map_expressions(lambda x: x.substitute(self._atom))
-        return self.replay.simplify_window(replace(new, mask=old.mask and self.value(old.mask)))
+        return self.replay.simplify_window(self.scalars.window(old, Window.whole(old.shape)))
 
     def source(self, load: ops.Load) -> tuple[Buffer, Window]:
         return load.buffer, self.window(load.window)
 
     def runs(self, store: ops.Store, conditions: _Conditions) -> bool:
-        facts = self.replay.facts
-        known = [(facts.decide(self.value(condition)), truth) for condition, truth in conditions]
+        known = [(self.facts.decide(self.value(condition)), truth) for condition, truth in conditions]
         if any(found is (not truth) for found, truth in known):
             return False
         if any(found is None for found, _ in known) or not self.window(store.window).is_total:
-            raise _UnknownError
+            raise CannotRematerialise
         return True
 
 
@@ -143,17 +141,17 @@ def _events(body: Sequence[Op], buffer: Buffer, conditions: _Conditions = ()) ->
 
 
 class _Read:
-    """One load in a loop, and the box of pieces that it touches."""
+    """One load in a loop, and the box of chunks that it touches."""
 
-    def __init__(self, load: ops.Load, pieces: Pieces, loop: _Loop, earlier: Sequence[Op], facts: Facts) -> None:
-        self.load, self.pieces, self.loop, self.facts = load, pieces, loop, facts
+    def __init__(self, load: ops.Load, chunks: Chunks, loop: _Loop, earlier: Sequence[Op], facts: Facts) -> None:
+        self.load, self.chunks, self.loop, self.facts = load, chunks, loop, facts
         self.before, self.body = list(_events(earlier, load.buffer)), list(_events(loop.op.body.ops, load.buffer))
         self.at = [op for op, _ in self.body].index(load)
-        places = [pieces.place(op) for op, _ in self.body if isinstance(op, ops.Store)]
+        places = [chunks.place(op) for op, _ in self.body if isinstance(op, ops.Store)]
         self.origin: list[Affine] = []
         self.counts: list[int] = []
         self.slots = 1
-        for axis, (x, size, n) in enumerate(zip(load.window.index, load.buffer.shape, pieces.extents, strict=True)):
+        for axis, (x, size, n) in enumerate(zip(load.window.index, load.buffer.shape, chunks.extents, strict=True)):
             start = Affine()
             if not all(place[axis].is_constant for place in places):
                 start = Affine(tuple(t for t in x.terms if isinstance(t[0], Value) and not t[0].shape), x.constant)
@@ -167,10 +165,13 @@ class _Read:
                 self.slots *= max(size // (n * self.counts[-1]), 1)
 
     def prove(self) -> list[tuple[ops.Store, int]]:
-        """For each piece, the copy that fills it and how many steps before."""
+        """For each chunk, the copy that fills it and how many steps before."""
         first, slots = self.loop.op.lower, self.slots
-        if slots > _MOST_SLOTS or not 0 < math.prod(self.counts) <= _MOST_PIECES or min(self.counts) < 1:
-            raise _UnknownError
+        if slots > _MOST_SLOTS or math.prod(self.counts) > _MOST_CHUNKS:
+            remark("budget", f"{self.load.buffer.name} has too many slots or copies to follow.", self.load.loc)
+            raise CannotRematerialise
+        if min(self.counts) < 1:
+            raise CannotRematerialise
         turn = Value((), dtypes.INDEX)
         answers = set()
         for slot in range(slots):
@@ -179,7 +180,7 @@ class _Read:
                 answers.add(tuple(self._copies(self._reach(counter), counter, slots, ())))
         copies = [(store, lag) for store, lag in answers.pop() if lag is not None]
         if answers:
-            raise _UnknownError
+            raise CannotRematerialise
         last = self.facts.range(self.facts.expand(self.loop.op.upper))[1]
         for done in range(slots):
             if last > first.constant + done:
@@ -197,7 +198,7 @@ class _Read:
         self.facts.assume(upper - 1 - counter)
         step = replay.step(counter)
         for condition, truth in self.body[self.at][1]:
-            with suppress(_UnknownError):
+            with suppress(CannotRematerialise):
                 self.facts.suppose(step.value(condition), truth)
         return replay
 
@@ -207,18 +208,18 @@ class _Read:
         found = self._copies(replay, counter, done, self.before)
         for (store, lag), (wanted, wanted_lag) in zip(found, copies, strict=True):
             real, supposed = replay.step(counter - (lag or 0)), replay.step(counter - wanted_lag)
-            same = real.source(self.pieces.sources[store]) == supposed.source(self.pieces.sources[wanted])
+            same = real.source(self.chunks.sources[store]) == supposed.source(self.chunks.sources[wanted])
             # A load that the kernel never made might be out of range.
-            repeated = {new for old, new in supposed.loaded.items() if old in self.loop.inner}
-            if not same or not repeated <= set(real.loaded.values()):
-                raise _UnknownError
+            repeated = {new for old, new in supposed.loads().items() if old in self.loop.inner}
+            if not same or not repeated <= set(real.loads().values()):
+                raise CannotRematerialise
 
     def _copies(self, replay: _Replay, counter: Affine, done: int, before: Sequence[_Event]) -> list[_Copy]:
-        """The last copy into each piece that is read at `counter`, among `done` earlier steps and then `before`."""
+        """The last copy into each chunk that is read at `counter`, among `done` earlier steps and then `before`."""
         now = replay.step(counter)
-        starts = [divmod(now.constant(x), n) for x, n in zip(self.origin, self.pieces.extents, strict=True)]
+        starts = [divmod(now.constant(x), n) for x, n in zip(self.origin, self.chunks.extents, strict=True)]
         if any(excess for _, excess in starts):
-            raise _UnknownError
+            raise CannotRematerialise
         wanted = list(itertools.product(*(range(x, x + n) for (x, _), n in zip(starts, self.counts, strict=True))))
         history: list[tuple[int | None, Sequence[_Event]]] = [(0, self.body[: self.at])]
         history += [*((lag, self.body) for lag in range(1, done + 1)), (None, before)]
@@ -229,50 +230,50 @@ class _Read:
                 if isinstance(op, ops.Load):
                     continue
                 if not isinstance(op, ops.Store):
-                    raise _UnknownError
-                place = tuple(map(step.constant, self.pieces.place(op)))
+                    raise CannotRematerialise
+                place = tuple(map(step.constant, self.chunks.place(op)))
                 if place in wanted and place not in found and step.runs(op, conditions):
                     found[place] = op, lag
                     if len(found) == len(wanted):
                         return [found[place] for place in wanted]
-        raise _UnknownError
+        raise CannotRematerialise
 
     def restaged(self) -> list[Op]:
         """The ops that take the place of the load."""
-        copies, extents = self.prove(), self.pieces.extents
+        copies, extents = self.prove(), self.chunks.extents
         with self.facts.scope(), self.facts.inside(self.loop.op, self.loop.op.body):
             b = _Replay(self.facts, self.loop, from_outside=False)
             b.loc = self.load.loc
             shape = tuple(count * n for count, n in zip(self.counts, extents, strict=True))
             staged = b.allocate(self.load.buffer.name, shape, self.load.buffer.dtype)
             for place, (store, lag) in zip(itertools.product(*map(range, self.counts)), copies, strict=True):
-                operand, window = b.step(Affine.of(self.loop.op.counter) - lag).source(self.pieces.sources[store])
+                operand, window = b.step(Affine.of(self.loop.op.counter) - lag).source(self.chunks.sources[store])
                 index = (lane_part(x) + at * n for x, at, n in zip(store.window.index, place, extents, strict=True))
-                piece = Value(window.shape, operand.dtype)
-                b.emit(ops.Load(piece, operand, window, loc=store.loc))
-                b.store(staged, Window(window.shape, tuple(index)), piece)
+                chunk = Value(window.shape, operand.dtype)
+                b.emit(ops.Load(chunk, operand, window, loc=store.loc))
+                b.store(staged, Window(window.shape, tuple(index)), chunk)
         moved = tuple(x - start for x, start in zip(self.load.window.index, self.origin, strict=True))
         return [*b.ops, replace(self.load, buffer=staged, window=replace(self.load.window, index=moved))]
 
 
-class _Forwarder(Rewriter):
-    def __init__(self, kernel: Kernel, mirrors: Mapping[Buffer, Pieces]) -> None:
+class _Forwarder(RewriterWithFacts):
+    def __init__(self, kernel: Kernel, targets: Mapping[Buffer, Chunks]) -> None:
         super().__init__()
-        self._mirrors = mirrors
+        self._targets = targets
         self._definitions = traverse.definitions(kernel.body)
-        self._read_only = read_only_operands(kernel)
+        self._read_only = kernel.read_only
 
-    def rewrite(self, op: Op) -> None:
+    def rewrite(self, op: Op) -> Op | None:
         if isinstance(op, ops.For) and op.lower.is_constant and (replacements := dict(self._replacements(op))):
-            self.changed = True
-            op = replace(op, body=replace_ops(op.body, replacements))
-        self.emit(op)
+            remark("done", "Copies that this loop makes ahead of time were moved to their reads.", op.loc)
+            return replace(op, body=replace_ops(op.body, replacements))
+        return None
 
     def _replacements(self, op: ops.For) -> Iterator[tuple[Op, list[Op]]]:
-        for buffer in filter(self._mirrors.__contains__, accesses([op])):
+        for buffer in filter(self._targets.__contains__, accesses([op])):
             events = [event for event, _ in _events(op.body.ops, buffer)]
             if any(isinstance(event, ops.Store) for event in events):
                 loop = _Loop(op, defined_in(op), self._definitions, self._read_only)
                 for load in (event for event in events if isinstance(event, ops.Load)):
-                    with suppress(_UnknownError):
-                        yield load, _Read(load, self._mirrors[buffer], loop, self.ops, self.facts).restaged()
+                    with suppress(CannotRematerialise):
+                        yield load, _Read(load, self._targets[buffer], loop, self.ops, self.facts).restaged()

@@ -2,7 +2,7 @@
 
     async copy                                 %1 = load @x[l0]
       %1 = load @x[l0]                         store @y[l0], %1
-      store @y[l0], %1                  ->     store @sem[], (load @sem[]) + 512
+      store @y[l0], %1                  =>     store @sem[], (load @sem[]) + 512
     signal @sem[], 512                         assert (load @sem[]) - 512 >= 0
     wait @sem[], 512, 512                      store @sem[], (load @sem[]) - 512
 

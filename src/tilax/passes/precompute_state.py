@@ -1,10 +1,10 @@
-"""Inspector and executor: working out a declared loop's bookkeeping in order, so that its steps can run at once.
+"""Inspector and executor: a declared loop's bookkeeping is worked out in order, so that its steps can run at once.
 
 A hand-written pipeline keeps counts in semaphores, and `forward_copies` leaves it tables of positions. Whether one step
 hands those to the next depends on the data, so no proof can make them private. They are cheap to compute, though:
 
     declared for i                  for i
-      update(state)          ->       saved[i] = state
+      update(state)          =>       saved[i] = state
       work(state)                     update(state)
                                     declared for i
                                       own = saved[i]
@@ -12,18 +12,25 @@ hands those to the next depends on the data, so no proof can make them private. 
                                       work(own)
 
 State that only checks read, such as a semaphore, needs no copies. If all of it is such, the checks follow the work.
+
+Sound when the state follows from itself and from memory that the loop does not write. Whichever loop runs first makes
+the checks that accesses rely on. A loop that plainly hands state on is left alone: its declaration is a mistake.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from tilax.analysis.dependence import is_partitioned
-from tilax.analysis.effects import accesses, defined_in, effects, fills
+from tilax.analysis.effects import accesses, defined_in, effects
 from tilax.analysis.facts import Facts
+from tilax.analysis.windows import covers
 from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Op, Order, Value, Window, dtypes, lanes, ops, traverse
+from tilax.ir.remarks import remark
+from tilax.ir.rewrite import Replacement, expand, rewrite
 from tilax.passes.remove_dead_code import remove_dead_code
 
 _LARGEST_TILE = 1024  # Elements, in the loop that runs in order.
@@ -31,28 +38,23 @@ _MOST_SAVED = 1 << 20  # Elements, over all steps.
 
 
 def precompute_state(kernel: Kernel) -> Kernel:
-    """Give each step of a declared loop a copy of the integer scratch that it would have found, had all run in order.
-
-    Sound when the state follows from itself and from memory that the loop does not write. Whichever loop runs first
-    makes the checks that accesses rely on. A loop that plainly hands state on is left alone: its declaration is a
-    mistake, which `find_parallel_loops` warns of.
-    """
-    if not any(isinstance(op, ops.For) and op.order is Order.DECLARED for op in traverse.walk(kernel.body)):
+    if not any(map(_is_declared, traverse.walk(kernel.body))):
         return kernel
-    facts = Facts.throughout(kernel.body)
-    scratch, changed = traverse.scratch(kernel.body), False
+    facts, scratch = Facts.throughout(kernel.body), traverse.scratch(kernel.body)
 
-    def visit(block: Block) -> Block:
-        nonlocal changed
-        body: list[Op] = []
-        for op in block.ops:
-            split = _split(op, scratch, facts) if _is_declared(op) and isinstance(op, ops.For) else None
-            changed |= split is not None
-            body += split or [traverse.map_blocks(op, visit)]
-        return replace(block, ops=tuple(body))
+    @functools.cache
+    def split(op: Op) -> list[Op] | None:
+        return _split(op, scratch, facts) if isinstance(op, ops.For) and _is_declared(op) else None
 
-    body = visit(kernel.body)
-    return replace(kernel, body=body) if changed else kernel
+    def rule(b: Builder, op: Op) -> Replacement:
+        if op not in unchanged or (loops := split(op)) is None:
+            return None
+        remark("done", "The integers that steps hand on are computed first, so that the steps can run at once.", op.loc)
+        b.ops += loops
+        return ()
+
+    unchanged = set(traverse.walk(kernel.body))
+    return rewrite(kernel, rule, enters=lambda op: split(op) is None)
 
 
 def _is_declared(op: Op) -> bool:
@@ -83,7 +85,7 @@ def _split(loop: ops.For, scratch: set[Buffer], facts: Facts) -> list[Op] | None
         if is_plainly_shared(users[0]):
             break
         nest.append(users[0])
-    trips = tuple(max(facts.range(x.upper - x.lower)[1], 1) for x in nest)
+    trips = tuple(max(facts.range(x.trips)[1], 1) for x in nest)
     if math.prod(trips) * sum(x.size for x in kept) > _MOST_SAVED:
         return None
 
@@ -106,7 +108,7 @@ def _split(loop: ops.For, scratch: set[Buffer], facts: Facts) -> list[Op] | None
     if effects(inspector.ops).writes & outer != set(state) or not all(map(_is_cheap, traverse.walk(inspector))):
         return None
     executor = _starting_with(work, nest[-1], restoring.ops, own)
-    inspector = traverse.clone(_in_order(inspector))
+    inspector = traverse.clone(rewrite(inspector, _in_order))
     return [*b.ops, *inspector.ops, *executor.ops] if kept else [*executor.ops, *inspector.ops]
 
 
@@ -131,22 +133,19 @@ def _checks_of(state: Collection[Buffer], loop: ops.For) -> set[Op]:
 
 def _slice(loop: Op, wanted: Collection[Buffer], is_dropped: Callable[[Op], bool]) -> Block:
     """What the `wanted` buffers need of a loop, and its checks and prints, apart from the ops that are dropped."""
-
-    def visit(block: Block) -> Block:
-        return replace(block, ops=tuple(traverse.map_blocks(op, visit) for op in block.ops if not is_dropped(op)))
-
-    return remove_dead_code(Kernel("slice", (), tuple(wanted), visit(Block(ops=(loop,))))).body
+    kept = expand(Block(ops=(loop,)), lambda op: () if is_dropped(op) else None)
+    return remove_dead_code(Kernel("slice", (), tuple(wanted), kept)).body
 
 
 def _starting_with(block: Block, loop: ops.For, prefix: Sequence[Op], moved: Mapping[Buffer, Buffer]) -> Block:
     """Put `prefix` at the start of the loop that has the counter of `loop`, and move accesses to other buffers."""
 
-    def change(op: Op) -> Op:
-        if isinstance(op, ops.Access) and op.buffer in moved:
-            return replace(op, buffer=moved[op.buffer])
-        return traverse.map_blocks(op, lambda inner: _starting_with(inner, loop, prefix, moved))
+    def rule(_: Builder, op: Op) -> Op | None:
+        if isinstance(op, ops.For) and op.counter is loop.counter:
+            return replace(op, body=replace(op.body, ops=(*prefix, *op.body.ops)))
+        return replace(op, buffer=moved[op.buffer]) if isinstance(op, ops.Access) and op.buffer in moved else None
 
-    return replace(block, ops=(*(prefix if loop.counter in block.params else ()), *map(change, block.ops)))
+    return rewrite(block, rule)
 
 
 def _is_cheap(op: Op) -> bool:
@@ -154,13 +153,8 @@ def _is_cheap(op: Op) -> bool:
     return not isinstance(op, ops.Dot) and all(x.size <= _LARGEST_TILE and not dtypes.is_float(x.dtype) for x in tiles)
 
 
-def _in_order(block: Block) -> Block:
-    def change(op: Op) -> Op:
-        if isinstance(op, ops.For):
-            op = replace(op, order=Order.SEQUENTIAL, grid_axis=None)
-        return traverse.map_blocks(op, _in_order)
-
-    return replace(block, ops=tuple(map(change, block.ops)))
+def _in_order(_: Builder, op: Op) -> Op | None:
+    return replace(op, order=Order.SEQUENTIAL, grid_axis=None) if isinstance(op, ops.For) else None
 
 
 def _hands_on(loop: ops.For, buffer: Buffer, facts: Facts, *, is_count: bool) -> bool:
@@ -176,7 +170,7 @@ def _hands_on(loop: ops.For, buffer: Buffer, facts: Facts, *, is_count: bool) ->
         for op in block.ops:
             if isinstance(op, ops.Access) and op.buffer is buffer:
                 if isinstance(op, ops.Store):
-                    is_written |= not (is_conditional and fills(op.window, buffer))
+                    is_written |= not (is_conditional and covers(op.window, buffer))
                 elif not is_conditional and not is_written:
                     return True
             known = facts.decide(op.condition) if isinstance(op, ops.If) else None

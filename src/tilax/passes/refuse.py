@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from tilax.analysis.points import Points
 from tilax.errors import BoundsError, LimitError
 from tilax.ir import Block, Kernel, Op, Value, broadcast_shapes, numerics, ops, traverse
 from tilax.ir.ops import MOST_OPS
+from tilax.ir.rewrite import expand
 
 
 def refuse_long_kernel(kernel: Kernel) -> None:
@@ -29,6 +29,8 @@ def refuse_long_kernel(kernel: Kernel) -> None:
 
 def refuse_bad_accesses(kernel: Kernel) -> None:
     """Raise `BoundsError` if a bounds check fails whatever the operands hold. The cost is bounded on any grid."""
+    if not any(isinstance(op, ops.Assert) for op in traverse.walk(kernel.body)):
+        return
     facts = Facts(trust_asserts=False)
     facts.learn_all(kernel.body)
 
@@ -73,9 +75,4 @@ def _check(op: ops.Assert, points: Points, grid: tuple[Value, ...]) -> None:
 
 def drop_asserts(kernel: Kernel) -> Kernel:
     """Sound only if no mask has been dropped on the strength of an Assert."""
-
-    def visit(block: Block) -> Block:
-        kept = (traverse.map_blocks(op, visit) for op in block.ops if not isinstance(op, ops.Assert))
-        return replace(block, ops=tuple(kept))
-
-    return replace(kernel, body=visit(kernel.body))
+    return expand(kernel, lambda op: () if isinstance(op, ops.Assert) else None)

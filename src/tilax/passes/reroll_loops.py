@@ -1,7 +1,7 @@
 """Loop rerolling: a run of copies or of scalar code that Python unrolled becomes a loop again.
 
     %a = load @sizes[0]; copy(0, %a)           for %i in 0 .. 3
-    %b = load @sizes[2]; copy(8, %b)      ->     %n = load @sizes[2*%i]; copy(8*%i, %n); store @table[%i], %n
+    %b = load @sizes[2]; copy(8, %b)      =>     %n = load @sizes[2*%i]; copy(8*%i, %n); store @table[%i], %n
     %c = load @sizes[4]; copy(16, %c)          for %i in 0 .. 3
     wait(%a); wait(%b); wait(%c)                 wait(load @table[%i])
 
@@ -15,7 +15,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 from tilax.analysis.facts import INDEX_TYPES
 from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Op, Order, Value, Window, dtypes, ops, traverse
@@ -82,10 +82,10 @@ class _Roller:
         if id(op.loc) not in self._lines:
             self._lines[id(op.loc)] = self._numbers.setdefault(op.loc, len(self._numbers))
         if _is_number(op):
-            key: Hashable = self._key(op.result, form)
-            form.leaves.append(op.value)
+            key: Any = self._key(op.result, form)
+            form.leaves.append(int(op.value))
         else:
-            key = tuple([self._key(getattr(op, name), form) for name in op.__match_args__])
+            key = self._key(tuple(traverse.fields(op).values()), form)
         key = (type(op), self._lines[id(op.loc)], key) if _may_roll(op) else op
         form.number = self._numbers.setdefault(key, len(self._numbers))
         return form
@@ -118,7 +118,7 @@ class _Roller:
         return item.hex() if kind is float else item  # 0.0 and -0.0 differ.
 
 
-def _is_number(op: Any) -> bool:
+def _is_number(op: Any) -> TypeGuard[ops.Constant]:
     return type(op) is ops.Constant and op.result.dtype in INDEX_TYPES
 
 
@@ -285,5 +285,5 @@ def _rebuilt(item: Any, leaves: Iterator[Any]) -> Any:
             inner, params, yields = _rebuilt((item.ops, item.params, item.yields), leaves)
             return Block(params, inner, yields)
         case Op():
-            return replace(item, **{name: _rebuilt(getattr(item, name), leaves) for name in item.__match_args__})
+            return replace(item, **{name: _rebuilt(x, leaves) for name, x in traverse.fields(item).items()})
     return item

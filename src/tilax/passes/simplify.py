@@ -1,14 +1,25 @@
-"""Folding, sharing and forwarding in one walk, followed by the removal of dead code."""
+"""Constant folding, value numbering and store-to-load forwarding in one walk, then dead code elimination.
+
+    %1 = add %i, 0
+    store @a[%1], %x                          store @a[%i], %x
+    %2 = load @a[%i if %i >= 0]       =>      %3 = mul %x, %x
+    %3 = mul %2, %x
+
+No effect moves, and a guard or a check goes only on proof. An Assert is taken to hold afterwards only if the target can
+stop. `fold.py` has the rules for pure ops.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
-from tilax.analysis.effects import Effects, are_disjoint, effects, fills, is_injective
+from tilax.analysis.effects import Effects, effects
 from tilax.analysis.facts import INDEX_TYPES, Facts, through
+from tilax.analysis.windows import covers, disjoint, injective
 from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Op, Shape, Value, Window, dtypes, ops, traverse
 from tilax.ir.builder import like
+from tilax.ir.rewrite import update
 from tilax.ir.values import broadcast_shapes, stretches_to
 from tilax.passes.fold import Folder, is_empty
 from tilax.passes.remove_dead_code import remove_dead_code
@@ -22,10 +33,9 @@ _Contents = dict[tuple[Window, Value | None] | None, Value]
 
 
 def simplify(kernel: Kernel, target: Target) -> Kernel:
-    """Simplify without moving any effect. An Assert is taken to hold afterwards only if the target can stop."""
     for _ in range(_ROUNDS):
         simplifier = _Simplifier(kernel, target)
-        kernel = remove_dead_code(replace(kernel, body=simplifier.visit_block(kernel.body)))
+        kernel = remove_dead_code(update(kernel, body=simplifier.visit_block(kernel.body)))
         if not simplifier.again:
             break
     return kernel
@@ -36,7 +46,7 @@ class _Simplifier(Folder):
         super().__init__(Facts(trust_asserts=target.can_stop))
         self.again = False  # Whether something was learnt too late for this round.
         self._can_stop = target.can_stop
-        self._read_only = set(kernel.inputs) - set(kernel.outputs)
+        self._read_only = kernel.read_only
         self._renamed: dict[Value, Value] = {}
         self._memory: dict[Buffer, _Contents] = {}  # Set within the scopes of `facts`.
         self._checked: dict[Affine, tuple[Value, Shape]] = {}  # Guards, and the lanes where an Assert tested them.
@@ -48,7 +58,8 @@ class _Simplifier(Folder):
         self._renamed.update(zip(old, new, strict=True))
 
     def visit_block(self, block: Block) -> Block:
-        return self.block(block.params, lambda *_: self._inline(block))
+        new = self.block(block.params, lambda *_: self._inline(block))
+        return update(block, ops=new.ops, yields=new.yields)
 
     def _inline(self, block: Block) -> tuple[Value, ...]:
         for op in block.ops:
@@ -64,7 +75,7 @@ class _Simplifier(Folder):
                 self._store(op)
             case ops.Atomic():
                 self._forget(effects([op]))
-                self.emit(replace(op, window=self._access_window(op.window), value=self.compact(op.value)))
+                self.emit(update(op, window=self._access_window(op.window), value=self.compact(op.value)))
             case ops.Allocate():
                 self.emit(op)
                 self._remember(op.buffer, {None: self.constant(0, op.buffer.dtype)})
@@ -99,11 +110,10 @@ class _Simplifier(Folder):
                 facts.suppose(where)
             shape = broadcast_shapes(op.condition.shape, where.shape if where else ())
             guards, others = facts.conjuncts(op.condition)
-            if all(facts.proves(x, shape) for x in guards) and all(
-                facts.decide(x, shape) is truth for x, truth in others
-            ):
+            are_proven = all(facts.proves(x, shape) for x in guards)
+            if are_proven and all(facts.decide(x, shape) is truth for x, truth in others):
                 return
-        self.emit(replace(op, where=where))
+        self.emit(update(op, where=where))
         if where is not None and self._can_stop:
             for guard in facts.implied(op.condition):
                 facts.set_in_scope(self._checked, guard, (where, shape))
@@ -133,7 +143,8 @@ class _Simplifier(Folder):
     # Memory.
 
     def _forget(self, done: Effects) -> None:
-        for buffer in set(self._memory) - self._read_only if done.synchronises else done.writes:
+        changed = set(self._memory) - self._read_only if done.synchronises else done.writes
+        for buffer in changed:
             if self._memory.get(buffer):
                 self._remember(buffer, {})
 
@@ -142,7 +153,7 @@ class _Simplifier(Folder):
 
     def _load(self, op: ops.Load) -> Value:
         window = self._access_window(op.window)
-        op = replace(op, window=window, other=None if window.is_total else self.fill(op.other))
+        op = update(op, window=window, other=None if window.is_total else self.fill(op.other))
         if op.volatile:
             self._forget(effects([op]))
             self.emit(op)
@@ -179,11 +190,11 @@ class _Simplifier(Folder):
         contents = self._memory.get(op.buffer, {})
         if is_empty(window) or contents.get((window, None)) is value:
             return
-        self.emit(replace(op, window=window, value=value))
-        contents = {key: old for key, old in contents.items() if key and are_disjoint(key[0], window, self.facts)}
-        if not value.shape and fills(window, op.buffer):
+        self.emit(update(op, window=window, value=value))
+        contents = {key: old for key, old in contents.items() if key and disjoint(key[0], window, self.facts)}
+        if not value.shape and covers(window, op.buffer):
             contents[None] = value
-        elif window.is_total and is_injective(window):
+        elif window.is_total and injective(window):
             contents[window, None] = value
         self._remember(op.buffer, contents)
 
@@ -197,13 +208,13 @@ class _Simplifier(Folder):
 
     def _if(self, op: ops.If) -> None:
         if (positive := self.negated(op.condition)) is not None:
-            op = replace(op, condition=positive, then=op.otherwise, otherwise=op.then)
+            op = update(op, condition=positive, then=op.otherwise, otherwise=op.then)
         if (known := self.facts.decide(op.condition)) is not None:
             return self._bind(op.results, self._inline(op.then if known else op.otherwise))
         then, otherwise = self._nested(op, op.then), self._nested(op, op.otherwise)
-        op = replace(op, then=then, otherwise=otherwise)
+        op = update(op, then=then, otherwise=otherwise)
         if not then.ops and not then.yields and otherwise.ops:
-            op = replace(op, condition=self.apply("not", op.condition), then=otherwise, otherwise=then)
+            op = update(op, condition=self.apply("not", op.condition), then=otherwise, otherwise=then)
         self._forget(effects([op]))
         self.emit(op)
         for result, a, b in zip(op.results, then.yields, otherwise.yields, strict=True):
@@ -213,8 +224,8 @@ class _Simplifier(Folder):
 
     def _for(self, op: ops.For) -> None:
         facts = self.facts
-        op = replace(op, lower=facts.expand(op.lower), upper=facts.expand(op.upper))
-        trips = op.upper - op.lower
+        op = update(op, lower=facts.expand(op.lower), upper=facts.expand(op.upper))
+        trips = op.trips
         if facts.proves(-trips):
             self._bind(op.results, op.inits)
         elif facts.proves(1 - trips):
@@ -236,11 +247,11 @@ class _Simplifier(Folder):
             if step := self._step(param, definitions.get(op.body.yields[n]), definitions):
                 _stepped(start, init, step, Affine.of(op.counter) - op.lower)
                 start.ops[-1] = traverse.with_results(start.ops[-1], (param,))
-                trips = self.apply("max", self.index(op.upper - op.lower), 0)
+                trips = self.apply("max", self.index(op.trips), 0)
                 self._renamed[op.results[n]] = _stepped(self, init, step, Affine.of(trips))
                 params[n + 1], results[n] = like([param, param])
-        body = Block(tuple(params), (*start.ops, *op.body.ops), op.body.yields)
-        return replace(op, results=tuple(results), body=body)
+        body = update(op.body, params=tuple(params), ops=(*start.ops, *op.body.ops))
+        return update(op, results=tuple(results), body=body)
 
     def _step(self, param: Value, update: Op | None, definitions: dict[Value, Op]) -> int | None:
         if isinstance(update, ops.Index) and update.expression.terms == ((param, 1),):
@@ -253,15 +264,15 @@ class _Simplifier(Folder):
         return None
 
     def _loop(self, op: ops.For | ops.While) -> None:
-        for result, param, init, following in _carries(op):
+        for result, param, init, following in op.carries:
             if following is param or self._new(following) is init:
                 self._renamed[param] = self._renamed[result] = init
         self._forget(effects([op]))
-        op = replace(op, body=self._nested(op, op.body))
+        op = update(op, body=self._nested(op, op.body))
         self.emit(op)
-        runs = isinstance(op, ops.For) and self.facts.proves(op.upper - op.lower - 1)
+        runs = isinstance(op, ops.For) and self.facts.proves(op.trips - 1)
         first: dict[tuple[Value, Value | None], Value] = {}
-        for result, param, init, following in reversed(_carries(op)):
+        for result, param, init, following in reversed(op.carries):
             if result not in self._renamed:
                 self.again |= following in (param, init)
                 self._renamed[result] = first.setdefault((following, None if runs else init), result)
@@ -273,9 +284,3 @@ def _stepped(b: Builder, init: Value, step: int, trips: Affine) -> Value:
         return b.index(trips * step + init, (), init.dtype)
     factor = b.index(step, (), init.dtype)
     return b.apply("add", init, b.apply("mul", b.index(trips, (), init.dtype), factor))
-
-
-def _carries(op: ops.For | ops.While) -> Sequence[tuple[Value, Value, Value, Value]]:
-    """The result, parameter, first value and next value of each carry."""
-    following = op.body.yields[len(op.body.yields) - len(op.inits) :]
-    return list(zip(op.results, op.carried, op.inits, following, strict=True))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tilax.frontend.converter import EVERY_KIND, Closure, Converter, Equation, Item, rule
-from tilax.frontend.nest import Nest
+from tilax.frontend.grid import GridLoops
 from tilax.frontend.rules.copies import views_and_values
 from tilax.ir import Value
 
@@ -30,11 +30,11 @@ def _nested(cx: Converter, eq: Equation, *leaves: Item) -> tuple[()]:
         aliases=aliases,
     )
     outer = cx.point
-    # A `Nest` keeps named axes in view, so the enclosing grid goes in under names that no user can give.
+    # A `GridLoops` keeps named axes in view, so the enclosing grid goes in under names that no user can give.
     named = {(_enclosing, "index", axis): x for axis, x in enumerate(outer_indices)}
     named |= {(_enclosing, "size", axis): x for axis, x in enumerate(outer_sizes)}
     cx.point = replace(outer, ids=(*outer.ids, *named.values()), names=(*outer.names, *named))
-    nest = Nest(cx, program, views, lengths, starts)
+    nest = GridLoops(cx, program, views, lengths, starts)
     cx.point = replace(cx.point, sizes=tuple(sizes))
     nest.emit()
     cx.point = outer

@@ -15,7 +15,7 @@ from tilax.frontend.values import Array, Bundle, parts
 from tilax.frontend.views import Memory, View, space_of
 from tilax.ir import Affine, Value, Window, dtypes, ops
 from tilax.language.memory import holds_semaphores
-from tilax.language.scoped import Barrier, Global
+from tilax.language.scoped import BarrierSpace, Global
 
 
 def _unflatten(eq: Equation, leaves: Sequence[Item]) -> Any:
@@ -96,7 +96,7 @@ def add_into(cx: Converter, view: View, window: Window, value: Array) -> None:
 @rule("new_ref empty_ref", kinds=EVERY_KIND, compact=True)
 def _new_ref(cx: Converter, eq: Equation, value: Array | None = None) -> View:
     space = eq.output.memory_space
-    if isinstance(space, Barrier):
+    if isinstance(space, BarrierSpace):
         name = "the barrier semaphore" + ("" if space.tag is None else f" {space.tag!r}")
         return Memory(name, (), dtypes.INT32, cx.lasting_scalar(name, dtypes.INT32, "semaphore"))
     name = "a local semaphore" if holds_semaphores(space) else "a local Ref"

@@ -14,7 +14,7 @@ from tilax.language.debug import is_poisonable, poison_value
 from tilax.tracing.program import Program
 
 
-class Nest:
+class GridLoops:
     """Emits the grid's loops, with each staged block at its depth and the body innermost.
 
     Loop `k` takes `sizes[k]` steps from `starts[k]`, or from zero. The named axes of `cx.point` stay in view.

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from tilax.errors import Location, UnsupportedError
 from tilax.frontend.converter import Converter, Item
-from tilax.frontend.views import Step, View
+from tilax.frontend.views import Derived, View
 from tilax.ir import Buffer, Window
 
 
 @dataclass(frozen=True)
-class Mirrored(Step):
+class WriteThrough(Derived):
     """Reads come from `parent`, and writes go to `home` too. If nothing reads it, `parent` is dead code."""
 
     home: View

@@ -1,24 +1,26 @@
-"""Scratch that is filled by copies of one shape, seen as a grid of pieces."""
+"""Scratch that is filled by copies of one shape, seen as a grid of chunks."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tilax.analysis.effects import accesses, is_injective, window_values
+from tilax.analysis.cache import cached
+from tilax.analysis.effects import accesses
+from tilax.analysis.windows import injective, window_values
 from tilax.ir import Affine, Buffer, Kernel, Op, Shape, Value, Window, ops, traverse
 
 
 @dataclass(frozen=True, slots=True)
-class Pieces:
-    """Every store to a buffer copies a window of a read-only operand into one whole piece of it."""
+class Chunks:
+    """Every store to a buffer copies a window of a read-only operand into one whole chunk of it."""
 
-    extents: Shape  # Of one piece, along each axis of the buffer.
+    extents: Shape  # Of one chunk, along each axis of the buffer.
     axes: dict[int, int]  # The axis of the buffer that each lane of a copy walks.
     sources: dict[ops.Store, ops.Load]
 
     def place(self, store: ops.Store) -> tuple[Affine, ...]:
-        """Which piece a store fills."""
+        """Which chunk a store fills."""
         return tuple(
             Affine(tuple((atom, n // extent) for atom, n in x.without_lanes().terms), x.constant // extent)
             for x, extent in zip(store.window.index, self.extents, strict=True)
@@ -33,22 +35,22 @@ def is_multiple(expression: Affine, factor: int) -> bool:
     return all(n % factor == 0 for n in (expression.constant, *(n for _, n in expression.terms)))
 
 
-def read_only_operands(kernel: Kernel) -> set[Buffer]:
-    return set(kernel.inputs) - set(kernel.outputs)
-
-
-def find_mirrors(kernel: Kernel) -> dict[Buffer, Pieces]:
+@cached
+def copy_targets(kernel: Kernel) -> dict[Buffer, Chunks]:
     """The scratch that holds nothing but copies."""
-    definitions, read_only = traverse.definitions(kernel.body), read_only_operands(kernel)
-    scratch = traverse.scratch(kernel.body)
+    if not (scratch := traverse.scratch(kernel.body)):
+        return {}
+    definitions, read_only = traverse.definitions(kernel.body), kernel.read_only
     return {
-        buffer: pieces
+        buffer: chunks
         for buffer, group in accesses(kernel.body.ops).items()
-        if buffer in scratch and (pieces := _as_pieces(group, definitions, read_only))
+        if buffer in scratch and (chunks := _as_chunks(group, definitions, read_only))
     }
 
 
-def _as_pieces(group: Sequence[ops.Access], definitions: Mapping[Value, Op], read_only: set[Buffer]) -> Pieces | None:
+def _as_chunks(
+    group: Sequence[ops.Access], definitions: Mapping[Value, Op], read_only: frozenset[Buffer]
+) -> Chunks | None:
     sources: dict[ops.Store, ops.Load] = {}
     for op in group:
         if isinstance(op, ops.Atomic) or ops.synchronises(op):
@@ -66,7 +68,7 @@ def _as_pieces(group: Sequence[ops.Access], definitions: Mapping[Value, Op], rea
     extents = tuple(max((shape[lane] for lane in x.lanes), default=1) for x in steps)
     starts = (zip(store.window.index, extents, strict=True) for store in sources)
     aligned = all(is_multiple(x.without_lanes(), extent) for start in starts for x, extent in start)
-    return Pieces(extents, axes, sources) if aligned and max(extents, default=1) > 1 else None
+    return Chunks(extents, axes, sources) if aligned and max(extents, default=1) > 1 else None
 
 
 def _is_plain_copy(load: ops.Load, store: ops.Store) -> bool:
@@ -78,6 +80,6 @@ def _is_plain_copy(load: ops.Load, store: ops.Store) -> bool:
         and load.window.shape == target.shape
         and not any(value.shape for value in window_values(load.window) + window_values(target))
         and not any(guard.lanes for guard in target.guards)
-        and is_injective(target)
+        and injective(target)
         and steps == [1] * sum(n > 1 for n in target.shape)
     )
