@@ -46,6 +46,7 @@ _IDIOMS = {
     memory_idioms.state: (3, (1, 1, 2)),
     memory_idioms.bookkeeping: (3, (1, 1, 2)),
     memory_idioms.prefetching: (10, (0, 1, 1, 2)),
+    memory_idioms.unrolled: (4, (0, 0, 1)),
     memory_idioms.row_scan: (6, (0, 1)),
     memory_idioms.row_map: (9, (0, 0, 0, 1)),
     memory_idioms.replicas: (1, (0, 1)),

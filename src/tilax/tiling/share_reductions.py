@@ -45,6 +45,7 @@ class Sharing:
     most: int  # among up to this many.
     least_part: int  # The work that repays a part, in lanes of elementwise ops. With 0, no cost is too high.
     as_tile: bool = False  # Whether the partials meet in one `Reduce`, and not in a loop.
+    overhead: int = 0  # The work that one more nest costs. Programs that each do less gain nothing.
 
 
 def share_reductions(kernel: Kernel, policy: Sharing) -> Kernel:
@@ -64,7 +65,8 @@ def share_nest(nest: list[ops.For], policy: Sharing) -> list[Op] | None:
     work, seen = program.work({}), effects(nest[:1])
     if work < 2 * policy.least_part or seen.synchronises or seen.prints:
         return None
-    if (available := policy.available(program)) >= policy.enough:
+    available = policy.available(program)
+    if available >= policy.enough or work * program.count < policy.overhead * available:
         return None
 
     def most_parts(totals: Sequence[Value]) -> int:

@@ -5,6 +5,7 @@ SIZES = {
         "_KIB": (16, 64),
         "_WARP": (2, 4),
         "_LEAST_PART": (8, 64, 512),
+        "_PARTS_IN_A_LAUNCH": (0, 1),
         "_DOT_SIDE": (8, 16),
         "_LEAST_DOT_SIDE": (4, 8),
         "_LOOPED_SIDE": (16, 32),

@@ -40,7 +40,8 @@ _LEAST_DOT_SIDE = 16
 _LOOPED_SIDE = 128  # What a dot's axis that no program can share out comes to, once it is cut into a loop.
 _ROW = 128  # Consecutive elements that keep a warp's accesses wide.
 _STREAMING_TILE = 4096  # Lanes for a program with no dot: small, so that many are resident and hide each other's loads.
-_LEAST_PART = 2**17  # The work that repays a part of a reduction, and its share of another launch.
+_LEAST_PART = 2**17  # The work that repays a part of a reduction.
+_PARTS_IN_A_LAUNCH = 8  # One SM does the work of about so many in the time that a launch takes.
 _MOST_STAGES = 4
 _SHRINKS = (1, 2, 4, 16)
 _CHAINED_DEPTHS = (64, 32)
@@ -91,7 +92,8 @@ def split_k(kernel: Kernel, device: Device, lanes: int) -> Kernel:
     def available(program: ProgramBody) -> int:
         return program.count_after(_choose_cuts(program, device, lanes))
 
-    policy = Sharing(available, enough=device.sms // 3, most=2 * device.sms, least_part=_LEAST_PART, as_tile=True)
+    overhead = _PARTS_IN_A_LAUNCH * _LEAST_PART
+    policy = Sharing(available, device.sms // 3, 2 * device.sms, _LEAST_PART, as_tile=True, overhead=overhead)
     outlined = outline_programs(kernel, policy)
     shared = share_reductions(outlined, policy)
     # Within a loop or a branch, the new nests might all be left to one program.
