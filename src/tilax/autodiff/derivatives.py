@@ -24,7 +24,7 @@ from tilax.ir import to_text
 from tilax.launch.eager import run_eagerly
 from tilax.launch.operands import launch
 from tilax.launch.options import COMPILED, INTERPRETER
-from tilax.launch.prepared import PreparedKernel, summary
+from tilax.launch.prepared import PreparedKernel, header_of
 from tilax.launch.primitive import call_p, prepare
 from tilax.launch.shardings import explicit_sharding, resharded, result_type, shard_batch, spread_axes, vary
 from tilax.launch.stored import stored
@@ -172,7 +172,7 @@ def _backward_kernels(request: _Request, processors: int) -> list[tuple[Prepared
         return backward_kernels(forward.lowered, request.linear, request.seeded, processors)
 
     def summarise() -> list[Any]:
-        return [(*summary(backward.kernel), backward.inputs) for backward in derive()]
+        return [(fingerprint(x.kernel), header_of(x.kernel), x.inputs) for x in derive()]
 
     key: list[str | bytes] = ["backward", forward.fingerprint, repr((request.linear, request.seeded, processors))]
     is_stored = request.backend == COMPILED and not forward.refusal

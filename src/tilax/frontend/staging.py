@@ -15,8 +15,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tilax import _jax
 from tilax.frontend.blocks import overhangs
-from tilax.frontend.converter import Converter, GridPoint
+from tilax.frontend.converter import Closure, Converter, GridPoint
 from tilax.frontend.views import Memory
 from tilax.ir import Block, Buffer, Value, dtypes, numerics, ops, traverse
 from tilax.ir.numerics import Array
@@ -47,6 +48,8 @@ class Staging:
 def plan_staging(
     program: Program, outer_axes: tuple[Hashable, ...], talks: bool, write_only: Collection[int]
 ) -> Staging:
+    if not _may_stage(program, write_only):
+        return Staging({}, {})
     use = Use(program, outer_axes, talks)
     stages: dict[int, StagedBlock] = {}
     shares: dict[int, int] = {}
@@ -91,6 +94,23 @@ def plan_staging(
     return Staging(stages, shares)
 
 
+def _may_stage(program: Program, write_only: Collection[int]) -> bool:
+    """A quick test, from the specs and the body's effects, that spares most kernels a second conversion."""
+    if isinstance(program.body, Closure) or write_only or any(map(overhangs, program.outputs)):
+        return True
+    jaxpr, aliased = _jax.open_jaxpr(program.body)[0], dict(program.aliases)
+    written = _jax.written_refs(jaxpr)
+    return any(
+        not _is_live_alias(program, n) if n in aliased else jaxpr.invars[n] in written
+        for n in range(len(program.inputs))
+    )
+
+
+def _is_live_alias(program: Program, n: int) -> bool:
+    """Whether an aliased input sees writes to its output at once, even if the kernel never writes the input."""
+    return isinstance(program.compiler_params, TritonCompilerParams) or stays_in_place(program.operands[n].memory_space)
+
+
 class Use:
     """How a program uses its operands, found by converting it with a buffer of its own for each Ref."""
 
@@ -128,8 +148,7 @@ class Use:
 
     def is_snapshot(self, n: int) -> bool:
         """Whether an aliased input reads as it was when its block index last changed."""
-        is_triton = isinstance(self.program.compiler_params, TritonCompilerParams)
-        return not (n in self.written or is_triton or stays_in_place(self.program.operands[n].memory_space))
+        return n not in self.written and not _is_live_alias(self.program, n)
 
     def reads_after_write(self, read: int, written: int) -> bool:
         return _reads_after_write(self.body, self.refs[read].buffer, self.refs[written].buffer)

@@ -21,17 +21,17 @@ class KernelEffect(Effect):
 _jax.allow_effect(KernelEffect)
 
 
-def summary(kernel: Kernel) -> tuple[bytes, Kernel]:
-    """The fingerprint and the header of a `PreparedKernel`, which are small enough to store."""
-    return fingerprint(kernel), replace(kernel, body=Block())
+def header_of(kernel: Kernel) -> Kernel:
+    """The kernel with an empty body: its name, operands and team."""
+    return replace(kernel, body=Block())
 
 
 @dataclass(frozen=True)
 class PreparedKernel:
     """Equal ones share their compiled code."""
 
-    fingerprint: bytes
-    header: Kernel = field(compare=False, repr=False)  # The kernel with an empty body: its name, operands and team.
+    fingerprint: bytes  # Of the traced program if that has a digest, or else of the IR.
+    header: Kernel = field(compare=False, repr=False)
     build: Callable[[], Kernel] = field(compare=False, repr=False)
     result_types: tuple[DType, ...]  # As the user sees them. The kernel's own may be wider.
     has_side_effects: bool
@@ -57,5 +57,4 @@ class PreparedKernel:
         return {KernelEffect()} if self.has_side_effects else set()
 
     def with_kernel(self, kernel: Kernel, **changes: Any) -> "PreparedKernel":
-        digest, header = summary(kernel)
-        return replace(self, fingerprint=digest, header=header, build=lambda: kernel, **changes)
+        return replace(self, fingerprint=fingerprint(kernel), header=header_of(kernel), build=lambda: kernel, **changes)

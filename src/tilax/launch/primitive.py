@@ -26,9 +26,10 @@ from tilax.language.debug import CheckEffect
 from tilax.language.params import SideEffectType, side_effects
 from tilax.launch.checking import raising_faults
 from tilax.launch.eager import run_eagerly
+from tilax.launch.fingerprint import fingerprint
 from tilax.launch.operands import launch
 from tilax.launch.options import COMPILED, INTERPRETER, Backend
-from tilax.launch.prepared import KernelEffect, PreparedKernel, summary
+from tilax.launch.prepared import KernelEffect, PreparedKernel, header_of
 from tilax.launch.program_digest import program_digest
 from tilax.launch.shardings import result_type, shard_batch, spread_axes
 from tilax.launch.stored import stored
@@ -44,7 +45,7 @@ _prepared: weakref.WeakKeyDictionary[Program, dict[tuple[bool, bool], PreparedKe
 
 
 def prepare(program: Program, backend: Backend = INTERPRETER) -> PreparedKernel:
-    """For compiled code, the disk cache maps the program's digest to the summary of its kernel, as in ccache."""
+    """For compiled code, the disk cache maps the program's digest to the header of its kernel, as in ccache."""
     checking, known = isinstance(backend, Checks), _prepared.setdefault(program, {})
     reads_past_bounds = isinstance(backend, Checks) and backend.reads_out_of_bounds
     if (key := (checking, reads_past_bounds)) not in known:
@@ -52,17 +53,18 @@ def prepare(program: Program, backend: Backend = INTERPRETER) -> PreparedKernel:
         build = functools.cache(functools.partial(_build, replace(program), reads_past_bounds))
         digest = program_digest(program) if backend == COMPILED and not program.debug else None
         # The digest does not cover what a primitive without a rule does, so such a kernel is built each time.
-        found = digest and stored(["program", digest], lambda: None if refusal(build()) else summary(build()))
+        header = digest and stored(["program", digest], lambda: None if refusal(build()) else header_of(build()))
         is_pure = side_effects(program.compiler_params) is SideEffectType.PURE and not _is_kept(program)
         known[key] = PreparedKernel(
-            *(found or summary(build())),
+            digest.encode() if digest and header else fingerprint(build()),
+            header or header_of(build()),
             build,
             result_types=tuple(output.dtype for output in program.outputs),
             has_side_effects=checking or not is_pure,
             checks=program.checks,
             debug=program.debug,
             choices=_choices(program),
-            refusal=None if found else refusal(build()),
+            refusal=None if header else refusal(build()),
         )
     return known[key]
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -29,15 +31,14 @@ def refuse_long_kernel(kernel: Kernel) -> None:
 
 def refuse_bad_accesses(kernel: Kernel) -> None:
     """Raise `BoundsError` if a bounds check fails whatever the operands hold. The cost is bounded on any grid."""
-    if not any(isinstance(op, ops.Assert) for op in traverse.walk(kernel.body)):
-        return
+    body = _without_memory(kernel.body, set())
     facts = Facts(trust_asserts=False)
-    facts.learn_all(kernel.body)
+    facts.learn_all(body)
 
     def may_fail(op: Op) -> bool:
         return isinstance(op, ops.Assert) and op.kind == "bounds" and not facts.decide(op.condition)
 
-    doubtful = set(filter(may_fail, traverse.walk(kernel.body)))
+    doubtful = set(filter(may_fail, traverse.walk(body)))
 
     def visit(block: Block, points: Points, grid: tuple[Value, ...]) -> None:
         for op in block.ops:
@@ -50,7 +51,22 @@ def refuse_bad_accesses(kernel: Kernel) -> None:
                     walks_grid = isinstance(op, ops.For) and op.grid_axis is not None
                     visit(inner, reached, (*grid, inner.params[0]) if walks_grid else grid)
 
-    visit(kernel.body, Points(facts.definitions), ())
+    visit(body, Points(facts.definitions), ())
+
+
+def _without_memory(block: Block, unknown: set[Value]) -> Block:
+    """Only the ops that no load decides. Nothing is certain of the others, and in a long kernel they are most."""
+    kept = []
+    for op in block.ops:
+        if isinstance(op, ops.For):
+            deciding: Sequence[Value | None] = [*op.lower.values, *op.upper.values]
+        else:
+            deciding = [op.condition, op.where] if isinstance(op, ops.Assert) else traverse.operands(op)
+        if isinstance(op, ops.Access | ops.While) or not unknown.isdisjoint(deciding):
+            unknown.update(traverse.results(op))
+        else:
+            kept.append(traverse.map_blocks(op, lambda inner: _without_memory(inner, unknown)))
+    return replace(block, ops=tuple(kept))
 
 
 def _check(op: ops.Assert, points: Points, grid: tuple[Value, ...]) -> None:

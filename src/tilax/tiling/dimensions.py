@@ -19,10 +19,12 @@ from functools import cached_property
 from typing import TypeAlias
 
 from tilax.analysis.axes import operand_parts, source_axis, space
+from tilax.analysis.cache import cached
 from tilax.analysis.effects import accesses, defined_in
 from tilax.ir import Affine, Block, Buffer, Lane, Op, Shape, Value, Window, ops, traverse
 
 Version: TypeAlias = tuple[Value | Buffer | Op, int | None]  # Cut along that axis, or with None whole.
+Versions: TypeAlias = Mapping[Value | Buffer | Op, tuple[int | None, ...]]
 Cuts: TypeAlias = Mapping["Dimension", int]  # The size of a chunk, for each dimension that is cut.
 Smaller: TypeAlias = Callable[["Dimension", int], int]  # The next size to try after a size, or the same one for none.
 
@@ -36,7 +38,7 @@ _COSTS: dict[type[Op], float] = {ops.Dot: 1 / 32, ops.Load: 2, ops.Store: 2, ops
 class Dimension:
     extent: int
     origins: tuple[tuple[Buffer, int], ...]  # The operands' axes that it walks. Other cuts leave these as they are.
-    versions: Mapping[Value | Buffer | Op, tuple[int | None, ...]]  # The forms in which a chunk needs each thing.
+    versions: Versions  # The forms in which a chunk needs each thing.
 
     @property
     def is_contiguous(self) -> bool:
@@ -79,6 +81,8 @@ class ProgramBody:
 
     def work(self, cuts: Cuts) -> float:
         """The time that the chunks of one program take together, in lanes of elementwise ops."""
+        if not cuts:
+            return total_work(self.body.ops)
         chunks = [(dimension.versions, -(-dimension.extent // size)) for dimension, size in cuts.items()]
         return sum(
             cost * math.prod(count for versions, count in chunks if None in versions.get(op, ()))
@@ -144,7 +148,14 @@ def op_costs(block: Block) -> dict[Op, float]:
 
 
 def total_work(body: Iterable[Op]) -> float:
-    return sum(op_costs(Block(ops=tuple(body))).values())
+    return sum(map(_work, body))
+
+
+@cached
+def _work(op: Op) -> float:
+    runs = 1 if isinstance(op, ops.If) else trip_count(op)
+    inner = sum(total_work(block.ops) for block in traverse.blocks(op))
+    return runs * inner + math.prod(space(op)) * _COSTS.get(type(op), 1)
 
 
 def scratch_axis(access: ops.Access, axis: int) -> int | None:
@@ -170,6 +181,7 @@ class _Finder:
         self.scratch = traverse.scratch(body)
         self.accesses = defaultdict(list, accesses(body.ops))
         self.linked: dict[Value, tuple[Value, ...]] = {}  # Values that must be cut alike to pass in and out of blocks.
+        self.always: set[Version] = set()  # What every chunk needs, which in scalar code is nearly all.
         self.varying: set[Value] = set()  # Values that are defined more than once in a run of the program.
         for op in self.everything:
             if isinstance(op, ops.If):
@@ -187,20 +199,21 @@ class _Finder:
         if any(map(ops.synchronises, self.everything)):
             return
         written = [buffer for buffer in self.accesses if buffer not in self.scratch and self.writes(buffer)]
+        self.always = self.closure(self.control_needs()) or set()
+        common = _by_item(self.always, {})
         options = {buffer: list(self.ownerships(buffer)) for buffer in written}
         whole = {buffer: self.closure((op, None) for op in self.writes(buffer)) or set() for buffer in written}
-        always = self.closure(self.control_needs()) or set()
         taken: set[tuple[Buffer, int]] = set()
         for first in (option for buffer in written for option in options[buffer]):
             if first.origin in taken:
                 continue
-            chosen, needs = {first.origin[0]: first}, always | first.needs
+            chosen, needs = {first.origin[0]: first}, set(first.needs)
             for buffer in written:
                 fitting = [option for option in options[buffer] if option.extent == first.extent]
                 if buffer not in chosen and fitting:
                     chosen[buffer] = min(fitting, key=lambda option: self.repeated(option.needs - needs))
                 needs |= chosen[buffer].needs if buffer in chosen else whole[buffer]
-            versions = _by_item(needs)
+            versions = _by_item(needs, common)
             if all(self.reads_own(buffer, chosen.get(buffer), versions) for buffer in written):
                 origins = tuple(option.origin for option in chosen.values())
                 taken.update(origins)
@@ -209,9 +222,7 @@ class _Finder:
     def repeated(self, needs: Iterable[Version]) -> float:
         return sum(self.costs[item] for item, axis in needs if axis is None and isinstance(item, Op))
 
-    def reads_own(
-        self, buffer: Buffer, owner: _Ownership | None, versions: Mapping[Value | Buffer | Op, tuple[int | None, ...]]
-    ) -> bool:
+    def reads_own(self, buffer: Buffer, owner: _Ownership | None, versions: Versions) -> bool:
         """Whether each chunk reads, of a written operand, only the elements that it owns."""
         loads = (op for op in self.accesses[buffer] if isinstance(op, ops.Load) and op in versions)
         return all(owner is not None and versions[op] == (owner.lanes[op],) for op in loads)
@@ -256,11 +267,11 @@ class _Finder:
         return found
 
     def closure(self, roots: Iterable[Version]) -> set[Version] | None:
-        """All that `roots` need, or None if some of it cannot be computed a chunk at a time."""
+        """All that `roots` need beyond `always`, or None if some of it cannot be computed a chunk at a time."""
         needs: set[Version] = set()
         pending = list(roots)
         while pending:
-            if (version := pending.pop()) not in needs:
+            if (version := pending.pop()) not in needs and version not in self.always:
                 needs.add(version)
                 if (more := self.inputs(*version)) is None:
                     return None
@@ -290,8 +301,8 @@ def _lane_of(access: ops.Access, buffer_axis: int) -> int | None:
     return next((axis for axis in axes if scratch_axis(access, axis) == buffer_axis), None)
 
 
-def _by_item(needs: Iterable[Version]) -> dict[Value | Buffer | Op, tuple[int | None, ...]]:
-    axes: dict[Value | Buffer | Op, tuple[int | None, ...]] = {}
+def _by_item(needs: Iterable[Version], known: Versions) -> Versions:
+    axes = dict(known)
     for item, axis in needs:
         others = axes.get(item)
         axes[item] = tuple(sorted((*others, axis), key=lambda n: -1 if n is None else n)) if others else (axis,)

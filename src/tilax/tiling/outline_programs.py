@@ -21,7 +21,7 @@ from tilax.tiling.handover import Handover, is_constant
 from tilax.tiling.share_reductions import Sharing, share_nest
 
 _HANDOVER_WORK = 8  # The work that repays copying an element in or out.
-_MOST_ATTEMPTS = 32  # Each analyses a stretch anew.
+_MOST_ANALYSED = 2000  # Ops, beyond the kernel's own length. Each attempt analyses a stretch anew.
 
 
 def outline_programs(kernel: Kernel, policy: Sharing) -> Kernel:
@@ -33,7 +33,7 @@ class _Outliner:
     def __init__(self, kernel: Kernel, policy: Sharing) -> None:
         self._kernel = kernel
         self._policy = policy
-        self._attempts = _MOST_ATTEMPTS
+        self._budget = _MOST_ANALYSED + len(list(traverse.walk(kernel.body)))
 
     @cached_property
     def _cheap(self) -> list[Op]:
@@ -56,10 +56,10 @@ class _Outliner:
 
     def _place(self, stretch: Sequence[Op], later: Block) -> Sequence[Op]:
         """Outline all of `stretch`, or else what lies on either side of its heaviest loop or reduction."""
-        if not self._attempts or total_work(stretch) <= 4 * self._policy.least_part or effects(stretch).synchronises:
+        if self._budget < 0 or total_work(stretch) <= 4 * self._policy.least_part or effects(stretch).synchronises:
             return stretch
-        self._attempts -= 1
-        if not self._attempts:
+        self._budget -= len(list(traverse.walk(Block(ops=tuple(stretch)))))
+        if self._budget < 0:
             remark("budget", "The search for serial code that can run in parallel ends here.", stretch[0].loc)
         if (outlined := self._outline(stretch, later)) is not None:
             return outlined
@@ -85,7 +85,7 @@ class _Outliner:
         after = outward.fetch(traverse.free_values(later), defined.__contains__)
         if _HANDOVER_WORK * sum(value.size for value in inward.stores) > total_work(stretch):
             return None
-        body = traverse.clone(Block((Value((), dtypes.INDEX),), (*before, *inner.ops, *outward.stores.values())))
+        body = Block((Value((), dtypes.INDEX),), (*before, *inner.ops, *outward.stores.values()))
         loop = ops.For((), Affine(), Affine.of(1), (), body, Order.PARALLEL, loc=stretch[0].loc)
         with collected_remarks():  # This is only a trial.
             if self._policy.available(ProgramBody(Block(ops=body.ops))) == 1 and not share_nest([loop], self._policy):
@@ -93,7 +93,7 @@ class _Outliner:
         self._cheap[:0] = after[: len(outward.stores)]  # Later stretches can load what this one leaves.
         stores = [*inward.stores.values(), *outward.stores.values()]
         allocations = [*outlasting, *(ops.Allocate(store.buffer, zeroed=False) for store in stores)]
-        return [*allocations, *inward.stores.values(), loop, *after]
+        return [*allocations, *inward.stores.values(), replace(loop, body=traverse.clone(body)), *after]
 
 
 def _mixes_lanes(op: Op) -> bool:
