@@ -15,11 +15,11 @@ from pathlib import Path
 import jax
 
 import tilax
+from tilax.analysis.effects import is_parallel
 from tilax.backends.cuda.backend import Built, build
 from tilax.errors import TilaxError
 from tilax.ir import Value, ops, traverse
 from tilax.launch.primitive import trace_kernels
-from tilax.tiling.split_dimensions import is_parallel
 
 FEATURES = {"wgmma": "wgmma.mma_async", "mma": "mma.sync", "TMA": "cp.async.bulk.tensor"}
 

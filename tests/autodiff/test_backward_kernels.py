@@ -9,7 +9,7 @@ from tilax.autodiff.derivatives import _backward_kernels, _Request, transposed_p
 from tilax.backends.cuda.backend import build
 from tilax.ir import ops, traverse
 from tilax.tiling.dimensions import trip_count
-from tilax.tiling.split_dimensions import parallel_nest
+from tilax.tiling.nests import parallel_nest
 from tilax.timing import measure
 from tilax.tools.suite import KERNELS, Workload
 from tilax.tracing.jaxprs import inlined

@@ -20,7 +20,7 @@ SIZES = {module: values for part in _PARTS for module, values in part.SIZES.item
 EAGER = {module: values for part in _PARTS for module, values in part.EAGER.items()}
 # Budgets past which a rewrite gives up or takes another way. A shrunk machine sets a few of them low.
 BUDGETS = {module: values for part in _PARTS for module, values in part.BUDGETS.items()}
-_KEYWORDS = {"LEAST_PART": "least_part", "_UPDATES_PER_ELEMENT": "least_updates"}
+_KEYWORDS = {"_UPDATES_PER_ELEMENT": "least_updates"}
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from tilax.analysis import windows
 from tilax.analysis.cache import cached
 from tilax.analysis.facts import Facts
 from tilax.ir import Block, Buffer, Op, Order, Value, ops, traverse
-
-# The former names of what is now in `windows`.
-are_disjoint, fills, is_injective, is_gather = windows.disjoint, windows.covers, windows.injective, windows.is_gather
-window_values, unproven_range_guards = windows.window_values, windows.unproven_range_guards
 
 
 @dataclass(slots=True)

@@ -19,6 +19,7 @@ from tilax.launch.prepared import PreparedKernel
 from tilax.launch.stored import stored
 from tilax.placement.marks import is_on_host
 from tilax.runtime import host, settings, toolchain
+from tilax.runtime.cpu import start_building_handler
 from tilax.runtime.signature import signature
 
 
@@ -59,6 +60,7 @@ def _executable(prepared: PreparedKernel, gpu: Gpu | None) -> Executable:
 
 def _compile(prepared: PreparedKernel, gpu: Gpu | None) -> Executable:
     if gpu is None:
+        start_building_handler()  # Before the import, which takes about as long.
         from tilax.backends import cpu
 
         compiled = cpu.compile_kernel(prepared.kernel, choices=prepared.choices)

@@ -1,12 +1,14 @@
 """Keeping what Tilax derives from a kernel in the disk cache, so that a new process need not run the compiler."""
 
 import functools
+import gc
 import hashlib
 import os
 import pickle
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -27,7 +29,7 @@ def stored(key: Sequence[str | bytes], make: Callable[[], T]) -> T:
 
     def pickled() -> bytes:
         nonlocal is_new
-        with errors.recorded_warnings() as reports:
+        with errors.recorded_warnings() as reports, _collector_paused():
             result, is_new = make(), True
         return pickle.dumps((result, reports))
 
@@ -36,6 +38,18 @@ def stored(key: Sequence[str | bytes], make: Callable[[], T]) -> T:
     for report in () if is_new else reports:
         warnings.warn(report, errors.TilaxWarning, stacklevel=2)
     return result
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes many objects and few cycles, and each full collection walks the whole of JAX's heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @functools.cache

@@ -6,7 +6,6 @@ from functools import partial
 
 from tilax.analysis.facts import Facts
 from tilax.ir import Block, Op, Value, rewrite, traverse
-from tilax.ir.rewrite import Root
 
 
 class RewriterWithFacts(rewrite.Rewriter):
@@ -48,18 +47,3 @@ class RewriterWithFacts(rewrite.Rewriter):
         copy = traverse.clone(block, values)
         self.ops += copy.ops
         return copy.yields
-
-
-class Rewriter(RewriterWithFacts):
-    """The former protocol: `rewrite` emits even an op that it keeps, and sets `changed`."""
-
-    changed = False
-
-    def run(self, root: Root) -> Root:
-        rewritten = super().run(root)
-        return rewritten if self.changed else root
-
-    def _visit(self, op: Op) -> None:
-        op = traverse.map_blocks(op, partial(self.rewrite_inner, op))
-        self.loc = op.loc
-        self.rewrite(op)

@@ -57,9 +57,6 @@ class PayloadFunction:
     together: bool = False  # Whether its programs wait for each other, so that all must be resident at once.
 
 
-Function = PayloadFunction
-
-
 def payload(
     capability: int,
     buffers: int,

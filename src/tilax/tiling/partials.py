@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tilax.ir import Affine, Buffer, Builder, DType, Shape, Value, dtypes, functions
 from tilax.ir.functions import Combiner
-from tilax.tiling.handover import slot as slot
+from tilax.tiling.handover import slot
 
 MOST_PARTIAL_BYTES = 8 << 20
 

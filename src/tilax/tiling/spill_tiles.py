@@ -16,8 +16,7 @@ from tilax.ir.builder import like
 from tilax.ir.functions import identity
 from tilax.ir.remarks import remark
 from tilax.ir.rewrite import Replacement, Rewriter, keep_carries
-from tilax.tiling.chunks import Chunk, emit_chunk, next_power_of_two, pad
-from tilax.tiling.chunks import padded_size as padded_size
+from tilax.tiling.chunks import Chunk, emit_chunk, next_power_of_two, pad, padded_size
 
 
 def spill(kernel: Kernel, values: Collection[Value]) -> Kernel:

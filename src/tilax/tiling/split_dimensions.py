@@ -12,13 +12,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tilax.analysis.effects import is_parallel as is_parallel
+from tilax.analysis.effects import is_parallel
 from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Op, Order, Value, dtypes, ops, traverse
 from tilax.ir.remarks import remark
 from tilax.tiling.chunks import Chunk, Cutter
 from tilax.tiling.dimensions import Cuts, Dimension, ProgramBody, scratch_axis, trip_count
 from tilax.tiling.nests import map_nests, nested
-from tilax.tiling.nests import parallel_nest as parallel_nest
 
 
 def split_programs(kernel: Kernel, choose: Callable[[ProgramBody], Cuts]) -> Kernel:

@@ -8,7 +8,7 @@ import pytest
 
 from tilax.backends.cuda import backend
 from tilax.backends.cuda.lower import lower
-from tilax.backends.cuda.tiling import Tiling
+from tilax.backends.cuda.tiling import TiledKernel
 from tilax.backends.interpreter import interpret
 from tilax.ir import Block, Buffer, Builder, Kernel, dtypes, verify
 
@@ -77,7 +77,7 @@ def _run_on_card(kernel, capability, inputs):
 
     def build(kernel, present, **_):
         module = lower(kernel, min(capability, present))
-        return backend.Built(Tiling(kernel, _WARPS, _STAGES), module, _assembled(module, present))
+        return backend.Built(TiledKernel(kernel, _WARPS, _STAGES), module, _assembled(module, present))
 
     with mock.patch.object(backend, "build", build):
         return gpus.run_on_card(kernel, inputs)

@@ -98,7 +98,7 @@ def calls(tmp_path_factory):
     payload = compile_kernel(product(), 90).payload
     job = {"payload": payload, "arrays": [LEFT, RIGHT, np.zeros_like(PRODUCT)], "inputs": 2}
     cubin = assembled(folder, "f", ["counter", "total"], ADD_COUNTER)
-    stepped = cuda.Function("f", cubin, 5, 32, 0, (cuda.Counter(1), cuda.Pointer(0)))
+    stepped = cuda.PayloadFunction("f", cubin, 5, 32, 0, (cuda.Counter(1), cuda.Pointer(0)))
     reports = compile_kernel(reporting(), 90, checks=True)
 
     def signed(right, out):
@@ -123,7 +123,7 @@ def calls(tmp_path_factory):
         "signed": signed("bfloat16[4096]", "float32[7680]"),
         "wrong type": signed("int8[4096]", "float32[7680]"),
         "wrong size": signed("bfloat16[4096]", "float32[2]"),
-        "bad cubin": {"payload": cuda.payload(90, 0, [cuda.Function("f", b"junk", 1, 32, 0, ())], [])},
+        "bad cubin": {"payload": cuda.payload(90, 0, [cuda.PayloadFunction("f", b"junk", 1, 32, 0, ())], [])},
         "steps": steps(A10),
         "together": steps(A10, programs=2, together=True),
         "all shared memory": steps(A10, shared_bytes=99 * 1024),

@@ -29,7 +29,7 @@ def export(tmp_path_factory):
     x = np.zeros(256, np.float32)
     double = tilax.pallas_call(lambda x_ref, out_ref: out_ref.set(2 * x_ref[...]), x)
     targets = [jax.export.DisabledSafetyCheck.custom_call("tilax_cuda")]
-    with pytest.MonkeyPatch.context() as patch, tilax.call.use_backend("compiled"):
+    with pytest.MonkeyPatch.context() as patch, tilax.launch.options.use_backend("compiled"):
         patch.setattr("tilax.launch.custom_call._local_gpu", lambda: None)
         exported = jax.export.export(jax.jit(lambda x: double(x) + 1), platforms=["cuda"], disabled_checks=targets)(x)
     path = tmp_path_factory.mktemp("export") / "double.jaxexport"

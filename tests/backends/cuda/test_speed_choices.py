@@ -7,13 +7,13 @@ import pytest
 
 import tilax as pl
 from tilax import tpu as pltpu
+from tilax.analysis.effects import is_parallel
 from tilax.backends.cuda.backend import build
 from tilax.errors import LimitError
 from tilax.ir import ops, traverse
 from tilax.ir.dtypes import BFLOAT16
 from tilax.launch import custom_call
 from tilax.launch.primitive import trace_kernels
-from tilax.tiling.split_dimensions import is_parallel
 from tilax.tools.suite import KERNELS, Workload
 
 WITH_LARGE_DOTS = ("matmul", "attention", "block", "cross")

@@ -17,8 +17,8 @@ from tilax.passes.remove_dead_code import remove_dead_code
 from tilax.passes.simplify import simplify
 from tilax.passes.target import Target
 from tilax.tiling.dimensions import op_costs, trip_count
+from tilax.tiling.nests import parallel_nest
 from tilax.tiling.privatise_atomics import privatise_atomics, without_atomics
-from tilax.tiling.split_dimensions import parallel_nest
 
 _UNCHECKED = Target(can_stop=False)  # Every access keeps its mask, whatever the backend does with the checks.
 _ENOUGH_PROGRAMS = 64

@@ -19,7 +19,7 @@ from tilax.analysis.influence import Node
 from tilax.autodiff.backward.cotangents import Cotangents
 from tilax.ir import Affine, Block, Buffer, Op, Order, Value, Window, dtypes, ops, traverse
 from tilax.ir.rewrite import Compound, keep_carries
-from tilax.tiling.partials import slot
+from tilax.tiling.handover import slot
 
 # Where each primal buffer that changes is now. A store to any other is dropped.
 Memory: TypeAlias = dict[Buffer, Buffer]

@@ -46,7 +46,7 @@ class _Signal:
     ends: list[tuple[int, int]] | None  # Of a copy.
 
 
-class History:
+class EventLog:
     """What the members of a team share."""
 
     def __init__(self) -> None:
@@ -61,7 +61,7 @@ class History:
 class Timeline:
     """What one member knows."""
 
-    def __init__(self, history: History, rank: int) -> None:
+    def __init__(self, history: EventLog, rank: int) -> None:
         self.history, self.rank = history, rank
         self.clock: dict[int, int] = {}  # For each other member, the time before which its events are seen.
         self.loops: list[ParallelLoop] = []

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tilax.backends.checker import places, reports
-from tilax.backends.checker.order import History
+from tilax.backends.checker.order import EventLog
 from tilax.backends.checker.roles import Roles
 from tilax.backends.checker.undefined import Origin
 from tilax.backends.checks import Checks, Response
@@ -37,7 +37,7 @@ class Stamps:
 
 class Shadow:
     def __init__(self, kernel: Kernel, checks: Checks, memory: Memory) -> None:
-        self.kernel, self.checks, self.history = kernel, checks, History()
+        self.kernel, self.checks, self.history = kernel, checks, EventLog()
         self.origins = [Origin("unwritten")] * 2
         self.marks: dict[Buffer, Array] = {}
         self.stamps: dict[Buffer, Stamps] = {}

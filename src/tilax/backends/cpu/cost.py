@@ -3,7 +3,7 @@
 import math
 
 from tilax.backends.cpu import statements
-from tilax.backends.cpu.statements import Multiply, Nest, Transpose
+from tilax.backends.cpu.statements import LoopNest, Multiply, Transpose
 from tilax.ir import Block, Op, ops
 
 _UNKNOWN_TRIPS = 64
@@ -14,7 +14,7 @@ def cycles(root: Block | Op) -> int:
     match root:
         case Block():
             return sum(map(cycles, root.ops))
-        case Nest():
+        case LoopNest():
             one_by_one = root.scalar or any(isinstance(op, ops.Atomic) for op in root.ops)
             return 1 + math.prod(root.shape) * len(root.ops) // (1 if one_by_one else _LANES)
         case Multiply():

@@ -42,7 +42,6 @@ def to_statements(kernel: Kernel, isa: Isa) -> Kernel:
 
 def build(kernel: Kernel, isa: Isa) -> Compiled:
     """Compile `kernel` as it stands."""
-    cpu.start_building_handler()
     source = generate(kernel, isa)
     library = toolchain.build_units(split_into_units(source, isa, host.usable_cpus()))
     return Compiled(cpu.payload(library, isa.features), source, kernel)

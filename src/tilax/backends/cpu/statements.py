@@ -55,9 +55,6 @@ class LoopNest(Op):
     scalar: bool = False
 
 
-Nest = LoopNest  # Its former name, which cost.py uses.
-
-
 @dataclass(frozen=True, slots=True, eq=False)
 class Fold(Op):
     """Within a nest: combines `value` over every axis from `axis` on, and stores the result."""

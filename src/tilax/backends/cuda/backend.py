@@ -19,7 +19,7 @@ from tilax.backends.cuda.lower import lower
 from tilax.backends.cuda.module import Function, Module
 from tilax.backends.cuda.outlining import MANY_ACCESSES, count_accesses
 from tilax.backends.cuda.printer import IMPORTS
-from tilax.backends.cuda.tiling import Tiling, tilings
+from tilax.backends.cuda.tiling import TiledKernel, tilings
 from tilax.errors import LimitError, SetupError
 from tilax.ir import Buffer, Kernel, Op, Order, ops, traverse
 from tilax.ir.numerics import Array
@@ -44,7 +44,7 @@ _triton_lock = threading.RLock()
 
 @dataclass(frozen=True, slots=True)
 class Built:
-    tiling: Tiling
+    tiling: TiledKernel
     module: Module
     binaries: tuple[Binary, ...]
 
@@ -111,7 +111,7 @@ def build(
     _require_triton()
     from tilax.backends.cuda.assemble import assemble
 
-    def attempt(tiling: Tiling, module: Module) -> Built:
+    def attempt(tiling: TiledKernel, module: Module) -> Built:
         # A program that stops at a failed check must have no loads in flight for later iterations.
         stages = 1 if module.log else tiling.num_stages
         with _triton_lock:
@@ -147,7 +147,7 @@ def build(
 
 def _candidates(
     kernel: Kernel, device: Device, checks: bool, choices: Choices = DEFAULTS
-) -> Iterator[tuple[Tiling, Module]]:
+) -> Iterator[tuple[TiledKernel, Module]]:
     """At least one tiling, with its source."""
     refuse_team(kernel, device)
     together = run_together(kernel)
@@ -206,7 +206,7 @@ def _require_triton() -> None:
         raise SetupError(f"Tilax needs Triton {needed} or later, and found {triton.__version__}.", fix=fix)
 
 
-def _packaged(function: Function, binary: Binary, module: Module) -> runtime.Function:
+def _packaged(function: Function, binary: Binary, module: Module) -> runtime.PayloadFunction:
     layouts, counters = iter(binary.tensor_maps), itertools.count()
     parameters: list[runtime.Parameter] = []
     for parameter in function.parameters:
@@ -219,4 +219,4 @@ def _packaged(function: Function, binary: Binary, module: Module) -> runtime.Fun
         else:
             parameters.append(runtime.Counter(next(counters)))
     launch = function.programs, binary.threads, binary.shared_bytes
-    return runtime.Function(function.name, binary.cubin, *launch, tuple(parameters), module.together)
+    return runtime.PayloadFunction(function.name, binary.cubin, *launch, tuple(parameters), module.together)

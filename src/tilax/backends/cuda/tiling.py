@@ -50,13 +50,13 @@ _MOST_PADDING = 1 / 8  # Of a dimension, in its last chunk.
 
 
 @dataclass(frozen=True, slots=True)
-class Tiling:
+class TiledKernel:
     kernel: Kernel
     num_warps: int
     num_stages: int
 
 
-def tilings(kernel: Kernel, target: Target, device: Device, choices: Choices = DEFAULTS) -> Iterator[Tiling]:
+def tilings(kernel: Kernel, target: Target, device: Device, choices: Choices = DEFAULTS) -> Iterator[TiledKernel]:
     """Ways to run an optimised kernel, best first. Each later one needs fewer registers or less shared memory."""
     seen = set()
     has_dot = any(isinstance(op, ops.Dot) for op in traverse.walk(kernel.body))
@@ -83,7 +83,7 @@ def tilings(kernel: Kernel, target: Target, device: Device, choices: Choices = D
             if (key := (to_text(form), warps, stages)) not in seen:
                 seen.add(key)
                 verify(form)
-                yield Tiling(form, warps, stages)
+                yield TiledKernel(form, warps, stages)
 
 
 def split_k(kernel: Kernel, device: Device, lanes: int) -> Kernel:
