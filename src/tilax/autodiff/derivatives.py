@@ -177,11 +177,11 @@ def _backward_kernels(request: _Request, processors: int) -> list[tuple[Prepared
     key: list[str | bytes] = ["backward", forward.fingerprint, repr((request.linear, request.seeded, processors))]
     is_stored = request.backend == COMPILED and not forward.refusal
     kernels = []
-    for n, (fingerprint, header, inputs) in enumerate(stored(key, summarise) if is_stored else summarise()):
+    for n, (digest, header, inputs) in enumerate(stored(key, summarise) if is_stored else summarise()):
         dtypes = [request.dtypes[request.linear.index(position)] for position in inputs]
         dtypes += [x.dtype for x in header.outputs[len(dtypes) :]]
         build = functools.partial(lambda n: derive()[n].kernel, n)
-        prepared = replace(forward, fingerprint=fingerprint, header=header, build=build, result_types=tuple(dtypes))
+        prepared = replace(forward, fingerprint=digest, header=header, build=build, result_types=tuple(dtypes))
         if forward.debug:
             print(f"The IR of {header.name}:\n{to_text(prepared.kernel)}\n")
         kernels.append((prepared, inputs))
