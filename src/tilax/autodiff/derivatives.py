@@ -22,6 +22,7 @@ from tilax.autodiff.tangents import tangent_program
 from tilax.errors import no_derivative
 from tilax.ir import to_text
 from tilax.launch.eager import run_eagerly
+from tilax.launch.fingerprint import fingerprint
 from tilax.launch.operands import launch
 from tilax.launch.options import COMPILED, INTERPRETER
 from tilax.launch.prepared import PreparedKernel, header_of
