@@ -7,10 +7,10 @@ from typing import Any
 import jax
 
 from tilax import _jax
+from tilax.fuser._equations import retyped
 from tilax.fuser._graph import Graph
 from tilax.fuser._plan import FusionPlan
 from tilax.fuser._refs import is_ref_type
-from tilax.fuser._types import retyped
 from tilax.language.specs import Blocked
 from tilax.launch.primitive import call_p
 from tilax.tracing.jaxprs import inlined, needed, read, retrace, run, run_equations, variables, with_inner

@@ -1,4 +1,4 @@
-"""Tracing a fusion to a flat list of simple equations."""
+"""Tracing a fusion to a flat list of simple equations, and applying those again."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -19,6 +19,17 @@ def type_of(aval: _jax.Aval) -> Any:
     if not isinstance(aval, jax.core.ShapedArray):
         return aval
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+
+def retyped(value: Any, aval: _jax.Aval) -> Any:
+    """The result of a kernel, with the weak type and the sharding of the value that it stands for."""
+    if not isinstance(aval, jax.core.ShapedArray):
+        return value
+    if jax.typeof(value).weak_type != aval.weak_type:
+        value = lax.convert_element_type_p.bind(value, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None)
+    if aval.sharding.mesh.explicit_axes and jax.typeof(value).sharding != aval.sharding:
+        value = jax.reshard(value, aval.sharding)
+    return value
 
 
 def scope_of(eqn: _jax.Eqn) -> Any:
@@ -65,11 +76,8 @@ def _restack(name: str, operands: list[Any], axis: int) -> Sequence[Any]:
 
 def _is_constant_index(eqn: _jax.Eqn, operands: list[Any]) -> bool:
     """JAX wraps even a constant start of a slice in the arithmetic for negative indices."""
-    if (
-        not is_elementwise(eqn)
-        or eqn.primitive.name == "pvary"
-        or any(isinstance(x, jax.core.Tracer) for x in operands)
-    ):
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in operands)
+    if is_traced or not is_elementwise(eqn) or eqn.primitive.name == "pvary":
         return False
     aval = eqn.outvars[0].aval
     return not aval.shape and (aval.dtype == bool or jnp.issubdtype(aval.dtype, jnp.integer))

@@ -10,10 +10,9 @@ import jax
 from tilax import _jax
 from tilax.errors import SpecError
 from tilax.fuser._automatic import holds_kernel, run_fused
-from tilax.fuser._equations import rebind
+from tilax.fuser._equations import rebind, retyped
 from tilax.fuser._expand import Expansion, result_groups
 from tilax.fuser._marks import CUSTOM, FUSIBLE, Mark, find_mark, holds_fusible, is_call_of, is_marking, marking
-from tilax.fuser._types import retyped
 from tilax.tracing.jaxprs import called_jaxpr, inlined, is_jaxpr, needed, retrace, run, variables
 
 

@@ -8,7 +8,6 @@ import jax
 
 from tilax import _jax
 from tilax.fuser._refs import READ, is_ref_type
-from tilax.fuser._types import is_spread
 from tilax.tracing.jaxprs import variables
 
 
@@ -51,7 +50,7 @@ class Graph:
         """Why `eqn` cannot run where the kernel does, whatever it computes. Empty if it can."""
         if _metadata(eqn) != _metadata(self.call):
             return "It has another placement, or other XLA metadata, than the kernel."
-        return "It works on an array that is sharded, or is on the host." if is_spread(eqn) else ""
+        return "It works on an array that is sharded, or is on the host." if _is_spread(eqn) else ""
 
     def replaced(self, call: _jax.Eqn, absorbed: Iterable[_jax.Eqn]) -> list[_jax.Eqn]:
         """The equations with a fused `call`, which also does the late work in `absorbed`, in place of the kernel's."""
@@ -65,6 +64,23 @@ def is_pure_array_op(eqn: _jax.Eqn) -> bool:
     if eqn.effects or not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
         return False
     return not any(0 in aval.shape or jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended) for aval in avals)
+
+
+def _is_spread(eqn: _jax.Eqn) -> bool:
+    """Whether an operand or a result is sharded, a partial sum or on the host. A kernel works on whole arrays."""
+    avals = [x.aval for x in (*eqn.invars, *eqn.outvars) if isinstance(x.aval, jax.core.ShapedArray)]
+    shardings = [eqn.params.get("sharding"), *(aval.sharding for aval in avals)]
+    return any(map(_is_sharded, shardings)) or any(
+        aval.manual_axis_type.unreduced or aval.manual_axis_type.reduced or aval.memory_space != jax.memory.Space.Device
+        for aval in avals
+    )
+
+
+def _is_sharded(sharding: Any) -> bool:
+    if not isinstance(sharding, jax.NamedSharding):
+        return False
+    spec = sharding.spec
+    return bool(spec.unreduced or spec.reduced) or any(axes is not None for axes in spec)
 
 
 def _metadata(eqn: _jax.Eqn) -> dict[str, Any]:

@@ -1,24 +1,37 @@
-"""Choosing the equations around one call that move into its kernel."""
+"""Choosing the equations around one call that move into its kernel: those that can, and for which it pays."""
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from tilax import _jax
 from tilax.frontend.converter import RULES
 from tilax.frontend.fused import RESHAPES
 from tilax.frontend.staging import Use
 from tilax.frontend.team import needs_team
-from tilax.fuser._cost import reads_per_element, repeating_pays
 from tilax.fuser._graph import Graph, is_pure_array_op
+from tilax.ir import Buffer, ops
 from tilax.language.elementwise import is_elementwise
+from tilax.launch.primitive import prepare
+from tilax.tiling.dimensions import run_counts
 from tilax.tracing.jaxprs import variables
 from tilax.tracing.program import Fused, Program
 
 _VIEWS = ("broadcast_in_dim", "transpose", "slice", "dynamic_slice", "rev", "iota", *RESHAPES)
 _LONGEST_CHAIN = 100
 _LARGEST_STAGED_BLOCK = 2**20
+
+# Costs are for one element, in units of one simple vector operation.
+_CHEAP = {
+    *("abs", "add", "clamp", "integer_pow", "max", "min", "mul", "neg", "square", "sub"),
+    *("and", "not", "or", "xor", "shift_left", "shift_right_arithmetic", "shift_right_logical"),
+    *("eq", "ge", "gt", "le", "lt", "ne", "select_n"),
+    *("convert_element_type", "copy", "stop_gradient"),
+}
+_LONG_FUNCTION = 15
+_ROUND_TRIP = 6  # For each byte of an array that is written, and read again.
+_STAGING = 3  # A computed tile must be stored before a dot can use it, while a plain one is read where it lies.
 
 
 class FusionPlan:
@@ -35,7 +48,7 @@ class FusionPlan:
         if needs_team(self.program):
             self.notes.append("nothing is fused, as it runs on several cores or devices")
         elif not isinstance(self.program, Fused):
-            self.use, self.reads = Use.of(self.program), reads_per_element(self.program)
+            self.use, self.reads = Use.of(self.program), _reads_per_element(self.program)
             for position, result in enumerate(graph.call.outvars):
                 self._take_consumers(len(self.program.inputs) + position, result)
             for position, operand in enumerate(graph.call.invars[self.program.num_scalars :]):
@@ -49,7 +62,7 @@ class FusionPlan:
         reads = self.reads[program.num_scalars + n]
         if n < program.num_prefetch or n in self.use.written or n in dict(program.aliases):
             self._leave(chain, f"the kernel prefetches or writes {name}")
-        elif not repeating_pays(chain, operand.aval, reads):
+        elif not _repeating_pays(chain, operand.aval, reads):
             self._leave(
                 chain, f"the kernel reads {name} {reads:.3g} times, and recomputing would cost more than it saves"
             )
@@ -127,7 +140,8 @@ class FusionPlan:
         operand = self.program.operands[n]
         if n in self.use.atomic or n - len(self.program.inputs) in dict(self.program.aliases).values():
             return f"{operand.name} is aliased or updated atomically, so the kernel need not store all its final values"
-        if n in self.use.read and (np.prod(operand.block_shape) > _LARGEST_STAGED_BLOCK or not self.use.visits_once(n)):
+        is_large = math.prod(operand.block_shape) > _LARGEST_STAGED_BLOCK
+        if n in self.use.read and (is_large or not self.use.visits_once(n)):
             return f"the kernel reads {operand.name} back, and its blocks are large or may be revisited"
         return ""
 
@@ -140,6 +154,32 @@ class FusionPlan:
     def _leave(self, eqns: Sequence[_jax.Eqn], reason: str) -> None:
         if eqns:
             self.notes.append(f"left outside, because {reason}: {_names(eqns)}")
+
+
+def _reads_per_element(program: Program) -> list[float]:
+    """For each operand of the call, about how often the kernel loads each of its elements."""
+    kernel, reads = prepare(program).lowered, defaultdict[Buffer, float](float)
+    for op, runs in run_counts(kernel.body):
+        if isinstance(op, ops.Load):
+            reads[op.buffer] += runs * math.prod(op.window.shape) / _padded_size(op)
+    return [reads[buffer] for buffer in kernel.inputs]
+
+
+def _padded_size(load: ops.Load) -> int:
+    """The size of its buffer in whole windows. What overhangs is not read."""
+    sides = (max((load.window.shape[axis] for axis in x.lanes), default=1) for x in load.window.index)
+    return math.prod(-(-size // side) * side for size, side in zip(load.buffer.shape, sides, strict=True))
+
+
+def _repeating_pays(eqns: Sequence[_jax.Eqn], array: _jax.Aval, reads: float) -> bool:
+    """Whether computing `array` at each of its `reads` costs less than keeping it in memory."""
+    work = sum(1 if eqn.primitive.name in _CHEAP else _LONG_FUNCTION for eqn in eqns if is_elementwise(eqn))
+    made = {var for eqn in eqns for var in eqn.outvars}
+    sources = {x for eqn in eqns for x in variables(eqn.invars) if x not in made}
+    extra_bytes = sum(x.aval.dtype.itemsize for x in sources if x.aval.size >= array.size) - array.dtype.itemsize
+    is_reordered = any(eqn.primitive.name in ("transpose", "rev") for eqn in eqns)
+    each = work + _STAGING * (1 + is_reordered) + max(0, extra_bytes)
+    return (reads - 1) * each <= _ROUND_TRIP * array.dtype.itemsize
 
 
 def _is_quick_view(eqn: _jax.Eqn) -> bool:

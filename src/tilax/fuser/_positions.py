@@ -8,12 +8,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Literal
 
-from tilax.fuser._computations import WrongCount, computation
+from tilax import _jax
+from tilax.tracing.jaxprs import is_jaxpr
 
 _MOST_ARGUMENTS = 12  # Of an index map that is compared with another.
+_COUNT_ERRORS = ("positional argument", "values to unpack", "tuple index out of range")  # Python's own words.
 
 
 @dataclass(frozen=True)
@@ -136,7 +140,7 @@ class Position:
             return True
         has_agreed = False
         for count in range(_MOST_ARGUMENTS + 1):
-            with suppress(WrongCount):
+            with suppress(_WrongCount):
                 if _key(self, count) != _key(other, count):
                     return False
                 has_agreed = True
@@ -175,11 +179,50 @@ def _key(position: Position, count: int) -> Hashable:
     sums: Counter[Hashable] = Counter()
     for term, n in position.terms:
         match term:
-            case Mapped(index_map, axis):
-                found = computation(lambda *ids, f=index_map, k=axis: _entries(f(*ids))[k], count)
-                sums[term if found is None else found] += n
+            case Mapped():
+                sums[_mapped_key(term, count)] += n
             case Quotient(inner, number) | Clamped(inner, number):
                 sums[type(term).__name__, _key(inner, count), number] += n
             case _:
                 sums[term] += n
     return position.constant, frozenset(sums.items())
+
+
+class _WrongCount(Exception):
+    """An index map cannot take this many arguments."""
+
+
+def _mapped_key(term: Mapped, count: int) -> Hashable:
+    """Equal for two terms only if they agree on all `count` integers. One that reads Refs or arrays is its own key."""
+    try:
+        traced = jax.make_jaxpr(lambda *ids: _entries(term.index_map(*ids))[term.axis])(*[np.int32(0)] * count)
+        return _expressions(traced)
+    except (TypeError, ValueError, IndexError, KeyError, AttributeError) as error:
+        if any(words in str(error) for words in _COUNT_ERRORS):
+            raise _WrongCount from None
+        return term
+
+
+def _expressions(closed: Any) -> Hashable:
+    """Value numbering: an expression for each result, in terms of the arguments."""
+    jaxpr, constants = _jax.open_jaxpr(closed)
+    if constants or jaxpr.effects:
+        raise ValueError("Its results depend on more than its arguments.")
+    keys: dict[Any, Hashable] = {var: ("argument", n) for n, var in enumerate(jaxpr.invars)}
+
+    def key(atom: Any) -> Hashable:
+        if not isinstance(atom, Literal):
+            return keys[atom]
+        return str(atom.aval), np.asarray(atom.val).tobytes()
+
+    for eqn in jaxpr.eqns:
+        params = tuple((name, _parameter_key(x)) for name, x in sorted(eqn.params.items()))
+        operands = tuple(map(key, eqn.invars))
+        keys |= {var: (eqn.primitive, params, operands, n) for n, var in enumerate(eqn.outvars)}
+    return tuple(map(key, jaxpr.outvars))
+
+
+def _parameter_key(x: Any) -> Hashable:
+    if type(x) is tuple:
+        return tuple(map(_parameter_key, x))
+    return _expressions(x) if is_jaxpr(x) else repr(x)

@@ -11,9 +11,8 @@ from tilax.fuser._blocks import Block, full_shape, same_blocks, whole
 from tilax.fuser._custom import pull_custom, push_custom
 from tilax.fuser._marks import CUSTOM, find_mark, scalar_p, split_operands, write_p
 from tilax.fuser._positions import MapArguments, Prefetch
-from tilax.fuser._pull_rules import OpSite, pull_rule
-from tilax.fuser._push_rules import push_rule
 from tilax.fuser._refusals import Misfit, NoRule
+from tilax.fuser._rules import OpSite, rules_for
 from tilax.language.elementwise import is_elementwise
 from tilax.tracing.jaxprs import needed, variables
 
@@ -88,15 +87,12 @@ class Pull:
                 operands = list(zip(split_operands(eqn, mark)[1], sources, strict=True))
                 self._add(eqn, BlockStep(operands, list(zip(eqn.outvars, outs, strict=True)), compute), origin)
             return
-        if (rule := pull_rule(eqn)) is None:
+        if (rule := rules_for(eqn).pull) is None:
             raise NoRule(eqn, "A block of its result cannot be computed from blocks of its operands.")
         for result, block, origin in wanted:
             pulled, compute = rule(OpSite(eqn, self.scalars), block, result)
-            self._add(
-                eqn,
-                BlockStep(list(zip(eqn.invars, pulled, strict=False)), [(eqn.outvars[result], block)], compute),
-                origin,
-            )
+            operands = list(zip(eqn.invars, pulled, strict=False))
+            self._add(eqn, BlockStep(operands, [(eqn.outvars[result], block)], compute), origin)
 
     def input_block(self, var: Any, *, strict: bool) -> tuple[Block, Need] | None:
         """The one block of an input that is needed, if any is."""
@@ -133,7 +129,7 @@ def push(
             continue
         if mark := find_mark(CUSTOM, eqn):
             known.update(zip(eqn.outvars, push_custom(eqn, mark, blocks, prefetch), strict=True))
-        elif rule := push_rule(eqn):
+        elif rule := rules_for(eqn).push:
             known.update(zip(eqn.outvars, rule(site, blocks), strict=True))
         else:
             raise NoRule(eqn, "A block of its operand does not determine a block of its result.")
@@ -142,11 +138,10 @@ def push(
     complete = [whole(x.aval.shape) if block is None else block for x, block in zip(jaxpr.outvars, outs, strict=True)]
     back = Pull(closed, complete, prefetch)
     for var, given in zip(jaxpr.invars, ins, strict=True):
-        if (
-            given is not None
-            and (pulled := back.input_block(var, strict=strict))
-            and not same_blocks(given, pulled[0], strict=strict)
-        ):
+        if given is None:
+            continue
+        pulled = back.input_block(var, strict=strict)
+        if pulled and not same_blocks(given, pulled[0], strict=strict):
             cause = f"It needs a block {full_shape(pulled[0])} other than the block {full_shape(given)} that is given."
             raise Misfit(pulled[1].mover, cause)
     return outs

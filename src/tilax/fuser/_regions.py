@@ -7,9 +7,8 @@ from typing import Any
 from tilax import _jax
 from tilax.fuser._graph import Graph, is_pure_array_op
 from tilax.fuser._marks import CUSTOM, FUSIBLE, find_mark, is_call_of
-from tilax.fuser._pull_rules import pull_rule
-from tilax.fuser._push_rules import push_rule
 from tilax.fuser._refs import READ, WRITES, is_access, is_ref_type
+from tilax.fuser._rules import rules_for
 from tilax.tracing.jaxprs import called_jaxpr, variables
 
 
@@ -92,4 +91,4 @@ def _works_on_blocks(eqn: _jax.Eqn, pushed: bool) -> bool:
     if (called := called_jaxpr(eqn)) is not None:
         # Not all of a call's ops need be on the kernel's path. If one that is cannot be pushed, the push says so.
         return all(_works_on_blocks(inner, False) for inner in called.eqns)
-    return (push_rule if pushed else pull_rule)(eqn) is not None
+    return (rules_for(eqn).push if pushed else rules_for(eqn).pull) is not None

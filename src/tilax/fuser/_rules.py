@@ -1,9 +1,14 @@
-"""For each op, the blocks of its operands that a block of its result needs, and how to compute it from them."""
+"""How blocks move through each op.
+
+A pull rule finds the blocks of the operands that a block of a result needs, and how to compute it from them.
+A push rule proposes blocks for the results, given blocks of the operands. Its caller pulls the proposal back, and
+accepts it if that gives the blocks it began with.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -16,9 +21,6 @@ from tilax.fuser._positions import MapArguments, Position, Scalar
 from tilax.fuser._refusals import Misfit, NoRule
 from tilax.fuser._reshape import reshaped
 from tilax.language.elementwise import is_elementwise
-
-REDUCTIONS = "reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or argmax argmin"
-SCANS = "cumsum cumprod cummax cummin cumlogsumexp"
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,8 @@ class OpSite:
     def starts(self, sizes: Sequence[int]) -> list[Position]:
         """Where a dynamic window starts, clamped as XLA does."""
         starts = []
-        for atom, length, size in zip(
-            self.eqn.invars[len(self.eqn.invars) - len(sizes) :], self.shape(), sizes, strict=True
-        ):
+        atoms = self.eqn.invars[len(self.eqn.invars) - len(sizes) :]
+        for atom, length, size in zip(atoms, self.shape(), sizes, strict=True):
             is_known = isinstance(atom, Literal)
             self.require(is_known or atom in self.scalars, "Its start is not known before the kernel runs.")
             start = Position(int(atom.val)) if is_known else Position.of(Scalar(self.scalars[atom]))
@@ -69,23 +70,20 @@ class OpSite:
 
 # The operands' blocks, where trailing operands need none, and a function of a point and those blocks.
 Pulled = tuple[Sequence[Block], Callable[..., Any]]
-Rule = Callable[[OpSite, Block, int], Pulled]  # The last argument says which result.
-_RULES: dict[str, Rule] = {}
 
 
-def pull_rule(eqn: _jax.Eqn) -> Rule | None:
-    return _elementwise if is_elementwise(eqn) else _RULES.get(eqn.primitive.name)
+class Rules(NamedTuple):
+    pull: Callable[[OpSite, Block, int], Pulled] | None = None  # The last argument says which result.
+    push: Callable[[OpSite, Sequence[Any]], list[Block]] | None = None  # It takes a block or None for each operand.
 
 
-def _rule(names: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        _RULES.update(dict.fromkeys(names.split(), rule))
-        return rule
-
-    return register
+def rules_for(eqn: _jax.Eqn) -> Rules:
+    if is_elementwise(eqn):
+        return Rules(_pull_elementwise, _push_elementwise)
+    return _RULES.get(eqn.primitive.name, Rules())
 
 
-def with_span(block: Block, axis: int, span: Span) -> Block:
+def _with_span(block: Block, axis: int, span: Span) -> Block:
     return (*block[:axis], span, *block[axis + 1 :])
 
 
@@ -93,42 +91,61 @@ def _unstretched(span: Span, length: int, out_length: int) -> Span:
     return span if length == out_length else Span(1, squeezed=span.squeezed)
 
 
-def _elementwise(site: OpSite, block: Block, _: int) -> Pulled:
+def _pull_elementwise(site: OpSite, block: Block, _: int) -> Pulled:
     return [tuple(map(_unstretched, block, x.aval.shape, site.out_shape)) for x in site.eqn.invars], site.bind
 
 
-@_rule("broadcast_in_dim")
-def _broadcast(site: OpSite, block: Block, _: int) -> Pulled:
+def _push_elementwise(site: OpSite, blocks: Sequence[Any]) -> list[Block]:
+    result = list(whole(site.out_shape))
+    for operand, block in reversed(list(enumerate(blocks))):
+        for axis, span in enumerate(block or ()):
+            if site.shape(operand)[axis] == site.out_shape[axis]:
+                result[axis] = span
+    return [tuple(result)]
+
+
+def _pull_broadcast(site: OpSite, block: Block, _: int) -> Pulled:
     axes = site.eqn.params["broadcast_dimensions"]
     source = tuple(_unstretched(block[k], n, site.out_shape[k]) for k, n in zip(axes, site.shape(), strict=True))
     return [source], lambda _, x: lax.broadcast_in_dim(x, full_shape(block), axes)
 
 
-@_rule("transpose")
-def _transpose(site: OpSite, block: Block, _: int) -> Pulled:
+def _push_broadcast(site: OpSite, blocks: Sequence[Any]) -> list[Block]:
+    result = list(whole(site.out_shape))
+    for axis, span, length in zip(site.eqn.params["broadcast_dimensions"], blocks[0], site.shape(), strict=True):
+        if length == site.out_shape[axis]:
+            result[axis] = span
+    return [tuple(result)]
+
+
+def _pull_transpose(site: OpSite, block: Block, _: int) -> Pulled:
     order = list(site.eqn.params["permutation"])
     return [tuple(block[order.index(axis)] for axis in range(len(order)))], site.bind
 
 
-@_rule("reshape squeeze")
-def _reshape(site: OpSite, block: Block, _: int) -> Pulled:
+def _push_transpose(site: OpSite, blocks: Sequence[Any]) -> list[Block]:
+    return [tuple(blocks[0][axis] for axis in site.eqn.params["permutation"])]
+
+
+def _pull_reshape(site: OpSite, block: Block, _: int) -> Pulled:
     return [site.reshaped(block, site.out_shape, site.shape())], lambda _, x: lax.reshape(x, full_shape(block))
 
 
-@_rule("slice")
-def _slice(site: OpSite, block: Block, _: int) -> Pulled:
+def _push_reshape(site: OpSite, blocks: Sequence[Any]) -> list[Block]:
+    return [site.reshaped(blocks[0], site.shape(), site.out_shape)]
+
+
+def _pull_slice(site: OpSite, block: Block, _: int) -> Pulled:
     if any(stride != 1 for stride in site.eqn.params["strides"] or ()):
         raise NoRule(site.eqn, "Its stride is not 1.")
     return [site.shifted(block, [Position(int(n)) for n in site.eqn.params["start_indices"]])], lambda _, x: x
 
 
-@_rule("dynamic_slice")
-def _dynamic_slice(site: OpSite, block: Block, _: int) -> Pulled:
+def _pull_dynamic_slice(site: OpSite, block: Block, _: int) -> Pulled:
     return [site.shifted(block, site.starts(site.out_shape))], lambda _, x: x
 
 
-@_rule(write_p.name)
-def _write(site: OpSite, block: Block, _: int) -> Pulled:
+def _pull_write(site: OpSite, block: Block, _: int) -> Pulled:
     source = site.shifted(block, [start * -1 for start in site.starts(site.shape(1))])
     for span, length, out_length in zip(source, site.shape(1), site.out_shape, strict=True):
         inside = length == out_length or span.start.lies_in(0, length - span.size)
@@ -137,13 +154,16 @@ def _write(site: OpSite, block: Block, _: int) -> Pulled:
     return [block, source], lambda _, old, new: new
 
 
-@_rule(scalar_p.name)
-def _scalar(site: OpSite, block: Block, _: int) -> Pulled:
+def _push_write(site: OpSite, blocks: Sequence[Any]) -> list[Block]:
+    site.require(blocks[1] is not None, "The value that it writes does not come from the kernel.")
+    return [site.shifted(blocks[1], site.starts(site.shape(1)))]
+
+
+def _pull_scalar(site: OpSite, block: Block, _: int) -> Pulled:
     return [], lambda point: point.scalar(site.eqn.params["position"])
 
 
-@_rule("iota")
-def _iota(site: OpSite, block: Block, _: int) -> Pulled:
+def _pull_iota(site: OpSite, block: Block, _: int) -> Pulled:
     axis, dtype = site.eqn.params["dimension"], site.eqn.params["dtype"]
     site.require(block[axis].is_numeric, "This kind of block has no first position.")
 
@@ -153,31 +173,28 @@ def _iota(site: OpSite, block: Block, _: int) -> Pulled:
     return [], compute
 
 
-@_rule("rev")
-def _reverse(site: OpSite, block: Block, _: int) -> Pulled:
+def _pull_reverse(site: OpSite, block: Block, _: int) -> Pulled:
     for axis in site.eqn.params["dimensions"]:
         span, length = block[axis], site.out_shape[axis]
         site.require(span.is_aligned and length % span.size == 0, "The blocks do not divide a reversed axis.")
-        block = with_span(block, axis, replace(span, start=span.start * -1 + (length - span.size)))
+        block = _with_span(block, axis, replace(span, start=span.start * -1 + (length - span.size)))
     return [block], site.bind
 
 
-@_rule("split")
-def _split(site: OpSite, block: Block, result: int) -> Pulled:
+def _pull_split(site: OpSite, block: Block, result: int) -> Pulled:
     axis, sizes = site.eqn.params["axis"], [int(n) for n in site.eqn.params["sizes"]]
     first = sum(sizes[:result])
     if block[axis].covers(sizes[result]):  # Then all the pieces can share one block.
-        source = with_span(block, axis, Span(sum(sizes)))
+        source = _with_span(block, axis, Span(sum(sizes)))
         return [source], lambda _, x: lax.slice_in_dim(x, first, first + sizes[result], axis=axis)
     return [site.shifted(block, [Position(first * (k == axis)) for k in range(len(block))])], lambda _, x: x
 
 
-@_rule("concatenate")
-def _concatenate(site: OpSite, block: Block, _: int) -> Pulled:
+def _pull_concatenate(site: OpSite, block: Block, _: int) -> Pulled:
     axis = site.eqn.params["dimension"]
     span, lengths = block[axis], [x.aval.shape[axis] for x in site.eqn.invars]
     if span.covers(sum(lengths)):
-        return [with_span(block, axis, Span(length)) for length in lengths], site.bind
+        return [_with_span(block, axis, Span(length)) for length in lengths], site.bind
     divides = span.is_aligned and all(length and length % span.size == 0 for length in lengths)
     site.require(divides, "A block neither spans the joined axis nor divides every piece.")
     index, counts = span.start // span.size, [length // span.size for length in lengths]
@@ -189,11 +206,17 @@ def _concatenate(site: OpSite, block: Block, _: int) -> Pulled:
         return result
 
     starts = [(index - first).clamped(count - 1) * span.size for first, count in zip(firsts, counts, strict=True)]
-    return [with_span(block, axis, replace(span, start=start)) for start in starts], compute
+    return [_with_span(block, axis, replace(span, start=start)) for start in starts], compute
 
 
-@_rule("tile")
-def _tile(site: OpSite, block: Block, _: int) -> Pulled:
+def _push_whole_axis(site: OpSite, blocks: Sequence[Any]) -> list[Block]:
+    axis = site.eqn.params.get("axis", site.eqn.params.get("dimension"))
+    operand, block = next((n, block) for n, block in enumerate(blocks) if block is not None)
+    site.require(block[axis].covers(site.shape(operand)[axis]), f"A block does not span axis {axis}.")
+    return [_with_span(block, axis, Span(int(var.aval.shape[axis]))) for var in site.eqn.outvars]
+
+
+def _pull_tile(site: OpSite, block: Block, _: int) -> Pulled:
     source = []
     for span, length, out_length in zip(block, site.shape(), site.out_shape, strict=True):
         if length == out_length:
@@ -208,21 +231,24 @@ def _tile(site: OpSite, block: Block, _: int) -> Pulled:
     return [tuple(source)], lambda _, x: jnp.tile(x, counts)
 
 
-@_rule(REDUCTIONS)
-def _reduce(site: OpSite, block: Block, _: int) -> Pulled:
+def _pull_reduce(site: OpSite, block: Block, _: int) -> Pulled:
     kept, axes = iter(block), site.eqn.params["axes"]
     return [tuple(Span(n) if k in axes else next(kept) for k, n in enumerate(site.shape()))], site.bind
 
 
-@_rule(SCANS)
-def _scan(site: OpSite, block: Block, _: int) -> Pulled:
+def _push_reduce(site: OpSite, blocks: Sequence[Any]) -> list[Block]:
+    axes = site.eqn.params["axes"]
+    site.require(all(blocks[0][k].covers(site.shape()[k]) for k in axes), "A block does not span each reduced axis.")
+    return [tuple(span for axis, span in enumerate(blocks[0]) if axis not in axes)]
+
+
+def _pull_scan(site: OpSite, block: Block, _: int) -> Pulled:
     axis = site.eqn.params["axis"]
     site.require(block[axis].covers(site.shape()[axis]), "A block does not span the axis that it runs along.")
     return [block], site.bind
 
 
-@_rule("dot_general")
-def _dot(site: OpSite, block: Block, _: int) -> Pulled:
+def _pull_dot(site: OpSite, block: Block, _: int) -> Pulled:
     contracted, batched = site.eqn.params["dimension_numbers"]
     free, sources = iter(block[len(batched[0]) :]), []
     for side in (0, 1):
@@ -234,3 +260,25 @@ def _dot(site: OpSite, block: Block, _: int) -> Pulled:
                 source[axis] = next(free)
         sources.append(tuple(source))
     return sources, site.bind
+
+
+_REDUCTIONS = ("reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_and", "reduce_or", "argmax", "argmin")
+_SCANS = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
+_RULES = {
+    "broadcast_in_dim": Rules(_pull_broadcast, _push_broadcast),
+    "transpose": Rules(_pull_transpose, _push_transpose),
+    "reshape": Rules(_pull_reshape, _push_reshape),
+    "squeeze": Rules(_pull_reshape, _push_reshape),
+    "slice": Rules(_pull_slice),
+    "dynamic_slice": Rules(_pull_dynamic_slice),
+    write_p.name: Rules(_pull_write, _push_write),
+    scalar_p.name: Rules(_pull_scalar),
+    "iota": Rules(_pull_iota),
+    "rev": Rules(_pull_reverse),
+    "split": Rules(_pull_split, _push_whole_axis),
+    "concatenate": Rules(_pull_concatenate, _push_whole_axis),
+    "tile": Rules(_pull_tile),
+    **dict.fromkeys(_REDUCTIONS, Rules(_pull_reduce, _push_reduce)),
+    **dict.fromkeys(_SCANS, Rules(_pull_scan, _push_whole_axis)),
+    "dot_general": Rules(_pull_dot),
+}
