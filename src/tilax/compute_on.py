@@ -87,7 +87,7 @@ def compute_on2(
         @functools.partial(jax.jit, inline=True)
         def placed(*args: Any, **kwargs: Any) -> Any:
             args, kwargs = jax.tree.map(functools.partial(_enter, on_host=marks.is_on_host(on_ops)), (args, kwargs))
-            with marks.marked(on_ops | on_call):
+            with set_xla_metadata(**(on_ops | on_call)):
                 results = call(*args, **kwargs)
             return _leave(results, out_memory_spaces, compute_type)
 
@@ -112,7 +112,7 @@ def compute_on2(
 def _scope(compute_type: object) -> Iterator[None]:
     on_ops = marks.attributes(compute_type)
     _prepare(on_ops)
-    with marks.marked(on_ops):
+    with set_xla_metadata(**on_ops):
         yield
 
 

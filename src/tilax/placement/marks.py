@@ -4,11 +4,8 @@ They travel as JAX's XLA metadata, which every equation records and every transf
 """
 
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
-
-from jax.experimental.xla_metadata import set_xla_metadata
 
 from tilax import _jax
 from tilax.errors import ArgumentTypeError, SpecError, UnsupportedError
@@ -65,11 +62,3 @@ def refuse_nesting(marks: Mapping[str, str]) -> None:
             cause=f"This asks for {inner!r}, inside work that is placed on {outer!r}.",
             fix="End the outer placement before this one begins.",
         )
-
-
-@contextmanager
-def marked(marks: Mapping[str, str]) -> Iterator[None]:
-    """Mark every op that is traced inside."""
-    refuse_nesting(marks)
-    with set_xla_metadata(**marks):
-        yield
