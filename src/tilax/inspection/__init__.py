@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from tilax.errors import ArgumentTypeError
-from tilax.inspection.targets import parse_target
+from tilax.errors import ArgumentTypeError, SpecError
 
 if TYPE_CHECKING:
     from tilax.inspection.report import Report
@@ -30,3 +30,15 @@ def explain(f: Callable[..., Any], target: str | None = None) -> Callable[..., R
         return study_function(f, args, kwargs, target)
 
     return explained
+
+
+def parse_target(target: object) -> tuple[str | None, int | None]:
+    """The platform and the GPU's compute capability, where they are given."""
+    if target is None:
+        return None, None
+    if isinstance(target, str):
+        if target in ("cpu", "cuda"):
+            return target, None
+        if found := re.fullmatch(r"sm_(8[0679]|90|10[03]|12[01])", target):
+            return "cuda", int(found[1])
+    raise SpecError(f"There is no target named {target!r}.", fix='Use "cpu", "cuda", or a GPU from "sm_80" on.')

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
@@ -63,7 +62,7 @@ class Calls:
                     call.operands = [np.array(x) for x in values]
 
         if any(call.operands is None for call in calls):
-            jax.debug.callback(keep, *(jax.random.key_data(x) if _is_key(x) else x for x in operands))
+            jax.debug.callback(keep, *(jax.random.key_data(x) if _jax.is_key(x) else x for x in operands))
         return self._implementations[primitive](*operands, **params)
 
     def watched(self, item: Any) -> Any:
@@ -81,9 +80,8 @@ class Calls:
             return eqn.replace(params={name: self.watched(value) for name, value in eqn.params.items()})
         self.note(eqn.primitive, eqn.params, [x.aval for x in eqn.invars])
         types = [x.aval for x in eqn.outvars], eqn.effects
-        return eqn.replace(
-            primitive=_watched_p, params={"run": partial(self.run, eqn.primitive, **eqn.params), "types": lambda: types}
-        )
+        run = partial(self.run, eqn.primitive, **eqn.params)
+        return eqn.replace(primitive=_watched_p, params={"run": run, "types": lambda: types})
 
 
 _watched_p = Primitive("tilax_watched")
@@ -101,7 +99,3 @@ def watch_process() -> Calls:
         for platform in (None, "cpu"):
             mlir.register_lowering(primitive, mlir.lower_fun(run, multiple_results=True), platform=platform)
     return calls
-
-
-def _is_key(x: Any) -> bool:
-    return jnp.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)

@@ -1,4 +1,4 @@
-"""Show what Tilax finds on this machine, and whether it works."""
+"""The commands that look at this machine's set-up: `tilax doctor` and `tilax cache`."""
 
 import argparse
 import platform
@@ -11,25 +11,22 @@ from typing import Any
 import jax
 import numpy as np
 
+from tilax.backends.cpu.isa import native
 from tilax.call.pallas_call import pallas_call
 from tilax.errors import SetupError, TilaxError
 from tilax.launch.handlers import local_gpus
 from tilax.launch.options import Options
-from tilax.runtime import cuda, host, toolchain
-from tilax.tools import cache
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+from tilax.runtime import cache, cuda, host, settings, toolchain
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Show what Tilax finds on this machine, and whether it works."""
     parts: dict[str, Callable[[], str]] = {
         "Versions": _versions,
         "Compiler": lambda: ", then ".join(map(shlex.join, toolchain.find_compilers())),
         "CPU": _cpu,
         "GPU": _gpu,
-        "Cache": cache.describe,
+        "Cache": _cache,
         "Kernel": _kernel,
     }
     failed = False
@@ -42,6 +39,12 @@ def run(arguments: argparse.Namespace) -> int:
     return int(failed)
 
 
+def show_or_clear_cache(arguments: argparse.Namespace) -> int:
+    """Show or clear the disk cache of compiled kernels."""
+    print(_cache(clear=arguments.action == "clear"))
+    return 0
+
+
 def _version(package: str) -> str | None:
     return next((found.version for found in metadata.distributions(name=package)), None)
 
@@ -52,8 +55,6 @@ def _versions() -> str:
 
 
 def _cpu() -> str:
-    from tilax.backends.cpu.isa import native
-
     isa = native()
     return f"{host.system()}, {host.usable_cpus()} usable cores, code for {isa.name} ({' '.join(isa.features)})"
 
@@ -68,6 +69,22 @@ def _gpu() -> str:
     if len({device.compute_capability for device in devices}) > 1:
         text += "\nThese differ, and a program runs on one kind. Choose it with CUDA_VISIBLE_DEVICES."
     return text
+
+
+def _cache(*, clear: bool = False) -> str:
+    try:
+        entries = cache.entries()
+        for path in entries if clear else ():
+            path.unlink(missing_ok=True)
+    except OSError as error:
+        raise SetupError(
+            f"The cache in {cache.directory()} cannot be used.",
+            cause=f"{error.strerror or error}.",
+            fix="Set TILAX_CACHE_DIR to a folder of your own.",
+        ) from None
+    held = f"{len(entries)} entries, {sum(entries.values()) / 2**20:.1f} MiB"
+    state = f"removed {held}" if clear else f"{held} of at most {settings.cache_bytes() // 2**20}"
+    return f"{cache.directory()}: {state}"
 
 
 def _kernel() -> str:
