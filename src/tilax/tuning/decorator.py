@@ -5,7 +5,6 @@ import inspect
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,21 +13,6 @@ from tilax.errors import ArgumentTypeError, Location, SpecError
 from tilax.tuning.config import Space, frozen, is_storable
 
 Result = TypeVar("Result")
-
-
-@dataclass(frozen=True)
-class SearchSettings:
-    """The arguments of `autotune`."""
-
-    space: Space
-    budget: float
-    file: Path | None
-    compiler: bool
-    tolerance: float | None
-    inputs: Callable[..., Any] | None
-    progress: bool | None
-    name: str | None
-    loc: Location | None
 
 
 def autotune(
@@ -63,16 +47,15 @@ def autotune(
             raise SpecError(f"{option} is {value!r}.", loc, fix="Give a finite number that is not negative.")
     path = None if file is None else Path(file).expanduser().absolute()
     space = _parse_space(candidates, loc)
-    settings = SearchSettings(space, budget, path, compiler, tolerance, inputs, progress, name, loc)
 
     def decorate(function: Callable[..., Result]) -> Callable[..., Result]:
-        _check_parameters(function, settings)
+        _check_parameters(function, space, loc)
 
         @functools.cache
         def tuner() -> Any:
             from tilax.tuning.tuner import Tuner
 
-            return Tuner(function, settings)
+            return Tuner(function, space, budget, path, compiler, tolerance, inputs, progress, name, loc)
 
         @functools.wraps(function, updated=())
         def tuned(*args: Any, **kwargs: Any) -> Result:
@@ -107,11 +90,11 @@ def _parse_space(candidates: Any, loc: Location | None) -> Space:
     return space
 
 
-def _check_parameters(function: Callable[..., Any], settings: SearchSettings) -> None:
+def _check_parameters(function: Callable[..., Any], space: Space, loc: Location | None) -> None:
     signature = inspect.signature(function)
-    for name in settings.space:
+    for name in space:
         try:
             signature.bind_partial(**{name: None})
         except TypeError:
             cause, fix = f"Its parameters are {signature}.", "Name a parameter that can be passed by keyword."
-            raise ArgumentTypeError(f"The function takes no {name!r}.", settings.loc, cause=cause, fix=fix) from None
+            raise ArgumentTypeError(f"The function takes no {name!r}.", loc, cause=cause, fix=fix) from None

@@ -5,9 +5,8 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from tilax.errors import InternalError
 from tilax.tuning.config import Config, Space
-from tilax.tuning.trials import Run, WrongAnswer, race
+from tilax.tuning.trials import Run, race
 
 _FINALISTS = 6
 _FINAL_SHARE = 0.1  # Of the budget.
@@ -39,7 +38,9 @@ class Search:
                 break
             self._try(following)
             yield
-        self._race([*self._finalists], budget * _FINAL_SHARE)
+        if len(self._finalists) > 1:
+            times = race([run for _, run in self._finalists.values()], budget * _FINAL_SHARE)
+            self.best, self.seconds = min(zip(self._finalists, times, strict=True), key=lambda pair: pair[1])
 
     def _proposals(self) -> Iterator[Config]:
         # Block sizes are often only good together, so all move at once first.
@@ -87,16 +88,5 @@ class Search:
         ranked = sorted(self._finalists.items(), key=lambda item: (item[0] != self.best, item[1][0]))
         self._finalists = dict(ranked[:_FINALISTS])
 
-    def _race(self, configs: list[Config], seconds: float) -> None:
-        if len(configs) > 1:
-            times = race([self._finalists[config][1] for config in configs], seconds)
-            self.best, self.seconds = min(zip(configs, times, strict=True), key=lambda pair: pair[1])
-
-    @property
-    def wrong(self) -> dict[Config, Exception]:
-        return {config: error for config, error in self.dropped.items() if isinstance(error, WrongAnswer)}
-
-    @property
-    def bugs(self) -> dict[Config, Exception]:
-        """The candidates that Tilax failed on, through no fault of theirs."""
-        return {config: error for config, error in self.dropped.items() if isinstance(error, InternalError)}
+    def dropped_for(self, kind: type[Exception]) -> dict[Config, Exception]:
+        return {config: error for config, error in self.dropped.items() if isinstance(error, kind)}

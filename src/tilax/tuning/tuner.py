@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,32 +11,44 @@ import jax
 
 from tilax import _jax
 from tilax.backends.choices import CANDIDATES
-from tilax.errors import ArgumentTypeError, SpecError, warn
+from tilax.errors import ArgumentTypeError, InternalError, Location, SpecError, warn
 from tilax.launch.options import COMPILED, Options
 from tilax.runtime import cache
 from tilax.tuning import keys, results
 from tilax.tuning.config import Config, Space, frozen, is_storable
-from tilax.tuning.decorator import SearchSettings
 from tilax.tuning.progress import Progress
 from tilax.tuning.results import Key
 from tilax.tuning.search import Search
-from tilax.tuning.trials import Trials, is_array
+from tilax.tuning.trials import Trials, WrongAnswer, is_array
 
 
+@dataclass
 class Tuner:
-    def __init__(self, function: Callable[..., Any], settings: SearchSettings) -> None:
-        self._function, self._settings = function, settings
-        self._signature = inspect.signature(function)
-        self._name = settings.name or keys.describe_function(function)
+    """A function, and the arguments that `autotune` got for it."""
+
+    function: Callable[..., Any]
+    space: Space
+    budget: float
+    file: Path | None
+    compiler: bool
+    tolerance: float | None
+    inputs: Callable[..., Any] | None
+    progress: bool | None
+    name: str | None
+    loc: Location | None
+
+    def __post_init__(self) -> None:
+        self._signature = inspect.signature(self.function)
+        self._name = self.name or keys.describe_function(self.function)
         # Not in the cache's own folder, from which any file may be evicted.
-        self._path = settings.file or Path(f"{cache.directory()}-tuning.json")
+        self._path = self.file or Path(f"{cache.directory()}-tuning.json")
         self._known: dict[Key, Config] = {}
         self._can_save = True
 
     def config(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Config:
         bound = self._signature.bind_partial(*args, **kwargs)
-        space = {name: x for name, x in self._settings.space.items() if name not in {*bound.arguments, *kwargs}}
-        if self._settings.space and not space:
+        space = {name: x for name, x in self.space.items() if name not in {*bound.arguments, *kwargs}}
+        if self.space and not space:
             return Config((), ())
         bound.apply_defaults()
         device = keys.find_device((args, kwargs))
@@ -54,22 +67,21 @@ class Tuner:
             self._known[key] = stored
             return stored
         # An interpreter's timings say nothing about the device.
-        if not self._settings.budget or Options.resolve().backend != COMPILED:
+        if not self.budget or Options.resolve().backend != COMPILED:
             return stored or start
 
         tried = [results.to_config(fields) for fields in entry.get("unfinished", ())] if stored else []
-        choices = CANDIDATES.get(device.platform, {}) if self._settings.compiler else {}
+        choices = CANDIDATES.get(device.platform, {}) if self.compiler else {}
         with (
             jax.core.eval_context(),
             jax.sharding.use_abstract_mesh(_mesh()),
             jax.default_device(device),
             jax.disable_jit(False),
         ):
-            trials = Trials(self._function, (self._examples(args), kwargs), self._settings.tolerance)
+            trials = Trials(self.function, (self._examples(args), kwargs), self.tolerance)
             search = Search(space, choices, trials.build)
-            self._known[key] = self._search(
-                key, search, [start, stored or _still_listed(entry, space) or start], tried, candidates
-            )
+            starts = [start, stored or _still_listed(entry, space) or start]
+            self._known[key] = self._search(key, search, starts, tried, candidates)
         return self._known[key]
 
     def _stored(self, entry: dict[str, Any], space: Space) -> Config:
@@ -88,14 +100,14 @@ class Tuner:
         return results.to_config(entry | {"arguments": values})
 
     def _examples(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        if self._settings.inputs is None:
+        if self.inputs is None:
             return args
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype) if is_array(x) else x, args)
-        examples = self._settings.inputs(*shapes)
+        examples = self.inputs(*shapes)
         wanted = keys.describe_inputs({"args": args})
         if (found := keys.describe_inputs({"args": examples})) != wanted:
             cause, fix = f"It returns {found}, and the call has {wanted}.", "Return a tuple, with one for each."
-            raise ArgumentTypeError("`inputs` does not match the call.", self._settings.loc, cause=cause, fix=fix)
+            raise ArgumentTypeError("`inputs` does not match the call.", self.loc, cause=cause, fix=fix)
         return tuple(examples)
 
     def _search(self, key: Key, search: Search, starts: list[Config], tried: list[Config], candidates: Any) -> Config:
@@ -104,42 +116,41 @@ class Tuner:
                 facts = {"microseconds": round(1e6 * search.seconds, 1), "candidates": candidates}
                 self._save(key, results.to_fields(search.best) | facts | more)
 
-        progress, is_finished = (
-            Progress(self._name.rpartition(".")[2], self._settings.budget, self._settings.progress),
-            False,
-        )
+        progress = Progress(self._name.rpartition(".")[2], self.budget, self.progress)
+        is_finished = False
         try:
-            for _ in search.steps(starts, tried, self._settings.budget):
+            for _ in search.steps(starts, tried, self.budget):
                 save(unfinished=list(map(results.to_fields, search.tried)))
                 progress.update(search)
             save()
             is_finished = True
         finally:
             progress.close(search, is_finished)
-        if search.best is None and search.bugs:
-            raise next(iter(search.bugs.values()))
+        wrong, bugs = search.dropped_for(WrongAnswer), search.dropped_for(InternalError)
+        if search.best is None and bugs:
+            raise next(iter(bugs.values()))
         if search.best is None:
             config, error = next(iter(search.dropped.items()))
             raise SpecError(
                 f"None of the {len(search.dropped)} candidates for {self._name} runs.",
-                _jax.error_location(error) or self._settings.loc,
+                _jax.error_location(error) or self.loc,
                 cause=f"With {config}: {type(error).__name__}: {error}",
                 fix="Mend that. The function must run alone: pass it every array, and keep collectives outside it.",
             ) from error
-        if wrong := search.wrong:
+        if wrong:
             config, error = next(iter(wrong.items()))
             reference = next(config for config in search.tried if config not in search.dropped)
             warn(
                 f"autotune dropped {len(wrong)} of the candidates for {self._name}, which give another answer.",
-                self._settings.loc,
+                self.loc,
                 cause=f"With {config}, {error}, compared with {reference}.",
                 fix="Check the kernel with both. If the difference is only rounding, raise `tolerance`.",
             )
-        if bugs := search.bugs:
+        if bugs:
             config, error = next(iter(bugs.items()))
             warn(
                 f"autotune dropped {len(bugs)} of the candidates for {self._name}, which met a bug in Tilax.",
-                self._settings.loc,
+                self.loc,
                 cause=f"With {config}: InternalError: {error}",
                 fix="Please report it. The result is the best of the other candidates.",
             )
