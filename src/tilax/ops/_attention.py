@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from tilax.ops._attention_kernels import Operands, Window, attend
-from tilax.ops._checks import check_heads, check_one_dtype, check_shape, floats, integers
+from tilax.ops._checks import check_heads, check_shape, floats_of_one_dtype, integers
 
 
 def attention(
@@ -47,8 +47,7 @@ def attention(
         return_residual: Also return the logsumexp of each query's scores, `[B, T, N]`.
     """
     op = "attention"
-    query, key, value = floats(op, "query", query), floats(op, "key", key), floats(op, "value", value)
-    check_one_dtype(op, query=query, key=key, value=value)
+    query, key, value = floats_of_one_dtype(op, query=query, key=key, value=value)
     if implementation not in (None, "xla", "cudnn"):
         raise ValueError(f"attention takes None, 'xla' or 'cudnn' as implementation, not {implementation!r}.")
     if query.ndim != 3:

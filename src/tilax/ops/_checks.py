@@ -16,6 +16,14 @@ def floats(op: str, name: str, x: ArrayLike) -> jax.Array:
     return x
 
 
+def floats_of_one_dtype(op: str, **given: ArrayLike) -> list[jax.Array]:
+    arrays = {name: floats(op, name, x) for name, x in given.items()}
+    if len({x.dtype for x in arrays.values()}) > 1:
+        found = ", ".join(f"{name} is {x.dtype}" for name, x in arrays.items())
+        raise TypeError(f"{op} takes arrays of one dtype, but {found}. Convert them with .astype.")
+    return list(arrays.values())
+
+
 def integers(op: str, name: str, x: ArrayLike, shape: Sequence[int | str]) -> jax.Array:
     """`x` as int32."""
     x = jnp.asarray(x)
@@ -29,12 +37,6 @@ def check_shape(op: str, name: str, x: jax.Array, shape: Sequence[int | str]) ->
     """A string in `shape` names an axis of any size."""
     if x.ndim != len(shape) or any(not isinstance(n, str) and n != m for n, m in zip(shape, x.shape, strict=True)):
         raise ValueError(f"{op} takes {name} of shape [{', '.join(map(str, shape))}], not {list(x.shape)}.")
-
-
-def check_one_dtype(op: str, **arrays: jax.Array) -> None:
-    if len({x.dtype for x in arrays.values()}) > 1:
-        found = ", ".join(f"{name} is {x.dtype}" for name, x in arrays.items())
-        raise TypeError(f"{op} takes arrays of one dtype, but {found}. Convert them with .astype.")
 
 
 def check_heads(op: str, query_heads: int, key_heads: int) -> None:

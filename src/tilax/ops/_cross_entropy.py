@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 import tilax as pl
-from tilax.ops._checks import check_one_dtype, check_shape, floats, integers
+from tilax.ops._checks import check_shape, floats_of_one_dtype, integers
 from tilax.ops._tiles import RunningSoftmax, einsum
 
 _BLOCK_TOKENS, _BLOCK_WORDS = 256, 512
@@ -24,8 +24,7 @@ def cross_entropy(x: ArrayLike, weights: ArrayLike, labels: ArrayLike) -> Array:
         labels: `[...]`. A negative one marks padding, with no loss or gradient. One of `vocab` or more gives NaN.
     """
     op = "cross_entropy"
-    x, weights = floats(op, "x", x), floats(op, "weights", weights)
-    check_one_dtype(op, x=x, weights=weights)
+    x, weights = floats_of_one_dtype(op, x=x, weights=weights)
     if x.ndim == 0:
         raise ValueError("cross_entropy takes x of shape [..., d], not a scalar.")
     check_shape(op, "weights", weights, (x.shape[-1], "vocab"))

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 import tilax as pl
-from tilax.ops._checks import check_one_dtype, check_shape, floats, integers
+from tilax.ops._checks import check_shape, floats_of_one_dtype, integers
 from tilax.ops._tiles import einsum
 
 _BLOCK_M, _BLOCK_N = 128, 256
@@ -23,8 +23,7 @@ def grouped_matmul(x: ArrayLike, weights: ArrayLike, group_sizes: ArrayLike) -> 
         group_sizes: `[groups]`. Rows after the last group give zeros. Groups are cut off at row `m`.
     """
     op = "grouped_matmul"
-    x, weights = floats(op, "x", x), floats(op, "weights", weights)
-    check_one_dtype(op, x=x, weights=weights)
+    x, weights = floats_of_one_dtype(op, x=x, weights=weights)
     check_shape(op, "x", x, "mk")
     check_shape(op, "weights", weights, ("groups", x.shape[1], "n"))
     return _grouped_matmul(x, weights, integers(op, "group_sizes", group_sizes, weights.shape[:1]))

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 import tilax as pl
-from tilax.ops._checks import check_heads, check_one_dtype, check_shape, floats, integers
+from tilax.ops._checks import check_heads, check_shape, floats_of_one_dtype, integers
 from tilax.ops._tiles import RunningSoftmax, einsum
 
 
@@ -33,9 +33,7 @@ def paged_attention(
         scale: What the scores are multiplied by. It defaults to `H ** -0.5`.
     """
     op = "paged_attention"
-    query = floats(op, "query", query)
-    key_pages, value_pages = floats(op, "key_pages", key_pages), floats(op, "value_pages", value_pages)
-    check_one_dtype(op, query=query, key_pages=key_pages, value_pages=value_pages)
+    query, key_pages, value_pages = floats_of_one_dtype(op, query=query, key_pages=key_pages, value_pages=value_pages)
     check_shape(op, "query", query, "BNH")
     batch, heads, depth = query.shape
     check_shape(op, "key_pages", key_pages, ("pages", "page_size", "K", depth))
