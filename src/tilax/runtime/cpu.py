@@ -49,18 +49,12 @@ def _library() -> ctypes.CDLL:
 def handler() -> int:
     """The address of the XLA FFI handler, which is built on first use."""
     configure()
-    return _address("tx_cpu_handler")
+    return ctypes.cast(_library().tx_cpu_handler, ctypes.c_void_p).value or 0
 
 
 def instantiator() -> int:
     """The address of the handler's "instantiate" stage, by which it learns when XLA drops an executable."""
-    return _address("tx_cpu_instantiate")
-
-
-def _address(name: str) -> int:
-    address = ctypes.cast(_library()[name], ctypes.c_void_p).value
-    assert address is not None
-    return address
+    return ctypes.cast(_library().tx_cpu_instantiate, ctypes.c_void_p).value or 0
 
 
 def configure() -> None:

@@ -264,7 +264,7 @@ XLA_FFI_Error *tx_cpu_instantiate(XLA_FFI_CallFrame *frame) {
 void tx_cpu_configure(const char *features, int threads, int huge_pages, int patience) {
   pthread_mutex_lock(&loader_lock);
   free(offered_features);
-  offered_features = strdup(features);
+  if (asprintf(&offered_features, " %s ", features) < 0) offered_features = NULL;
   pthread_mutex_unlock(&loader_lock);
   atomic_store(&thread_limit, threads);
   atomic_store(&use_huge_pages, huge_pages);

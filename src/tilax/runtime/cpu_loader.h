@@ -45,7 +45,7 @@ static pthread_mutex_t loader_lock = PTHREAD_MUTEX_INITIALIZER; /* Guards all of
 static known_kernel *buckets[BUCKETS];
 static int64_t loaded_count;
 static uint64_t use_count;
-static char *offered_features; /* Words with spaces between. */
+static char *offered_features; /* Words, each with a space on either side. */
 
 static uint32_t checksum(const char *data, size_t size) {
   uint32_t table[256], crc = ~0u;
@@ -55,15 +55,6 @@ static uint32_t checksum(const char *data, size_t size) {
   }
   for (size_t i = 0; i < size; i++) crc = crc >> 8 ^ table[(uint8_t)(crc ^ data[i])];
   return ~crc;
-}
-
-static bool is_offered(const char *word, size_t size) {
-  for (const char *at = offered_features; at && *at; at += strspn(at, " ")) {
-    size_t length = strcspn(at, " ");
-    if (length == size && !memcmp(at, word, size)) return true;
-    at += length;
-  }
-  return false;
 }
 
 static XLA_FFI_Error *unusable(const XLA_FFI_CallFrame *frame, const char *cause) {
@@ -76,8 +67,9 @@ static XLA_FFI_Error *unusable(const XLA_FFI_CallFrame *frame, const char *cause
 static XLA_FFI_Error *check_needs(const XLA_FFI_CallFrame *frame, const char *needs, size_t size) {
   for (size_t start = 0, end = 0; start < size; start = ++end) {
     while (end < size && needs[end] != ' ') end++;
-    if (!is_offered(needs + start, end - start)) {
-      char cause[160];
+    char word[128], cause[192];
+    snprintf(word, sizeof word, " %.*s ", (int)(end - start), needs + start);
+    if (!offered_features || !strstr(offered_features, word)) {
       snprintf(cause, sizeof cause, "it was built for %.*s, which this machine lacks", (int)(end - start), needs + start);
       return unusable(frame, cause);
     }
@@ -204,18 +196,16 @@ static const char *read_header(const XLA_FFI_CallFrame *frame, payload_header *h
   return NULL;
 }
 
-static void add_user(known_kernel *kernel) {
+/* Adds `change` to `count`, which is the kernel's `users` or `owners`. The kernel may then be gone. */
+static void change_count(known_kernel *kernel, int64_t *count, int change) {
   pthread_mutex_lock(&loader_lock);
-  kernel->users++;
-  pthread_mutex_unlock(&loader_lock);
-}
-
-static void remove_user(known_kernel *kernel) {
-  pthread_mutex_lock(&loader_lock);
-  kernel->users--;
+  *count += change;
   forget_if_unwanted(kernel);
   pthread_mutex_unlock(&loader_lock);
 }
+
+static void add_user(known_kernel *kernel) { change_count(kernel, &kernel->users, 1); }
+static void remove_user(known_kernel *kernel) { change_count(kernel, &kernel->users, -1); }
 
 /* Finds the call's kernel, and adds a user to it unless there is an error. Once it is loaded, this reads only the header. */
 static XLA_FFI_Error *use_kernel(const XLA_FFI_CallFrame *frame, known_kernel **found) {
@@ -236,10 +226,7 @@ static XLA_FFI_Error *use_kernel(const XLA_FFI_CallFrame *frame, known_kernel **
 
 static void remove_owner(void *state) {
   known_kernel *kernel = state;
-  pthread_mutex_lock(&loader_lock);
-  kernel->owners--;
-  forget_if_unwanted(kernel);
-  pthread_mutex_unlock(&loader_lock);
+  change_count(kernel, &kernel->owners, -1);
 }
 
 /* Returns NULL if XLA refuses the type. The caller holds `loader_lock`. */

@@ -2,31 +2,49 @@
 
    A signature lists the operands and then the results, each as a type and a number of elements, with a space after each
    word: "float32[48] int32[1] -> float32[48] ". signature.py writes it. */
-#ifndef TX_FFI_BUFFERS_H
-#define TX_FFI_BUFFERS_H
-
 #include "ffi_support.h"
 
-/* NumPy's names, by XLA's numbers. The numbers never change, but older headers lack the names of some. */
-static const char *const tx_type_names[] = {
-    [1] = "bool",           [2] = "int8",             [3] = "int16",            [4] = "int32",
-    [5] = "int64",          [6] = "uint8",            [7] = "uint16",           [8] = "uint32",
-    [9] = "uint64",         [10] = "float16",         [11] = "float32",         [12] = "float64",
-    [15] = "complex64",     [16] = "bfloat16",        [17] = "token",           [18] = "complex128",
-    [19] = "float8_e5m2",   [20] = "float8_e4m3fn",   [21] = "int4",            [22] = "uint4",
-    [23] = "float8_e4m3b11fnuz", [24] = "float8_e5m2fnuz", [25] = "float8_e4m3fnuz", [26] = "int2",
-    [27] = "uint2",         [28] = "float8_e4m3",     [29] = "float8_e3m4",     [30] = "int1",
-    [31] = "uint1",         [32] = "float4_e2m1fn",   [33] = "float8_e8m0fnu",
+typedef struct {
+  const char *name; /* NumPy's. */
+  size_t bits;
+} tx_type;
+
+/* By XLA's numbers. The numbers never change, but older headers lack the names of some. */
+static const tx_type tx_types[] = {
+    [1] = {"bool", 8},             [2] = {"int8", 8},             [3] = {"int16", 16},
+    [4] = {"int32", 32},           [5] = {"int64", 64},           [6] = {"uint8", 8},
+    [7] = {"uint16", 16},          [8] = {"uint32", 32},          [9] = {"uint64", 64},
+    [10] = {"float16", 16},        [11] = {"float32", 32},        [12] = {"float64", 64},
+    [15] = {"complex64", 64},      [16] = {"bfloat16", 16},       [17] = {"token", 0},
+    [18] = {"complex128", 128},    [19] = {"float8_e5m2", 8},     [20] = {"float8_e4m3fn", 8},
+    [21] = {"int4", 4},            [22] = {"uint4", 4},           [23] = {"float8_e4m3b11fnuz", 8},
+    [24] = {"float8_e5m2fnuz", 8}, [25] = {"float8_e4m3fnuz", 8}, [26] = {"int2", 2},
+    [27] = {"uint2", 2},           [28] = {"float8_e4m3", 8},     [29] = {"float8_e3m4", 8},
+    [30] = {"int1", 1},            [31] = {"uint1", 1},           [32] = {"float4_e2m1fn", 4},
+    [33] = {"float8_e8m0fnu", 8},
 };
+
+static inline tx_type tx_type_of(const XLA_FFI_Buffer *buffer) {
+  bool is_listed = (size_t)buffer->dtype < sizeof tx_types / sizeof *tx_types && tx_types[buffer->dtype].name;
+  return is_listed ? tx_types[buffer->dtype] : (tx_type){"other", 8};
+}
+
+static inline uint64_t tx_element_count(const XLA_FFI_Buffer *buffer) {
+  uint64_t elements = 1;
+  for (int64_t axis = 0; axis < buffer->rank; axis++) elements *= buffer->dims[axis];
+  return elements;
+}
+
+static inline size_t tx_buffer_bytes(const XLA_FFI_Buffer *buffer) {
+  return (tx_element_count(buffer) * tx_type_of(buffer).bits + 7) / 8;
+}
 
 enum { TX_LONGEST_WORD = 48 };
 
 /* This runs on every call, where printf would cost more than a small kernel. */
 static inline char *tx_put_buffer(char *end, const XLA_FFI_Buffer *buffer) {
-  bool is_listed = (size_t)buffer->dtype < sizeof tx_type_names / sizeof *tx_type_names && tx_type_names[buffer->dtype];
-  end = stpcpy(stpcpy(end, is_listed ? tx_type_names[buffer->dtype] : "other"), "[");
-  uint64_t elements = 1, power = 1;
-  for (int64_t axis = 0; axis < buffer->rank; axis++) elements *= buffer->dims[axis];
+  end = stpcpy(stpcpy(end, tx_type_of(buffer).name), "[");
+  uint64_t elements = tx_element_count(buffer), power = 1;
   while (elements / power >= 10) power *= 10;
   for (; power; power /= 10) *end++ = '0' + elements / power % 10;
   return stpcpy(end, "] ");
@@ -46,5 +64,3 @@ static inline XLA_FFI_Error *tx_check_buffers(const XLA_FFI_CallFrame *frame, co
                   "Fix: trace or export the program again. If nothing edited it after tracing, this is a bug in Tilax.",
                   (int)size - 1, signature, (int)(end - found) - 1, found);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* What any handler needs from XLA's C interface. Names that differ between versions of jaxlib are avoided. */
-#ifndef TX_FFI_SUPPORT_H
-#define TX_FFI_SUPPORT_H
+#pragma once
 
 #include <stdarg.h>
 #include <stdbool.h>
@@ -81,25 +80,3 @@ static inline int64_t tx_buffer_count(const XLA_FFI_CallFrame *frame) { return f
 static inline const XLA_FFI_Buffer *tx_buffer(const XLA_FFI_CallFrame *frame, int64_t i) {
   return i < frame->args.size ? frame->args.args[i] : frame->rets.rets[i - frame->args.size];
 }
-
-static inline size_t tx_element_bits(XLA_FFI_DataType dtype) {
-  switch (dtype) {
-    case XLA_FFI_DataType_TOKEN: return 0;
-    case XLA_FFI_DataType_S1: case XLA_FFI_DataType_U1: return 1;
-    case XLA_FFI_DataType_S2: case XLA_FFI_DataType_U2: return 2;
-    case XLA_FFI_DataType_S4: case XLA_FFI_DataType_U4: case XLA_FFI_DataType_F4E2M1FN: return 4;
-    case XLA_FFI_DataType_S16: case XLA_FFI_DataType_U16: case XLA_FFI_DataType_F16: case XLA_FFI_DataType_BF16: return 16;
-    case XLA_FFI_DataType_S32: case XLA_FFI_DataType_U32: case XLA_FFI_DataType_F32: return 32;
-    case XLA_FFI_DataType_S64: case XLA_FFI_DataType_U64: case XLA_FFI_DataType_F64: case XLA_FFI_DataType_C64: return 64;
-    case XLA_FFI_DataType_C128: return 128;
-    default: return 8;
-  }
-}
-
-static inline size_t tx_buffer_bytes(const XLA_FFI_Buffer *buffer) {
-  size_t bits = tx_element_bits(buffer->dtype);
-  for (int64_t axis = 0; axis < buffer->rank; axis++) bits *= buffer->dims[axis];
-  return (bits + 7) / 8;
-}
-
-#endif

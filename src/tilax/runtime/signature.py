@@ -29,4 +29,4 @@ def _word(array: Array) -> str:
 @cache
 def _named_types() -> frozenset[str]:
     """Those in the handlers' table. They call any other type "other"."""
-    return frozenset(re.findall(r'\] = "(\w+)"', Path(__file__).with_name("ffi_buffers.h").read_text()))
+    return frozenset(re.findall(r'\] = \{"(\w+)"', Path(__file__).with_name("ffi_buffers.h").read_text()))
