@@ -4,11 +4,9 @@ import functools
 import importlib.metadata
 import importlib.util
 import operator
-import os
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from types import CodeType, TracebackType
 from typing import Any, TypeAlias
 
 import jax
@@ -39,7 +37,8 @@ from jax.experimental.hijax import TransformedRef, control_flow_allowed_effects
 from jax.extend import source_info_util
 from jax.interpreters import ad, mlir
 
-from tilax.errors import ArgumentTypeError, Location, UnsupportedError
+from tilax import errors
+from tilax.errors import JAX_FOLDER, ArgumentTypeError, Location, UnsupportedError, is_user_code, is_user_file, locate
 
 __all__ = ["BitcastTransform", "ReadEffect", "TransformedRef", "WriteEffect"]
 
@@ -51,8 +50,6 @@ LoweringContext: TypeAlias = Any
 MemorySpace: TypeAlias = Any
 
 KeyType = prng.KeyTy  # The class of the dtypes of random keys.
-
-JAX_FOLDER = os.path.dirname(jax.__file__)
 
 # Settings.
 
@@ -484,48 +481,17 @@ def annotates_device_results(compute_type: str) -> bool:
 
 # Source locations.
 
-Frame: TypeAlias = tuple[CodeType, int]  # The code, and the offset of the instruction that it is running.
-
-_PYTHON_FOLDER = os.path.dirname(functools.__file__)
-_TILAX_FOLDER = os.path.dirname(__file__)
-_KERNEL_FOLDERS = (os.path.join(JAX_FOLDER, "experimental", "pallas", "ops"), os.path.join(_TILAX_FOLDER, "ops"))
+caller_location = errors.caller_location
+error_location = errors.error_location
+function_location = errors.function_location
 
 
-def _is_user_code(code: CodeType) -> bool:
-    is_generated = code.co_filename == "<string>" and code.co_name == "__init__"  # By `dataclasses`.
-    return not is_generated and _is_user_file(code.co_filename)
-
-
-@functools.cache
-def _is_user_file(path: str) -> bool:
-    if path.startswith(_KERNEL_FOLDERS):
-        return True
-    in_python = os.path.dirname(path) == _PYTHON_FOLDER or path.startswith("<frozen")
-    return not (in_python or path.startswith((JAX_FOLDER + os.sep, _TILAX_FOLDER + os.sep)))
-
-
-@functools.lru_cache(maxsize=256)
-def _positions(code: CodeType) -> list[Any]:
-    return list(code.co_positions())
-
-
-def locate(frame: Frame, caller: Location | None = None) -> Location:
-    code, offset = frame
-    line, last_line, start, end = _positions(code)[max(offset, 0) // 2]
-    columns = (start, end) if line == last_line and start is not None else None
-    return Location(code.co_filename, line or code.co_firstlineno, code.co_name, columns, caller)
-
-
-def _innermost(frames: Iterable[Frame]) -> Location | None:
-    return next((locate(frame) for frame in frames if _is_user_code(frame[0])), None)
-
-
-def user_frames(eqn: Eqn) -> list[Frame]:
+def user_frames(eqn: Eqn) -> list[errors.Frame]:
     """The user's calls that led to `eqn`, innermost first, back to where its jaxpr began."""
     traceback = eqn.source_info.traceback
     frames = []
     for code, offset in zip(*traceback.raw_frames(), strict=True) if traceback else ():
-        if _is_user_file(code.co_filename) and _is_user_code(code):  # The first is quicker, and most fail it.
+        if is_user_file(code.co_filename) and is_user_code(code):  # The first is quicker, and most fail it.
             frames.append((code, offset))
         elif code.co_name.startswith("trace_to_jaxpr"):
             break
@@ -537,32 +503,3 @@ def equation_location(eqn: Eqn, enclosing: Location | None) -> Location | None:
     for frame in reversed(user_frames(eqn)):
         enclosing = locate(frame, enclosing)
     return enclosing
-
-
-def caller_location() -> Location | None:
-    """The innermost line of the user's that is running now."""
-    frames, frame = [], sys._getframe().f_back
-    while frame:
-        frames.append((frame.f_code, frame.f_lasti))
-        frame = frame.f_back
-    return _innermost(frames)
-
-
-def error_location(error: BaseException) -> Location | None:
-    """The innermost line of the user's that `error` passed through."""
-    frames = []
-    entry: TracebackType | None = error.__traceback__
-    while entry:
-        frames.append((entry.tb_frame.f_code, entry.tb_lasti))
-        entry = entry.tb_next
-    return _innermost(reversed(frames))
-
-
-def function_location(function: Any) -> Location | None:
-    """Where the user defined `function`."""
-    while not hasattr(function, "__code__") and hasattr(function, "func"):
-        function = function.func
-    code = getattr(function, "__code__", None)
-    if code is None or not _is_user_code(code):
-        return None
-    return Location(code.co_filename, code.co_firstlineno, code.co_name)

@@ -1,14 +1,24 @@
 """Source locations, and the errors that point at them."""
 
-from __future__ import annotations
-
+import functools
+import importlib.resources
 import linecache
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from types import CodeType
+from typing import Any, Self, TypeAlias
+
+Frame: TypeAlias = tuple[CodeType, int]  # The code, and the offset of the instruction that it is running.
+
+JAX_FOLDER = str(importlib.resources.files("jax"))
+_PYTHON_FOLDER = os.path.dirname(functools.__file__)
+_TILAX_FOLDER = os.path.dirname(__file__)
+_KERNEL_FOLDERS = (os.path.join(JAX_FOLDER, "experimental", "pallas", "ops"), os.path.join(_TILAX_FOLDER, "ops"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +29,7 @@ class Location:
     line: int
     function: str = ""
     columns: tuple[int, int] | None = None
-    caller: Location | None = None
+    caller: "Location | None" = None
 
     def __str__(self) -> str:
         return f"{os.path.basename(self.file)}:{self.line}"
@@ -37,6 +47,59 @@ class Location:
                 indent = len(source) - len(text)
                 lines.append(" " * (4 + max(0, start - indent)) + "^" * max(1, end - start))
         return "\n".join(lines)
+
+
+def is_user_code(code: CodeType) -> bool:
+    is_generated = code.co_filename == "<string>" and code.co_name == "__init__"  # By `dataclasses`.
+    return not is_generated and is_user_file(code.co_filename)
+
+
+@functools.cache
+def is_user_file(path: str) -> bool:
+    if path.startswith(_KERNEL_FOLDERS):
+        return True
+    in_python = os.path.dirname(path) == _PYTHON_FOLDER or path.startswith("<frozen")
+    return not (in_python or path.startswith((JAX_FOLDER + os.sep, _TILAX_FOLDER + os.sep)))
+
+
+@functools.lru_cache(maxsize=256)
+def _positions(code: CodeType) -> list[Any]:
+    return list(code.co_positions())
+
+
+def locate(frame: Frame, caller: Location | None = None) -> Location:
+    code, offset = frame
+    line, last_line, start, end = _positions(code)[max(offset, 0) // 2]
+    columns = (start, end) if line == last_line and start is not None else None
+    return Location(code.co_filename, line or code.co_firstlineno, code.co_name, columns, caller)
+
+
+def caller_location() -> Location | None:
+    """The innermost line of the user's that is running now."""
+    frame = sys._getframe().f_back
+    while frame and not is_user_code(frame.f_code):
+        frame = frame.f_back
+    return locate((frame.f_code, frame.f_lasti)) if frame else None
+
+
+def error_location(error: BaseException) -> Location | None:
+    """The innermost line of the user's that `error` passed through."""
+    found, entry = None, error.__traceback__
+    while entry:
+        if is_user_code(entry.tb_frame.f_code):
+            found = locate((entry.tb_frame.f_code, entry.tb_lasti))
+        entry = entry.tb_next
+    return found
+
+
+def function_location(function: Any) -> Location | None:
+    """Where the user defined `function`."""
+    while not hasattr(function, "__code__") and hasattr(function, "func"):
+        function = function.func
+    code = getattr(function, "__code__", None)
+    if code is None or not is_user_code(code):
+        return None
+    return Location(code.co_filename, code.co_firstlineno, code.co_name)
 
 
 DEADLOCK_SUMMARY = "Deadlock: every core that has not finished is waiting."
@@ -68,11 +131,20 @@ class TilaxError(Exception):
         self.loc = loc
 
 
-class SpecError(TilaxError, ValueError):
+class _UsageError(TilaxError):
+    """An error that a call of Tilax can raise about its own arguments."""
+
+    @classmethod
+    def here(cls, summary: str, *, cause: str = "", fix: str = "") -> Self:
+        """The error, at the line of the user's that is running now."""
+        return cls(summary, caller_location(), cause=cause, fix=fix)
+
+
+class SpecError(_UsageError, ValueError):
     """An argument, spec, shape or dtype that the language does not allow."""
 
 
-class ArgumentTypeError(TilaxError, TypeError):
+class ArgumentTypeError(_UsageError, TypeError):
     """An argument of the wrong type."""
 
 
@@ -80,7 +152,7 @@ class LoweringException(TilaxError):
     """A kernel that cannot be compiled."""
 
 
-class UnsupportedError(LoweringException, NotImplementedError):
+class UnsupportedError(LoweringException, _UsageError, NotImplementedError):
     """A valid program that uses something which Tilax or the chosen backend lacks."""
 
 
@@ -94,7 +166,7 @@ def no_derivative(what: str, loc: Location | None, alternative: str = "") -> Uns
     )
 
 
-class LimitError(LoweringException, ValueError):
+class LimitError(LoweringException, _UsageError, ValueError):
     """A kernel past a documented limit."""
 
 

@@ -11,7 +11,7 @@ from tilax import _jax
 from tilax.call.pallas_call import AlsoCapturedError, make_call, parse_params
 from tilax.call.passed_refs import PassedView, distinct_refs, pack_views, unpacking_views
 from tilax.call.tracing import Request, function_name
-from tilax.errors import ArgumentTypeError, SpecError, UnsupportedError
+from tilax.errors import ArgumentTypeError, SpecError, UnsupportedError, caller_location
 from tilax.language.control import when
 from tilax.language.memory import MemoryRef, TpuMemorySpace, holds_semaphores
 from tilax.language.params import CostEstimate
@@ -42,7 +42,7 @@ def kernel(
     core, and the rest is shared. A Ref that is passed or captured is updated in place. Lists of bodies and meshes run
     side by side. `out_shape` and `scratch_shapes` are older names, and the other arguments are as in `pallas_call`.
     """
-    loc = _jax.caller_location()
+    loc = caller_location()
     out_type = out_type if out_shape is None else out_shape
     scratch = scratch_types if scratch_shapes is None else scratch_shapes
     meshes = _parse_meshes(mesh)
@@ -78,7 +78,7 @@ def kernel(
             refs = [x for x in leaves if isinstance(x, jax.Ref)]
             if len(set(map(id, refs))) < len(refs):
                 cause = "The Refs of a kernel do not overlap."
-                raise SpecError("One Ref is passed twice.", _jax.caller_location(), cause=cause, fix="Pass it once.")
+                raise SpecError.here("One Ref is passed twice.", cause=cause, fix="Pass it once.")
             try:
                 results = attempt(tree, leaves, {})
             except AlsoCapturedError as error:  # Then the body reaches these by its closure alone.
@@ -115,15 +115,14 @@ def core_map(
 def _parse_meshes(mesh: Any) -> list[TensorCoreMesh]:
     meshes = list(mesh) if isinstance(mesh, list | tuple) else [mesh]
     if not meshes or not all(isinstance(x, TensorCoreMesh) for x in meshes):
-        raise (ArgumentTypeError if isinstance(mesh, jax.sharding.Mesh) or not meshes else UnsupportedError)(
+        raise (ArgumentTypeError if isinstance(mesh, jax.sharding.Mesh) or not meshes else UnsupportedError).here(
             "The mesh of a kernel must be a mesh of TensorCores.",
-            _jax.caller_location(),
             cause=f"It is {mesh!r}.",
             fix="Make one with pltpu.create_tensorcore_mesh. For several devices, put the kernel inside shard_map.",
         )
     if len({x.axis_name for x in meshes}) < len(meshes):
         cause = "lax.axis_index could not tell them apart."
-        raise SpecError("Two meshes have one axis name.", _jax.caller_location(), cause=cause, fix="Rename one.")
+        raise SpecError.here("Two meshes have one axis name.", cause=cause, fix="Rename one.")
     return meshes
 
 
@@ -131,7 +130,7 @@ def _side_by_side(body: Any, meshes: Sequence[TensorCoreMesh]) -> Callable[..., 
     bodies = list(body) if isinstance(body, Sequence) else [body]
     if len(bodies) != len(meshes):
         cause = f"There are {len(bodies)} bodies and {len(meshes)} meshes."
-        raise SpecError("Each body needs a mesh.", _jax.caller_location(), cause=cause, fix="Give equal lists.")
+        raise SpecError.here("Each body needs a mesh.", cause=cause, fix="Give equal lists.")
 
     def run(*refs: Any, **scratch: Any) -> None:
         for own, mesh in zip(bodies, meshes, strict=True):

@@ -58,9 +58,8 @@ def cast_result(x: jax.Array, output: Any) -> jax.Array:
     """Give a result the type that `output`, its entry of `out_shape`, states."""
     if _jax.checks_varying_axes() and (stated := _stated(output)) is not None:
         if stated.unreduced and getattr(getattr(stated, "unreduced_kind", None), "name", "sum") != "sum":
-            raise UnsupportedError(
+            raise UnsupportedError.here(
                 "An unreduced output of a kernel must be a sum.",
-                _jax.caller_location(),
                 cause=f"Its type is {stated}.",
                 fix="Let the output vary, and reduce it with lax.pmax or lax.pmin.",
             )

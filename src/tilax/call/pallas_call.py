@@ -14,7 +14,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from tilax import _jax
 from tilax.call.devices import cast_operand, cast_result, varying_axes
 from tilax.call.tracing import Request, trace_program
-from tilax.errors import SpecError, UnsupportedError
+from tilax.errors import SpecError, UnsupportedError, caller_location
 from tilax.language.debug import enable_debug_checks, enable_poison_buffers
 from tilax.language.params import CompilerParams, CostEstimate
 from tilax.language.specs import BlockSpec, GridSpec, no_block_spec
@@ -70,7 +70,7 @@ def pallas_call(
         backend: Picks from a dict of `compiler_params`, and is otherwise a hint.
         metadata: Kept as JSON on the call in the lowered program.
     """
-    loc = _jax.caller_location()
+    loc = caller_location()
     if grid_spec is None:
         grid_spec = GridSpec(grid, in_specs, out_specs, scratch_shapes)
     elif given := _given(grid, in_specs, out_specs, scratch_shapes):
@@ -142,9 +142,8 @@ def _update(ref: Any, value: jax.Array) -> None:
     aval: _jax.Aval = jax.typeof(ref)
     if axes := jax.typeof(value).manual_axis_type.varying - aval.inner_aval.manual_axis_type.varying:
         names = tuple(sorted(axes, key=str))
-        raise SpecError(
+        raise SpecError.here(
             "The kernel writes values that vary between devices to a Ref whose type does not vary.",
-            _jax.caller_location(),
             cause=f"Its operands vary along {names}, and can reach that Ref.",
             fix=f"Make the Ref with jax.new_ref(lax.pcast(value, {names}, to='varying')).",
         )
@@ -167,14 +166,13 @@ def parse_params(params: Any, backend: str | None) -> CompilerParams | None:
     if backend not in (None, "mosaic_tpu", "triton", "mosaic_gpu"):
         cause = 'Pallas knows "mosaic_tpu", "triton" and "mosaic_gpu".'
         fix = "Leave it out: Tilax compiles every kernel for the device that it runs on."
-        raise SpecError(f"backend={backend!r} is unknown.", _jax.caller_location(), cause=cause, fix=fix)
+        raise SpecError.here(f"backend={backend!r} is unknown.", cause=cause, fix=fix)
     if isinstance(params, Mapping) and all(isinstance(value, CompilerParams) for value in params.values()):
         params = params.get(backend, next(iter(params.values()), None))
     if params is None or isinstance(params, CompilerParams):
         return params
-    raise SpecError(
+    raise SpecError.here(
         "compiler_params is not a dialect's CompilerParams.",
-        _jax.caller_location(),
         cause=f"It has type {type(params).__module__}.{type(params).__name__}.",
         fix="Use CompilerParams from tilax.tpu or tilax.triton, or call tilax.install() before importing Pallas.",
     )
@@ -183,16 +181,14 @@ def parse_params(params: Any, backend: str | None) -> CompilerParams | None:
 def _check_arrays(leaves: list[Any]) -> None:
     for position, leaf in enumerate(leaves):
         if _jax.is_ref(leaf):
-            raise SpecError(
+            raise SpecError.here(
                 f"Argument {position} of the call is a Ref.",
-                _jax.caller_location(),
                 cause="pallas_call takes arrays.",
                 fix="Pass ref[...], or let the kernel close over the Ref to update it in place.",
             )
         if not isinstance(jax.typeof(leaf), jax.core.ShapedArray):
-            raise UnsupportedError(
+            raise UnsupportedError.here(
                 f"Argument {position} of the call is not an array.",
-                _jax.caller_location(),
                 cause=f"It is a {type(leaf).__name__}.",
                 fix="Pass the arrays that it holds, or register its class as a pytree.",
             )

@@ -14,9 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tilax import _jax
 from tilax.call.pipeline_blocks import Blocks, PipelineOperand, Share, mark_overwritten
-from tilax.errors import SpecError, UnsupportedError
+from tilax.errors import SpecError, UnsupportedError, caller_location, function_location
 from tilax.language.grid import num_programs, program_id
 from tilax.language.memory import stays_in_place
 from tilax.language.params import GridDimensionSemantics
@@ -75,7 +74,7 @@ def emit_pipeline(
     `core_axis` or `core_axis_name` names the cores that share one `PARALLEL` axis. The last four options are hints,
     except that `_explicit_indices` passes a `PipelineStep` first, and leaves `program_id` to the enclosing grid.
     """
-    loc = _jax.caller_location()
+    loc = caller_location()
     axes, dynamic = parse_grid(grid, None)
     traced = iter(dynamic)
     sizes = tuple(next(traced) if axis.size is None else axis.size for axis in axes)
@@ -99,9 +98,8 @@ def emit_pipeline(
         postyeet: None = None,
     ) -> None:
         if prefetch is not None or postyeet is not None:
-            raise UnsupportedError(
+            raise UnsupportedError.here(
                 "The prefetch and postyeet callbacks of a pipeline are not supported.",
-                _jax.caller_location(),
                 cause="They drive a scheduler, and a pipeline has none here.",
                 fix="Leave out prefetch, and run the work of postyeet after the pipeline.",
             )
@@ -122,7 +120,7 @@ def emit_pipeline(
                 if result is not None:
                     raise SpecError(
                         "The body of a pipeline must return None.",
-                        _jax.function_location(body) or loc,
+                        function_location(body) or loc,
                         cause=f"This one returns a value of type {type(result).__name__}.",
                         fix="Write results to the output blocks.",
                     )
@@ -159,9 +157,8 @@ def _match(
     if not specs and allocations is not None:
         specs, kinds = [None] * len(buffers), [BufferType.INPUT] * len(buffers)
     if not len(refs) == len(specs) == len(kinds) == len(buffers):
-        raise SpecError(
+        raise SpecError.here(
             "The Refs of a pipeline do not match its specs.",
-            _jax.caller_location(),
             cause=f"It has {len(refs)} Refs, {len(specs)} specs and {len(_as_tuple(allocations))} allocations.",
             fix="Pass a Ref for each of in_specs, then for each of out_specs. Scratch goes in `scratches`.",
         )
@@ -174,7 +171,7 @@ def _match(
             buffer = None
         elif isinstance(buffer, BufferedRefBase):
             fix = "Subclass BufferedRef, and override its copy and wait methods."
-            raise UnsupportedError("A subclass of BufferedRefBase is not supported.", _jax.caller_location(), fix=fix)
+            raise UnsupportedError.here("A subclass of BufferedRefBase is not supported.", fix=fix)
         is_leaf = spec is None or spec is no_block_spec or isinstance(spec, BlockSpec)
         if buffer is None and is_leaf:
             return jax.tree.map(lambda leaf: _operand(leaf, spec, kind), ref)
@@ -182,9 +179,8 @@ def _match(
         (children, node), (specs, _), (buffers, _) = map(_children, (ref, spec, buffer))
         specs, buffers = [spec] * len(children) if is_leaf else specs, buffers or [None] * len(children)
         if (node.num_nodes == 1 and children) or not len(children) == len(specs) == len(buffers):
-            raise SpecError(
+            raise SpecError.here(
                 "The Refs of a pipeline do not have the structure of its specs.",
-                _jax.caller_location(),
                 cause=f"{jax.tree.structure(ref)} is matched with {jax.tree.structure(spec)}.",
                 fix="Nest the specs as the Refs are nested.",
             )
@@ -212,15 +208,14 @@ def _share(sizes: tuple[Any, ...], core_axis: Any, core_axis_name: Any, semantic
     if semantics is not None and len(semantics) != len(sizes):
         cause = f"It has {len(semantics)} entries, and the grid {len(sizes)} axes."
         fix = "Give one for each axis."
-        raise SpecError("dimension_semantics does not match the grid.", _jax.caller_location(), cause=cause, fix=fix)
+        raise SpecError.here("dimension_semantics does not match the grid.", cause=cause, fix=fix)
     whole = Share((0,) * len(sizes), sizes)
     if isinstance(count, int) and count == 1:
         return whole
     parallel = [k for k, x in enumerate(semantics or ()) if x in ("parallel", GridDimensionSemantics.PARALLEL)]
     if not parallel:
-        raise UnsupportedError(
+        raise UnsupportedError.here(
             "Several cores cannot share a pipeline that has no parallel axis.",
-            _jax.caller_location(),
             cause="Each core walks a part of one axis, in no order with the others.",
             fix="Mark an axis pltpu.PARALLEL in dimension_semantics.",
         )

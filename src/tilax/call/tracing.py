@@ -13,7 +13,16 @@ import numpy as np
 
 from tilax import _jax
 from tilax.compat.patches import limiting_length
-from tilax.errors import ArgumentTypeError, BoundsError, Location, SpecError, TilaxError
+from tilax.errors import (
+    ArgumentTypeError,
+    BoundsError,
+    Location,
+    SpecError,
+    TilaxError,
+    caller_location,
+    error_location,
+    function_location,
+)
 from tilax.frontend import converter
 from tilax.frontend.staging import Use
 from tilax.language.grid import DynamicSize, current_grid
@@ -126,7 +135,7 @@ class _Tracer:
         return jaxpr
 
     def operand(self, name: str, array: Any, spec: BlockSpec) -> Operand:
-        check_static(name, array.shape, _jax.caller_location())
+        check_static(name, array.shape, caller_location())
         aval = array_type(array.shape, jax.typeof(array).dtype if isinstance(array, np.ndarray) else array.dtype)
         space = spec.memory_space or (array.memory_space if isinstance(array, MemoryRef) else None)
         operand = Operand(name, aval.shape, aval.dtype, parse_dims(name, spec, aval.shape), None, space, spec._loc)
@@ -180,7 +189,7 @@ class _Tracer:
         return jaxpr
 
     def body(self, kernel: Callable[..., Any], tree: Any, refs: Sequence[_jax.Aval]) -> _jax.ClosedJaxpr:
-        loc = _jax.function_location(kernel) or _jax.caller_location()
+        loc = function_location(kernel) or caller_location()
 
         def flat(*leaves: Any) -> None:
             args, kwargs = jax.tree.unflatten(tree, leaves)
@@ -192,7 +201,7 @@ class _Tracer:
                     fix="Write results to the output Refs, as in out_ref[...] = value.",
                 )
 
-        with limiting_length(converter.MOST_OPS, lambda: converter.too_long(_jax.caller_location())):
+        with limiting_length(converter.MOST_OPS, lambda: converter.too_long(caller_location())):
             jaxpr = self.trace(flat, refs)
         for position, constant in enumerate(jaxpr.consts):
             if not (_jax.is_ref(constant) or _is_empty(constant) or (self.cores and not np.ndim(constant))):
@@ -315,7 +324,7 @@ def _explained() -> Iterator[None]:
     except TilaxError:
         raise
     except ValueError as error:
-        text, loc = str(error).partition("\n")[0], _jax.error_location(error)
+        text, loc = str(error).partition("\n")[0], error_location(error)
         if found := re.match(r"Invalid (shape|dtype) for `(?:swap|addupdate)`\. (.*?)\s*(?:Transforms:.*)?$", text):
             fixes = {
                 "shape": "A store does not broadcast. Use jnp.broadcast_to, jnp.full or .reshape.",

@@ -11,7 +11,7 @@ from typing import Any
 
 from tilax import _jax
 from tilax.compat.patches import wrap
-from tilax.errors import SetupError, warn
+from tilax.errors import JAX_FOLDER, SetupError, caller_location, warn
 from tilax.language.tpu.random import KEY_IMPL
 
 _ROOTS = ("jax.experimental.pallas", "jax.pallas")
@@ -70,7 +70,7 @@ def install() -> bool:
     if loaded := [root for root in _ROOTS if root in sys.modules]:
         raise SetupError(
             f"tilax.install() came too late: {loaded[0]} is already imported.",
-            _jax.caller_location(),
+            caller_location(),
             cause="Modules that have imported JAX's Pallas would go on using it.",
             fix="Call tilax.install() before importing anything that uses Pallas.",
         )
@@ -82,7 +82,7 @@ def install() -> bool:
     if _COMPUTE_ON in sys.modules:
         warn(
             f"Code that has already imported {_COMPUTE_ON} keeps JAX's own.",
-            _jax.caller_location(),
+            caller_location(),
             cause="In a GPU program, XLA ends the process if JAX's compute_on places a kernel on the host.",
             fix="Call tilax.install() before importing anything that uses compute_on.",
         )
@@ -110,7 +110,7 @@ def _name_key_impl(impl: Any) -> None:
 
 def _keep_shipped_kernels() -> None:
     """Leave `pallas.ops` pointing at JAX's files. They are ordinary kernels, and now import Tilax."""
-    folder = os.path.join(_jax.JAX_FOLDER, "experimental", "pallas")
+    folder = os.path.join(JAX_FOLDER, "experimental", "pallas")
     spec = importlib.machinery.PathFinder.find_spec(f"{_ROOTS[0]}.ops", [folder])
     if spec and spec.loader:
         module = importlib.util.module_from_spec(spec)

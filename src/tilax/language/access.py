@@ -55,9 +55,8 @@ def swap(
     given = jax.typeof(val)
     adapts = given.weak_type and _kind(given.dtype) == _kind(view.dtype)
     if given.shape != tuple(view.shape) or not (adapts or given.dtype == view.dtype):
-        raise SpecError(
+        raise SpecError.here(
             "The value does not match the Ref that it is stored in.",
-            _jax.caller_location(),
             cause=f"The value is {given.dtype}{list(given.shape)}, and the Ref takes {view.dtype}{list(view.shape)}.",
             fix="A store neither broadcasts nor converts. Use jnp.broadcast_to and .astype.",
         )
@@ -95,9 +94,8 @@ def _kind(dtype: Any) -> list[bool]:
 
 def select_view(function: str, ref: Any, idx: Any) -> Any:
     if not _jax.is_ref(ref):
-        raise ArgumentTypeError(
+        raise ArgumentTypeError.here(
             f"{function} takes a Ref.",
-            _jax.caller_location(),
             cause=f"It was given a value of type {type(ref).__name__}.",
             fix="Select part of a Ref with ref.at[idx]; ref[idx] reads it.",
         )
@@ -107,9 +105,8 @@ def select_view(function: str, ref: Any, idx: Any) -> Any:
 def stretched(name: str, x: jax.Array, view: Any) -> jax.Array:
     shape = tuple(view.shape)
     if x.ndim > len(shape) or any(n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False)):
-        raise SpecError(
+        raise SpecError.here(
             f"`{name}` does not broadcast to the lanes that are accessed.",
-            _jax.caller_location(),
             cause=f"It has shape {x.shape}, and the access has shape {shape}.",
             fix=f"Add axes of size 1 where it is constant, as in {name}[:, None].",
         )

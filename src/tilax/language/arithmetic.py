@@ -12,7 +12,6 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jax.typing import ArrayLike
 
-from tilax import _jax
 from tilax.errors import SpecError
 from tilax.language.tpu.interpret import checks_promises
 
@@ -29,17 +28,15 @@ def dot(
 ) -> jax.Array:
     """The product of two matrices: int32 for integers, float64 for float64, and otherwise float32."""
     if a.ndim != 2 or b.ndim != 2:
-        raise SpecError(
+        raise SpecError.here(
             "dot takes two matrices.",
-            _jax.caller_location(),
             cause=f"Its operands have shapes {a.shape} and {b.shape}.",
             fix="Use jnp.dot or jnp.einsum, which take any rank.",
         )
     if allow_tf32 is not None:
         if precision is not None:
-            raise SpecError(
+            raise SpecError.here(
                 "dot takes only one of allow_tf32 and precision.",
-                _jax.caller_location(),
                 cause="allow_tf32 is another way to set the precision.",
                 fix="Remove allow_tf32.",
             )
@@ -100,8 +97,7 @@ def align_to(a: Any, alignment: Any) -> Any:
 def next_power_of_2(x: int) -> int:
     """The least power of two that is at least `x`."""
     if x < 0:
-        cause = f"It was given {x}."
-        raise SpecError("next_power_of_2 takes a size.", _jax.caller_location(), cause=cause, fix="Pass 0 or more.")
+        raise SpecError.here("next_power_of_2 takes a size.", cause=f"It was given {x}.", fix="Pass 0 or more.")
     return 1 << max(int(x) - 1, 0).bit_length()
 
 

@@ -9,16 +9,14 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from tilax import _jax
-from tilax.errors import SpecError
+from tilax.errors import SpecError, function_location
 
 
 def when(condition: ArrayLike) -> Callable[[Callable[[], object]], None]:
     """Run the decorated function on the spot, if the scalar `condition` is nonzero."""
     if np.ndim(condition):
-        raise SpecError(
+        raise SpecError.here(
             "The condition of `when` must be a scalar.",
-            _jax.caller_location(),
             cause=f"It has shape {np.shape(condition)}.",
             fix="Reduce it with jnp.any or jnp.all, or choose between elements with jnp.where.",
         )
@@ -28,7 +26,7 @@ def when(condition: ArrayLike) -> Callable[[Callable[[], object]], None]:
             if body() is not None:
                 raise SpecError(
                     "A function under `when` must return None.",
-                    _jax.function_location(body),
+                    function_location(body),
                     cause="There is no value to return when the condition is false.",
                     fix="Write the result to a Ref, or use lax.cond.",
                 )
@@ -86,15 +84,13 @@ def _check_range(lower: Any, upper: Any, step: Any) -> None:
     for name, x in (("lower", lower), ("upper", upper), ("step", step)):
         is_traced = isinstance(x, jax.Array)
         if (is_traced and not is_unit and jnp.issubdtype(x.dtype, jnp.inexact)) or (not is_traced and x != int(x)):
-            raise SpecError(
+            raise SpecError.here(
                 "A loop counts in integers.",
-                _jax.caller_location(),
                 cause=f"`{name}` is {jax.typeof(x).str_short() if is_traced else x}.",
                 fix="Divide with // or pl.cdiv, or convert with .astype(jnp.int32).",
             )
     if not isinstance(step, jax.Array) and step == 0:
-        cause = "The loop would never end."
-        raise SpecError("The step of a loop is 0.", _jax.caller_location(), cause=cause, fix="Give a nonzero step.")
+        raise SpecError.here("The step of a loop is 0.", cause="The loop would never end.", fix="Give a nonzero step.")
 
 
 def _counter_type(typed: Sequence[Any], numbers: Sequence[int]) -> np.dtype[Any]:
@@ -105,9 +101,8 @@ def _counter_type(typed: Sequence[Any], numbers: Sequence[int]) -> np.dtype[Any]
             return dtype
         if all(jnp.iinfo(dtype).min <= n <= jnp.iinfo(dtype).max for n in numbers):
             return dtype
-    raise SpecError(
+    raise SpecError.here(
         f"The counter of a loop does not fit in {default}.",
-        _jax.caller_location(),
         cause=f"It reaches {max(numbers, key=abs):,}.",
         fix="Count in larger units, or turn on jax_enable_x64.",
     )

@@ -79,12 +79,11 @@ def debug_print(fmt: str, *args: ArrayLike) -> None:
     if not isinstance(fmt, str):
         cause = f"It is a {type(fmt).__name__}."
         fix = 'Write debug_print("x = {}", x).'
-        raise ArgumentTypeError("debug_print takes a string first.", _jax.caller_location(), cause=cause, fix=fix)
+        raise ArgumentTypeError.here("debug_print takes a string first.", cause=cause, fix=fix)
     marks = [field for _, field, _, _ in string.Formatter().parse(fmt) if field is not None]
     if marks and len(args) != (len(marks) if "" in marks else len(set(marks))):
-        raise SpecError(
+        raise SpecError.here(
             "The format of debug_print does not match its values.",
-            _jax.caller_location(),
             cause=f"It has {len(marks)} marks for {len(args)} values.",
             fix="Write one {} for each value, or none at all.",
         )

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 from jax.extend.core import Primitive
 
-from tilax import _jax
 from tilax.errors import SpecError, UnsupportedError
 
 # The sizes of the grid being traced, with None for a dynamic one. JAX makes this part of its cache keys, so a
@@ -56,9 +55,8 @@ class DynamicSize:
     axis: int
 
     def __mul__(self, factor: Any) -> NoReturn:
-        raise UnsupportedError(
+        raise UnsupportedError.here(
             "A dynamic axis of the grid has no size that JAX can use.",
-            _jax.caller_location(),
             cause="lax.axis_size returns a Python int.",
             fix=f"Use num_programs({self.axis}).",
         )
@@ -69,16 +67,14 @@ class DynamicSize:
 def _checked_axis(function: str, axis: int) -> int:
     grid, axis = current_grid.value, operator.index(axis)
     if grid is None:
-        raise SpecError(
+        raise SpecError.here(
             f"{function} was called outside a kernel.",
-            _jax.caller_location(),
             cause="Only a kernel has a grid.",
             fix="Call it in the function that you pass to pallas_call.",
         )
     if not -len(grid) <= axis < len(grid):
-        raise SpecError(
+        raise SpecError.here(
             f"{function}({axis}) names an axis that the grid lacks.",
-            _jax.caller_location(),
             cause=f"The grid has {len(grid)} axes.",
             fix="Number the axes from 0, or add one to `grid`.",
         )

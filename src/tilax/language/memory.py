@@ -134,9 +134,8 @@ def array_type(shape: Sequence[int], dtype: Any) -> _jax.Aval:
     except TypeError:
         sizes = (-1,)
     if any(n < 0 for n in sizes):
-        raise SpecError(
+        raise SpecError.here(
             f"{shape!r} is not a valid shape.",
-            _jax.caller_location(),
             cause="A shape is a sequence of static integers, none of them negative.",
             fix="Write it as a tuple of Python ints, such as (8, 128).",
         )
@@ -145,9 +144,8 @@ def array_type(shape: Sequence[int], dtype: Any) -> _jax.Aval:
 
 def ref_type(shape: Sequence[int], dtype: Any, space: Hashable) -> _jax.Aval:
     if space is TpuMemorySpace.VMEM_SHARED:
-        raise UnsupportedError(
+        raise UnsupportedError.here(
             "VMEM_SHARED is not supported.",
-            _jax.caller_location(),
             cause="It is the memory of a TPU's SparseCore.",
             fix="Use VMEM, or HBM for memory that cores share.",
         )
@@ -159,9 +157,8 @@ def scratch_type(description: Any) -> _jax.Aval:
     if isinstance(description, SemaphoreType):
         description = description()
     if not isinstance(description, MemoryRef):
-        raise SpecError(
+        raise SpecError.here(
             f"{description!r} does not describe scratch memory.",
-            _jax.caller_location(),
             cause="Scratch needs a memory space as well as a shape and a dtype.",
             fix="Write pltpu.VMEM(shape, dtype).",
         )

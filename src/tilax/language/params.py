@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from tilax import _jax
 from tilax.errors import SpecError, UnsupportedError
 
 
@@ -85,14 +84,13 @@ def parallel_axes(params: CompilerParams | None, rank: int) -> tuple[bool, ...]:
         semantics = [GridDimensionSemantics(entry) for entry in entries]
     except ValueError:
         summary = f"dimension_semantics={entries!r} has an unknown entry."
-        raise SpecError(summary, _jax.caller_location(), cause="Each entry names a kind of axis.", fix=fix) from None
+        raise SpecError.here(summary, cause="Each entry names a kind of axis.", fix=fix) from None
     if len(semantics) != rank:
         cause = f"It has {len(semantics)} entries, and the grid has {rank} axes."
-        raise SpecError("dimension_semantics does not match the grid.", _jax.caller_location(), cause=cause, fix=fix)
+        raise SpecError.here("dimension_semantics does not match the grid.", cause=cause, fix=fix)
     if GridDimensionSemantics.SUBCORE_PARALLEL in semantics or params.kernel_type is not CoreType.TC:
-        raise UnsupportedError(
+        raise UnsupportedError.here(
             "SparseCore kernels are not supported.",
-            _jax.caller_location(),
             cause="SUBCORE_PARALLEL and the SC kernel types drive hardware that only a TPU has.",
             fix='Use the default kernel_type, with "parallel" axes.',
         )
@@ -118,9 +116,8 @@ class CostEstimate:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if not isinstance(value, int):
-                raise SpecError(
+                raise SpecError.here(
                     f"CostEstimate.{name} must be a Python int.",
-                    _jax.caller_location(),
                     cause=f"It is {value!r}.",
                     fix="Compute it from static shapes, and round it with int().",
                 )

@@ -2,7 +2,6 @@
 
 from typing import Any, NoReturn
 
-from tilax import _jax
 from tilax.errors import UnsupportedError
 
 
@@ -35,4 +34,4 @@ class Refused:
 
     def error(self) -> UnsupportedError:
         summary = f"{self.__name__} is not supported."
-        return UnsupportedError(summary, _jax.caller_location(), cause=self._cause, fix=self._fix)
+        return UnsupportedError.here(summary, cause=self._cause, fix=self._fix)

@@ -50,9 +50,8 @@ class BarrierSpace:
 def run_scoped(f: Callable[..., T], *types: Any, collective_axes: Any = (), **kw_types: Any) -> T:
     """Call `f` with a fresh Ref for each leaf of the types. The Refs end with the call."""
     if collective_axes != ():
-        raise UnsupportedError(
+        raise UnsupportedError.here(
             "run_scoped(collective_axes=...) is not supported.",
-            _jax.caller_location(),
             cause="Programs cannot share an allocation that a kernel makes.",
             fix="Pass the shared buffer as an operand in pl.ANY.",
         )
@@ -104,9 +103,8 @@ def with_memory_space_constraint(x: T, memory_space: Hashable) -> T:
     """A hint that returns `x`."""
     spaces = TpuMemorySpace.HBM, TpuMemorySpace.VMEM, TpuMemorySpace.SMEM, HOST, ANY, jax.memory.Space.Host
     if memory_space not in spaces:
-        raise UnsupportedError(
+        raise UnsupportedError.here(
             f"An array cannot be constrained to {memory_space}.",
-            _jax.caller_location(),
             cause="Operands do not live in that space.",
             fix="Use HBM, VMEM, SMEM, HOST or ANY.",
         )
@@ -117,9 +115,8 @@ def has_memory_space(ref: Any, memory_space: Hashable) -> jax.Array:
     """Whether a Ref in `ANY` lies in `memory_space`. All of them lie in `HBM`."""
     require_ref("has_memory_space", ref)
     if memory_space_of(ref) is not ANY or memory_space is ANY:
-        raise SpecError(
+        raise SpecError.here(
             "has_memory_space asks which definite space holds a Ref in ANY.",
-            _jax.caller_location(),
             cause=f"The Ref is in {memory_space_of(ref)}, and the space asked for is {memory_space}.",
             fix="Give the operand BlockSpec(memory_space=pl.ANY), and ask for a space such as pltpu.HBM.",
         )

@@ -89,16 +89,14 @@ def require_semaphore(function: str, sem: Any, kinds: Collection[SemaphoreType])
     # An operand in `SEMAPHORE` comes from another call, and its kind is not known.
     if space not in kinds and not (space is TpuMemorySpace.SEMAPHORE and sem.dtype == np.int32):
         given = f"a {space.name} semaphore" if isinstance(space, SemaphoreType) else f"a Ref of type {describe(sem)}"
-        raise SpecError(
+        raise SpecError.here(
             f"{function} takes a {' or '.join(kind.name for kind in kinds)} semaphore.",
-            _jax.caller_location(),
             cause=f"It was given {given}.",
             fix=f"Allocate one with pltpu.SemaphoreType.{next(iter(kinds)).name}, in scratch_shapes or run_scoped.",
         )
     if sem.shape:
-        raise SpecError(
+        raise SpecError.here(
             f"{function} takes one semaphore.",
-            _jax.caller_location(),
             cause=f"It was given an array of them, of shape {sem.shape}.",
             fix="Select one with sems.at[i].",
         )
@@ -106,9 +104,8 @@ def require_semaphore(function: str, sem: Any, kinds: Collection[SemaphoreType])
 
 def _count(value: ArrayLike) -> jax.Array:
     if np.ndim(value) or jnp.issubdtype(jnp.result_type(value), jnp.inexact):
-        raise SpecError(
+        raise SpecError.here(
             "A semaphore changes by an integer scalar.",
-            _jax.caller_location(),
             cause=f"The amount has type {jax.typeof(value).str_short()}.",
             fix="Pass a Python int or an int32 scalar.",
         )

@@ -6,8 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
-from tilax import _jax
-from tilax.errors import Location, SpecError
+from tilax.errors import Location, SpecError, caller_location
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ class Buffered:
         inputs = self.buffer_count[0] if isinstance(self.buffer_count, tuple) else self.buffer_count
         if self.use_lookahead and inputs < 2:
             cause, fix = f"buffer_count is {self.buffer_count}.", "Give two or more, or turn lookahead off."
-            raise SpecError("Lookahead needs two input buffers.", _jax.caller_location(), cause=cause, fix=fix)
+            raise SpecError.here("Lookahead needs two input buffers.", cause=cause, fix=fix)
 
 
 @dataclass(unsafe_hash=True)
@@ -83,9 +82,7 @@ class BlockSpec:
     index_map: Callable[..., Any] | None = None
     pipeline_mode: Buffered | None = None
     memory_space: Hashable = dataclasses.field(default=None, kw_only=True)
-    _loc: Location | None = dataclasses.field(
-        default_factory=_jax.caller_location, init=False, repr=False, compare=False
-    )
+    _loc: Location | None = dataclasses.field(default_factory=caller_location, init=False, repr=False, compare=False)
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from tilax import _jax
-from tilax.errors import SpecError
+from tilax.errors import SpecError, function_location
 
 T = TypeVar("T")
 
@@ -31,7 +30,7 @@ def run_state(f: Callable[[Any], object]) -> Callable[[T], T]:
         if f(refs) is not None:
             raise SpecError(
                 "A function under run_state must return None.",
-                _jax.function_location(f),
+                function_location(f),
                 cause="The result of run_state is what the Refs hold at the end.",
                 fix="Write the value to one of the Refs.",
             )

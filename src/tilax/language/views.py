@@ -120,9 +120,8 @@ def with_chosen(function: Callable[..., Any], *args: Any) -> Any:
 
 def require_ref(function: str, ref: Any) -> None:
     if not (_jax.is_ref(ref) or isinstance(ref, Choice)):
-        raise ArgumentTypeError(
+        raise ArgumentTypeError.here(
             f"{function} takes Refs.",
-            _jax.caller_location(),
             cause=f"It was given a value of type {type(ref).__name__}.",
             fix="Select part of a Ref with ref.at[idx]; ref[idx] reads it.",
         )
@@ -151,9 +150,8 @@ def select_ref(idx: Any, *refs: Any) -> Any:
     for ref in refs:
         require_ref("select_ref", ref)
     if len(refs) < 2 or not all(may_match(refs[0], ref) for ref in refs):
-        raise (SpecError if len(refs) < 2 else ArgumentTypeError)(
+        raise (SpecError if len(refs) < 2 else ArgumentTypeError).here(
             "select_ref chooses among two or more Refs of one type.",
-            _jax.caller_location(),
             cause=f"It was given {', '.join(map(describe, refs)) or 'none'}.",
             fix="Give the Refs one shape with .at, and one dtype with .bitcast.",
         )
@@ -168,9 +166,8 @@ def pad_ref(ref: Any, shape: Sequence[int]) -> Any:
     shape = tuple(map(operator.index, shape))
     sizes = zip(ref.shape, shape, strict=False)
     if len(shape) != len(ref.shape) or any(not isinstance(old, jax.Array) and new < old for old, new in sizes):
-        raise SpecError(
+        raise SpecError.here(
             f"A Ref of type {describe(ref)} cannot be padded to shape {shape}.",
-            _jax.caller_location(),
             cause="Padding keeps the rank, and shrinks no axis.",
             fix="Give each axis at least its present size.",
         )

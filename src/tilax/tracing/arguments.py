@@ -39,23 +39,20 @@ def parse_grid(grid: Any, params: CompilerParams | None) -> tuple[tuple[Axis, ..
             axes.append(Axis(None, parallel, name, may_overflow))
             dynamic.append(given.reshape(()) if is_scalar else given)
         elif (size := _as_int(given)) is None:
-            raise SpecError(
+            raise SpecError.here(
                 f"Axis {len(axes)} of the grid is not an integer.",
-                _jax.caller_location(),
                 cause=f"It is {given!r}.",
                 fix="Give an int or an integer scalar. pl.cdiv(n, block) counts blocks.",
             )
         elif size < 0:
-            raise SpecError(
+            raise SpecError.here(
                 f"Axis {len(axes)} of the grid has a negative size.",
-                _jax.caller_location(),
                 cause=f"It is {size}.",
                 fix="Give the number of programs along it, which is 0 if none should run.",
             )
         elif size > _MAX_AXIS_SIZE:
-            raise LimitError(
+            raise LimitError.here(
                 f"Axis {len(axes)} of the grid is too long.",
-                _jax.caller_location(),
                 cause=f"It has {size} points, and program_id is an int32.",
                 fix="Use larger blocks, or two axes.",
             )
@@ -89,7 +86,7 @@ def narrow_size(size: Any, axis: Axis) -> jax.Array:
 def check_grid_size(sizes: Sequence[int]) -> None:
     if math.prod(sizes) > _MAX_GRID_SIZE:
         cause = f"It has {math.prod(sizes)} points, and the limit is 2**40."
-        raise LimitError("The grid is too large.", _jax.caller_location(), cause=cause, fix="Use larger blocks.")
+        raise LimitError.here("The grid is too large.", cause=cause, fix="Use larger blocks.")
 
 
 def check_static(name: str, shape: Sequence[Any], loc: Location | None) -> None:

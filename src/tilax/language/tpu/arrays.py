@@ -11,7 +11,6 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from tilax import _jax
 from tilax.errors import SpecError
 
 _SIDE = r"(?:[a-zA-Z]|\([a-zA-Z]*\))*"
@@ -23,7 +22,7 @@ def roll(
     """`jnp.roll`, where `shift` may be traced. Slice `i` of `stride_axis` moves by `shift + i * stride`."""
     if problem := _roll_problem(x.ndim, shift, axis, stride, stride_axis):
         fix = "Count axes from 0, and roll backwards by n with a shift of size - n."
-        raise SpecError("roll has a bad argument.", _jax.caller_location(), cause=problem, fix=fix)
+        raise SpecError.here("roll has a bad argument.", cause=problem, fix=fix)
     if stride is None or stride_axis is None or not x.size:
         return jnp.roll(x, shift, axis)
     size = x.shape[axis]
@@ -59,9 +58,7 @@ def einshape(equation: str, x: jax.Array, assert_is_tile_preserving: bool = Fals
 
     def error(cause: str) -> SpecError:
         fix = 'Name each axis once on each side, as in einshape("a(bc)->cab", x, b=3).'
-        return SpecError(
-            f"einshape cannot apply {equation!r} to shape {x.shape}.", _jax.caller_location(), cause=cause, fix=fix
-        )
+        return SpecError.here(f"einshape cannot apply {equation!r} to shape {x.shape}.", cause=cause, fix=fix)
 
     if not (sides := re.fullmatch(f"({_SIDE})->({_SIDE})", equation.replace(" ", ""))):
         raise error("An equation is letters and groups of letters, on both sides of one arrow.")

@@ -12,7 +12,6 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from tilax import _jax
 from tilax.errors import SpecError
 
 
@@ -22,10 +21,10 @@ def bitcast(x: jax.Array, ty: DTypeLike, dim: int = -2) -> jax.Array:
     old, new = _width(x.dtype), _width(ty)
     axis = dim + x.ndim if dim < 0 else dim
     if not max(x.ndim - 2, 0) <= axis < x.ndim or x.shape[axis] * old % new:
-        raise _error(
+        raise SpecError.here(
             f"{x.dtype}{list(x.shape)} cannot be bitcast to {ty} along dim={dim}.",
-            "`dim` must be one of the last two axes, and hold a whole number of the new elements.",
-            "Reshape the array, or pass dim=-1.",
+            cause="`dim` must be one of the last two axes, and hold a whole number of the new elements.",
+            fix="Reshape the array, or pass dim=-1.",
         )
     if old == new:
         return lax.bitcast_convert_type(x, ty)
@@ -45,10 +44,10 @@ def pack_elementwise(xs: Sequence[jax.Array], *, packed_dtype: DTypeLike) -> jax
     """Narrow each array to `packed_dtype`, and pack them into unsigned words of the old width, `xs[0]` lowest."""
     types = {(x.shape, x.dtype) for x in xs}
     if len(types) != 1 or len(xs) * _width(packed_dtype) != _width(xs[0].dtype):
-        raise _error(
+        raise SpecError.here(
             f"pack_elementwise cannot fill a word with these arrays as {np.dtype(packed_dtype)}.",
-            f"It was given {', '.join(f'{x.dtype}{list(x.shape)}' for x in xs) or 'none'}.",
-            "Pass arrays of one shape and dtype, as many as the ratio of the two widths.",
+            cause=f"It was given {', '.join(f'{x.dtype}{list(x.shape)}' for x in xs) or 'none'}.",
+            fix="Pass arrays of one shape and dtype, as many as the ratio of the two widths.",
         )
     _check_packing(packed_dtype, xs[0].dtype)
     return _joined([x.astype(packed_dtype) for x in xs]).astype(_unsigned(_width(xs[0].dtype)))
@@ -59,10 +58,10 @@ def unpack_elementwise(x: jax.Array, *, index: int, packed_dtype: DTypeLike, unp
     _check_packing(packed_dtype, unpacked_dtype)
     count = _width(x.dtype) // _width(packed_dtype)
     if _width(x.dtype) != _width(unpacked_dtype) or not 0 <= index < count:
-        raise _error(
+        raise SpecError.here(
             f"unpack_elementwise cannot take field {index} as {np.dtype(unpacked_dtype)}.",
-            f"A word of {x.dtype} has {_width(x.dtype)} bits, and {count} fields of {np.dtype(packed_dtype)}.",
-            "Count fields from 0, and unpack to a type as wide as the words.",
+            cause=f"A word of {x.dtype} has {_width(x.dtype)} bits, and {count} fields of {np.dtype(packed_dtype)}.",
+            fix="Count fields from 0, and unpack to a type as wide as the words.",
         )
     return _field(_word(x), index * _width(packed_dtype), packed_dtype).astype(unpacked_dtype)
 
@@ -70,10 +69,10 @@ def unpack_elementwise(x: jax.Array, *, index: int, packed_dtype: DTypeLike, unp
 def split_bits(x: jax.Array, bitwidths: Sequence[int]) -> tuple[jax.Array, ...]:
     """Split bytes into int2 and int4 fields, lowest first."""
     if _width(x.dtype) != 8 or not bitwidths or not set(bitwidths) <= {2, 4} or sum(bitwidths) > 8:
-        raise _error(
+        raise SpecError.here(
             "split_bits splits bytes into fields of 2 and 4 bits.",
-            f"It was given {x.dtype} and the widths {tuple(bitwidths)}.",
-            "Pass an 8-bit array, and widths that add up to 8 at most.",
+            cause=f"It was given {x.dtype} and the widths {tuple(bitwidths)}.",
+            fix="Pass an 8-bit array, and widths that add up to 8 at most.",
         )
     starts = itertools.accumulate(bitwidths, initial=0)
     return tuple(_field(_word(x), start, f"int{width}") for width, start in zip(bitwidths, starts, strict=False))
@@ -83,10 +82,10 @@ def join_bits(*, two_bits: jax.Array | None = None, four_bits: jax.Array | None 
     """Join fields into int8, with `four_bits` lowest and the unused bits zero."""
     given = {width: x for width, x in ((4, four_bits), (2, two_bits)) if x is not None}
     if len({x.shape for x in given.values()}) != 1 or any(_width(x.dtype) != width for width, x in given.items()):
-        raise _error(
+        raise SpecError.here(
             "join_bits takes a 2-bit array, a 4-bit array or both.",
-            f"It was given {', '.join(f'{x.dtype}{list(x.shape)}' for x in given.values()) or 'neither'}.",
-            "Pass int2 as two_bits and int4 as four_bits, with one shape.",
+            cause=f"It was given {', '.join(f'{x.dtype}{list(x.shape)}' for x in given.values()) or 'neither'}.",
+            fix="Pass int2 as two_bits and int4 as four_bits, with one shape.",
         )
     return _joined(list(given.values())).astype(np.int8)
 
@@ -106,10 +105,11 @@ def stochastic_round(x: jax.Array, random_bits: jax.Array, *, target_dtype: DTyp
     """Round to one of the two neighbours in `target_dtype`, each the more often the nearer it is."""
     are_floats = jnp.issubdtype(x.dtype, jnp.floating) and jnp.issubdtype(target_dtype, jnp.floating)
     if not are_floats or (random_bits.shape, random_bits.dtype) != (x.shape, np.uint32):
-        raise _error(
+        bits = jax.typeof(random_bits).str_short()
+        raise SpecError.here(
             f"stochastic_round cannot round {x.dtype}{list(x.shape)} to {np.dtype(target_dtype)}.",
-            f"It rounds floats to floats, with a uint32 for each. The bits are {jax.typeof(random_bits).str_short()}.",
-            "Draw them with pltpu.stateful_bits(x.shape, jnp.uint32).",
+            cause=f"It rounds floats to floats, with a uint32 for each. The bits are {bits}.",
+            fix="Draw them with pltpu.stateful_bits(x.shape, jnp.uint32).",
         )
     x = x if _width(x.dtype) >= 32 else x.astype(np.float32)
     nearest = x.astype(target_dtype)
@@ -124,16 +124,12 @@ def stochastic_round(x: jax.Array, random_bits: jax.Array, *, target_dtype: DTyp
     return jnp.where(draw < chance, other, nearest)
 
 
-def _error(summary: str, cause: str, fix: str) -> SpecError:
-    return SpecError(summary, _jax.caller_location(), cause=cause, fix=fix)
-
-
 def _check_packing(packed: DTypeLike, unpacked: DTypeLike) -> None:
     if not any(jnp.issubdtype(packed, kind) and jnp.issubdtype(unpacked, kind) for kind in (jnp.integer, jnp.floating)):
-        raise _error(
+        raise SpecError.here(
             f"{np.dtype(unpacked)} cannot be packed as {np.dtype(packed)}.",
-            "Packing narrows floats to floats, and integers to integers.",
-            "Convert with .astype first.",
+            cause="Packing narrows floats to floats, and integers to integers.",
+            fix="Convert with .astype first.",
         )
 
 

@@ -59,9 +59,8 @@ class BufferedRef(BufferedRefBase):
         cls, spec: BlockSpec, dtype_or_type: Any, buffer_type: BufferType, buffer_count: Any = 2, *_: Any, **hints: Any
     ) -> Self:
         if buffer_type is BufferType.MANUAL:
-            raise UnsupportedError(
+            raise UnsupportedError.here(
                 "BufferType.MANUAL is not supported.",
-                _jax.caller_location(),
                 cause="A pipeline has no schedule for a kernel to drive.",
                 fix="Copy with make_async_copy in the body, or override copy_in and wait_in.",
             )

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tilax import _jax
 from tilax.errors import SpecError
 from tilax.language.memory import SemaphoreType
 from tilax.language.semaphores import bind_remote, bind_views, require_semaphore, signal_p, view_primitive
@@ -33,8 +32,7 @@ class AsyncCopy:
     def start(self, priority: int = 0, *, add: bool = False) -> None:
         """Begin the copy. With `add` it adds into the destination. `priority` is a hint."""
         if priority < 0:
-            cause = f"It is {priority}."
-            raise SpecError("The priority of a copy is negative.", _jax.caller_location(), cause=cause, fix="Use 0.")
+            raise SpecError.here("The priority of a copy is negative.", cause=f"It is {priority}.", fix="Use 0.")
         signals = ("landed",) * (self.dst_sem is not None) + ("sent",) * (self.src_sem is not None)
         _copy(self.src_ref, self.dst_ref, add, self._peer, signals)
         for sem, peer, ends in ((self.dst_sem, self._peer, "landed"), (self.src_sem, None, "sent")):
@@ -95,9 +93,8 @@ def sync_copy(src_ref: Any, dst_ref: Any, *, add: bool = False) -> None:
     sides: list[Any] = [jax.tree.flatten(src_ref), jax.tree.flatten(dst_ref)]
     (sources, source_tree), (destinations, destination_tree) = sides
     if (sources or destinations) and source_tree != destination_tree:
-        raise SpecError(
+        raise SpecError.here(
             "sync_copy takes two pytrees of one structure.",
-            _jax.caller_location(),
             cause=f"The sources are {source_tree}, and the destinations {destination_tree}.",
             fix="Give one destination for each source, nested in the same way.",
         )
@@ -118,7 +115,7 @@ def make_async_remote_copy(
     """Describe a copy into `dst_ref` on another device or core. It counts on `recv_sem` there, and `send_sem` here."""
     if device_id is None:
         cause, fix = "It is None.", "Name the target, or use make_async_copy."
-        raise SpecError("A remote copy needs a device_id.", _jax.caller_location(), cause=cause, fix=fix)
+        raise SpecError.here("A remote copy needs a device_id.", cause=cause, fix=fix)
     local = make_async_copy(src_ref, dst_ref, recv_sem, src_sem=send_sem)
     return replace(local, _peer=find_peer(device_id, device_id_type))
 
@@ -140,9 +137,8 @@ def async_remote_copy(
 def _copy(source: Any, destination: Any, add: bool, peer: Peer | None = None, signals: tuple[str, ...] = ()) -> None:
     """With no `signals` to follow it, the copy is synchronous."""
     if not may_match(source, destination):
-        raise SpecError(
+        raise SpecError.here(
             "The two sides of a copy differ in shape or dtype.",
-            _jax.caller_location(),
             cause=f"The source is {describe(source)}, and the destination {describe(destination)}.",
             fix="A copy neither broadcasts nor converts. Make the views agree with .at, .reshape or .bitcast.",
         )
@@ -151,9 +147,8 @@ def _copy(source: Any, destination: Any, add: bool, peer: Peer | None = None, si
 
 def _wait(argument: str, sem: Any, view: Any) -> None:
     if sem is None:
-        raise SpecError(
+        raise SpecError.here(
             "This copy has no semaphore to wait on.",
-            _jax.caller_location(),
             cause=f"It was made without `{argument}`.",
             fix=f"Pass a DMA semaphore as `{argument}`.",
         )

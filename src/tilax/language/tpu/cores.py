@@ -7,7 +7,6 @@ from typing import Any
 
 from jax import lax
 
-from tilax import _jax
 from tilax.errors import SpecError
 from tilax.language.control import loop, when
 from tilax.language.semaphores import semaphore_signal, semaphore_wait
@@ -26,9 +25,8 @@ class TensorCoreMesh:
 
     def __post_init__(self) -> None:
         if not hasattr(self.num_cores, "__index__") or not 0 < operator.index(self.num_cores) <= MOST_CORES:
-            raise SpecError(
+            raise SpecError.here(
                 f"A mesh cannot have {self.num_cores!r} cores.",
-                _jax.caller_location(),
                 cause=f"The count is a static integer from 1 to {MOST_CORES}.",
                 fix="Give num_cores such a number. For more programs, use pallas_call with a parallel axis.",
             )
@@ -48,7 +46,7 @@ def create_tensorcore_mesh(
     """A mesh of `num_cores` cores. By default it has as many as `get_tpu_info` says: one, which is the whole device."""
     if devices is not None and num_cores is not None:
         cause = "Each of them gives the number of cores."
-        raise SpecError("A mesh got both devices and num_cores.", _jax.caller_location(), cause=cause, fix="Give one.")
+        raise SpecError.here("A mesh got both devices and num_cores.", cause=cause, fix="Give one.")
     if num_cores is not None:
         return TensorCoreMesh(axis_name=axis_name, num_cores=num_cores)
     count = getattr(devices[0], "num_cores", None) if devices is not None and len(devices) else None

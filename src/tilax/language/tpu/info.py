@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from tilax import _jax
 from tilax.errors import SpecError
 
 _KIB, _MIB = 2**10, 2**20
@@ -144,9 +143,8 @@ def get_tpu_info_for_chip(chip_version: ChipVersion, num_tensor_cores_per_logica
     """The figures of a named TPU, from which kernels choose their block sizes."""
     chip, cores = ChipVersion(chip_version), num_tensor_cores_per_logical_device
     if cores not in (1, 2 if chip.supports_megacore else 1):
-        raise SpecError(
+        raise SpecError.here(
             f"A device of TPU {chip} cannot have {cores} cores.",
-            _jax.caller_location(),
             cause="Only v4 and v5p join two cores into one device.",
             fix="Pass 1.",
         )

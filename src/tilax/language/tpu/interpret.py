@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 import jax
 
-from tilax import _jax
 from tilax.errors import SpecError
 
 checks_promises = jax.make_user_context(default_value=False)  # On while a kernel is traced for the checker.
@@ -41,9 +40,8 @@ class InterpretParams:
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
-                raise SpecError(
+                raise SpecError.here(
                     f"InterpretParams.{name} has an unknown value.",
-                    _jax.caller_location(),
                     cause=f"It is {value!r}.",
                     fix=f"Choose {choices[0]!r} or {choices[1]!r}.",
                 )

@@ -110,4 +110,4 @@ def _by_axis(
 
 
 def _refuse(cause: str, fix: str) -> NoReturn:
-    raise SpecError("The target of a remote copy or signal is not valid.", _jax.caller_location(), cause=cause, fix=fix)
+    raise SpecError.here("The target of a remote copy or signal is not valid.", cause=cause, fix=fix)

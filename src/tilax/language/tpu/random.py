@@ -53,9 +53,8 @@ def _data(words: Sequence[jax.Array]) -> jax.Array:
 
 def _random_bits(data: jax.Array, bit_width: int, shape: Sequence[int]) -> jax.Array:
     if bit_width != 32:
-        raise SpecError(
+        raise SpecError.here(
             f"A Pallas key cannot draw {bit_width}-bit values.",
-            _jax.caller_location(),
             cause="Its draws are 32 bits wide.",
             fix="Draw float32 or uint32, and convert.",
         )
@@ -68,7 +67,7 @@ def _random_bits(data: jax.Array, bit_width: int, shape: Sequence[int]) -> jax.A
 
 def _split(data: jax.Array, shape: Sequence[int]) -> jax.Array:
     cause, fix = "The TPU dialect's keys have no split.", "Use jax.random.fold_in, or split before to_pallas_key."
-    raise UnsupportedError("A Pallas key cannot be split.", _jax.caller_location(), cause=cause, fix=fix)
+    raise UnsupportedError.here("A Pallas key cannot be split.", cause=cause, fix=fix)
 
 
 KEY_IMPL = define_prng_impl(
@@ -98,9 +97,8 @@ def prng_seed(*seeds: ArrayLike) -> None:
     for seed in seeds:
         aval = jax.typeof(seed)
         if aval.shape or not (_is_key(seed) or jnp.issubdtype(aval.dtype, jnp.integer)):
-            raise SpecError(
+            raise SpecError.here(
                 "prng_seed takes integer scalars or a key.",
-                _jax.caller_location(),
                 cause=f"It was given {aval.str_short()}.",
                 fix="Pass each element as an argument of its own, as in prng_seed(seed_ref[0], seed_ref[1]).",
             )
@@ -148,9 +146,8 @@ def sample_block(
     index = [program_id(axis) for axis in range(rank)] if block_index is None else block_index
     same_ranks = len(tile_size) == len(total_size) == len(index) == rank
     if not same_ranks or any(tile < 1 or block % tile for block, tile in zip(block_size, tile_size, strict=True)):
-        raise SpecError(
+        raise SpecError.here(
             "The sizes of sample_block do not fit together.",
-            _jax.caller_location(),
             cause=f"It has blocks of {block_size}, tiles of {tile_size}, {total_size} in all and {len(index)} indices.",
             fix="Give each an entry for every axis, and make the tile divide the block.",
         )

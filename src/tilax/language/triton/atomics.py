@@ -59,9 +59,8 @@ def atomic_cas(ref: Any, cmp: ArrayLike, val: ArrayLike) -> jax.Array:
     """Write `val` to a scalar Ref if it holds `cmp`, and return what it held."""
     view = select_view("atomic_cas", ref, None)
     if view.shape or jnp.ndim(cmp) or jnp.ndim(val):
-        raise SpecError(
+        raise SpecError.here(
             "atomic_cas works on scalars.",
-            _jax.caller_location(),
             cause=f"The Ref has shape {tuple(view.shape)}, `cmp` {jnp.shape(cmp)} and `val` {jnp.shape(val)}.",
             fix="Select one element with ref.at[idx].",
         )
@@ -74,9 +73,8 @@ def _update(
     view = select_view(f"atomic_{kind}", ref, idx)
     is_bitwise = kind in ("and", "or", "xor")
     if not (jnp.issubdtype(view.dtype, jnp.integer) or (jnp.issubdtype(view.dtype, jnp.floating) and not is_bitwise)):
-        raise SpecError(
+        raise SpecError.here(
             f"atomic_{kind} cannot update a Ref of dtype {view.dtype}.",
-            _jax.caller_location(),
             cause=f"It works on integers{'' if is_bitwise else ' and real floats'}.",
             fix="Give the Ref such a dtype, and convert after the call.",
         )
@@ -87,9 +85,8 @@ def _update(
 def _operand(name: str, value: ArrayLike, view: Any) -> jax.Array:
     given = jax.typeof(value).dtype
     if jnp.issubdtype(given, jnp.inexact) and jnp.issubdtype(view.dtype, jnp.integer):
-        raise SpecError(
+        raise SpecError.here(
             f"`{name}` does not match the Ref that it updates.",
-            _jax.caller_location(),
             cause=f"It has dtype {given}, and the Ref holds {view.dtype}.",
             fix=f"Use {name}.astype(ref.dtype).",
         )

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 
-from tilax import _jax
 from tilax.errors import ArgumentTypeError, SpecError, UnsupportedError
 
 CUSTOM_CALL_TARGET_NAME = "__gpu$xla.gpu.triton"  # JAX's own. Tilax does not emit it.
@@ -27,9 +26,8 @@ assembly_p.def_abstract_eval(lambda *_, results, **__: results)
 def approx_tanh(x: jax.Array) -> jax.Array:
     """`tanh`. The dialect allows a relative error of 2^-11, and Tilax does not use the allowance."""
     if x.dtype not in (*_PTX_FLOATS.values(), np.float64):
-        raise ArgumentTypeError(
+        raise ArgumentTypeError.here(
             "approx_tanh takes floats of 16, 32 or 64 bits.",
-            _jax.caller_location(),
             cause=f"It was given {x.dtype}.",
             fix="Convert with .astype(jnp.float32).",
         )
@@ -51,9 +49,8 @@ def elementwise_inline_asm(
     results = tuple(jax.core.ShapedArray(tuple(x.shape), np.dtype(x.dtype)) for x in result_shape_dtypes)
     shapes = {x.shape for x in args} | {x.shape for x in results}
     if len(shapes) != 1 or pack < 1:
-        raise SpecError(
+        raise SpecError.here(
             "elementwise_inline_asm needs arguments and results of one shape, and a positive `pack`.",
-            _jax.caller_location(),
             cause=f"They have shapes {sorted(shapes)}, and `pack` is {pack}.",
             fix="Use jnp.broadcast_to.",
         )
@@ -122,9 +119,8 @@ def get_gpu_info_from_version(gpu_version: GpuVersion) -> GpuInfo:
 def get_gpu_info() -> GpuInfo:
     """The GPU that the abstract mesh names, or else the default device."""
     if (info := _current_gpu()) is None:
-        raise UnsupportedError(
+        raise UnsupportedError.here(
             "get_gpu_info found no NVIDIA GPU.",
-            _jax.caller_location(),
             cause=f"The default device is {jax.devices()[0].device_kind!r}.",
             fix="Ask is_gpu_device() first, or use get_gpu_info_from_version.",
         )
