@@ -29,7 +29,7 @@ from tilax.language.debug import (
 from tilax.language.grid import num_programs, program_id
 from tilax.language.memory import ANY, HOST, MemoryRef, MemorySpace, semaphore
 from tilax.language.params import CompilerParams, CostEstimate
-from tilax.language.scoped import empty_ref_like, get_global, run_scoped, with_scoped
+from tilax.language.scoped import empty, empty_like, empty_ref_like, get_global, run_scoped, run_state, with_scoped
 from tilax.language.semaphores import DeviceIdType, semaphore_read, semaphore_signal, semaphore_wait
 from tilax.language.specs import (
     BlockDim,
@@ -45,7 +45,6 @@ from tilax.language.specs import (
     no_block_spec,
     squeezed,
 )
-from tilax.language.state import empty, empty_like, run_state
 from tilax.language.tpu.hints import delay
 from tilax.language.triton.atomics import (
     atomic_add,

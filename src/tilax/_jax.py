@@ -25,13 +25,15 @@ from jax._src import (
     xla_bridge,
     xla_metadata_lib,
 )
-from jax._src.core import aval_method, extend_axis_env_nd
+from jax._src.core import extend_axis_env_nd
 from jax._src.dtypes import check_and_canonicalize_user_dtype
 from jax._src.effects import custom_derivatives_allowed_effects, remat_allowed_effects
 from jax._src.interpreters import mlir as _mlir
 from jax._src.interpreters import partial_eval
 from jax._src.random import prng
-from jax._src.state.types import BitcastTransform, ReadEffect, RefEffect, WriteEffect
+from jax._src.state import types as state_types
+from jax._src.state.indexing import NDIndexer
+from jax._src.state.types import BitcastTransform, ReadEffect, ReshapeTransform, TransposeTransform, WriteEffect
 from jax.custom_derivatives import SymbolicZero
 from jax.experimental.hijax import TransformedRef, control_flow_allowed_effects
 from jax.extend import source_info_util
@@ -40,7 +42,7 @@ from jax.interpreters import ad, mlir
 from tilax import errors
 from tilax.errors import JAX_FOLDER, ArgumentTypeError, Location, UnsupportedError, is_user_code, is_user_file, locate
 
-__all__ = ["BitcastTransform", "ReadEffect", "TransformedRef", "WriteEffect"]
+__all__ = ["BitcastTransform", "NDIndexer", "ReadEffect", "ReshapeTransform", "TransposeTransform", "WriteEffect"]
 
 # JAX gives these no stable public type.
 Aval: TypeAlias = Any
@@ -50,6 +52,7 @@ LoweringContext: TypeAlias = Any
 MemorySpace: TypeAlias = Any
 
 KeyType = prng.KeyTy  # The class of the dtypes of random keys.
+MemorySpaceCast: Any = getattr(state_types, "MemorySpaceCastTransform", type(None))  # A transform since 0.12.
 
 # Settings.
 
@@ -144,6 +147,11 @@ def bind_equation(eqn: Eqn, operands: Sequence[Any], **changes: Any) -> list[Any
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
+def bind_varied(eqn: Eqn, operands: Sequence[Any], varied: dict[int, Any]) -> list[Any]:
+    """`bind_equation` as a function of some operands, to differentiate in those. `varied` has them by position."""
+    return bind_equation(eqn, [varied.get(n, x) for n, x in enumerate(operands)])
+
+
 def inlined_jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """A `jit` that leaves its equations, rather than a call, in a trace around it."""
     modes = getattr(jax, "Inline", None)
@@ -209,7 +217,7 @@ def reaches_host(closed: ClosedJaxpr) -> bool:
 
 def is_on_ref(effect: Any) -> bool:
     """Whether an effect is a read or a write of a Ref."""
-    return isinstance(effect, RefEffect)
+    return isinstance(effect, state_types.RefEffect)
 
 
 def allocates_refs(closed: ClosedJaxpr) -> bool:
@@ -257,13 +265,6 @@ def is_key(x: Any) -> bool:
 def key_impl(dtype: Any) -> Any:
     """The generator behind a key dtype or spec: its `key_shape`, and its functions of one key's data."""
     return dtype._impl
-
-
-def supply_ref_method(name: str, method: Callable[..., Any]) -> None:
-    """Give Refs and their views a method of later versions of JAX, if this one lacks it."""
-    if not hasattr(TransformedRef, name):
-        setattr(TransformedRef, name, method)
-        setattr(jax.ref.AbstractRef, name, aval_method(method))
 
 
 def pretty_text(text: str) -> Any:
@@ -354,12 +355,11 @@ def _expansion(eqn: Eqn) -> Callable[..., Any]:
         results = eqn.primitive.to_lojax(*operands, **eqn.params)
         return list(results) if eqn.primitive.multiple_results else [results]
 
-    def of_varied(operands: Sequence[Any]) -> Callable[[dict[int, Any]], list[Any]]:
-        return lambda varied: bind_equation(eqn, [varied.get(n, x) for n, x in enumerate(operands)])
-
     def push(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         varied = {n: x for n, x in enumerate(tangents) if not isinstance(x, SymbolicZero)}
-        push_varied = functools.partial(jax.jvp, of_varied(primals), ({n: primals[n] for n in varied},))
+        push_varied = functools.partial(
+            jax.jvp, functools.partial(bind_varied, eqn, primals), ({n: primals[n] for n in varied},)
+        )
         if type(primitive).__name__ not in _SCALINGS:
             return push_varied((varied,))
         results, (slope, *others) = push_varied(({0: jax.lax.full_like(varied[0], 1)},))
@@ -367,7 +367,7 @@ def _expansion(eqn: Eqn) -> Callable[..., Any]:
 
     def forward(*primals: Any) -> Any:
         varied = {n: x.value for n, x in enumerate(primals) if x.perturbed}
-        return jax.vjp(of_varied([x.value for x in primals]), varied)
+        return jax.vjp(functools.partial(bind_varied, eqn, [x.value for x in primals]), varied)
 
     def backward(pull: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
         (found,) = pull([ad.zeros_like_aval(x.aval) if isinstance(x, SymbolicZero) else x for x in cotangents])
@@ -445,6 +445,7 @@ ADD_EQUATION = partial_eval.JaxprStackFrame, "add_eqn"  # It takes the frame of 
 LOWER_TO_MODULE = _mlir, "lower_jaxpr_to_module"
 REGISTER_KEY_IMPL = prng, "register_prng"
 KEY_IMPLS = prng.prngs  # By name.
+aval_method = core.aval_method  # Makes a method of a type one of its tracers too.
 
 
 def count_literals(traced_eqn: Any) -> int:

@@ -239,10 +239,8 @@ def _transposed_transpose(cotangents: Sequence[Any], *operands: Any, map: _Map) 
     primals, seeds = map.split(operands)
     values = [ad.instantiate_zeros(x) for x in cotangents]
     if not any(ad.is_undefined_primal(x) for x in primals):
-        return [None] * len(primals) + [
-            x if ad.is_undefined_primal(seed) else None
-            for x, seed in zip(map.apply(primals, values), seeds, strict=True)
-        ]
+        pairs = zip(map.apply(primals, values), seeds, strict=True)
+        return [None] * len(primals) + [x if ad.is_undefined_primal(seed) else None for x, seed in pairs]
     # It is a second derivative, which is linear in these primals too.
     unknown = {n: x.aval for n, x in enumerate(primals) if ad.is_undefined_primal(x)}
     (found,) = jax.linear_transpose(

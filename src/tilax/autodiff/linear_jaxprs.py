@@ -5,6 +5,8 @@ This finds those constants. A function is linear if it passes here and JAX can a
 """
 
 import enum
+import functools
+import operator
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -52,10 +54,7 @@ def _of_array(x: Any) -> _Term:
 
 
 def _join(terms: Iterable[_Term]) -> _Term:
-    found = _Term.ZERO
-    for term in terms:
-        found |= term
-    return found
+    return functools.reduce(operator.or_, terms, _Term.ZERO)
 
 
 def _varies(*terms: _Term) -> bool:

@@ -4,8 +4,6 @@ JAX's rules differentiate the arithmetic. Refs and control flow are handled here
 gets one, so that a zero never meets an infinity.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Hashable, Sequence
@@ -24,7 +22,7 @@ from tilax.autodiff.linear_jaxprs import is_linear
 from tilax.errors import Location, no_derivative
 from tilax.language.grid import current_grid
 from tilax.language.memory import ref_type
-from tilax.language.semaphores import bind_views
+from tilax.language.views import bind_views
 from tilax.tracing.jaxprs import arguments, called_jaxpr, read, variables
 from tilax.tracing.program import Axis, Batch, Program
 
@@ -131,9 +129,8 @@ class _Pusher:
             self.run(program.body, [given[n, False] for n in range(len(avals))], tangents)
 
         def fresh(aval: _jax.Aval) -> _jax.Aval:
-            return (
-                ref_type(aval.shape, aval.dtype, aval.memory_space) if isinstance(aval, jax.ref.AbstractRef) else aval
-            )
+            is_ref = isinstance(aval, jax.ref.AbstractRef)
+            return ref_type(aval.shape, aval.dtype, aval.memory_space) if is_ref else aval
 
         def renamed(name: str, is_tangent: bool) -> str:
             return f"the tangent of {name}" if is_tangent else name
@@ -199,7 +196,9 @@ class _Pusher:
         primitive = eqn.primitive
         if primitive.name == "custom_jvp_call" or list(jaxprs_in_params(eqn.params)):
             live = {n: t for n, t in enumerate(ts) if t is not None}
-            results, pushed = jax.jvp(functools.partial(_with, eqn, xs), ({n: xs[n] for n in live},), (live,))
+            results, pushed = jax.jvp(
+                functools.partial(_jax.bind_varied, eqn, xs), ({n: xs[n] for n in live},), (live,)
+            )
         else:
             zeros = [ad.Zero(jax.typeof(x).to_tangent_aval()) if t is None else t for x, t in zip(xs, ts, strict=True)]
             try:
@@ -215,7 +214,7 @@ class _Pusher:
         live = {n: t for n, t in enumerate(ts) if t is not None}
 
         def floats(varied: dict[int, Any]) -> tuple[dict[int, Any], list[Any]]:
-            results = _with(eqn, xs, varied)
+            results = _jax.bind_varied(eqn, xs, varied)
             return {n: x for n, x in enumerate(results) if _is_float(jax.typeof(x))}, results
 
         outputs, pull, results = jax.vjp(floats, {n: xs[n] for n in live}, has_aux=True)
@@ -235,9 +234,8 @@ class _Pusher:
         self.active.update(var for t in ts if t is not None)
         if var not in self.active:
             return _jax.bind_equation(eqn, xs), [_idle(var.aval, var)]
-        return _jax.bind_equation(eqn, xs), _jax.bind_equation(
-            eqn, [_zeros(x) if t is None else t for x, t in zip(xs, ts, strict=True)]
-        )
+        ref = _jax.bind_equation(eqn, xs)
+        return ref, _jax.bind_equation(eqn, [_zeros(x) if t is None else t for x, t in zip(xs, ts, strict=True)])
 
     def _access(self, eqn: _jax.Eqn, xs: list[Any], ts: list[Tangent]) -> tuple[Any, Any]:
         """Each of these is linear in its floats, so it applies to their tangents as it stands."""
@@ -304,7 +302,9 @@ class _Pusher:
             return self.passed(eqn.outvars, live, *self.run(jaxpr, xs[1:], ts[1:]))
 
         branches = [functools.partial(branch, jaxpr) for jaxpr in eqn.params["branches"]]
-        return _switch(xs[0], branches)
+        if len(branches) == 2:  # The frontend recognises the predicate of `lax.cond`.
+            return lax.cond(xs[0] != 0, branches[1], branches[0])
+        return lax.switch(xs[0], branches)
 
     def _while(self, eqn: _jax.Eqn, xs: list[Any], ts: list[Tangent]) -> tuple[Any, Any]:
         split, end = eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
@@ -366,15 +366,3 @@ def _scatter_extreme(eqn: _jax.Eqn, xs: list[Any], ts: list[Tangent]) -> tuple[A
     count = add(is_kept.astype(wide), wins.astype(wide))
     total = add(jnp.where(is_kept, slope, 0).astype(wide), jnp.where(wins, update_slope, 0).astype(wide))
     return [result], [(total / count).astype(x.dtype)]
-
-
-def _switch(index: Any, branches: Sequence[Any]) -> tuple[Any, Any]:
-    """`lax.cond` where it can, whose predicate the frontend recognises."""
-    results: tuple[Any, Any] = (
-        lax.cond(index != 0, *branches[::-1]) if len(branches) == 2 else lax.switch(index, branches)
-    )
-    return results
-
-
-def _with(eqn: _jax.Eqn, xs: Sequence[Any], varied: dict[int, Any]) -> list[Any]:
-    return _jax.bind_equation(eqn, [varied.get(n, x) for n, x in enumerate(xs)])

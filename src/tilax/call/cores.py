@@ -44,6 +44,7 @@ def kernel(
     """
     loc = caller_location()
     out_type = out_type if out_shape is None else out_shape
+    outputs = tuple(out_type) if isinstance(out_type, list) else out_type
     scratch = scratch_types if scratch_shapes is None else scratch_shapes
     meshes = _parse_meshes(mesh)
     cores = Cores(tuple((x.axis_name, int(x.num_cores)) for x in meshes), all(x._is_whole_device for x in meshes))
@@ -54,7 +55,6 @@ def kernel(
         title = name or function_name(body[0] if isinstance(body, Sequence) else body)
 
         def build(function: Callable[..., None], tree: Any, spaces: tuple[Any, ...]) -> Callable[..., Any]:
-            outputs = tuple(out_type) if isinstance(out_type, list) else out_type
             in_specs = tree.unflatten([BlockSpec(memory_space=space) for space in spaces])
             out_specs = jax.tree.map(lambda x: BlockSpec(memory_space=_space(x)), outputs)
             spec = GridSpec((), in_specs, out_specs, scratch)

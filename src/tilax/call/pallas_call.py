@@ -82,7 +82,8 @@ def pallas_call(
     params = parse_params(compiler_params, backend)
     axes, dynamic_sizes = parse_grid(grid_spec.grid, params)
     aliases = dict(input_output_aliases or {})
-    request = Request(kernel, out_shape, grid_spec, axes, aliases, params, name, bool(debug), loc)
+    outputs = tuple(out_shape) if isinstance(out_shape, list) else out_shape
+    request = Request(kernel, outputs, grid_spec, axes, aliases, params, name, bool(debug), loc)
     return make_call(request, dynamic_sizes, interpret, metadata)
 
 

@@ -7,7 +7,6 @@ Nothing is double-buffered. Blocks that a `Program` cannot describe are prepared
 import enum
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -20,12 +19,7 @@ from tilax.language.grid import num_programs, program_id
 from tilax.language.memory import stays_in_place
 from tilax.language.params import GridDimensionSemantics
 from tilax.language.specs import BlockSpec, no_block_spec
-from tilax.language.tpu.buffered import (
-    BufferedRef,
-    BufferedRefBase,
-    BufferType,
-    makes_own_copies,
-)
+from tilax.language.tpu.buffered import BufferedRef, BufferedRefBase, BufferType, makes_own_copies
 from tilax.language.views import require_ref, with_chosen
 from tilax.tracing.arguments import parse_grid
 from tilax.tracing.nested import BlockedRef, run_nested
@@ -143,17 +137,14 @@ def _as_tuple(items: Any) -> tuple[Any, ...]:
     return () if items is None else tuple(items) if isinstance(items, tuple | list) else (items,)
 
 
-def _kinds(in_specs: Sequence[Any], out_specs: Sequence[Any], accumulates: Any) -> list[BufferType]:
-    flags = accumulates if isinstance(accumulates, Sequence) else [accumulates] * len(out_specs)
-    return [BufferType.INPUT] * len(in_specs) + [BufferType.ACCUMULATOR if x else BufferType.OUTPUT for x in flags]
-
-
 def _match(
     refs: Sequence[Any], in_specs: Sequence[Any], out_specs: Sequence[Any], allocations: Any, accumulates: Any
 ) -> list[Any]:
     """`refs` with a `PipelineOperand` in place of each Ref, or of each pytree that one custom buffer serves."""
     buffers = _as_tuple(allocations) or (None,) * len(refs)
-    specs, kinds = [*in_specs, *out_specs], _kinds(in_specs, out_specs, accumulates)
+    specs = [*in_specs, *out_specs]
+    flags = accumulates if isinstance(accumulates, Sequence) else [accumulates] * len(out_specs)
+    kinds = [BufferType.INPUT] * len(in_specs) + [BufferType.ACCUMULATOR if x else BufferType.OUTPUT for x in flags]
     if not specs and allocations is not None:
         specs, kinds = [None] * len(buffers), [BufferType.INPUT] * len(buffers)
     if not len(refs) == len(specs) == len(kinds) == len(buffers):
@@ -209,9 +200,9 @@ def _share(sizes: tuple[Any, ...], core_axis: Any, core_axis_name: Any, semantic
         cause = f"It has {len(semantics)} entries, and the grid {len(sizes)} axes."
         fix = "Give one for each axis."
         raise SpecError.here("dimension_semantics does not match the grid.", cause=cause, fix=fix)
-    whole = Share((0,) * len(sizes), sizes)
+    zeros = (0,) * len(sizes)
     if isinstance(count, int) and count == 1:
-        return whole
+        return Share(zeros, sizes)
     parallel = [k for k, x in enumerate(semantics or ()) if x in ("parallel", GridDimensionSemantics.PARALLEL)]
     if not parallel:
         raise UnsupportedError.here(
@@ -224,9 +215,7 @@ def _share(sizes: tuple[Any, ...], core_axis: Any, core_axis_name: Any, semantic
     k = even[0] if even else max(static, key=lambda k: sizes[k]) if static else parallel[0]
     each, extra = sizes[k] // count, sizes[k] % count
     start, size = (core * each, each) if even else (core * each + jnp.minimum(core, extra), each + (core < extra))
-    return replace(
-        whole, starts=(*whole.starts[:k], start, *whole.starts[k + 1 :]), sizes=(*sizes[:k], size, *sizes[k + 1 :])
-    )
+    return Share((*zeros[:k], start, *zeros[k + 1 :]), (*sizes[:k], size, *sizes[k + 1 :]))
 
 
 def make_pipeline_allocations(

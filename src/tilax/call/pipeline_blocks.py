@@ -31,9 +31,8 @@ class PipelineOperand:
         """Whether its block is kept in a buffer by `Blocks`, as one with a `BoundedSlice` or `Indirect` axis is."""
         if self.spec is None or makes_own_copies(self.buffer):
             return False
-        return self.is_overwritten or any(
-            isinstance(dim, BoundedSlice | Indirect) for dim in self.spec.block_shape or ()
-        )
+        dims = self.spec.block_shape or ()
+        return self.is_overwritten or any(isinstance(dim, BoundedSlice | Indirect) for dim in dims)
 
     @property
     def is_window(self) -> bool:

@@ -39,7 +39,7 @@ class Request:
     """The arguments of `pallas_call`."""
 
     kernel: Callable[..., None]
-    out_shape: Any
+    outputs: Any  # `out_shape`, with a tuple in place of a list.
     spec: GridSpec
     grid: tuple[Axis, ...]
     aliases: Mapping[int, int]
@@ -49,10 +49,6 @@ class Request:
     loc: Location | None
     cores: Cores | None = None
 
-    @property
-    def outputs(self) -> Any:
-        return tuple(self.out_shape) if isinstance(self.out_shape, list) else self.out_shape
-
 
 def trace_program(request: Request, args: tuple[Any, ...]) -> tuple[Program, list[Any], list[int]]:
     """Also returns the Refs and scalars that the kernel closes over, which are its last inputs, and the positions of
@@ -60,7 +56,14 @@ def trace_program(request: Request, args: tuple[Any, ...]) -> tuple[Program, lis
     """
     spec, outputs, loc = request.spec, request.outputs, request.loc
     split = getattr(spec, "num_scalar_prefetch", 0)
-    _check_outputs(outputs, loc)
+    for leaf in jax.tree.leaves(outputs):
+        if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
+            raise SpecError(
+                "out_shape must give a shape and a dtype for each output.",
+                loc,
+                cause=f"It holds {leaf!r}.",
+                fix="Write jax.ShapeDtypeStruct(shape, dtype).",
+            )
     if not 0 <= split <= len(args):
         cause = f"It is {split}, and the call has {len(args)} arguments."
         raise SpecError("num_scalar_prefetch is out of range.", loc, cause=cause, fix="Pass prefetched arrays first.")
@@ -168,9 +171,8 @@ class _Tracer:
                     fix="Return one for each axis of the array, with 0 where the block is the whole axis.",
                 )
             for axis, entry in enumerate(entries):
-                aval = (
-                    jax.typeof(entry) if isinstance(entry, jax.Array | np.ndarray | np.generic | int | float) else None
-                )
+                is_numeric = isinstance(entry, jax.Array | np.ndarray | np.generic | int | float)
+                aval = jax.typeof(entry) if is_numeric else None
                 if aval is None or aval.shape or not jnp.issubdtype(aval.dtype, jnp.integer):
                     raise SpecError(
                         f"{subject} must return integer scalars.",
@@ -262,17 +264,6 @@ def _capture_error(subject: str, closed: _jax.ClosedJaxpr, position: int, loc: L
         cause="Arrays reach a kernel only through its Refs.",
         fix=fix,
     )
-
-
-def _check_outputs(outputs: Any, loc: Location | None) -> None:
-    for leaf in jax.tree.leaves(outputs):
-        if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
-            raise SpecError(
-                "out_shape must give a shape and a dtype for each output.",
-                loc,
-                cause=f"It holds {leaf!r}.",
-                fix="Write jax.ShapeDtypeStruct(shape, dtype).",
-            )
 
 
 def function_name(function: Any) -> str:

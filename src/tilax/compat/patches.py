@@ -26,6 +26,13 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, wrapped)
 
 
+def supply_ref_method(name: str, method: Callable[..., Any]) -> None:
+    """Give Refs and their views a method of later versions of JAX, if this one lacks it."""
+    if not hasattr(_jax.TransformedRef, name):
+        setattr(_jax.TransformedRef, name, method)
+        setattr(jax.ref.AbstractRef, name, _jax.aval_method(method))
+
+
 @contextmanager
 def limiting_length(limit: int, error: Callable[[], Exception]) -> Iterator[None]:
     """Raise `error()` as soon as what this block traces has over `limit` operations. A literal counts as one too."""

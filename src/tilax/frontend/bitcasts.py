@@ -1,7 +1,5 @@
 """The view of a Ref as another type."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import jax
@@ -27,14 +25,12 @@ class Bitcast(Derived):
             return cx.bitcast(self.parent.read(cx, window, volatile), self.dtype)
         if own < parents:
             words, shift = self._containing(cx, window)
-            return _from_bits(
-                cx, cx.apply("shr", self._word(cx, self.parent.read(cx, words, volatile)), shift), self.dtype
-            )
+            word = self._word(cx, self.parent.read(cx, words, volatile))
+            return _from_bits(cx, cx.apply("shr", word, shift), self.dtype)
         word = self._word(cx, cx.constant(0, dtypes.UINT32))
         for shift_by, piece in self._pieces(window):
-            word = cx.apply(
-                "or", word, cx.apply("shl", self._word(cx, self.parent.read(cx, piece, volatile)), shift_by)
-            )
+            field = self._word(cx, self.parent.read(cx, piece, volatile))
+            word = cx.apply("or", word, cx.apply("shl", field, shift_by))
         return _from_bits(cx, word, self.dtype)
 
     def write(self, cx: Converter, window: Window, value: Value) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tilax.frontend.converter import Converter
 from tilax.frontend.views import FAR, GridBlock, View, saturated, shown
-from tilax.ir import Affine, Window, ops
+from tilax.ir import Affine
 from tilax.language.specs import BlockDim, Blocked, Element, Squeezed
 from tilax.tracing.program import Operand
 
@@ -23,20 +23,14 @@ def block_index(cx: Converter, operand: Operand, prefetched: Sequence[View]) -> 
         index[axis] = position = saturated(cx, given, limit)
         if position.is_constant and first <= position.constant <= last:
             continue
-        cx.emit(
-            ops.Assert(
-                cx.active(Window((), (), (position - first, last - position))),
-                None,
-                f"The block that the index_map of {operand.name} selects is out of bounds.",
-                (
-                    "It returns ",
-                    shown(cx, given),
-                    f" for axis {axis}, but only {first} to {last} reach the array of shape {operand.shape}.",
-                ),
-                "Shrink the grid, or clamp the index."
-                + (" An index_map counts blocks, not elements." if isinstance(dim, Blocked) else ""),
-                loc=operand.loc,
-            )
+        problem = f" for axis {axis}, but only {first} to {last} reach the array of shape {operand.shape}."
+        cx.require(
+            cx.all_hold(position - first, last - position),
+            f"The block that the index_map of {operand.name} selects is out of bounds.",
+            ("It returns ", shown(cx, given), problem),
+            "Shrink the grid, or clamp the index."
+            + (" An index_map counts blocks, not elements." if isinstance(dim, Blocked) else ""),
+            loc=operand.loc,
         )
     return index
 

@@ -1,7 +1,5 @@
 """Walking a jaxpr, and the table of rules that turn its equations into IR."""
 
-from __future__ import annotations
-
 import functools
 import typing
 from collections.abc import Callable, Hashable, Sequence
@@ -20,6 +18,7 @@ from tilax.frontend.values import Array, Bundle, Kind, assemble, kind_of, part_t
 from tilax.ir import Affine, Buffer, Builder, DType, Op, Value, Window, dtypes, ops, traverse
 from tilax.ir.ops import MOST_OPS
 from tilax.ir.values import Space
+from tilax.tracing.jaxprs import variables
 
 EVERY_KIND: tuple[Kind, ...] = get_args(Kind)
 _MAX_CONSTANT_SIZE = 4096
@@ -74,7 +73,7 @@ RULES: dict[tuple[str, Kind], Rule] = {}
 
 
 def rule(names: str, *, kinds: Sequence[Kind] = ("plain",), compact: bool = False) -> Callable[[F], F]:
-    """Register `convert(cx, eq, *operands)` for the primitives in `names`. It returns an item, or a sequence of them.
+    """Register `convert(cx, eq, *operands)` for the primitives in `names`. It returns an item, several, or None.
 
     An equation has the kind of its first result or operand that is not plain. Operands arrive at their full shapes,
     unless the rule takes them `compact`. Results may always be compact.
@@ -150,6 +149,14 @@ class Converter(Builder):
             return item
         source = self.broadcast(item, wanted.shape)
         return self._define(ops.Undefined, source.shape, source.dtype, source, wanted, defined, kind, name)
+
+    def all_hold(self, *guards: Affine) -> Value:
+        """Whether none of these scalars is negative."""
+        return self.active(Window((), (), guards))
+
+    def require(self, condition: Value, summary: str, cause: ops.Text, fix: str, **fields: Any) -> None:
+        """Stop the kernel with a report unless all of `condition` holds. `fields` are those of `ops.Assert`."""
+        self.emit(ops.Assert(condition, None, summary, cause, fix, **fields))
 
     def inline(self, jaxpr: Any, operands: Sequence[Item]) -> list[Item]:
         """Emit a jaxpr's equations, leaving out those that are pure and unused. The results may be compact."""
@@ -278,13 +285,13 @@ def too_long(loc: Location | None) -> LimitError:
 
 def _live_equations(jaxpr: Any) -> list[tuple[_jax.Eqn, bool]]:
     """The equations that matter, each with whether its results are used."""
-    needed = {atom for atom in jaxpr.outvars if not isinstance(atom, Literal)}
+    needed = set(variables(jaxpr.outvars))
     live = []
     for eqn in reversed(jaxpr.eqns):
         is_used = not needed.isdisjoint(eqn.outvars)
         if is_used or eqn.effects:
             live.append((eqn, is_used))
-            needed.update(atom for atom in eqn.invars if not isinstance(atom, Literal))
+            needed.update(variables(eqn.invars))
     return live[::-1]
 
 

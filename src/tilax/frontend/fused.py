@@ -4,8 +4,6 @@ A producer is evaluated wherever the kernel reads, and a consumer wherever it wr
 need no care, as they all come down to windows.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -20,6 +18,7 @@ from tilax.frontend.views import Reshaped, View, bounds
 from tilax.ir import Affine, Lane, Shape, Value, Window, dtypes
 from tilax.ir.builder import extent
 from tilax.ir.values import broadcast_shapes
+from tilax.tracing.jaxprs import variables
 from tilax.tracing.program import Fused, Program
 
 Index: TypeAlias = tuple[Affine, ...]
@@ -55,7 +54,7 @@ class _Graph:
     def consumers(self, result: Any) -> list[_jax.Eqn]:
         reached, found = {result}, []
         for eqn in self.eqns:
-            if any(not isinstance(atom, Literal) and atom in reached for atom in eqn.invars):
+            if not reached.isdisjoint(variables(eqn.invars)):
                 reached.update(eqn.outvars)
                 found.append(eqn)
         return found
@@ -89,7 +88,7 @@ class Consumed(View):
         values = evaluator.consumed
         values[self.atom] = value
         for eqn in self.graph.consumers(self.atom):
-            (result,), source = eqn.outvars, next(x for x in eqn.invars if not isinstance(x, Literal) and x in places)
+            (result,), source = eqn.outvars, next(x for x in variables(eqn.invars) if x in places)
             index, name = places[source], eqn.primitive.name
             if name == "transpose":
                 index = tuple(index[axis] for axis in eqn.params["permutation"])

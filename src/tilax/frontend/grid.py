@@ -66,7 +66,7 @@ class GridLoops:
                 summary = f"Axis {k} of the grid is too long."
                 cause = ("It has more than 2**31 - 1 points, and program_id is an int32.",)
                 fits = self.cx.apply("le", 0, size)
-                self.cx.emit(ops.Assert(fits, None, summary, cause, "Use larger blocks, or two axes."))
+                self.cx.require(fits, summary, cause, "Use larger blocks, or two axes.")
 
     def _level(self, depth: int) -> None:
         cx, grid = self.cx, self.program.grid

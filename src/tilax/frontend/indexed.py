@@ -1,7 +1,5 @@
 """The view `ref[indices]`, and its bounds checks."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence
@@ -68,7 +66,7 @@ class Indexed(Derived):
         return replace(window, index=tuple(positions), guards=tuple(guards))
 
     def _check(
-        self, cx: Converter, axis: int, given: Affine, position: Affine, window: Window, active: _ActiveLanes
+        self, cx: Converter, axis: int, given: Affine, position: Affine, window: Window, active: "_ActiveLanes"
     ) -> list[Affine]:
         """Assert that `position` is on `axis` of the parent, and return guards that say the same."""
         size = self.parent.shape[axis]
@@ -123,7 +121,7 @@ class _ActiveLanes:
     @functools.cached_property
     def any(self) -> Value:
         lengths = [last - first for first, last in self._ends if not (last - first).is_constant]
-        return self.cx.active(Window((), (), (*lengths, *(guard for guard in self.window.guards if guard.is_scalar))))
+        return self.cx.all_hold(*lengths, *(guard for guard in self.window.guards if guard.is_scalar))
 
     def least(self, expression: Affine) -> Affine:
         return sum((self._ends[axis][n < 0] * n for axis, n in expression.lanes.items()), expression.without_lanes())

@@ -5,8 +5,6 @@ It moves inside each grid loop whose steps surely leave every count as they foun
 declared loop from the others.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -37,16 +35,13 @@ def check_drained(cx: Converter, semaphore: Memory, scope: Sequence[Op]) -> None
 
 
 def assert_drained(cx: Converter, name: str, counts: Value, last_signal: Location | None) -> None:
-    cx.emit(
-        ops.Assert(
-            cx.apply("eq", counts, 0),
-            None,
-            f"The count of {name} is not 0 when its scope ends.",
-            ("It is ", counts, ", so a copy or a signal such as this one is never awaited in full."),
-            "Wait for everything that the kernel starts.",
-            "check",
-            loc=last_signal,
-        )
+    cx.require(
+        cx.apply("eq", counts, 0),
+        f"The count of {name} is not 0 when its scope ends.",
+        ("It is ", counts, ", so a copy or a signal such as this one is never awaited in full."),
+        "Wait for everything that the kernel starts.",
+        kind="check",
+        loc=last_signal,
     )
 
 
@@ -142,11 +137,8 @@ class _Scope:
             return self._key(op.source)
         if isinstance(op, ops.Constant | ops.Index | ops.Elementwise):
             if item not in self.numbers:
-                key = (
-                    op.result.dtype,
-                    op.result.shape,
-                    self._key(tuple(traverse.fields(op).values())[1:]),
-                )
+                arguments = tuple(traverse.fields(op).values())[1:]
+                key = op.result.dtype, op.result.shape, self._key(arguments)
                 self.numbers[item] = self.numbers.setdefault(key, len(self.numbers))
             return "value", self.numbers[item]
         return item

@@ -7,8 +7,6 @@ A block is normally a window on its operand. It is staged in scratch, and filled
 - it is an unaliased input that is written.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
@@ -137,7 +135,7 @@ class Use:
         self.read = {n for n, ref in enumerate(self.refs) if ref.buffer in loaded or n < program.num_prefetch}
 
     @staticmethod
-    def of(program: Program) -> Use:
+    def of(program: Program) -> "Use":
         cores = [name for name, _ in program.cores.meshes] if program.cores else []
         return Use(program, (*cores, *program.outer_axes), talks=False)
 

@@ -1,11 +1,8 @@
 """The cores and devices that run a call, and the points at which they all meet."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from tilax.frontend.converter import Converter
 from tilax.frontend.semaphores import assert_drained
@@ -27,15 +24,11 @@ def talks(program: Program) -> bool:
         return bool(program.mesh)
     is_remote = any(isinstance(effect, RemoteEffect) for effect in program.body.effects)
     shares = any(holds_semaphores(operand.memory_space) for operand in program.operands)
-    return is_remote or shares or _has_global_semaphore(program.body)
+    spaces = (getattr(var.aval, "memory_space", None) for eqn in all_equations(program.body) for var in eqn.outvars)
+    return is_remote or shares or any(isinstance(x, Global) and holds_semaphores(x.space) for x in spaces)
 
 
-def _has_global_semaphore(jaxpr: Any) -> bool:
-    spaces = (getattr(var.aval, "memory_space", None) for eqn in all_equations(jaxpr) for var in eqn.outvars)
-    return any(isinstance(x, Global) and holds_semaphores(x.space) for x in spaces)
-
-
-def emit_teams(cx: Converter, program: Program, body: Callable[[Member], None]) -> None:
+def emit_teams(cx: Converter, program: Program, body: Callable[["Member"], None]) -> None:
     """A team of devices, each with a team of cores, each of which runs `body`."""
     cx.talks = talks(program)
     devices, cores = math.prod(size for _, size in program.mesh), program.cores.count if program.cores else 1

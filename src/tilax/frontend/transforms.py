@@ -1,59 +1,64 @@
 """Turning JAX's transforms of a Ref into views."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 
+from tilax import _jax
 from tilax.errors import LimitError, SpecError
 from tilax.frontend.bitcasts import bitcast_view
-from tilax.frontend.converter import Converter
+from tilax.frontend.converter import Converter, Equation, Item
 from tilax.frontend.indexed import Indexed
-from tilax.frontend.views import FAR, Clipped, Reshaped, Transposed, View
-from tilax.frontend.write_through import WriteThrough
-from tilax.ir import Affine, Shape, Value, Window, dtypes, ops
+from tilax.frontend.views import FAR, Clipped, Reshaped, Transposed, View, WriteThrough
+from tilax.ir import Affine, Shape, Value, dtypes
 from tilax.language.access import Slice
+from tilax.language.views import Mirror, Pad, Relabel
+
+
+def views_and_values(cx: Converter, eq: Equation, leaves: Sequence[Item]) -> tuple[list[View], Any]:
+    """What was given to `language.views.bind_views`."""
+    refs, transforms, values = jax.tree.unflatten(eq.params["tree"], leaves)
+    return [transformed(cx, ref, steps) for ref, steps in zip(refs, transforms, strict=True)], values
 
 
 def transformed(cx: Converter, view: View, transforms: Sequence[Any]) -> View:
     """Apply JAX's transforms, whose leaves have been replaced by compact frontend values."""
     for transform in transforms:
         name, shape, dtype = view.name, view.shape, view.dtype
-        match type(transform).__name__:
-            case "NDIndexer":
-                view = _indexed(cx, view, tuple(transform.indices), tuple(transform.int_indexer_shape))
-            case "ReshapeTransform":
+        match transform:
+            case _jax.NDIndexer():
+                array_shape: Any = tuple(transform.int_indexer_shape)
+                view = _indexed(cx, view, tuple(transform.indices), array_shape)
+            case _jax.ReshapeTransform():
                 view = Reshaped(name, tuple(transform.shape), dtype, view)
-            case "TransposeTransform":
+            case _jax.TransposeTransform():
                 permutation = tuple(transform.permutation)
                 view = Transposed(name, tuple(shape[axis] for axis in permutation), dtype, view, permutation)
-            case "BitcastTransform":
+            case _jax.BitcastTransform():
                 view = bitcast_view(cx, view, np.dtype(transform.dtype))
-            case "Pad":
+            case Pad():
                 view = _padded(cx, view, transform.shape)
-            case "Mirror":
+            case Mirror():
                 view = WriteThrough(name, shape, dtype, transform.buffer, view, cx.loc)
-            case "Relabel" | "MemorySpaceCastTransform":
+            case Relabel() | _jax.MemorySpaceCast():
                 pass
-            case other:
-                raise cx.unsupported(f"A view made by {other}", "Use .at, .reshape, .transpose or .bitcast.")
+            case _:
+                what = f"A view made by {type(transform).__name__}"
+                raise cx.unsupported(what, "Use .at, .reshape, .transpose or .bitcast.")
     return view
 
 
 def _padded(cx: Converter, view: View, shape: Shape) -> View:
     for axis, (size, length) in enumerate(zip(view.sizes(cx), shape, strict=True)):
         if not size.is_constant:
-            cx.emit(
-                ops.Assert(
-                    cx.active(Window((), (), (size, length - size))),
-                    None,
-                    f"A slice of {view.name} does not fit its block.",
-                    ("It has size ", cx.index(size), f" along axis {axis}, where the block has size {length}."),
-                    "Keep the size between 0 and the bound.",
-                )
+            cx.require(
+                cx.all_hold(size, length - size),
+                f"A slice of {view.name} does not fit its block.",
+                ("It has size ", cx.index(size), f" along axis {axis}, where the block has size {length}."),
+                "Keep the size between 0 and the bound.",
             )
     return Clipped(view.name, shape, view.dtype, view, (Affine(),) * len(shape), (True,) * len(shape))
 

@@ -4,8 +4,6 @@ A view is a buffer under a chain of derived views. An access starts as a window 
 rewrites it as a window on its parent. Windows stay affine, unless the user gathers or a reshape cuts across the lanes.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,6 +13,7 @@ import jax
 import ml_dtypes
 import numpy as np
 
+from tilax.errors import Location, UnsupportedError
 from tilax.frontend.converter import Converter, Item
 from tilax.frontend.values import Bundle, kind_of, part_types, parts
 from tilax.ir import Affine, Buffer, DType, Lane, Shape, Value, Window, dtypes, linearize, ops
@@ -77,12 +76,12 @@ class View:
     def whole(self, mask: Value | None = None) -> Window:
         return replace(Window.whole(self.shape), mask=mask)
 
-    def chain(self) -> Iterator[View]:
+    def chain(self) -> Iterator["View"]:
         """This view, then each one under it."""
         yield self
 
     @property
-    def root(self) -> View:
+    def root(self) -> "View":
         return list(self.chain())[-1]
 
     @property
@@ -90,12 +89,9 @@ class View:
         """None for a view that computes its elements."""
         return self.root.buffer if isinstance(self.root, Memory) else None
 
-    def moved_to(self, buffer: Buffer) -> View:
+    def moved_to(self, buffer: Buffer) -> "View":
         """The same view of another buffer."""
-        changes: dict[str, Any] = (
-            {"parent": self.parent.moved_to(buffer)} if isinstance(self, Derived) else {"buffer": buffer}
-        )
-        return replace(self, **changes)
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -107,7 +103,7 @@ class Memory(View):
     @staticmethod
     def allocate(
         cx: Converter, name: str, shape: Shape, dtype: DType, space: Space = "temporary", *, zeroed: bool = True
-    ) -> Memory:
+    ) -> "Memory":
         stored_shape, stored_type = storage_type(shape, dtype)
         buffer = Buffer(name, stored_shape, writable_type(stored_type), space)
         if buffer.size:
@@ -117,13 +113,14 @@ class Memory(View):
     def locate(self, cx: Converter, window: Window) -> tuple[Buffer, Window]:
         return self.buffer, window
 
+    def moved_to(self, buffer: Buffer) -> View:
+        return replace(self, buffer=buffer)
+
     def read(self, cx: Converter, window: Window, volatile: bool = False) -> Item:
-        words = [
-            cx.load(self.buffer, word, volatile=volatile)
-            if self.buffer.size
-            else cx.full(window.shape, 0, self.buffer.dtype)
-            for word in self._words(window)
-        ]
+        if self.buffer.size:
+            words = [cx.load(self.buffer, word, volatile=volatile) for word in self._words(window)]
+        else:
+            words = [cx.full(window.shape, 0, self.buffer.dtype) for _ in self._words(window)]
         if not self._inner_shape:
             return cx.convert(words[0], self.dtype)
         if isinstance(self.dtype, np.dtype):
@@ -171,6 +168,9 @@ class Derived(View):
     def chain(self) -> Iterator[View]:
         yield self
         yield from self.parent.chain()
+
+    def moved_to(self, buffer: Buffer) -> View:
+        return replace(self, parent=self.parent.moved_to(buffer))
 
 
 @dataclass(frozen=True)
@@ -222,6 +222,35 @@ class Reshaped(Derived):
                 digits.append(digit)
             index += [rest, *reversed(digits)][: len(self.parent.shape[parents])]
         return replace(window, index=tuple(index))
+
+
+@dataclass(frozen=True)
+class WriteThrough(Derived):
+    """A block that has a buffer of its own, `parent`, and writes through to `home`. Unread, `parent` is dead code."""
+
+    home: View
+    loc: Location | None
+
+    def on_parent(self, cx: Converter, window: Window) -> Window:
+        return window
+
+    def write(self, cx: Converter, window: Window, value: Item) -> None:
+        self.parent.write(cx, window, value)
+        self.home.write(cx, window, value)
+
+    def locate(self, cx: Converter, window: Window) -> tuple[Buffer, Window]:
+        raise self._refusal("An atomic update, or one with repeated indices,")
+
+    def moved_to(self, buffer: Buffer) -> View:
+        raise self._refusal("A remote copy")
+
+    def _refusal(self, what: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"{what} cannot reach an output block that has a BoundedSlice or Indirect axis.",
+            self.loc,
+            cause="Such a block is kept in two places.",
+            fix="Work in scratch, and then store that to the block.",
+        )
 
 
 def _least(expression: Affine, shape: Shape) -> Affine:

@@ -10,14 +10,12 @@ from jax.typing import ArrayLike
 
 from tilax import _jax
 from tilax.errors import ArgumentTypeError, SpecError
+from tilax.language.views import bind_views, view_primitive
 
 Slice: Any = type(jax.ds(0, 1))
 
-# The operands of each are a Ref, then the leaves of `tree`: (transforms, mask, other) or (transforms, mask, value).
-load_p = Primitive("tilax_load")
-load_p.def_effectful_abstract_eval(lambda *_, result, **__: (result, {_jax.ReadEffect(0)}))
-swap_p = Primitive("tilax_swap")
-swap_p.def_effectful_abstract_eval(lambda *_, result, **__: (result, {_jax.WriteEffect(0)}))
+load_p = view_primitive("tilax_load", reads=[0])  # Its values are the mask and `other`.
+swap_p = view_primitive("tilax_swap", writes=[0])  # Its values are the mask and what is stored.
 
 
 def ds(start: Any, size: Any = None, stride: int | None = None) -> Any:
@@ -114,8 +112,7 @@ def stretched(name: str, x: jax.Array, view: Any) -> jax.Array:
 
 
 def bind_access(primitive: Primitive, view: Any, mask: ArrayLike | None, value: Any, **params: Any) -> jax.Array:
-    ref, transforms = _jax.split_view(view)
     if mask is not None:
         mask = stretched("mask", jnp.asarray(mask).astype(np.bool_), view)
-    leaves, tree = jax.tree.flatten((transforms, mask, value))
-    return primitive.bind(ref, *leaves, tree=tree, result=jax.core.ShapedArray(view.shape, view.dtype), **params)
+    result = jax.core.ShapedArray(view.shape, view.dtype)
+    return bind_views(primitive, [view], (mask, value), results=(result,), **params)[0]

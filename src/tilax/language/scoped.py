@@ -1,16 +1,15 @@
-"""Refs that a kernel allocates for itself."""
+"""Refs and arrays that a kernel allocates for itself. `empty` and `run_state` also work outside one."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.typing import DTypeLike
 
-from tilax import _jax
-from tilax.errors import SpecError, UnsupportedError
+from tilax.errors import SpecError, UnsupportedError, function_location
 from tilax.language.debug import enable_poison_buffers, is_poisonable, poison_value
 from tilax.language.memory import (
     ANY,
@@ -22,14 +21,12 @@ from tilax.language.memory import (
     holds_semaphores,
     scratch_type,
 )
-from tilax.language.views import memory_space_of, require_ref
+from tilax.language.views import memory_space_of, require_ref, view_primitive
 
 T = TypeVar("T")
 
 # Marks where a semaphore must be 0. `free_ref` has no effect, so it may be dropped.
-end_scope_p = Primitive("tilax_end_scope")
-end_scope_p.multiple_results = True
-end_scope_p.def_effectful_abstract_eval(lambda _: ([], {_jax.ReadEffect(0), _jax.WriteEffect(0)}))
+end_scope_p = view_primitive("tilax_end_scope", reads=[0], writes=[0])
 
 
 @dataclass(frozen=True)
@@ -97,6 +94,33 @@ def _allocate(description: Any) -> Any:
     if enable_poison_buffers.value and is_poisonable(aval):
         ref[...] = jnp.full(aval.shape, poison_value(aval.dtype), aval.dtype)
     return ref
+
+
+def empty(shape: Sequence[int], dtype: DTypeLike, *, out_sharding: Any = None) -> jax.Array:
+    """An array whose contents are unspecified."""
+    return jax.lax.empty(tuple(shape), jax.dtypes.canonicalize_dtype(dtype), out_sharding=out_sharding)
+
+
+def empty_like(tree: Any) -> Any:
+    """`empty` for each leaf, which has a `shape` and a `dtype`."""
+    return jax.tree.map(lambda leaf: empty(leaf.shape, leaf.dtype), tree)
+
+
+def run_state(f: Callable[[Any], object]) -> Callable[[T], T]:
+    """Make a function that copies a pytree of arrays into Refs, calls `f(refs)`, and returns their final values."""
+
+    def run(values: T) -> T:
+        refs = jax.tree.map(lambda value: jax.new_ref(jnp.asarray(value)), values)
+        if f(refs) is not None:
+            raise SpecError(
+                "A function under run_state must return None.",
+                function_location(f),
+                cause="The result of run_state is what the Refs hold at the end.",
+                fix="Write the value to one of the Refs.",
+            )
+        return jax.tree.map(lambda ref: ref[...], refs)
+
+    return run
 
 
 def with_memory_space_constraint(x: T, memory_space: Hashable) -> T:

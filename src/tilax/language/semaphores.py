@@ -9,32 +9,11 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.typing import ArrayLike
 
-from tilax import _jax
 from tilax.errors import SpecError
 from tilax.language.memory import SemaphoreType, TpuMemorySpace
 from tilax.language.scoped import BarrierSpace, Global
 from tilax.language.tpu.peers import DeviceIdType, Peer, RemoteEffect, find_peer
-from tilax.language.views import describe, memory_space_of, require_ref, with_chosen
-
-
-def view_primitive(name: str, *, reads: Sequence[int] = (), writes: Sequence[int] = ()) -> Primitive:
-    """A primitive with no result, for `bind_views`. `reads` and `writes` are positions among its views."""
-    effects = {*map(_jax.ReadEffect, reads), *map(_jax.WriteEffect, writes)}
-    primitive = Primitive(name)
-    primitive.multiple_results = True
-    primitive.def_effectful_abstract_eval(lambda *_, remote=None, **__: ([], effects | ({remote} if remote else set())))
-    return primitive
-
-
-def bind_views(primitive: Primitive, views: Sequence[Any], values: Any = None, **params: Any) -> None:
-    """The operands are the leaves of `tree`: the Ref under each view, the transforms of each, then `values`."""
-
-    def bind(*chosen: Any) -> None:
-        pairs = list(map(_jax.split_view, chosen))
-        leaves, tree = jax.tree.flatten(([ref for ref, _ in pairs], [steps for _, steps in pairs], values))
-        primitive.bind(*leaves, tree=tree, **params)
-
-    with_chosen(bind, *views)
+from tilax.language.views import bind_views, describe, memory_space_of, require_ref, view_primitive
 
 
 def bind_remote(primitive: Primitive, views: Sequence[Any], values: Any, peer: Peer | None, **params: Any) -> None:

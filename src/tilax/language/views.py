@@ -1,4 +1,4 @@
-"""The views that JAX's own Refs lack: padding, mirroring, and a choice between Refs."""
+"""Primitives on views, and the views that JAX's own Refs lack: padding, mirroring, and a choice between Refs."""
 
 import functools
 import operator
@@ -8,8 +8,10 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.extend.core import Primitive
 
 from tilax import _jax
+from tilax.compat.patches import supply_ref_method
 from tilax.errors import ArgumentTypeError, SpecError
 
 
@@ -62,7 +64,7 @@ def _transformed(view: Any, transform: Any) -> Any:
     return _jax.TransformedRef(ref, (*transforms, transform))
 
 
-_jax.supply_ref_method("memory_space_cast", lambda ref, memory_space: _transformed(ref, Relabel(memory_space)))
+supply_ref_method("memory_space_cast", lambda ref, memory_space: _transformed(ref, Relabel(memory_space)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +118,30 @@ def with_chosen(function: Callable[..., Any], *args: Any) -> Any:
             branches = [functools.partial(with_chosen, function, *args[:n], ref, *args[n + 1 :]) for ref in arg.refs]
             return lax.switch(arg.index, branches)
     return function(*args)
+
+
+def view_primitive(name: str, *, reads: Sequence[int] = (), writes: Sequence[int] = ()) -> Primitive:
+    """A primitive for `bind_views`. `reads` and `writes` are positions among its views."""
+    effects = {*map(_jax.ReadEffect, reads), *map(_jax.WriteEffect, writes)}
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+
+    @primitive.def_effectful_abstract_eval
+    def _(*avals: Any, results: Sequence[_jax.Aval] = (), remote: Any = None, **params: Any) -> Any:
+        return list(results), effects | ({remote} if remote else set())
+
+    return primitive
+
+
+def bind_views(primitive: Primitive, views: Sequence[Any], values: Any = None, **params: Any) -> list[jax.Array]:
+    """The operands are the leaves of `tree`: the Ref under each view, the transforms of each, then `values`."""
+
+    def bind(*chosen: Any) -> list[jax.Array]:
+        pairs = list(map(_jax.split_view, chosen))
+        leaves, tree = jax.tree.flatten(([ref for ref, _ in pairs], [steps for _, steps in pairs], values))
+        return primitive.bind(*leaves, tree=tree, **params)
+
+    return with_chosen(bind, *views)
 
 
 def require_ref(function: str, ref: Any) -> None:

@@ -42,10 +42,11 @@ class Cotangents(Builder):
     def transpose_op(self, old: Op) -> None:
         op = traverse.map_operands(old, lambda value: self.primals.get(value, value))
         if isinstance(op, ops.Store | ops.Atomic):
-            return self._write(op)
+            self._write(op)
+            return
         (result,) = traverse.results(op)
         if (cotangent := self.pending.pop(result, None)) is None:
-            return None
+            return
         match op:
             case ops.Elementwise():
                 self._elementwise(op, cotangent)
@@ -73,7 +74,6 @@ class Cotangents(Builder):
                 self.give(op.source, self.cumulative("add", cotangent, op.axis, not op.reverse))
             case ops.Dot():
                 self._dot(op, cotangent)
-        return None
 
     def _elementwise(self, op: ops.Elementwise, cotangent: Value) -> None:
         first, last, zero = op.operands[0], op.operands[-1], self.constant(0, cotangent.dtype)

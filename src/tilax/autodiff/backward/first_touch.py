@@ -65,8 +65,10 @@ def _is_read_before_stored(block: Block, buffer: Buffer) -> bool:
     """Whether each load is followed, in its own block, by a store through the same window."""
     awaited: set[Window] = set()
     for op in block.ops:
-        if isinstance(op, ops.Load | ops.Store) and op.buffer is buffer:
-            awaited.add(op.window) if isinstance(op, ops.Load) else awaited.discard(op.window)
+        if isinstance(op, ops.Load) and op.buffer is buffer:
+            awaited.add(op.window)
+        elif isinstance(op, ops.Store) and op.buffer is buffer:
+            awaited.discard(op.window)
         elif not all(_is_read_before_stored(inner, buffer) for inner in traverse.blocks(op)):
             return False
     return not awaited

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 from tilax.analysis.effects import accesses, effects
 from tilax.analysis.influence import Node, influenced
+from tilax.analysis.windows import window_values
 from tilax.autodiff.backward.first_touch import is_stored_once, start_from_zero
 from tilax.autodiff.backward.reversal import Reverser
-from tilax.autodiff.linearity import is_linear
 from tilax.errors import no_derivative
-from tilax.ir import Block, Buffer, Kernel, dtypes, ops, traverse, verify
+from tilax.ir import Block, Buffer, Kernel, Op, dtypes, ops, traverse, verify
 from tilax.ir.rewrite import expand, replace_ops
 from tilax.passes.pipeline import optimize
 from tilax.passes.remove_dead_code import remove_dead_code
@@ -151,8 +151,36 @@ def _refuse_nonlinear(body: Block, dependent: set[Node]) -> None:
     for op in traverse.walk(body):
         if isinstance(op, ops.While) and not dependent.isdisjoint([*traverse.definitions(op), *effects([op]).writes]):
             raise no_derivative("A `while` loop with no bound", op.loc, "Count its steps with lax.fori_loop")
-        if not is_linear(op, dependent):
+        if not _is_linear(op, dependent):
             raise no_derivative("This operation, which is not linear in what is being transposed,", op.loc)
+
+
+def _is_linear(op: Op, dependent: set[Node]) -> bool:
+    """Whether `op` is linear in those of its operands that are `dependent`. A term that is not counts as zero."""
+    varied = [value in dependent for value in traverse.operands(op)]
+    if isinstance(op, ops.Atomic) and op.buffer in dependent and op.kind != "add":
+        return False
+    if not any(varied):
+        return True
+    if isinstance(op, ops.Access | ops.Reindex) and any(value in dependent for value in window_values(op.window)):
+        return False
+    match op:
+        case ops.Elementwise(function="convert"):
+            source, target = op.operands[0].dtype, op.result.dtype
+            return dtypes.is_float(target) or (dtypes.is_integer(source) and dtypes.is_integer(target))
+        case ops.Elementwise(function="mul") | ops.Dot():
+            return not all(varied[:2])
+        case ops.Elementwise(function="div"):
+            return not varied[1] and dtypes.is_float(op.result.dtype)
+        case ops.Elementwise():
+            return op.function in ("add", "sub", "neg") or (op.function == "select" and not varied[0])
+        case ops.Index():
+            return True
+        case ops.Reduce() | ops.Cumulative():
+            return op.combiner == "add"
+        case ops.Atomic():
+            return op.kind == "add"
+    return isinstance(op, ops.Load | ops.Store | ops.Reindex | ops.Reshape | ops.Concatenate | ops.For | ops.If)
 
 
 def _settled(kernel: Kernel, atomic: Collection[Buffer]) -> Kernel:

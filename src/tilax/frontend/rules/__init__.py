@@ -1,6 +1,6 @@
 """One rule for each JAX primitive, by topic. `converter.rule` and `converter.expansion` say how to write one."""
 
-from tilax.frontend.rules import (
+from tilax.frontend.rules import (  # noqa: F401  (Importing the rules registers them.)
     bits,
     bundles,
     complex_numbers,
@@ -21,25 +21,3 @@ from tilax.frontend.rules import (
     transcendental,
     windows,
 )
-
-__all__ = [
-    "bits",
-    "bundles",
-    "complex_numbers",
-    "control",
-    "copies",
-    "debug",
-    "dialects",
-    "dot",
-    "elementwise",
-    "indexing",
-    "pipelines",
-    "random",
-    "reductions",
-    "refs",
-    "shapes",
-    "sorting",
-    "special",
-    "transcendental",
-    "windows",
-]

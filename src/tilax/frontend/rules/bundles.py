@@ -18,25 +18,22 @@ from tilax.ir import Value, dtypes
 
 @rule("broadcast_in_dim broadcast_to transpose reshape squeeze slice rev pad", kinds=["complex", "key"], compact=True)
 @rule("concatenate split stack unstack tile select_n", kinds=["complex", "key"], compact=True)
-@rule("dynamic_slice dynamic_update_slice gather", kinds=["complex", "key"], compact=True)
+@rule(
+    "dynamic_slice dynamic_update_slice gather scatter scatter-add scatter-sub", kinds=["complex", "key"], compact=True
+)
 @rule("add add_any sub neg reduce_sum cumsum reduce_window_sum tilax_patches", kinds=["complex"], compact=True)
 def _by_parts(cx: Converter, eq: Equation, *operands: Item) -> list[Item]:
     dtype = eq.output.dtype
+    if eq.name == "scatter" and eq.params["update_jaxpr"] is not None:
+        return cx.leave_to_host(eq, operands, f"with a function of {dtype}")
     columns = [_columns(cx, x, aval) for x, aval in zip(operands, eq.inputs, strict=True)]
-    count = 2 if isinstance(dtype, np.dtype) else math.prod(_key_shape(dtype))
+    count = 2 if isinstance(dtype, np.dtype) else math.prod(_jax.key_impl(dtype).key_shape)
     plain = replace(eq, inputs=tuple(map(_column_type, eq.inputs)), outputs=tuple(map(_column_type, eq.outputs)))
     results = [
         cx.dispatch(replace(plain, params=_params(eq, n)), [column[n % len(column)] for column in columns])
         for n in range(count)
     ]
     return [_bundle(cx, parts, aval) for *parts, aval in zip(*results, eq.outputs, strict=True)]
-
-
-@rule("scatter scatter-add scatter-sub", kinds=["complex", "key"], compact=True)
-def _scatter(cx: Converter, eq: Equation, *operands: Item) -> list[Item]:
-    if eq.name == "scatter" and eq.params["update_jaxpr"] is not None:
-        return cx.leave_to_host(eq, operands, f"with a function of {eq.output.dtype}")
-    return _by_parts(cx, eq, *operands)
 
 
 def _params(eq: Equation, n: int) -> dict[str, Any]:
@@ -51,10 +48,6 @@ def _params(eq: Equation, n: int) -> dict[str, Any]:
     return eq.params | {"fill_value": (np.real, np.imag)[n](fill)}
 
 
-def _key_shape(dtype: Any) -> tuple[int, ...]:
-    return _jax.key_impl(dtype).key_shape
-
-
 def _column_type(aval: Aval) -> Aval:
     if not isinstance(aval.dtype, np.dtype):
         return jax.core.ShapedArray(aval.shape, dtypes.UINT32)
@@ -65,7 +58,7 @@ def _columns(cx: Converter, x: Item, aval: Aval) -> list[Item]:
     """Plain arrays of the shape of `x` that hold all of it."""
     if kind_of(aval) != "key":
         return list(x.parts) if kind_of(aval) == "complex" else [x]
-    count = math.prod(_key_shape(aval.dtype))
+    count = math.prod(_jax.key_impl(aval.dtype).key_shape)
     data = cx.reshape(cx.flatten([x], [aval])[0], (*aval.shape, count))
     return [cx.reshape(cx.slice(data, [0] * aval.ndim + [n], (*aval.shape, 1)), aval.shape) for n in range(count)]
 

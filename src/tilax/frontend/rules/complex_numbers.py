@@ -45,13 +45,9 @@ def _convert(cx: Converter, eq: Equation, z: Array) -> Array:
     return Bundle((real, imaginary)) if kind_of(eq.output) == "complex" else real
 
 
-@rule("iota", kinds=["complex"])
-def _iota(cx: Converter, eq: Equation) -> list[Item]:
-    return cx.expand(_count, [], [], shape=eq.output.shape, dtype=eq.output.dtype, axis=eq.params["dimension"])
-
-
-def _count(*, shape: Sequence[int], dtype: Any, axis: int) -> jax.Array:
-    return lax.broadcasted_iota(np.int32, shape, axis).astype(dtype)
+@expansion("iota", kinds=["complex"])
+def _iota(*, shape: Sequence[int], dtype: Any, dimension: int, **_: Any) -> jax.Array:
+    return lax.broadcasted_iota(np.int32, shape, dimension).astype(dtype)
 
 
 def _function(name: str) -> Callable[[F], F]:

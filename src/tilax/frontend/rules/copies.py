@@ -3,13 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
-
-import jax
 
 from tilax.frontend.converter import EVERY_KIND, Converter, Equation, Item, rule
 from tilax.frontend.rules.refs import add_into
-from tilax.frontend.transforms import transformed
+from tilax.frontend.transforms import views_and_values
 from tilax.frontend.views import View, storage_type
 from tilax.ir import Affine, Value, Window, dtypes, lanes, ops
 from tilax.language.tpu.peers import Peer
@@ -17,21 +14,13 @@ from tilax.language.tpu.peers import Peer
 _CHUNK_SIZE = 4096  # Elements. A copy whose size is traced moves chunks of about this many, as far as it needs.
 
 
-def views_and_values(cx: Converter, eq: Equation, leaves: Sequence[Item]) -> tuple[list[View], Any]:
-    """What was given to `language.semaphores.bind_views`."""
-    refs, transforms, values = jax.tree.unflatten(eq.params["tree"], leaves)
-    return [transformed(cx, ref, steps) for ref, steps in zip(refs, transforms, strict=True)], values
-
-
 def _on_peer(cx: Converter, view: View, peer: Peer | None) -> View:
     if peer is None:
         return view
     for index, (what, size) in zip(peer.indices, peer.limits, strict=True):
-        inside = cx.active(Window((), (), (cx.affine(index), size - 1 - cx.affine(index))))
+        inside = cx.all_hold(cx.affine(index), size - 1 - cx.affine(index))
         cause = ("It is ", index, f", and only 0 to {size - 1} exist.")
-        cx.emit(
-            ops.Assert(inside, None, f"The {what} is out of range.", cause, f"Wrap it around, as in (i + 1) % {size}.")
-        )
+        cx.require(inside, f"The {what} is out of range.", cause, f"Wrap it around, as in (i + 1) % {size}.")
     buffer = view.buffer_below
     if not (buffer and buffer.size) or (peer.device is None and (peer.core is None or not cx.talks)):
         return view
@@ -40,7 +29,7 @@ def _on_peer(cx: Converter, view: View, peer: Peer | None) -> View:
 
 
 @rule("tilax_copy", kinds=EVERY_KIND, compact=True)
-def _copy(cx: Converter, eq: Equation, *leaves: Item) -> tuple[()]:
+def _copy(cx: Converter, eq: Equation, *leaves: Item) -> None:
     (source, destination), (_, peer) = views_and_values(cx, eq, leaves)
     destination = _on_peer(cx, destination, peer)
     sizes = _common_sizes(cx, source, destination)
@@ -50,7 +39,6 @@ def _copy(cx: Converter, eq: Equation, *leaves: Item) -> tuple[()]:
             _move(cx, source, destination, sizes, eq.params["add"])
 
     cx.copy("async" if eq.params["signals"] else "sync", move)
-    return ()
 
 
 def _move(cx: Converter, source: View, destination: View, sizes: Sequence[Affine], add: bool) -> None:
@@ -82,14 +70,11 @@ def _common_sizes(cx: Converter, source: View, destination: View) -> list[Affine
     for axis, (read, written) in enumerate(zip(source.sizes(cx), destination.sizes(cx), strict=True)):
         guards = tuple(g for g in (read, read - written, written - read) if g.values or g.constant < 0)
         if guards:
-            cx.emit(
-                ops.Assert(
-                    cx.active(Window((), (), guards)),
-                    None,
-                    f"The copy from {source.name} to {destination.name} has a bad size.",
-                    (f"Along axis {axis} it reads ", cx.index(read), " elements and writes ", cx.index(written), "."),
-                    "Give both sides the same size, and keep it from going negative.",
-                )
+            cx.require(
+                cx.all_hold(*guards),
+                f"The copy from {source.name} to {destination.name} has a bad size.",
+                (f"Along axis {axis} it reads ", cx.index(read), " elements and writes ", cx.index(written), "."),
+                "Give both sides the same size, and keep it from going negative.",
             )
         sizes.append(read if read == written else Affine.of(cx.apply("min", cx.index(read), cx.index(written))))
     return sizes
@@ -108,17 +93,15 @@ def _bytes(cx: Converter, view: View) -> Value:
 
 
 @rule("tilax_semaphore_signal tilax_copy_signal", kinds=EVERY_KIND, compact=True)
-def _signal(cx: Converter, eq: Equation, *leaves: Item) -> tuple[()]:
+def _signal(cx: Converter, eq: Equation, *leaves: Item) -> None:
     (semaphore, *counted), (amount, peer) = views_and_values(cx, eq, leaves)
     buffer, place = _on_peer(cx, semaphore, peer).locate(cx, semaphore.whole())
     cx.emit(ops.Signal(buffer, place, _bytes(cx, *counted) if counted else amount, eq.params["ends"]))
-    return ()
 
 
 @rule("tilax_semaphore_wait tilax_copy_wait", kinds=EVERY_KIND, compact=True)
-def _wait(cx: Converter, eq: Equation, *leaves: Item) -> tuple[()]:
+def _wait(cx: Converter, eq: Equation, *leaves: Item) -> None:
     (semaphore, *counted), amounts = views_and_values(cx, eq, leaves)
     needed, taken = (_bytes(cx, *counted),) * 2 if counted else amounts
     buffer, place = semaphore.locate(cx, semaphore.whole())
     cx.emit(ops.Wait(buffer, place, needed, taken, semaphore.name, counts_bytes=bool(counted)))
-    return ()

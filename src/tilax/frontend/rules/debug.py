@@ -27,7 +27,7 @@ class _Field:
 
 
 @rule("debug_print", kinds=EVERY_KIND)
-def _print(cx: Converter, eq: Equation, *operands: Item) -> tuple[()]:
+def _print(cx: Converter, eq: Equation, *operands: Item) -> None:
     leaves: list[Any] = list(map(_Field, range(len(operands))))
     for position, constant in sorted(eq.params["static_args"], key=lambda entry: entry[0]):
         leaves.insert(position, constant)
@@ -43,7 +43,6 @@ def _print(cx: Converter, eq: Equation, *operands: Item) -> tuple[()]:
     for n, piece in enumerate(re.split("\ud800", line)):
         text += _shown(cx, operands[int(piece)], eq.inputs[int(piece)]) if n % 2 else [piece]
     cx.emit(ops.Print(tuple(piece for piece in text if piece != "")))
-    return ()
 
 
 def _shown(cx: Converter, item: Item, aval: Any) -> list[str | Value]:
@@ -55,10 +54,9 @@ def _shown(cx: Converter, item: Item, aval: Any) -> list[str | Value]:
 
 
 @rule("tilax_check", kinds=("plain", "empty"), compact=True)
-def _check(cx: Converter, eq: Equation, condition: Item) -> tuple[()]:
+def _check(cx: Converter, eq: Equation, condition: Item) -> None:
     if isinstance(condition, Value):
         cx.emit(ops.Assert(condition, None, f"debug_check failed: {eq.params['message']}", kind="check"))
-    return ()
 
 
 @rule("tilax_multiple_of")

@@ -1,20 +1,16 @@
 """The primitives of the dialects: atomics, inline PTX and the state of the random generator."""
 
-import jax
-
 from tilax.frontend.converter import Converter, Equation, Item, rule
-from tilax.frontend.transforms import transformed
+from tilax.frontend.transforms import views_and_values
 from tilax.frontend.values import Array, Bundle
-from tilax.frontend.views import View
 from tilax.ir import Buffer, Value, dtypes, ops
 
 _GENERATOR = ("generator key 0", "generator key 1", "generator count")
 
 
 @rule("tilax_atomic", kinds=("plain", "empty"), compact=True)
-def _atomic(cx: Converter, eq: Equation, ref: View, *leaves: Item) -> Array | None:
-    transforms, mask, (value, expected) = jax.tree.unflatten(eq.params["tree"], leaves)
-    view = transformed(cx, ref, transforms)
+def _atomic(cx: Converter, eq: Equation, *leaves: Item) -> Array | None:
+    (view,), (mask, (value, expected)) = views_and_values(cx, eq, leaves)
     if 0 in view.shape:
         return Bundle()
     if dtypes.bits(view.dtype) < 8:
@@ -43,10 +39,9 @@ def _generator(cx: Converter) -> list[Buffer]:
 
 
 @rule("tilax_prng_seed")
-def _seed(cx: Converter, eq: Equation, *key: Value) -> tuple[()]:
+def _seed(cx: Converter, eq: Equation, *key: Value) -> None:
     for buffer, word in zip(_generator(cx), (*key, cx.constant(0, dtypes.UINT32)), strict=True):
         cx.store(buffer, None, word)
-    return ()
 
 
 @rule("tilax_prng_draw")

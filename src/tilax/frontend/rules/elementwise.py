@@ -24,9 +24,8 @@ def _same_name(cx: Converter, eq: Equation, *operands: Value) -> Value:
 @rule("add add_any mul max min", compact=True)
 def _commutative(cx: Converter, eq: Equation, x: Value, y: Value) -> Value:
     function, dtype = eq.name.removesuffix("_any"), eq.output.dtype  # A product may be wider than its factors.
-    return cx.apply(
-        _ON_BOOLS[function] if dtype == dtypes.BOOL else function, cx.convert(x, dtype), cx.convert(y, dtype)
-    )
+    function = _ON_BOOLS[function] if dtype == dtypes.BOOL else function
+    return cx.apply(function, cx.convert(x, dtype), cx.convert(y, dtype))
 
 
 @rule("lt le gt ge", compact=True)
@@ -41,20 +40,15 @@ def _abs(cx: Converter, eq: Equation, x: Value) -> Value:
     return cx.apply("abs", x) if dtypes.is_float(x.dtype) or dtypes.is_signed(x.dtype) else x
 
 
-@rule("square", compact=True)
-def _square(cx: Converter, eq: Equation, x: Value) -> Value:
-    return cx.apply("mul", x, x)
-
-
 @rule("pow", compact=True)
 def _pow(cx: Converter, eq: Equation, x: Value, y: Value) -> Value:
     wide = dtypes.widened(x.dtype)
     return cx.convert(cx.apply("pow", cx.convert(x, wide), cx.convert(y, wide)), x.dtype)
 
 
-@rule("integer_pow", compact=True)
+@rule("integer_pow square", compact=True)
 def _integer_pow(cx: Converter, eq: Equation, x: Value) -> Value:
-    exponent = eq.params["y"]
+    exponent = 2 if eq.name == "square" else eq.params["y"]
     if exponent == 0:
         return cx.constant(1, x.dtype)
     result = x
@@ -175,7 +169,7 @@ def _bitcast_to_other_width(x: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
 
 @rule("copy stop_gradient name optimization_barrier", kinds=EVERY_KIND, compact=True)
 @rule("pvary reshard sharding_constraint layout_constraint relayout", kinds=EVERY_KIND, compact=True)
-@rule("device_put random_clone stage dce_sink", kinds=EVERY_KIND, compact=True)
+@rule("device_put random_clone stage dce_sink free_ref", kinds=EVERY_KIND, compact=True)
 def _identity(cx: Converter, eq: Equation, *operands: Item) -> tuple[Item, ...]:
     return operands
 

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from tilax.frontend.converter import EVERY_KIND, Closure, Converter, Equation, Item, rule
 from tilax.frontend.grid import GridLoops
-from tilax.frontend.rules.copies import views_and_values
+from tilax.frontend.transforms import views_and_values
 from tilax.ir import Value
 
 
 @rule("tilax_nested", kinds=EVERY_KIND, compact=True)
-def _nested(cx: Converter, eq: Equation, *leaves: Item) -> tuple[()]:
+def _nested(cx: Converter, eq: Equation, *leaves: Item) -> None:
     views, values = views_and_values(cx, eq, leaves)
     sizes, starts, lengths, outer_indices, outer_sizes, captured, captured_by_maps = values
     program, count = eq.params["program"], len(eq.params["program"].inputs)
@@ -38,7 +38,6 @@ def _nested(cx: Converter, eq: Equation, *leaves: Item) -> tuple[()]:
     cx.point = replace(cx.point, sizes=tuple(sizes))
     nest.emit()
     cx.point = outer
-    return ()
 
 
 @rule("tilax_enclosing_grid")

@@ -1,8 +1,6 @@
 """`jax.random`, with JAX's bits. A key's own generator is traced, down to the hash functions here."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +11,7 @@ from jax import lax
 from tilax import _jax
 from tilax.frontend.converter import Converter, Equation, Item, expansion, rule
 from tilax.frontend.rules.bits import multiply_high
+from tilax.frontend.rules.reductions import for_each
 from tilax.frontend.values import Bundle
 from tilax.ir import DType, Shape, Value, dtypes, lanes, linearize
 
@@ -93,19 +92,15 @@ def _unwrap(cx: Converter, eq: Equation, keys: Bundle) -> Value:
     return keys.parts[0]
 
 
-def _each(function: Callable[..., jax.Array], shape: Sequence[int]) -> Callable[..., jax.Array]:
-    return functools.reduce(lambda inner, _: jax.vmap(inner), shape, function)
-
-
 @expansion("random_seed", kinds=["key"])
 def _seed(seeds: jax.Array, *, impl: Any, **_: Any) -> jax.Array:
-    return jax.random.wrap_key_data(_each(impl.seed, seeds.shape)(seeds), impl=impl)
+    return jax.random.wrap_key_data(for_each(impl.seed, seeds.shape)(seeds), impl=impl)
 
 
 @expansion("random_split", kinds=["key"])
 def _split(keys: jax.Array, *, shape: Shape, **_: Any) -> jax.Array:
     impl = _jax.key_impl(keys.dtype)
-    data = _each(lambda key: impl.split(key, shape), keys.shape)(jax.random.key_data(keys))
+    data = for_each(lambda key: impl.split(key, shape), keys.shape)(jax.random.key_data(keys))
     return jax.random.wrap_key_data(data, impl=impl)
 
 
@@ -113,7 +108,7 @@ def _split(keys: jax.Array, *, shape: Shape, **_: Any) -> jax.Array:
 def _fold_in(keys: jax.Array, messages: jax.Array, **_: Any) -> jax.Array:
     impl, shape = _jax.key_impl(keys.dtype), jnp.broadcast_shapes(keys.shape, messages.shape)
     data = jnp.broadcast_to(jax.random.key_data(keys), (*shape, *impl.key_shape))
-    return jax.random.wrap_key_data(_each(impl.fold_in, shape)(data, jnp.broadcast_to(messages, shape)), impl=impl)
+    return jax.random.wrap_key_data(for_each(impl.fold_in, shape)(data, jnp.broadcast_to(messages, shape)), impl=impl)
 
 
 @expansion("random_gamma", kinds=["key"])
@@ -136,4 +131,4 @@ def _random_bits(cx: Converter, eq: Equation, keys: Bundle) -> list[Item]:
 
 def _bits(keys: jax.Array, *, bit_width: int, shape: Shape) -> jax.Array:
     impl = _jax.key_impl(keys.dtype)
-    return _each(lambda key: impl.random_bits(key, bit_width, shape), keys.shape)(jax.random.key_data(keys))
+    return for_each(lambda key: impl.random_bits(key, bit_width, shape), keys.shape)(jax.random.key_data(keys))

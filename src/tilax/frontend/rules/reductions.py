@@ -1,7 +1,8 @@
 """Reductions and cumulative operations."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -45,20 +46,15 @@ def _cumulative(cx: Converter, eq: Equation, x: Value) -> Value:
     return cx.cumulative(_combiner(eq.name, x.dtype), x, eq.params["axis"], eq.params["reverse"])
 
 
-@expansion("argmax")
-def _argmax(x: jax.Array, *, axes: tuple[int], index_dtype: Any, **_: Any) -> jax.Array:
-    return _first_position(x, jnp.max(x, axes, keepdims=True), axes[0], index_dtype)
-
-
-@expansion("argmin")
-def _argmin(x: jax.Array, *, axes: tuple[int], index_dtype: Any, **_: Any) -> jax.Array:
-    return _first_position(x, jnp.min(x, axes, keepdims=True), axes[0], index_dtype)
-
-
-def _first_position(x: jax.Array, extreme: jax.Array, axis: int, dtype: Any) -> jax.Array:
+def _first_extreme(extreme: Callable[..., jax.Array], x: jax.Array, *, axes: tuple[int], **params: Any) -> jax.Array:
     """If there is a NaN, it is the extreme."""
-    positions = lax.broadcasted_iota(dtype, x.shape, axis)
-    return jnp.min(jnp.where((x == extreme) | jnp.isnan(x), positions, x.shape[axis] - 1), axis)
+    best, (axis,) = extreme(x, axes, keepdims=True), axes
+    positions = lax.broadcasted_iota(params["index_dtype"], x.shape, axis)
+    return jnp.min(jnp.where((x == best) | jnp.isnan(x), positions, x.shape[axis] - 1), axis)
+
+
+expansion("argmax")(functools.partial(_first_extreme, jnp.max))
+expansion("argmin")(functools.partial(_first_extreme, jnp.min))
 
 
 @expansion("cumlogsumexp")
@@ -71,15 +67,16 @@ def _cumulative_logsumexp(x: jax.Array, *, axis: int, reverse: bool, **_: Any) -
     return total.astype(x.dtype)
 
 
+def for_each(function: Callable[..., Any], shape: Sequence[int]) -> Callable[..., Any]:
+    """`function`, mapped over leading axes of this shape."""
+    for _ in shape:
+        function = jax.vmap(function)
+    return function
+
+
 def map_elements(*arrays: jax.Array, jaxpr: Any) -> list[jax.Array]:
     """Apply a jaxpr of scalars to each element of arrays of one shape."""
-
-    def function(*scalars: jax.Array) -> list[jax.Array]:
-        return jax.core.eval_jaxpr(*_jax.open_jaxpr(jaxpr), *scalars)
-
-    for _ in arrays[0].shape:
-        function = jax.vmap(function)
-    return function(*arrays)
+    return for_each(lambda *scalars: jax.core.eval_jaxpr(*_jax.open_jaxpr(jaxpr), *scalars), arrays[0].shape)(*arrays)
 
 
 @expansion("reduce", kinds=["plain", "empty", "complex"])

@@ -3,14 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
-
-import jax
 
 from tilax.frontend.converter import EVERY_KIND, Converter, Equation, Item, rule
 from tilax.frontend.indexed import Indexed
 from tilax.frontend.semaphores import check_drained
-from tilax.frontend.transforms import transformed
+from tilax.frontend.transforms import transformed, views_and_values
 from tilax.frontend.values import Array, Bundle, parts
 from tilax.frontend.views import Memory, View, space_of
 from tilax.ir import Affine, Value, Window, dtypes, ops
@@ -18,8 +15,9 @@ from tilax.language.memory import holds_semaphores
 from tilax.language.scoped import BarrierSpace, Global
 
 
-def _unflatten(eq: Equation, leaves: Sequence[Item]) -> Any:
-    return jax.tree.unflatten(eq.params["tree"], leaves)
+def _view(cx: Converter, eq: Equation, ref: View, leaves: Sequence[Item]) -> View:
+    """The view that one of JAX's own reads or writes selects."""
+    return transformed(cx, ref, eq.params["tree"].unflatten(leaves))
 
 
 def _read(cx: Converter, view: View, mask: Value | None = None, volatile: bool = False) -> Array:
@@ -37,22 +35,22 @@ def _exchange(cx: Converter, eq: Equation, view: View, value: Array, mask: Value
 
 @rule("get", kinds=EVERY_KIND, compact=True)
 def _get(cx: Converter, eq: Equation, ref: View, *leaves: Item) -> Array:
-    return _read(cx, transformed(cx, ref, _unflatten(eq, leaves)))
+    return _read(cx, _view(cx, eq, ref, leaves))
 
 
 @rule("swap", kinds=EVERY_KIND, compact=True)
 def _swap(cx: Converter, eq: Equation, ref: View, value: Array, *leaves: Item) -> Array | None:
-    return _exchange(cx, eq, transformed(cx, ref, _unflatten(eq, leaves)), value)
+    return _exchange(cx, eq, _view(cx, eq, ref, leaves), value)
 
 
 @rule("tilax_load", kinds=EVERY_KIND, compact=True)
-def _masked_load(cx: Converter, eq: Equation, ref: View, *leaves: Item) -> Array:
-    transforms, mask, other = _unflatten(eq, leaves)
-    value = _read(cx, transformed(cx, ref, transforms), mask, eq.params["volatile"])
+def _masked_load(cx: Converter, eq: Equation, *leaves: Item) -> Array:
+    (view,), (mask, other) = views_and_values(cx, eq, leaves)
+    value = _read(cx, view, mask, eq.params["volatile"])
     if mask is not None and other is None:
         shape = eq.output.shape
-        return cx.undefined(value, Window(shape, ()), Window(shape, (), mask=mask), "masked", ref.name)
-    if mask is None or other is None or all(_is_zero(cx, part) for part in parts(other)):
+        return cx.undefined(value, Window(shape, ()), Window(shape, (), mask=mask), "masked", view.name)
+    if mask is None or all(_is_zero(cx, part) for part in parts(other)):
         return value
     if isinstance(value, Bundle):
         return Bundle(tuple(cx.select(mask, x, y) for x, y in zip(value.parts, other.parts, strict=True)))
@@ -67,17 +65,16 @@ def _is_zero(cx: Converter, value: Value) -> bool:
 
 
 @rule("tilax_swap", kinds=EVERY_KIND, compact=True)
-def _masked_swap(cx: Converter, eq: Equation, ref: View, *leaves: Item) -> Array | None:
-    transforms, mask, value = _unflatten(eq, leaves)
-    return _exchange(cx, eq, transformed(cx, ref, transforms), value, mask)
+def _masked_swap(cx: Converter, eq: Equation, *leaves: Item) -> Array | None:
+    (view,), (mask, value) = views_and_values(cx, eq, leaves)
+    return _exchange(cx, eq, view, value, mask)
 
 
 @rule("addupdate", kinds=EVERY_KIND, compact=True)
-def _addupdate(cx: Converter, eq: Equation, ref: View, value: Array, *leaves: Item) -> tuple[()]:
-    view = transformed(cx, ref, _unflatten(eq, leaves))
+def _addupdate(cx: Converter, eq: Equation, ref: View, value: Array, *leaves: Item) -> None:
+    view = _view(cx, eq, ref, leaves)
     if 0 not in view.shape:
         add_into(cx, view, view.whole(), cx.convert(value, view.dtype) if isinstance(value, Value) else value)
-    return ()
 
 
 def add_into(cx: Converter, view: View, window: Window, value: Array) -> None:
@@ -115,13 +112,7 @@ def _freeze(cx: Converter, eq: Equation, ref: View) -> Array:
     return _read(cx, ref)
 
 
-@rule("free_ref", kinds=EVERY_KIND)
-def _free_ref(cx: Converter, eq: Equation, ref: View) -> tuple[()]:
-    return ()
-
-
 @rule("tilax_end_scope", kinds=EVERY_KIND)
-def _end_scope(cx: Converter, eq: Equation, semaphore: Memory) -> tuple[()]:
+def _end_scope(cx: Converter, eq: Equation, semaphore: Memory) -> None:
     if not cx.talks:  # A team checks once all its members have finished.
         check_drained(cx, semaphore, cx.ops)
-    return ()

@@ -79,28 +79,21 @@ def _picking(key: jax.Array, count: int, axis: int) -> jax.Array:
     return lax.fori_loop(np.int32(0), np.int32(count), pick, state)[-1]
 
 
-def _first(x: jax.Array, key: jax.Array, count: int, axis: int) -> tuple[jax.Array, jax.Array]:
-    """The `count` elements with the least keys, and their positions."""
-    axis %= x.ndim
-    levels = (x.shape[axis] - 1).bit_length()
-    if count > max(_MAX_PICKED, min(x.shape[axis] // 8, _PICKS_A_PASS * levels**2 // 2)):
-        order = lax.slice_in_dim(_ranking([key], axis), 0, count, axis=axis)
-    else:
-        order = _picking(key, count, axis)
-    return jnp.take_along_axis(x, order.astype(np.uint32), axis, mode="clip"), order
-
-
 @expansion("top_k")
-def _top_k(x: jax.Array, *, k: int, axis: int, **_: Any) -> tuple[jax.Array, jax.Array]:
-    return _first(x, ~total_order(x), k, axis)
+def _top_k(x: jax.Array, *, k: int, axis: int, largest: bool = True, **_: Any) -> tuple[jax.Array, jax.Array]:
+    """The `k` largest or smallest elements, and their positions."""
+    axis %= x.ndim
+    key = ~total_order(x) if largest else total_order(x)
+    levels = (x.shape[axis] - 1).bit_length()
+    if k > max(_MAX_PICKED, min(x.shape[axis] // 8, _PICKS_A_PASS * levels**2 // 2)):
+        order = lax.slice_in_dim(_ranking([key], axis), 0, k, axis=axis)
+    else:
+        order = _picking(key, k, axis)
+    return jnp.take_along_axis(x, order.astype(np.uint32), axis, mode="clip"), order
 
 
 @rule("approx_top_k")
 def _approximate_top_k(cx: Converter, eq: Equation, x: Value) -> list[Item]:
     """The answer is exact."""
-    axis, pick = eq.params["reduction_dimension"], _top_k if eq.params["is_max_k"] else _bottom_k
-    return cx.expand(pick, eq.inputs, [x], k=eq.output.shape[axis], axis=axis)
-
-
-def _bottom_k(x: jax.Array, *, k: int, axis: int) -> tuple[jax.Array, jax.Array]:
-    return _first(x, total_order(x), k, axis)
+    axis = eq.params["reduction_dimension"]
+    return cx.expand(_top_k, eq.inputs, [x], k=eq.output.shape[axis], axis=axis, largest=eq.params["is_max_k"])

@@ -118,9 +118,8 @@ def _continued_fraction(
         upper, lower = nonzero(b + a / upper), 1 / nonzero(b + a * lower)
         change = abs(upper * lower - 1)
         # One term may vanish, as at an integer parameter, while its derivative does not.
-        return (value * upper * lower, upper, lower, change), (jnp.maximum(change, last_change) > 2 * _EPSILON) | (
-            n < 64
-        )
+        goes_on = (jnp.maximum(change, last_change) > 2 * _EPSILON) | (n < 64)
+        return (value * upper * lower, upper, lower, change), goes_on
 
     start = nonzero(first)
     return _converge(step, (start, start, jnp.zeros_like(first), jnp.ones_like(first)), is_wanted)[0]

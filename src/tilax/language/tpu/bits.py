@@ -30,9 +30,8 @@ def bitcast(x: jax.Array, ty: DTypeLike, dim: int = -2) -> jax.Array:
         return lax.bitcast_convert_type(x, ty)
     if old < new:
         count = new // old
-        return _field(
-            _joined([lax.slice_in_dim(x, min(n, x.shape[axis]), None, count, axis) for n in range(count)]), 0, ty
-        )
+        pieces = [lax.slice_in_dim(x, min(n, x.shape[axis]), None, count, axis) for n in range(count)]
+        return _field(_joined(pieces), 0, ty)
     words = _word(x)
     spread = (*x.shape[: axis + 1], old // new, *x.shape[axis + 1 :])
     words = jnp.broadcast_to(jnp.expand_dims(words, axis + 1), spread)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from tilax.errors import SpecError
 from tilax.language.memory import SemaphoreType
-from tilax.language.semaphores import bind_remote, bind_views, require_semaphore, signal_p, view_primitive
+from tilax.language.semaphores import bind_remote, require_semaphore, signal_p
 from tilax.language.tpu.peers import DeviceIdType, Peer, find_peer
-from tilax.language.views import describe, may_match, memory_space_of, require_ref
+from tilax.language.views import bind_views, describe, may_match, memory_space_of, require_ref, view_primitive
 
 # The views of a copy are its source and its destination. Those of the other two are a semaphore, and the view whose
 # bytes it counts.

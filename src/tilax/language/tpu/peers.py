@@ -64,12 +64,11 @@ def find_peer(device_id: Any, device_id_type: DeviceIdType, core_index: Any = No
     for key, index in given.items():
         names, sizes = key if isinstance(key, tuple) else (key,), axes | cores
         if unknown := [name for name in names if name not in sizes or name in places]:
-            _refuse(
-                f"It names {unknown[0]!r} twice, or no such axis exists.", f"Use each of {list(sizes)} once at most."
-            )
-        what = (
-            "device id" if len(names) != 1 else "core index" if names[0] in cores else f"device id along {names[0]!r}"
-        )
+            cause = f"It names {unknown[0]!r} twice, or no such axis exists."
+            _refuse(cause, f"Use each of {list(sizes)} once at most.")
+        what = "device id"
+        if len(names) == 1:
+            what = "core index" if names[0] in cores else f"device id along {names[0]!r}"
         rest = checked(index, what, math.prod(sizes[name] for name in names))
         for name in reversed(names[1:]):
             rest, places[name] = lax.div(rest, np.int32(sizes[name])), lax.rem(rest, np.int32(sizes[name]))

@@ -83,7 +83,7 @@ KEY_IMPL = define_prng_impl(
 
 def to_pallas_key(key: jax.Array) -> jax.Array:
     """Turn a JAX key, or an array of them, into keys of the "pallas_tpu" kind."""
-    if not _is_key(key):
+    if not _jax.is_key(key):
         key = jax.random.wrap_key_data(key)
     # Some generators draw other bits under vmap, so the words of the key itself are hashed.
     data = jax.random.key_data(key).reshape(*key.shape, -1)
@@ -96,13 +96,13 @@ def prng_seed(*seeds: ArrayLike) -> None:
     words: list[jax.Array] = []
     for seed in seeds:
         aval = jax.typeof(seed)
-        if aval.shape or not (_is_key(seed) or jnp.issubdtype(aval.dtype, jnp.integer)):
+        if aval.shape or not (_jax.is_key(seed) or jnp.issubdtype(aval.dtype, jnp.integer)):
             raise SpecError.here(
                 "prng_seed takes integer scalars or a key.",
                 cause=f"It was given {aval.str_short()}.",
                 fix="Pass each element as an argument of its own, as in prng_seed(seed_ref[0], seed_ref[1]).",
             )
-        if _is_key(seed):
+        if _jax.is_key(seed):
             words += list(jax.random.key_data(seed).ravel())
         else:
             words.append(jnp.asarray(np.uint32(seed % 2**32) if isinstance(seed, int) else seed))
@@ -163,10 +163,6 @@ def sample_block(
 
     tiles = jax.vmap(tile)(places.reshape(math.prod(counts))).reshape(*counts, *tile_size)
     return tiles.transpose([n for axis in range(rank) for n in (axis, rank + axis)]).reshape(block_size)
-
-
-def _is_key(x: Any) -> bool:
-    return jnp.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
 
 
 def _mixed(words: Sequence[jax.Array]) -> list[jax.Array]:

@@ -8,16 +8,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
 from jax.typing import ArrayLike
 
-from tilax import _jax
 from tilax.errors import SpecError
 from tilax.language.access import bind_access, select_view, stretched
+from tilax.language.views import view_primitive
 
-# Its operands are a Ref, then the leaves of `tree`: (transforms, mask, (value, expected)).
-atomic_p = Primitive("tilax_atomic")
-atomic_p.def_effectful_abstract_eval(lambda *_, result, **__: (result, {_jax.ReadEffect(0), _jax.WriteEffect(0)}))
+atomic_p = view_primitive("tilax_atomic", reads=[0], writes=[0])  # Its values are (mask, (value, expected)).
 
 
 def atomic_add(x_ref_or_view: Any, idx: Any, val: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
