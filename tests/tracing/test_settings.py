@@ -69,7 +69,7 @@ def test_eager_constant_folding_makes_no_captured_array():
     [(jax.debug_nans, lambda v: jnp.log(v - 1.5), "nan"), (jax.debug_infs, lambda v: 1 / (v - 1), "inf")],
 )
 def test_debugging_options_stop_at_the_kernel(option, function, kind, wrap):
-    with option(True), pytest.raises(FloatingPointError, match=rf"(?s)\({kind}\) encountered in kernel.*support\.py"):
+    with option(True), pytest.raises(FloatingPointError, match=rf"(?s)\({kind}\) encountered in kernel.*calls\.py"):
         wrap(lambda x: in_kernel(function, x))(X)
 
 
