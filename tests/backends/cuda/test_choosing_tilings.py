@@ -53,11 +53,11 @@ def test_a_kernel_that_never_fits_tensor_memory_is_refused(monkeypatch):
 @pytest.mark.slow
 def test_serialised_code_is_noticed(monkeypatch):
     """Without its own registers, an accumulator that may skip its loop makes ptxas wait after each `wgmma`."""
-    from tilax.backends.cuda import accumulators, backend
+    from tilax.backends.cuda import backend
     from tilax.launch.primitive import trace_kernels
     from tilax.tools.suite import KERNELS, Workload
 
     case = KERNELS["attention-triton"](Workload("gpu", abstract=True))
-    monkeypatch.setattr(accumulators, "_surely_runs", lambda loop: True)
+    monkeypatch.setattr("tilax.backends.cuda.lower.hide_constant_accumulators", lambda block, capability: block)
     monkeypatch.setattr(backend, "_MOST_SERIALISED", 1)
     assert build(*trace_kernels(case.kernel, *case.inputs), 90).is_serialised
