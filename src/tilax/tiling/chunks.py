@@ -1,13 +1,9 @@
 """Rewriting one op to work on a chunk of its lanes."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
 from tilax.analysis.axes import Part, along, operand_parts, reduces, source_axis, space
 from tilax.ir import Affine, Buffer, Builder, Lane, Op, Shape, Value, Window, functions, lane, ops, traverse
-
-Parts: TypeAlias = Callable[[Value, int | None], Value]  # Finds the chunk of a value along an axis.
 
 
 def next_power_of_two(n: int) -> int:
@@ -70,53 +66,49 @@ class Cutter:
         return self.parts.get((value, None), value) if axis is None else self.parts[value, axis]
 
     def cut(self, op: Op, axis: int, cut_scratch: Buffer | None = None) -> None:
-        """Emit `op` for the chunk, unless that chunk of its result is known."""
-        if not any((result, axis) in self.parts for result in traverse.results(op)):
-            self.parts |= emit_chunk(self.builder, op, axis, self.chunk, self.part, cut_scratch)
+        """Emit `op` for the chunk, along an axis that it does not reduce, unless that chunk of its result is known.
+
+        An access may go to a cut copy of its scratch.
+        """
+        if any((result, axis) in self.parts for result in traverse.results(op)):
+            return
+        b, chunk, needed = self.builder, self.chunk, operand_parts(op, axis)
+        assert needed is not None and not reduces(op, axis)
+
+        def stretched(value: Value) -> Value:
+            return self.part(*along(value, axis))
+
+        new = op if isinstance(op, ops.Reindex | ops.Reshape | ops.Dot) else traverse.map_operands(op, stretched)
+        match new:
+            case ops.Index():
+                new = replace(new, expression=chunk.shift(new.expression, axis))
+            case ops.Load() | ops.Store() | ops.Atomic():
+                assert isinstance(op, ops.Access)
+                window = chunk.window(new.window, axis, cut_source=scratch_axis(op, axis) if cut_scratch else None)
+                new = replace(new, buffer=cut_scratch or op.buffer, window=window)
+            case ops.Reindex():
+                source, tied = needed[0]
+                stand_in = Value((), source.dtype)  # The source may also be an index or the fill, with other axes.
+                new = traverse.map_operands(replace(new, source=stand_in), stretched)
+                unsafe = not new.window.is_total or any(x.values for x in new.window.index)
+                window = chunk.window(new.window, axis, cut_source=tied, guarded=unsafe)
+                new = replace(new, source=self.part(source, tied), window=window)
+            case ops.Reshape():
+                new = replace(new, source=self.part(*needed[0]))
+            case ops.Dot():
+                lhs, rhs, *acc = (self.part(*part) for part in needed)
+                new = replace(new, lhs=lhs, rhs=rhs, acc=acc[0] if acc else None)
+            case ops.Assert() if chunk.is_ragged:
+                inside = b.holds(chunk.guard(axis), chunk.shape(space(op), axis))
+                new = replace(new, where=b.apply("and", new.where, inside) if new.where else inside)
+        results = {(value, axis): chunk.like(value, axis) for value in traverse.results(op)}
+        b.emit(traverse.with_results(new, tuple(results.values())))
+        self.parts.update(results.items())
 
 
-def emit_chunk(
-    builder: Builder, op: Op, axis: int, chunk: Chunk, parts: Parts, cut_scratch: Buffer | None = None
-) -> dict[Part, Value]:
-    """Emit `op` for a chunk along an axis that it does not reduce. An access may go to a cut copy of its scratch.
-
-    Returns the chunk of its result, if it has one.
-    """
-    needed = operand_parts(op, axis)
-    assert needed is not None and not reduces(op, axis)
-    new = traverse.map_operands(op, lambda value: parts(*along(value, axis))) if _stretches(op) else op
-    match new:
-        case ops.Index():
-            new = replace(new, expression=chunk.shift(new.expression, axis))
-        case ops.Load() | ops.Store() | ops.Atomic():
-            assert isinstance(op, ops.Access)
-            tied = source_axis(op.window, op.buffer.shape, axis) if cut_scratch else None
-            window = chunk.window(new.window, axis, cut_source=tied)
-            new = replace(new, buffer=cut_scratch or op.buffer, window=window)
-        case ops.Reindex():
-            source = parts(*needed[0])
-            stand_in = Value((), source.dtype)  # The source may also be an index or the fill, with other axes.
-            new = traverse.map_operands(
-                replace(new, source=stand_in), lambda value: source if value is stand_in else parts(*along(value, axis))
-            )
-            unsafe = bool(new.window.guards) or new.window.mask is not None or any(x.values for x in new.window.index)
-            new = replace(new, window=chunk.window(new.window, axis, cut_source=needed[0][1], guarded=unsafe))
-        case ops.Reshape():
-            new = replace(new, source=parts(*needed[0]))
-        case ops.Dot():
-            lhs, rhs, *acc = (parts(*part) for part in needed)
-            new = replace(new, lhs=lhs, rhs=rhs, acc=acc[0] if acc else None)
-        case ops.Assert() if chunk.is_ragged:
-            inside = builder.holds(chunk.guard(axis), chunk.shape(space(op), axis))
-            new = replace(new, where=builder.apply("and", new.where, inside) if new.where else inside)
-    results: dict[Part, Value] = {(value, axis): chunk.like(value, axis) for value in traverse.results(op)}
-    builder.emit(traverse.with_results(new, tuple(results.values())))
-    return results
-
-
-def _stretches(op: Op) -> bool:
-    """Whether the axes of all operands are the op's own."""
-    return not isinstance(op, ops.Reindex | ops.Reshape | ops.Dot)
+def scratch_axis(access: ops.Access, axis: int) -> int | None:
+    """The axis of the buffer that is cut along with this axis of an access to it."""
+    return source_axis(access.window, access.buffer.shape, axis)
 
 
 def pad(builder: Builder, value: Value, axis: int, chunk: Chunk, fill: functions.Scalar) -> Value:

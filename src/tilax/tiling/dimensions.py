@@ -9,8 +9,6 @@ two roles, as in `x @ x.T`, has a version for each. What lacks the dimension is 
 dimension that something reduces is sound to cut, but `ProgramBody.work` shows that it gains nothing.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,10 +16,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
-from tilax.analysis.axes import operand_parts, source_axis, space
+from tilax.analysis.axes import operand_parts, space
 from tilax.analysis.cache import cached
 from tilax.analysis.effects import accesses, defined_in
 from tilax.ir import Affine, Block, Buffer, Lane, Op, Shape, Value, Window, ops, traverse
+from tilax.tiling.chunks import scratch_axis
 
 Version: TypeAlias = tuple[Value | Buffer | Op, int | None]  # Cut along that axis, or with None whole.
 Versions: TypeAlias = Mapping[Value | Buffer | Op, tuple[int | None, ...]]
@@ -156,11 +155,6 @@ def _work(op: Op) -> float:
     runs = 1 if isinstance(op, ops.If) else trip_count(op)
     inner = sum(total_work(block.ops) for block in traverse.blocks(op))
     return runs * inner + math.prod(space(op)) * _COSTS.get(type(op), 1)
-
-
-def scratch_axis(access: ops.Access, axis: int) -> int | None:
-    """The axis of the buffer that is cut along with this axis of an access to it."""
-    return source_axis(access.window, access.buffer.shape, axis)
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ reaches, and makes loops of them. What cannot be computed again there is spilled
 `spill_tiles` are.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from tilax.analysis.axes import operand_parts, reduces, space
@@ -18,7 +18,6 @@ from tilax.ir import Kernel, Op, Value, Window, dtypes, ops, traverse
 from tilax.ir.remarks import remark
 from tilax.passes.remove_dead_code import remove_dead_code
 from tilax.tiling.chunks import next_power_of_two, padded_size
-from tilax.tiling.products import made_from_dots
 from tilax.tiling.spill_tiles import spill, spill_rigid_tiles
 from tilax.tiling.strip_mine import Root, follow_axis, is_root, make_root, strip_mine, tile_shape
 
@@ -56,6 +55,17 @@ def fit_tiles(kernel: Kernel, limits: Limits) -> Kernel:
         else:
             roots = {root.place: root for plan in plans for root in plan.roots}
             kernel = replace(kernel, body=strip_mine(flow, kernel.body, roots))
+
+
+def made_from_dots(in_order: Iterable[Op]) -> dict[Value, set[ops.Dot]]:
+    """For each value that pure ops make from the results of dots, the nearest of those dots."""
+    found: dict[Value, set[ops.Dot]] = {}
+    for op in in_order:
+        if isinstance(op, ops.Dot):
+            found[op.result] = {op}
+        elif isinstance(op, ops.PURE) and (dots := {x for y in traverse.operands(op) for x in found.get(y, ())}):
+            found[op.result] = dots
+    return found
 
 
 def _left_over(flow: Dataflow, tile: int) -> set[Value]:

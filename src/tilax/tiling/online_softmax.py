@@ -13,11 +13,10 @@ A weight that will end near 0 may be as large as 1 on the way. So no step of a t
 a sum that could is held scaled down. Its terms, and the weights of a dot, then underflow that many bits sooner.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TypeGuard
 
 import ml_dtypes
 import numpy as np
@@ -120,7 +119,7 @@ def _as_product(flow: Dataflow, term: Value, x: Value, peak: Value, depth: int =
                     found = replace(part, factors=(*part.factors, other), bound=part.bound * _bound(flow, other))
         case "div", (dividend, divisor) if weight := _as_weight(flow, dividend, x, peak):
             found = _Product(weight, divisor=divisor)
-        case "select", (condition, kept, fill) if _constant(flow, fill) == 0 and (part := inner(kept)):
+        case "select", (condition, kept, fill) if constant_of(flow, fill) == 0 and (part := inner(kept)):
             found = replace(part, factors=(*part.factors, condition, fill), is_masked=True)
     return found if found and found.bound <= _largest(term.dtype) else None
 
@@ -150,12 +149,12 @@ def _scaled(flow: Dataflow, value: Value, x: Value) -> tuple[Value, float]:
             case "neg", (value,):
                 scale = -scale
             case "mul", (left, right):
-                source, factor = (right, left) if math.isfinite(_constant(flow, left)) else (left, right)
-                if not math.isfinite(_constant(flow, factor)):
+                source, factor = (right, left) if math.isfinite(constant_of(flow, left)) else (left, right)
+                if not math.isfinite(constant_of(flow, factor)):
                     break
-                value, scale = source, scale * _constant(flow, factor)
-            case "div", (source, divisor) if 0 < abs(_constant(flow, divisor)) < math.inf:
-                value, scale = source, scale / _constant(flow, divisor)
+                value, scale = source, scale * constant_of(flow, factor)
+            case "div", (source, divisor) if 0 < abs(constant_of(flow, divisor)) < math.inf:
+                value, scale = source, scale / constant_of(flow, divisor)
             case _:
                 break
     return value, scale
@@ -175,7 +174,7 @@ def _guarded(flow: Dataflow, weight: _Weight, value: Value, peak: Value, depth: 
         case "select", (condition, if_true, if_false):
             for kept, fill, truth in (if_true, if_false, True), (if_false, if_true, False):
                 outcomes = _outcomes(flow, condition, kept, _DEPTH)
-                if outcomes is None or not math.isfinite(_constant(flow, fill)):
+                if outcomes is None or not math.isfinite(constant_of(flow, fill)):
                     continue
                 keeps = np.broadcast_to(outcomes == truth, len(_FINITE + _BEYOND))
                 if keeps[: len(_FINITE)].all() and (found := _guarded(flow, weight, kept, peak, depth - 1)):
@@ -196,18 +195,22 @@ def _outcomes(flow: Dataflow, test: Value, subject: Value, depth: int) -> numeri
     return None
 
 
+def is_squeeze(op: Op | None) -> TypeGuard[ops.Reindex]:
+    """Whether `op` only adds or drops axes of size 1."""
+    if not (isinstance(op, ops.Reindex) and op.window.is_total):
+        return False
+    walked = [(position, n) for position, n in zip(op.window.index, op.source.shape, strict=True) if n > 1]
+    return walked == [(lane(axis), n) for axis, n in enumerate(op.result.shape) if n > 1]
+
+
 def _before_moves(flow: Dataflow, value: Value) -> Value:
-    """Look through ops that only add or drop axes of size 1."""
-    while isinstance(op := flow.definitions.get(value), ops.Reindex) and op.window.is_total:
-        walked = [(position, n) for position, n in zip(op.window.index, op.source.shape, strict=True) if n > 1]
-        if walked != [(lane(axis), n) for axis, n in enumerate(value.shape) if n > 1]:
-            break
+    while is_squeeze(op := flow.definitions.get(value)):
         value = op.source
     return value
 
 
-def _constant(flow: Dataflow, value: Value) -> float:
-    """NaN if it is not one."""
+def constant_of(flow: Dataflow, value: Value) -> float:
+    """The number that `value` is. If it is no constant, NaN, which fails every comparison."""
     op = flow.definitions.get(value)
     return float(op.value) if isinstance(op, ops.Constant) else math.nan
 

@@ -20,26 +20,23 @@ from tilax.ir.rewrite import replace_ops
 from tilax.passes.simplify import simplify
 from tilax.passes.split_loops import Splitter
 from tilax.passes.target import Target
+from tilax.tiling.transpose_dots import dots_in
 
 _THINNEST_DOT = 16  # Rows. Tensor cores sum a tile far sooner than shuffles between threads do.
 
 
 def skip_masked_tiles(kernel: Kernel, target: Target) -> Kernel:
     """The cuts are kept only if the new loops are left with no full dot."""
-    if not _dots(kernel) or (cut := _MaskSplitter().run(kernel)) is kernel:
+    if not dots_in(kernel) or (cut := _MaskSplitter().run(kernel)) is kernel:
         return kernel
     cut = simplify(cut, target)
     definitions = traverse.definitions(cut.body)
     thinned: dict[Op, list[Op]]
-    thinned = {dot: new for dot in _dots(cut) if (new := _sum_then_weight(dot, definitions.get(dot.lhs)))}
-    if len(_dots(cut)) - len(thinned) > len(_dots(kernel)):
+    thinned = {dot: new for dot in dots_in(cut) if (new := _sum_then_weight(dot, definitions.get(dot.lhs)))}
+    if len(dots_in(cut)) - len(thinned) > len(dots_in(kernel)):
         return kernel
     remark("done", "Steps whose scores are all masked compute none of them.", next(iter(thinned), kernel).loc)
     return replace_ops(cut, thinned)
-
-
-def _dots(kernel: Kernel) -> list[ops.Dot]:
-    return [op for op in traverse.walk(kernel.body) if isinstance(op, ops.Dot)]
 
 
 class _MaskSplitter(Splitter):

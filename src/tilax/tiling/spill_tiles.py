@@ -7,7 +7,7 @@ The store and the load can then be cut each in its own way. Always sound: each t
 filled where the tile is defined.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import cast
 
 from tilax.analysis.axes import operand_parts
@@ -16,7 +16,7 @@ from tilax.ir.builder import like
 from tilax.ir.functions import identity
 from tilax.ir.remarks import remark
 from tilax.ir.rewrite import Replacement, Rewriter, keep_carries
-from tilax.tiling.chunks import Chunk, emit_chunk, next_power_of_two, pad, padded_size
+from tilax.tiling.chunks import Chunk, Cutter, next_power_of_two, pad, padded_size
 
 
 def spill(kernel: Kernel, values: Collection[Value]) -> Kernel:
@@ -88,14 +88,12 @@ class _Spiller(Rewriter):
                 self.emit(ops.Load(result, self.homes[source], window, other))
             case ops.Reshape(result, source):
                 flat = self.scratch(source, (source.size,))
-                self.store(flat, _flat(source.shape), source)
-                self.emit(ops.Load(result, flat, _flat(result.shape)))
-            case ops.Concatenate(result, operands, axis):
-                buffer, start = self.scratch(result), 0
-                for operand in operands:
-                    index = tuple(x + start * (n == axis) for n, x in enumerate(lanes(operand.shape)))
-                    self.store(buffer, Window(operand.shape, index), operand)
-                    start += operand.shape[axis]
+                self.store(flat, flattened(source.shape), source)
+                self.emit(ops.Load(result, flat, flattened(result.shape)))
+            case ops.Concatenate(result) as concatenate:
+                buffer = self.scratch(result)
+                for store in side_by_side(concatenate, buffer):
+                    self.emit(store)
                 self.reload(result, buffer)
             case ops.Cumulative() as scan:
                 self.scan(scan)
@@ -140,8 +138,10 @@ class _Spiller(Rewriter):
 
         def step(counter: Value) -> None:
             chunk = Chunk(result.shape[axis], size, Affine.of(counter) * size)
-            (old,) = emit_chunk(self, op, axis, chunk, lambda value, n: self.part(value, n, chunk)).values()
-            self.store(buffer, chunk.window(Window.whole(buffer.shape), axis), old)
+            cutter = Cutter(self, chunk)
+            cutter.parts = {part: self.part(*part, chunk) for part in operand_parts(op, axis) or ()}
+            cutter.cut(op, axis)
+            self.store(buffer, chunk.window(Window.whole(buffer.shape), axis), cutter.part(result, axis))
 
         self.loop(0, count, step)
         self.reload(result, buffer)
@@ -171,5 +171,15 @@ class _Spiller(Rewriter):
             self.reload(op.results[n], buffer)
 
 
-def _flat(shape: Shape) -> Window:
+def flattened(shape: Shape) -> Window:
+    """A tile that lies in row-major order in a buffer of one axis. Through these, memory does a reshape."""
     return Window(shape, (linearize(lanes(shape), shape),))
+
+
+def side_by_side(op: ops.Concatenate, buffer: Buffer) -> Iterator[ops.Store]:
+    """The stores that leave the result of `op` in `buffer`."""
+    start = 0
+    for operand in op.operands:
+        index = tuple(x + start * (axis == op.axis) for axis, x in enumerate(lanes(operand.shape)))
+        yield ops.Store(buffer, Window(operand.shape, index), operand)
+        start += operand.shape[op.axis]

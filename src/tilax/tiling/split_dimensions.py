@@ -15,8 +15,8 @@ from dataclasses import replace
 from tilax.analysis.effects import is_parallel
 from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Op, Order, Value, dtypes, ops, traverse
 from tilax.ir.remarks import remark
-from tilax.tiling.chunks import Chunk, Cutter
-from tilax.tiling.dimensions import Cuts, Dimension, ProgramBody, scratch_axis, trip_count
+from tilax.tiling.chunks import Chunk, Cutter, scratch_axis
+from tilax.tiling.dimensions import Cuts, Dimension, ProgramBody, trip_count
 from tilax.tiling.nests import map_nests, nested
 
 
@@ -65,12 +65,11 @@ class _ProgramCutter(Cutter):
         self.scratch: dict[tuple[Buffer, int | None], Buffer] = {}
 
     def program(self, body: Block) -> Block:
-        edge = self.edge(body)
-        cut = Block(ops=self.cut_ops(body))
-        if edge is not None:
-            self.builder.emit(ops.If((), self.builder.holds(edge), cut))
-            return Block(ops=tuple(self.builder.ops))
-        return cut
+        edge, cut = self.edge(body), self.cut_block(body)
+        if edge is None:
+            return cut
+        self.builder.emit(ops.If((), self.builder.holds(edge), cut))
+        return Block(ops=tuple(self.builder.ops))
 
     def edge(self, body: Block) -> Affine | None:
         """A guard that all effects share and that fails for whole chunks: those beyond the edge of an array."""
@@ -86,8 +85,8 @@ class _ProgramCutter(Cutter):
                 shared = [limit for limit in limits if shared is None or limit in shared]
         return shared[0] - self.chunk.start if shared else None
 
-    def cut_ops(self, block: Block) -> tuple[Op, ...]:
-        return self.builder.block((), lambda: self.emit_all(block)).ops
+    def cut_block(self, block: Block) -> Block:
+        return self.builder.block((), lambda: self.emit_all(block))
 
     def emit_all(self, block: Block) -> None:
         for op in block.ops:
@@ -126,9 +125,9 @@ class _ProgramCutter(Cutter):
             return use(values)
 
         if isinstance(op, ops.If):
-            then, otherwise = (Block((), self.cut_ops(block), use(block.yields)) for block in traverse.blocks(op))
+            then, otherwise = (Block((), self.cut_block(block).ops, use(block.yields)) for block in traverse.blocks(op))
             return replace(op, results=define(op.results), then=then, otherwise=otherwise)
         counters, tests = isinstance(op, ops.For), isinstance(op, ops.While)
         params = (*op.body.params[:counters], *define(op.carried))
-        body = Block(params, self.cut_ops(op.body), (*op.body.yields[:tests], *use(op.body.yields[tests:])))
+        body = Block(params, self.cut_block(op.body).ops, (*op.body.yields[:tests], *use(op.body.yields[tests:])))
         return replace(op, results=define(op.results), inits=use(op.inits), body=body)

@@ -35,7 +35,7 @@ def transpose_dots(kernel: Kernel) -> Kernel:
 
     accepted: dict[Op, list[Op]] = {}
     for block in chains.values():
-        if block.has_dot and _count_dots(applied(block.replacements)) <= _count_dots(kernel):
+        if block.has_dot and len(dots_in(applied(block.replacements))) <= len(dots_in(kernel)):
             accepted |= block.replacements
     if not accepted:
         return kernel
@@ -43,8 +43,8 @@ def transpose_dots(kernel: Kernel) -> Kernel:
     return applied(accepted)
 
 
-def _count_dots(kernel: Kernel) -> int:
-    return sum(isinstance(op, ops.Dot) for op in traverse.walk(kernel.body))
+def dots_in(kernel: Kernel) -> list[ops.Dot]:
+    return [op for op in traverse.walk(kernel.body) if isinstance(op, ops.Dot)]
 
 
 def _swapped(items: tuple[_Item, ...]) -> tuple[_Item, ...]:

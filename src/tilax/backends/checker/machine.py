@@ -15,7 +15,7 @@ from tilax.backends.checker.shadow import UNWRITTEN, Shadow
 from tilax.backends.checker.undefined import CLEAN, Kind, Origin
 from tilax.backends.interpreter import windows
 from tilax.backends.interpreter.machine import Machine, Memory
-from tilax.errors import BoundsError, KernelError, Location
+from tilax.errors import BoundsError, KernelError
 from tilax.ir import Block, Op, Order, Value, Window, dtypes, ops, traverse
 from tilax.ir.numerics import Array
 
@@ -139,9 +139,6 @@ class Watcher(Machine):
         self.run(op.body)
         self.timeline.copy, self._moves_block = None, False
 
-    def _users_line(self, op: Op) -> Location | None:
-        return None if self._moves_block else op.loc
-
     def _access(self, op: ops.Access) -> None:
         overrun, self._overrun = self._overrun, None
         if overrun and not isinstance(op, ops.Load):
@@ -167,16 +164,16 @@ class Watcher(Machine):
             return
         if overrun:
             wanted = windows.active_lanes(Window(op.window.shape, (), (), op.window.mask), self.values)
-            self._spoil(
-                op, op.result, wanted & ~windows.active_lanes(op.window, self.values), "outside", op.buffer.name
-            )
+            inside = windows.active_lanes(op.window, self.values)
+            self._spoil(op, op.result, wanted & ~inside, "outside", op.buffer.name)
         if self.checks.nans and not self._moves_block:
             self._trace_nans(op, op.result, op.buffer.name)
 
     # Marks.
 
     def _new_mark(self, op: Op, kind: Kind, what: str) -> np.int32:
-        return self.shadow.mark(Origin(kind, what, self._users_line(op), self.place))
+        users_line = None if self._moves_block else op.loc
+        return self.shadow.mark(Origin(kind, what, users_line, self.place))
 
     def _load(self, op: ops.Load | ops.Atomic, leftover: Array | None) -> Array:
         held = self.memory_marks.get(op.buffer)

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilax.errors import Location
 from tilax.ir import Buffer
 from tilax.ir.numerics import Array
 
@@ -39,8 +38,3 @@ def elements(buffer: Buffer, offsets: Array) -> str:
     count = np.unique(np.ravel_multi_index(index, buffer.shape[hidden:])).size
     is_full = count == np.prod([stop - start for start, stop in spans])
     return f"{buffer.name}[{box}]" if is_full else f"{count} elements of {buffer.name}[{box}]"
-
-
-def lines(label: str, loc: Location | None) -> str:
-    """A second place in the source, to follow a cause."""
-    return f" {label}:\n{loc.excerpt()}" if loc else ""

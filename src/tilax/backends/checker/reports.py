@@ -1,7 +1,6 @@
 """The words of the checker's reports."""
 
 from tilax.backends.checker.order import Event, ParallelLoop
-from tilax.backends.checker.places import lines
 from tilax.backends.checker.undefined import Kind, Origin
 from tilax.errors import KernelError, Location, RaceError
 
@@ -29,7 +28,7 @@ def undefined(origin: Origin, effect: str, use: Location | None, use_label: str)
     noun, deed, fix = _UNDEFINED[origin.kind]
     cause = f"Here {origin.place} {deed.format(origin.what)}."
     if use != origin.loc:
-        cause += lines(use_label, use)
+        cause += _excerpt(use_label, use)
     return KernelError(f"{noun} {effect}.", origin.loc, cause=cause, fix=fix)
 
 
@@ -48,7 +47,7 @@ def race(now: Event, earlier: Event, elements: str, reason: ParallelLoop | str) 
             f"At {now.place}, {'a copy ' * bool(now.copy) or 'the kernel '}{now.verb}s {elements} "
             f"while a copy that {earlier.verb}s there is in flight.",
             now.loc,
-            cause="Nothing has waited for that copy." + lines(f"It starts at {earlier.place}", earlier.loc),
+            cause="Nothing has waited for that copy." + _excerpt(f"It starts at {earlier.place}", earlier.loc),
             fix="Wait for the copy first. If another core or device waits for it, wait for a signal from there.",
         )
     if now.verb == earlier.verb:
@@ -56,15 +55,18 @@ def race(now: Event, earlier: Event, elements: str, reason: ParallelLoop | str) 
     else:
         summary = f"{now.place} {now.verb}s {elements}, which {earlier.place} {earlier.verb}s."
     if not isinstance(reason, ParallelLoop):
-        cause, fix = (
-            "No semaphore orders the two.",
-            "Signal after the first access, and wait for that before the second.",
-        )
+        cause = "No semaphore orders the two."
+        fix = "Signal after the first access, and wait for that before the second."
     elif reason.axis is None:
         cause, fix = "The elements of a vmap may run at once.", "Give each element its own part of the array."
     else:
         cause = f"Grid axis {reason.axis} is declared parallel, so its steps may run at once."
         fix = f'Give each step its own elements, use atomics, or declare axis {reason.axis} "arbitrary".'
     if earlier.loc != now.loc:
-        cause += lines("The other access", earlier.loc)
+        cause += _excerpt("The other access", earlier.loc)
     return RaceError(f"A race: {summary}", now.loc, cause=cause, fix=fix)
+
+
+def _excerpt(label: str, loc: Location | None) -> str:
+    """A second place in the source, to follow a cause."""
+    return f" {label}:\n{loc.excerpt()}" if loc else ""

@@ -7,12 +7,11 @@ import numpy as np
 
 from tilax.backends.checker import places, reports
 from tilax.backends.checker.order import EventLog
-from tilax.backends.checker.roles import Roles
 from tilax.backends.checker.undefined import Origin
 from tilax.backends.checks import Checks, Response
 from tilax.backends.interpreter.machine import Memory
 from tilax.errors import KernelError, Location, TilaxWarning
-from tilax.ir import Buffer, Kernel, dtypes, numerics
+from tilax.ir import Buffer, Kernel, dtypes, numerics, ops, traverse
 from tilax.ir.numerics import Array
 
 UNWRITTEN = 1  # The mark of memory that nothing has written or read.
@@ -33,6 +32,17 @@ class Stamps:
         if kind not in self.by_kind:
             self.by_kind[kind] = [np.zeros(self.shape, np.int32) for _ in range(1 if kind == "write" else 2)]
         return self.by_kind[kind]
+
+
+class Roles:
+    """What each buffer is to the checker."""
+
+    def __init__(self, kernel: Kernel, checks: Checks) -> None:
+        buffers = {*kernel.operands, *traverse.scratch(kernel.body)}
+        self.scratch = {buffer for buffer in buffers if buffer.space == "scratch"}
+        self.private = {*self.scratch, *(kernel.outputs[n] for n in checks.unused)}  # Each program has its own.
+        self.raced = {*self.scratch, *kernel.outputs, *(buffer for buffer in buffers if buffer.space == "block")}
+        self.semaphores = {op.buffer for op in traverse.walk(kernel.body) if isinstance(op, ops.COUNTING)}
 
 
 class Shadow:

@@ -10,8 +10,9 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from tilax.analysis.windows import window_values
 from tilax.backends.checker.places import NOWHERE, Place
-from tilax.backends.interpreter import windows
+from tilax.backends.interpreter import tiles, windows
 from tilax.errors import Location
 from tilax.ir import Op, Value, Window, dtypes, ops, traverse
 from tilax.ir.numerics import Array
@@ -33,8 +34,7 @@ class Origin:
 
 def of_window(window: Window, marks: Marks) -> Array:
     """The marks of whatever decides which element a lane is, and whether it is active."""
-    deciding = [value for expression in window.index + window.guards for value in expression.values]
-    return _worst([marks.get(value, CLEAN) for value in [*deciding, *([window.mask] if window.mask else [])]])
+    return _worst([marks.get(value, CLEAN) for value in window_values(window)])
 
 
 def of_read(source: Array | None, window: Window, other: Value | None, values: windows.Values, marks: Marks) -> Array:
@@ -66,10 +66,9 @@ def of_result(op: Op, values: windows.Values, marks: Marks) -> Array:
         case ops.Concatenate():
             return np.concatenate(list(map(whole, op.operands)), op.axis)
         case ops.Reduce():
-            return np.asarray(whole(op.source).max(op.axes, keepdims=True))
+            return tiles.reduce("max", whole(op.source), op.axes)
         case ops.Cumulative():
-            flipped = (op.axis,) if op.reverse else ()
-            return np.flip(np.maximum.accumulate(np.flip(whole(op.source), flipped), op.axis), flipped)
+            return tiles.cumulative("max", whole(op.source), op.axis, op.reverse)
         case ops.Dot():
             rows, columns = whole(op.lhs).max(-1, keepdims=True), whole(op.rhs).max(-2, keepdims=True)
             if dtypes.is_integer(op.lhs.dtype):

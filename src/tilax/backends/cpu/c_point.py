@@ -1,6 +1,7 @@
 """Prints the ops of one point of a nest, or of one vector of points. Scalar ops outside nests print the same way."""
 
 from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 
 from tilax.backends.cpu import c_reports
 from tilax.backends.cpu.c_elementwise import apply, convert, is_long, splat
@@ -11,20 +12,13 @@ from tilax.ir import Affine, Atom, Buffer, DType, Lane, Op, Value, Window, dtype
 _ALL = "splat_mask(-1)"
 
 
+@dataclass
 class PointPrinter:
-    def __init__(
-        self,
-        out: Writer,
-        axis: int | None = None,
-        active: str | None = None,
-        assumed: Collection[Affine | Value] = (),
-        indices: dict[Value, Affine] | None = None,
-    ) -> None:
-        self.out = out
-        self.axis = axis  # The lane that a vector spans.
-        self.active = active  # The mask of the lanes that are within the loop, unless all are.
-        self.assumed = assumed  # The guards and masks that hold here.
-        self.indices = {} if indices is None else indices
+    out: Writer
+    axis: int | None = None  # The lane that a vector spans.
+    active: str | None = None  # The mask of the lanes that are within the loop, unless all are.
+    assumed: Collection[Affine | Value] = ()  # The guards and masks that hold here.
+    indices: dict[Value, Affine] = field(default_factory=dict)
 
     def is_vector(self, atom: Atom) -> bool:
         if self.axis is None:

@@ -8,7 +8,7 @@ from functools import cache
 from importlib import resources
 
 from tilax.analysis.effects import is_parallel
-from tilax.backends.cpu import arena, c_reports, cost, statements
+from tilax.backends.cpu import arena, c_reports, statements
 from tilax.backends.cpu.c_dot import print_multiply, print_transpose
 from tilax.backends.cpu.c_nest import print_nest
 from tilax.backends.cpu.c_point import PointPrinter
@@ -16,8 +16,9 @@ from tilax.backends.cpu.c_writer import Writer, memory_type, string
 from tilax.backends.cpu.isa import Isa
 from tilax.backends.cpu.statements import LoopNest, Multiply, Show, Strips, Transpose
 from tilax.errors import LimitError
-from tilax.ir import Block, Buffer, Kernel, Op, Value, linearize, ops
+from tilax.ir import Affine, Block, Buffer, Kernel, Op, Value, linearize, ops
 from tilax.runtime.signature import signature
+from tilax.tiling.nests import parallel_nest, rectangular
 
 MOST_SCRATCH_BYTES = 4 << 30
 _WORTH_A_CALL = 256  # In cycles.
@@ -94,7 +95,7 @@ class _KernelPrinter:
         """A C compiler's time grows faster than a function's length, and peeled or unrolled code repeats itself."""
         if not (isinstance(op, Multiply) or (isinstance(op, LoopNest) and op.shape)):
             return isinstance(op, Transpose) and self.out.compact
-        return self.out.compact or self.out.rows is not None or cost.cycles(op) >= _WORTH_A_CALL
+        return self.out.compact or self.out.rows is not None or statements.cycles(op) >= _WORTH_A_CALL
 
     def outline(self, op: Op) -> None:
         def body() -> None:
@@ -170,30 +171,26 @@ class _KernelPrinter:
 
     def parallel(self, outermost: ops.For) -> None:
         """Collapse the perfectly nested parallel loops into one range of tasks."""
-        out, loops = self.out, [outermost]
-        while len(inner := loops[-1].body.ops) == 1 and isinstance(inner[0], ops.For) and is_parallel(inner[0]):
-            if any(loop.counter in inner[0].lower.values + inner[0].upper.values for loop in loops):
-                break
-            loops.append(inner[0])
+        out, loops = self.out, rectangular(parallel_nest(outermost))
         body = loops[-1].body
-        trips = [f"max_i64(0, {out.affine(loop.upper - loop.lower)})" for loop in loops]
+        trips = [f"max_i64(0, {out.affine(loop.trips)})" for loop in loops]
         layout = arena.lay_out(body, lambda _: False)
         self.task_bytes = max(self.task_bytes, layout.size)
         captured = [item for item in dict.fromkeys(statements.uses(outermost)) if out.is_declared(item)]
         task = f"task_{out.name(outermost.counter)}"
-        members = "".join(f"{self.out.declaration(item)}; " for item in captured) or "char unused; "
+        members = "".join(f"{out.declaration(item)}; " for item in captured) or "char unused; "
         out.functions.append(f"struct {task} {{ {members}}};")
         with out.function(f"static int {task}(tx_call *call, const void *closure, i64 iteration, char *arena)"):
             for item in captured:
-                out.line(f"{self.out.declaration(item)} = ((const struct {task} *)closure)->{out.name(item)};")
+                out.line(f"{out.declaration(item)} = ((const struct {task} *)closure)->{out.name(item)};")
             for loop, count in zip(reversed(loops), reversed(trips), strict=True):
-                first = "" if loop.lower == loop.lower * 0 else f"{out.affine(loop.lower)} + "
-                out.line(f"{self.out.declaration(loop.counter)} = {first}iteration % {count}; iteration /= {count};")
+                first = "" if loop.lower == Affine() else f"{out.affine(loop.lower)} + "
+                out.line(f"{out.declaration(loop.counter)} = {first}iteration % {count}; iteration /= {count};")
             outer = out.shared
             self.layout, out.shared = layout, {item for item in captured if isinstance(item, Buffer)}
             self.block(body)
             self.layout, out.shared = self.main, outer
             out.line("return 0;")
         closure = f"&(struct {task}){{{', '.join(map(out.name, captured)) or 0}}}"
-        effort = min(cost.cycles(body), 2**40)
+        effort = min(statements.cycles(body), 2**40)
         out.line(f"if (call->parallel(call, {task}, {closure}, {' * '.join(trips)}, {effort})) return 1;")

@@ -166,12 +166,12 @@ class Writer:
         self._loc = loc
 
     @contextmanager
-    def braces(self, header: str = "", end: str = "") -> Iterator[None]:
+    def braces(self, header: str = "") -> Iterator[None]:
         self.line(f"{header} {{".lstrip())
         self._indent += 1
         yield
         self._indent -= 1
-        self.line("}" + end)
+        self.line("}")
 
     @contextmanager
     def function(self, signature: str) -> Iterator[None]:

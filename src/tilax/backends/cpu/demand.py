@@ -75,12 +75,11 @@ class Demand:
     def _block(self, block: Block) -> None:
         for op in reversed(block.ops):
             if isinstance(op, ops.For | ops.While):
-                yields = op.body.yields[len(op.body.yields) - len(op.results) :]
-                for result, param, init, value in zip(op.results, op.carried, op.inits, yields, strict=True):
+                for result, param, init, following in op.carries:
                     for limits in (self._limits.get(result), self._limits.get(param)):
                         # A limit that changes within the loop says nothing about the trip before.
                         invariant = None if limits is None else self._before(limits, op)
-                        self._need(value, invariant)
+                        self._need(following, invariant)
                         self._need(init, invariant)
             elif isinstance(op, ops.If):
                 for branch in traverse.blocks(op):

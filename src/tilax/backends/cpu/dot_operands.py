@@ -3,8 +3,6 @@
 Packing is an ordinary nest, so whatever computes an operand (a conversion, a scale, a mask) is fused into it.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -31,14 +29,14 @@ class Matrix:
     transposed: bool = False
 
     @staticmethod
-    def whole(value: Value, batch: Position | None = None) -> Matrix:
+    def whole(value: Value, batch: Position | None = None) -> "Matrix":
         """Without a `batch` it stands for any matrix of the tile, so that what holds of it holds of all."""
         *sizes, rows, columns = value.shape
         if batch is None:
             batch = anywhere(sizes)
         return Matrix(value, batch, (Affine(), Affine()), Extent(rows), Extent(columns))
 
-    def transpose(self) -> Matrix:
+    def transpose(self) -> "Matrix":
         flipped = not self.transposed
         return replace(self, origin=self.origin[::-1], rows=self.columns, columns=self.rows, transposed=flipped)
 
@@ -46,11 +44,11 @@ class Matrix:
         at = (self.origin[0] + row, self.origin[1] + column)
         return nest.convert(nest.element(self.value, self.batch + (at[::-1] if self.transposed else at)), dtype)
 
-    def probe(self, sources: Mapping[Value, Source], dtype: DType) -> list[ops.Op]:
-        """The ops that compute an element, with rows in lane 0 and columns in lane 1."""
+    def reads(self, sources: Mapping[Value, Source]) -> list[Region]:
+        """What is loaded to compute an element, with rows in lane 0 and columns in lane 1."""
         nest = self._nest(sources)
-        self.element(nest, lane(0), lane(1), dtype)
-        return nest.ops
+        self.element(nest, lane(0), lane(1), self.value.dtype)
+        return [Region(op.buffer, op.window.index) for op in nest.ops if isinstance(op, ops.Load)]
 
     def sole_load(self, scope: Scope, dtype: DType) -> ops.Load | None:
         """The load that gives an element, if nothing else goes into one."""
@@ -68,9 +66,7 @@ class Matrix:
         return None
 
     def is_column_major(self, sources: Mapping[Value, Source]) -> bool:
-        loads = [op for op in self.probe(sources, self.value.dtype) if isinstance(op, ops.Load)]
-        regions = [Region(load.buffer, load.window.index) for load in loads]
-        return any(region.stride(0) == 1 and abs(region.stride(1)) > 1 for region in regions)
+        return any(region.stride(0) == 1 and abs(region.stride(1)) > 1 for region in self.reads(sources))
 
     def nonzero_rows(self, scope: Scope) -> int:
         """How many rows come before those that are known to be padding."""

@@ -4,24 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from tilax.analysis.inequalities import in_worst_lane
 from tilax.backends.cpu.statements import LoopNest
 from tilax.errors import Location
-from tilax.ir import (
-    Affine,
-    Atom,
-    Buffer,
-    Builder,
-    Lane,
-    Op,
-    Shape,
-    Value,
-    Window,
-    broadcast_shapes,
-    dtypes,
-    lane,
-    linearize,
-    ops,
-)
+from tilax.ir import Affine, Buffer, Builder, Op, Shape, Value, Window, broadcast_shapes, dtypes, ops
+from tilax.ir.affine import Atom, Lane, lane, linearize
 from tilax.ir.builder import extent
 
 Position: TypeAlias = tuple[Affine, ...]
@@ -87,7 +74,7 @@ class Expander(Builder):
         """`window` in the nest's lanes, with the least shape that also covers `fills`."""
         position = self.here if position is None else position
         moved = window.map_expressions(lambda expression: self._expression(expression, position))
-        guards = [guard for guard in moved.guards if not self._always_holds(guard)]
+        guards = [guard for guard in moved.guards if guard.values or in_worst_lane(guard, self.shape).constant < 0]
         return self.pointing(moved.index, guards, self.optional(window.mask, position), fills)
 
     def pointing(
@@ -112,17 +99,9 @@ class Expander(Builder):
         other = self.optional(op.other, position)
         window = self.window(op.window, position, other)
         if not op.source.shape:
-            fill = self.constant(0, op.source.dtype) if other is None else other
-            active = window.mask
-            for guard in window.guards:
-                test = self.holds(guard, self.shape)
-                active = test if active is None else self.apply("and", active, test)
-            return op.source if active is None else self.select(active, op.source, fill)
+            fill = other or self.constant(0, op.source.dtype)
+            return op.source if window.is_total else self.select(self.active(window), op.source, fill)
         return self._read(op.source, window, other)
-
-    def _always_holds(self, guard: Affine) -> bool:
-        lowest = guard.constant + sum(min(0, n * (self.shape[axis] - 1)) for axis, n in guard.lanes.items())
-        return not guard.values and lowest >= 0
 
     def _expression(self, expression: Affine, position: Position) -> Affine:
         def moved(atom: Atom) -> Affine | Value:
@@ -146,8 +125,7 @@ class Expander(Builder):
             case ops.Elementwise():
                 operands = tuple(self.element(operand, position) for operand in source.operands)
                 result = Value(broadcast_shapes(*(operand.shape for operand in operands)), value.dtype)
-                self.emit(replace(source, result=result, operands=operands))
-                return result
+                return self.fold(replace(source, result=result, operands=operands))
             case ops.Load():
                 other = self.optional(source.other, position)
                 with self.at(source.loc):

@@ -16,7 +16,7 @@ from dataclasses import replace
 
 from tilax.analysis.windows import clashing_axes
 from tilax.backends.cpu import statements
-from tilax.backends.cpu.statements import Fold, LoopNest, Multiply, Region, Show, Strips, accesses, row_count
+from tilax.backends.cpu.statements import Fold, LoopNest, Multiply, Region, Scan, Show, Strips, accesses
 from tilax.ir import Affine, Block, Buffer, Builder, Op, Value, Window, lane, ops, traverse
 from tilax.ir.remarks import remark
 from tilax.ir.rewrite import Rewriter, rewrite
@@ -66,9 +66,16 @@ class _Group:
 
 
 def _rows(statement: Op) -> int | None:
-    if _is_fence(statement) or any(isinstance(op, ops.Assert) for op in statements.walk(statement)):
+    """The extent of lane 0, if the statement can run a few values of it at a time."""
+    if isinstance(statement, Multiply):
+        return statement.rows.size
+    if not isinstance(statement, LoopNest) or not statement.shape or _is_fence(statement):
         return None
-    return row_count(statement)
+    for op in statement.ops:
+        combines_rows = op.axis == 0 if isinstance(op, Fold) else isinstance(op, Scan) and len(statement.shape) == 1
+        if combines_rows or isinstance(op, ops.Assert):
+            return None
+    return statement.shape[0]
 
 
 def _take_group(todo: list[Op], rows: int) -> list[Op]:
@@ -100,8 +107,10 @@ class _Fuser(Rewriter):
     def strips(self, group: list[Op], rows: int, scratch: dict[Buffer, None]) -> list[Op]:
         members: list[Op] = []
         for statement in group:
-            merged = _merge(members[-1], statement) if members else None
-            members[-1 if merged else len(members) :] = [merged or statement]
+            if members and (merged := _merge(members[-1], statement)):
+                members[-1] = merged
+            else:
+                members.append(statement)
         members = [self.forward(m, scratch) if isinstance(m, LoopNest) else m for m in members]
         step = _strip_rows(members)
         if len(members) == 1 or step >= rows:

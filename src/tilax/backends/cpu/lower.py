@@ -11,6 +11,7 @@ a carried tile has one buffer, its home, in which ops update it in place where t
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from tilax.analysis.axes import space
 from tilax.analysis.effects import effects
 from tilax.backends.cpu.demand import Demand
 from tilax.backends.cpu.expand import Flat
@@ -21,7 +22,8 @@ from tilax.backends.cpu.lower_transpose import lower_transpose, moved_axes
 from tilax.backends.cpu.placement import Placement, is_expression
 from tilax.backends.cpu.scope import Scope
 from tilax.backends.cpu.statements import Show, bounded
-from tilax.ir import Block, Buffer, Op, Value, Window, broadcast_shapes, linearize, ops, traverse
+from tilax.ir import Block, Buffer, Op, Value, ops, traverse
+from tilax.tiling.spill_tiles import flattened, side_by_side
 
 
 def lower(body: Block, isa: Isa) -> Block:
@@ -96,7 +98,7 @@ def _lower_op(scope: Scope, op: Op) -> None:
         case ops.Atomic() if op.window.shape:
             _lower_atomic(scope, op)
         case ops.Assert() if _tiles(traverse.operands(op)):
-            nest = scope.expander(broadcast_shapes(*(value.shape for value in traverse.operands(op))))
+            nest = scope.expander(space(op))
             nest.emit(traverse.map_operands(op, nest.element))
             scope.emit(nest.finish())
         case ops.Print():
@@ -110,7 +112,10 @@ def _lower_op(scope: Scope, op: Op) -> None:
         case ops.Reshape():
             _lower_reshape(scope, op)
         case ops.Concatenate():
-            _lower_concatenate(scope, op)
+            buffer = scope.temporary(op.result.shape, op.result.dtype)
+            for store in side_by_side(op, buffer):
+                scope.write(store)
+            scope.define(op.result, buffer)
         case ops.Reindex() if not op.result.shape:
             nest = scope.expander(())
             element = nest.view(op, ())
@@ -174,21 +179,11 @@ def _lower_reshape(scope: Scope, op: ops.Reshape) -> None:
         scope.define(op.result, Flat(held))
         return
     flat = scope.allocate("flat", (op.source.size,), op.source.dtype, zeroed=False)
-    source = Window.whole(op.source.shape)
-    scope.write(ops.Store(flat, replace(source, index=(linearize(source.index, source.shape),)), op.source))
+    scope.write(ops.Store(flat, flattened(op.source.shape), op.source))
     if op.result.shape:
         scope.define(op.result, Flat(flat))
     else:
-        scope.emit(ops.Load(op.result, flat, Window((), Window.whole((1,)).index)))
-
-
-def _lower_concatenate(scope: Scope, op: ops.Concatenate) -> None:
-    buffer, start = scope.temporary(op.result.shape, op.result.dtype), 0
-    for part in op.operands:
-        index = [position + start * (axis == op.axis) for axis, position in enumerate(Window.whole(part.shape).index)]
-        scope.write(ops.Store(buffer, Window(part.shape, tuple(index)), part))
-        start += part.shape[op.axis]
-    scope.define(op.result, buffer)
+        scope.emit(ops.Load(op.result, flat, flattened(())))
 
 
 def _shown(scope: Scope, part: str | Value) -> str | Value | Buffer:

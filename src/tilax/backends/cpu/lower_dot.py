@@ -53,9 +53,7 @@ def dot_summation(op: ops.Dot, layouts: Callable[[], Layouts]) -> ops.Summation:
 def _has_long_rows(value: Value, layouts: Layouts) -> bool:
     """Whether the tile is read from an input whose rows are long, however few of their elements it takes."""
     inputs = {x.buffer for x in layouts.sources.values() if isinstance(x, ops.Load)} - layouts.changing
-    probed = Matrix.whole(value).probe(layouts.sources, value.dtype)
-    loads = [x for x in probed if isinstance(x, ops.Load) and x.buffer in inputs]
-    return any(Region(load.buffer, load.window.index).stride(0) >= _LONG_ROW for load in loads)
+    return any(x.buffer in inputs and x.stride(0) >= _LONG_ROW for x in Matrix.whole(value).reads(layouts.sources))
 
 
 def lower_dot(scope: Scope, op: ops.Dot) -> None:
@@ -144,6 +142,8 @@ def _even_chunk(total: int, most: int, multiple: int) -> int:
 def _multiply(scope: Scope, op: ops.Dot, format: DotFormat, out: Buffer, batch: Position, streamed: bool) -> None:
     rows, columns = (Extent(op.result.shape[n], scope.demand.limit(op.result, n)) for n in (len(batch), len(batch) + 1))
     diagonal = scope.demand.limit(op.result, len(batch) + 1, rising_with=len(batch))
+    if diagonal is not None:  # To a `Multiply`, the row is lane 0.
+        diagonal = diagonal.substitute(lambda atom: lane(0) if isinstance(atom, Lane) else atom)
     depth = max(Matrix.whole(op.lhs).transpose().nonzero_rows(scope), Matrix.whole(op.rhs).nonzero_rows(scope))
     tile = dot_formats.register_tile(columns.size, format.lanes(scope.isa), scope.isa)
     deepest = scope.isa.choices.dot_depth or _DEEPEST_WORDS
@@ -159,14 +159,11 @@ def _multiply(scope: Scope, op: ops.Dot, format: DotFormat, out: Buffer, batch: 
     def block(column: Affine, width: Extent, accumulate: bool, k: Affine, length: int) -> None:
         rhs = Matrix(op.rhs, batch, (k, column), Extent(length), width)
         packed = right_operand(scope, rhs, format, tile[1], reused)
-        lhs = left_operand(
-            scope, Matrix(op.lhs, batch, (Affine(), k), rows, Extent(length)), format, width.size > tile[1]
-        )
+        left = Matrix(op.lhs, batch, (Affine(), k), rows, Extent(length))
+        lhs = left_operand(scope, left, format, width.size > tile[1])
         target = Region(out, (*batch, lane(0), lane(1) + column))
         words = -(-length // format.group)
-        edge = (
-            None if diagonal is None else diagonal.substitute(lambda a: lane(0) if isinstance(a, Lane) else a) - column
-        )
+        edge = None if diagonal is None else diagonal - column
         finite = None
         may_skip = format.word == dtypes.UINT32 and dtypes.is_float(format.element) and lhs.stride(1) == 1
         if may_skip and op.lhs in scope.placement.masked and words >= 4 * scope.isa.lanes:

@@ -17,10 +17,9 @@ def moved_axes(op: ops.Reindex) -> tuple[int, int] | None:
         return None
     was, will_be = order[-1], max(axes.values())
     assert was is not None
-    fits = (source.dtype.itemsize == 4 or dtypes.bits(source.dtype) in (8, 16)) and min(
-        shape[was], shape[will_be]
-    ) >= _NARROWEST
-    return (was, will_be) if was != will_be and fits else None
+    fits_a_word = source.dtype.itemsize == 4 or dtypes.bits(source.dtype) in (8, 16)
+    is_wide = min(shape[was], shape[will_be]) >= _NARROWEST
+    return (was, will_be) if was != will_be and fits_a_word and is_wide else None
 
 
 def lower_transpose(scope: Scope, op: ops.Reindex, was: int, will_be: int) -> None:
@@ -31,16 +30,13 @@ def lower_transpose(scope: Scope, op: ops.Reindex, was: int, will_be: int) -> No
         words = _cast(scope, "convert", _cast(scope, "bitcast", op.source, raw), dtypes.UINT32)
     target = scope.temporary(shape, words.dtype)
 
-    def probe(position: Position) -> ops.Load | None:
-        nest = scope.expander((shape[will_be], shape[was]))
-        index = [e.substitute(lambda a: position[a.axis] if isinstance(a, Lane) else a) for e in op.window.index]
-        return nest.sole_load(nest.element(words, index))
-
     def placed(others: Position, column: Affine, row: Affine) -> Position:
         return tuple(column if axis == was else row if axis == will_be else x for axis, x in enumerate(others))
 
     def source(others: Position) -> Region | None:
-        load = probe(placed(others, lane(1), lane(0)))
+        nest, position = scope.expander((shape[will_be], shape[was])), placed(others, lane(1), lane(0))
+        index = [e.substitute(lambda a: position[a.axis] if isinstance(a, Lane) else a) for e in op.window.index]
+        load = nest.sole_load(nest.element(words, index))
         if load and load.window.is_total and Region(load.buffer, load.window.index).stride(1) == 1:
             return Region(load.buffer, load.window.index)
         return None

@@ -99,8 +99,7 @@ def _own_cost(op: Op) -> int:
         case ops.Elementwise():
             return 1 if op.function in _FAST else _CHEAP + 1
         case ops.Load() | ops.Reindex():
-            gathers = any(
-                value.shape and value.shape[-1] > 1 for expression in op.window.index for value in expression.values
-            )
+            indices = (value for expression in op.window.index for value in expression.values)
+            gathers = any(value.shape and value.shape[-1] > 1 for value in indices)
             return isinstance(op, ops.Load) + (not op.window.is_total) + _CHEAP * gathers
     return 0

@@ -28,7 +28,8 @@ def _groups(source: Shape, result: Shape) -> list[tuple[list[int], list[int]]]:
     while old:
         merged, split = [old.pop(0)], [new.pop(0)]
         while excess := math.prod(source[axis] for axis in merged) - math.prod(result[axis] for axis in split):
-            (split if excess > 0 else merged).append((new if excess > 0 else old).pop(0))
+            shorter, remaining = (split, new) if excess > 0 else (merged, old)
+            shorter.append(remaining.pop(0))
         groups.append((merged, split))
     return groups
 

@@ -4,8 +4,6 @@ A tile that is an expression is evaluated late, where it is read. So before anyt
 tile that depends on that buffer is set aside in another.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
@@ -37,7 +35,7 @@ class Scope(Builder):
         self._last_use.update(dict.fromkeys(block.yields))
         self.live = dict.fromkeys(value for value in self._last_use if value in sources)
 
-    def nested(self, block: Block, homes: dict[Value, Buffer]) -> Scope:
+    def nested(self, block: Block, homes: dict[Value, Buffer]) -> "Scope":
         return Scope(block, self.isa, self.placement, self.demand, self.sources | homes)
 
     def begin(self, op: Op) -> None:

@@ -1,14 +1,16 @@
 """The form that C is printed from: the IR's scalar and control ops, with every tile op replaced by these statements."""
 
-from __future__ import annotations
-
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 from tilax.backends.cpu.dot_formats import DotFormat
 from tilax.ir import Affine, Block, Buffer, Kernel, Lane, Op, Shape, Value, Window, linearize, ops, traverse
 from tilax.ir.functions import Combiner
 from tilax.ir.verifier import verify_scopes
+
+_UNKNOWN_TRIPS = 64
+_LANES = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,20 +129,6 @@ class Strips(Op):
     body: Block
 
 
-def row_count(statement: Op) -> int | None:
-    """The extent of lane 0, if the statement can run a few values of it at a time."""
-    if isinstance(statement, Multiply):
-        return statement.rows.size
-    if isinstance(statement, LoopNest) and statement.shape:
-        spans = (
-            op.axis if isinstance(op, Fold) else len(statement.shape) - 1
-            for op in statement.ops
-            if isinstance(op, Fold | Scan)
-        )
-        return None if 0 in spans else statement.shape[0]
-    return None
-
-
 def blocks(statement: Op) -> tuple[Block, ...]:
     return (statement.body,) if isinstance(statement, Strips) else traverse.blocks(statement)
 
@@ -174,7 +162,7 @@ def operands(statement: Op) -> list[Value]:
     """The scalars that `statement` itself uses."""
     used = traverse.operands(statement)
     if isinstance(statement, Multiply | Transpose):
-        for part in (getattr(statement, field.name) for field in fields(statement)):
+        for part in traverse.fields(statement).values():
             if isinstance(part, Region):
                 used += part.offset.values
             elif isinstance(part, Extent) and part.limit is not None:
@@ -188,6 +176,25 @@ def uses(root: Op) -> Iterator[Buffer | Value]:
     for op in walk(root):
         yield from operands(op)
         yield from (value for block in blocks(op) for value in block.yields)
+
+
+def cycles(root: Block | Op) -> int:
+    """A rough count, to tell the work that repays a call or a thread from the work that does not."""
+    match root:
+        case Block():
+            return sum(map(cycles, root.ops))
+        case LoopNest():
+            one_by_one = root.scalar or any(isinstance(op, ops.Atomic) for op in root.ops)
+            return 1 + math.prod(root.shape) * len(root.ops) // (1 if one_by_one else _LANES)
+        case Multiply():
+            return root.rows.size * root.columns.size * root.words // (2 * _LANES)
+        case Transpose():
+            return root.rows.size * root.columns // 4
+        case ops.For() if root.trips.is_constant:
+            return max(0, root.trips.constant) * cycles(root.body)
+        case ops.For() | ops.While():
+            return _UNKNOWN_TRIPS * cycles(root.body)
+    return max(map(cycles, blocks(root)), default=1)
 
 
 def verify(kernel: Kernel) -> None:

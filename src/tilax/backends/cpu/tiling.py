@@ -11,9 +11,8 @@ from functools import partial
 from tilax.ir import Block, Kernel, Op, Value, ops, traverse
 from tilax.ir.remarks import remark
 from tilax.tiling.dimensions import Cuts, Dimension, ProgramBody, total_work
-from tilax.tiling.fit_tiles import Limits, fit_tiles
+from tilax.tiling.fit_tiles import Limits, fit_tiles, made_from_dots
 from tilax.tiling.nests import as_kernel, map_nests
-from tilax.tiling.products import made_from_dots
 from tilax.tiling.share_reductions import Sharing
 from tilax.tiling.split_dimensions import split_programs
 

@@ -7,30 +7,15 @@
 Each keeps the op's meaning exactly.
 """
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 
 from tilax.analysis.windows import clashing_axes
-from tilax.backends.cuda.dialect import fold, from_word, padded, to_word, word_type
-from tilax.ir import (
-    Affine,
-    Block,
-    Buffer,
-    Builder,
-    DType,
-    Op,
-    Value,
-    Window,
-    dtypes,
-    lane,
-    lanes,
-    linearize,
-    ops,
-    traverse,
-)
-from tilax.ir.dtypes import UINT32
+from tilax.backends.cuda.dialect import fold, from_word, to_word, word_type
+from tilax.ir import Affine, Block, Buffer, Builder, Op, Value, Window, dtypes, lane, lanes, linearize, ops, traverse
+from tilax.ir.dtypes import UINT32, DType
 from tilax.ir.rewrite import Replacement, rewrite
+from tilax.tiling.chunks import padded_size
 
 _MOST_THREADS = 1024  # Of one program.
 
@@ -40,7 +25,7 @@ def order_lanes(block: Block) -> Block:
 
     def rule(b: Builder, op: Op) -> Replacement:
         if isinstance(op, ops.Access) and not op.buffer.size:
-            return () if isinstance(op, ops.Store) else _filled(b, op)
+            return () if isinstance(op, ops.Store) else b.broadcast(_fill(b, op), op.window.shape)
         if not isinstance(op, ops.Store | ops.Atomic) or not (axes := clashing_axes(op.window)):
             return None
         if isinstance(op, ops.Store):
@@ -51,18 +36,19 @@ def order_lanes(block: Block) -> Block:
             return ()
         if op.result is None and op.kind not in ("xchg", "cas"):
             return None
-        return _in_turns(b, op, axes, op.window.guards)
+        return from_word(b, _in_turns(b, op, axes, op.window.guards)[0], op.buffer.dtype)
 
     return rewrite(block, rule)
 
 
-def _filled(b: Builder, op: ops.Load | ops.Atomic) -> Value:
+def _fill(b: Builder, op: ops.Load | ops.Atomic) -> Value:
+    """What its inactive lanes get."""
     other = op.other if isinstance(op, ops.Load) else None
-    return b.broadcast(other or b.constant(0, op.buffer.dtype), op.window.shape)
+    return other or b.constant(0, op.buffer.dtype)
 
 
 def _in_turns(b: Builder, op: ops.Store | ops.Atomic, axes: list[int], guards: tuple[Affine, ...]) -> tuple[Value, ...]:
-    """Repeat `op` for one position along `axes` at a time. Returns an atomic's old values."""
+    """Repeat `op` for one position along `axes` at a time. Returns an atomic's old values, as words."""
     shape = op.window.shape
     if not axes:
         window = replace(op.window, guards=guards)
@@ -76,9 +62,7 @@ def _in_turns(b: Builder, op: ops.Store | ops.Atomic, axes: list[int], guards: t
         return [b.apply("or", x, y) for x, y in zip(found, old, strict=True)]
 
     inits = [b.full(shape, 0, word_type(op.buffer.dtype))] if isinstance(op, ops.Atomic) else []
-    words = b.loop(0, shape[axes[0]], turn, inits)
-    outermost = len(guards) == len(op.window.guards)
-    return tuple(from_word(b, word, op.buffer.dtype) if outermost else word for word in words)
+    return b.loop(0, shape[axes[0]], turn, inits)
 
 
 def legalize_atomics(block: Block, capability: int) -> Block:
@@ -104,15 +88,14 @@ def legalize_atomics(block: Block, capability: int) -> Block:
             old = op.result
         else:
             old = _retry_until_swapped(b, op)
-        return old if op.window.is_total else b.select(b.active(op.window), old, b.constant(0, dtype))
+        return old if op.window.is_total else b.select(b.active(op.window), old, _fill(b, op))
 
     return rewrite(block, rule)
 
 
 def _on_words(b: Builder, op: ops.Atomic, window: Window, value: Value, expected: Value | None) -> Value:
     old = Value(window.shape, value.dtype)
-    b.emit(ops.Atomic(old, "xchg" if expected is None else "cas", op.buffer, window, value, expected))
-    return old
+    return b.fold(ops.Atomic(old, "xchg" if expected is None else "cas", op.buffer, window, value, expected))
 
 
 def _contested_loads(block: Block) -> set[Value]:
@@ -125,7 +108,7 @@ def _contested_loads(block: Block) -> set[Value]:
     private = traverse.scratch(block)
     stored = {op.buffer for op in everything if isinstance(op, ops.Store)} - private
     updated = {op.buffer for op in everything if isinstance(op, ops.Atomic)} - private
-    small = (op for op in everything if isinstance(op, ops.Load) and math.prod(padded(op.window.shape)) < _MOST_THREADS)
+    small = (op for op in everything if isinstance(op, ops.Load) and padded_size(op.window.shape) < _MOST_THREADS)
     return {op.result for op in small if op.buffer in updated or (op.volatile and op.buffer in stored)}
 
 
@@ -136,7 +119,7 @@ def _read_once(b: Builder, op: ops.Load) -> Value:
     found = Value(op.window.shape, word)
     b.emit(ops.Atomic(found, "or", op.buffer, replace(op.window, index=index), b.constant(0, word)))
     value = _extract(b, found, shift, dtype)
-    return value if op.window.is_total else b.select(b.active(op.window), value, op.other or b.constant(0, dtype))
+    return value if op.window.is_total else b.select(b.active(op.window), value, _fill(b, op))
 
 
 def _place_in_words(b: Builder, op: ops.Access) -> tuple[tuple[Affine, ...], Value]:

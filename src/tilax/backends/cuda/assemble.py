@@ -16,8 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import compiler as nvidia
 from triton.compiler import ASTSource
 
-from tilax.backends.cuda.module import Function
-from tilax.backends.cuda.printer import IMPORTS
+from tilax.backends.cuda.printer import IMPORTS, Function
 from tilax.errors import InternalError
 from tilax.runtime import cache
 

@@ -1,7 +1,5 @@
 """Compiling a kernel for a GPU, and running the same source without one."""
 
-from __future__ import annotations
-
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -15,10 +13,9 @@ from tilax.backends.compiled import Compiled
 from tilax.backends.cuda.cores import as_programs, refuse_team, run_together
 from tilax.backends.cuda.device import TENSOR_COLUMNS, Device, describe
 from tilax.backends.cuda.dialect import Descriptor
-from tilax.backends.cuda.lower import lower
-from tilax.backends.cuda.module import Function, Module
+from tilax.backends.cuda.lower import Module, lower
 from tilax.backends.cuda.outlining import MANY_ACCESSES, count_accesses
-from tilax.backends.cuda.printer import IMPORTS
+from tilax.backends.cuda.printer import IMPORTS, Function
 from tilax.backends.cuda.tiling import TiledKernel, tilings
 from tilax.errors import LimitError, SetupError
 from tilax.ir import Buffer, Kernel, Op, Order, ops, traverse
@@ -46,7 +43,7 @@ _triton_lock = threading.RLock()
 class Built:
     tiling: TiledKernel
     module: Module
-    binaries: tuple[Binary, ...]
+    binaries: tuple["Binary", ...]
 
     @property
     def spilled_bytes(self) -> int:
@@ -115,9 +112,8 @@ def build(
         # A program that stops at a failed check must have no loads in flight for later iterations.
         stages = 1 if module.log else tiling.num_stages
         with _triton_lock:
-            return Built(
-                tiling, module, tuple(assemble(f, capability, tiling.num_warps, stages) for f in module.functions)
-            )
+            binaries = tuple(assemble(function, capability, tiling.num_warps, stages) for function in module.functions)
+        return Built(tiling, module, binaries)
 
     device = describe(capability, sms)
     flawed, lines = list[Built](), 0
@@ -206,7 +202,7 @@ def _require_triton() -> None:
         raise SetupError(f"Tilax needs Triton {needed} or later, and found {triton.__version__}.", fix=fix)
 
 
-def _packaged(function: Function, binary: Binary, module: Module) -> runtime.PayloadFunction:
+def _packaged(function: Function, binary: "Binary", module: Module) -> runtime.PayloadFunction:
     layouts, counters = iter(binary.tensor_maps), itertools.count()
     parameters: list[runtime.Parameter] = []
     for parameter in function.parameters:

@@ -22,11 +22,6 @@ _UNBOUNDED = 1 << 256  # Further than any index reaches.
 _MOST_PENDING = 256  # Past this many accesses, a barrier is cheaper than comparing them all.
 
 
-def synchronises(block: Block) -> bool:
-    """Whether programs may be telling each other that data is ready, so that atomics must order other accesses."""
-    return any(map(ops.synchronises, traverse.walk(block)))
-
-
 def insert_barriers(block: Block, ranges: Ranges, *, fence_atomics: bool) -> Block:
     return _Inserter(ranges, fence_atomics).block(block, frozenset())[0]
 
@@ -75,7 +70,7 @@ class _Inserter:
     def clash(self, x: _Touch, y: _Touch) -> bool:
         if x.fences or y.fences:
             return True
-        if x.buffer is not y.buffer or (x.kind == y.kind != "store"):
+        if x.buffer is not y.buffer or (x.kind == y.kind and x.kind != "store"):
             return False
         return not any(spans_disjoint(p, q, self.ranges) for p, q in zip(x.box, y.box, strict=False))
 

@@ -87,9 +87,8 @@ class _Semaphores:
             epoch, count = _read(b, self.epoch, Window((), ())), _read(b, op.buffer, op.window)
 
             def take() -> list[Value]:
-                return [
-                    b.apply("ne", b.atomic("cas", op.buffer, op.window, b.apply("sub", count, op.taken), count), count)
-                ]
+                found = b.atomic("cas", op.buffer, op.window, b.apply("sub", count, op.taken), count)
+                return [b.apply("ne", found, count)]
 
             def note() -> list[Value]:
                 self._check_for_deadlock(b, op, core, epoch)

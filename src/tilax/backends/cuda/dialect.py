@@ -7,8 +7,7 @@ line of Triton, and `convert`, `div` and the shifts have the machine's meaning r
 import math
 from dataclasses import dataclass
 
-from tilax.ir import Affine, Buffer, Builder, DType, Op, Shape, Value, dtypes, lanes, linearize, ops
-from tilax.ir.values import broadcast_shapes
+from tilax.ir import Affine, Buffer, Builder, DType, Op, Shape, Value, broadcast_shapes, dtypes, ops
 
 # Functions of a 32-bit number that are printed as PTX, so that Triton cannot look inside them.
 INSTRUCTIONS = {
@@ -64,18 +63,12 @@ class BoxStore(Op):
 def machine_function(b: Builder, function: str, *operands: Value) -> Value:
     """An elementwise function that only this backend has: one of `INSTRUCTIONS`, or "quick_div"."""
     result = Value(broadcast_shapes(*(x.shape for x in operands)), operands[0].dtype)
-    b.emit(ops.Elementwise(result, function, operands))
-    return result
+    return b.fold(ops.Elementwise(result, function, operands))
 
 
 def padded(shape: Shape) -> Shape:
     """The shape in which Triton holds a tile."""
     return tuple(1 << (n - 1).bit_length() for n in shape)
-
-
-def position(shape: Shape) -> Affine:
-    """Each lane's rank in row-major order."""
-    return linearize(lanes(shape), shape)
 
 
 def fold(b: Builder, combiner: ops.Combiner, x: Value) -> Value:

@@ -18,13 +18,15 @@ them is a sum. Those sums then underflow as soon as the scaled weights do.
 import itertools
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from tilax.analysis.dataflow import Dataflow
 from tilax.backends.cuda.quick_math import quick_exponentials
-from tilax.ir import Builder, Kernel, Op, Value, dtypes, lane, ops, traverse
+from tilax.ir import Builder, Kernel, Op, Value, dtypes, ops, traverse
 from tilax.ir.rewrite import replace_ops
+from tilax.tiling.online_softmax import constant_of, is_squeeze
 
 _LEAST_SCALE = 2.0**-64
 _MOST_VISITS = 16
@@ -61,6 +63,7 @@ class _Headroom:
 class _Folder:
     def __init__(self, flow: Dataflow) -> None:
         self.flow = flow
+        self.constant = partial(constant_of, flow)
         self.replacements: dict[Op, list[Op]] = {}
         self.unscaled: dict[Op, tuple[Value, Value]] = {}  # For each maximum: the scores and their own maximum.
 
@@ -122,11 +125,6 @@ class _Folder:
         op = self.flow.definitions.get(value)
         return op.operands if isinstance(op, ops.Elementwise) and op.function == function else ()
 
-    def constant(self, value: Value) -> float:
-        """NaN, which fails every comparison, if it is not one."""
-        op = self.flow.definitions.get(value)
-        return float(op.value) if isinstance(op, ops.Constant) else math.nan
-
     def as_scaled(self, x: Value) -> _Scaled:
         match self.flow.definitions.get(x):
             case ops.Elementwise(function="mul", operands=(source, c)) as op if 0 < self.constant(c) <= 1:
@@ -158,10 +156,7 @@ class _Folder:
             case ops.Elementwise(function="select", operands=(condition, fill, x)) if self.constant(fill) == 0:
                 tests = (self.operands(test, "eq") for test in self.operands(condition, "and") or [condition])
                 return (x,) if any(test[:1] == (x,) and self.constant(test[1]) == -math.inf for test in tests) else ()
-            case ops.Reindex(source=source, window=window) if window.is_total:
-                walked = [position for position, n in zip(window.index, source.shape, strict=True) if n > 1]
-                return (source,) if walked == [lane(axis) for axis, n in enumerate(window.shape) if n > 1] else ()
-        return ()
+        return (op.source,) if is_squeeze(op) else ()
 
     def headroom(self, exponential: ops.Elementwise) -> _Headroom | None:
         users = self.flow.users[exponential.result]

@@ -59,9 +59,7 @@ def hide_from_triton(block: Block, known: Mapping[Value, Range]) -> Block:
 
 def _hidden(b: Builder, x: Value) -> Value:
     """A bitcast to the same type, which is printed as the move. Unlike "opaque", it keeps the range of `x` known."""
-    result = Value(x.shape, x.dtype)
-    b.emit(ops.Elementwise(result, "bitcast", (x,)))
-    return result
+    return b.fold(ops.Elementwise(Value(x.shape, x.dtype), "bitcast", (x,)))
 
 
 def _has_sinkable_load(block: Block) -> bool:

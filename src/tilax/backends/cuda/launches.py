@@ -8,11 +8,9 @@ Sound because launches run in order, and a value reaches a later one unchanged. 
 reads memory that nothing writes. Any other value, a branch's condition included, is passed through scratch.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tilax.analysis.effects import effects, is_parallel
@@ -34,6 +32,7 @@ class Launch:
 
 
 Step: TypeAlias = tuple[int, tuple[int, ...]]  # Which launch, and the values of its counters.
+_Condition: TypeAlias = tuple[Value, bool]  # That of a branch, and which way it went.
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +45,7 @@ class Schedule:
 def schedule(body: Block, settled: Collection[Buffer] = ()) -> Schedule:
     """Buffers that are `settled` are written only by the nests at the start of `body`, and read only after those."""
     planner = _Planner(body, settled)
-    steps = planner.plan(body, _Context())
+    steps = planner.plan(body, (), ())
     handover = Handover(planner.repeatable)
     # Later stretches come first, as they tell earlier ones which values to leave in memory.
     launches = [planner.finish(stretch, handover) for stretch in reversed(planner.stretches)][::-1]
@@ -54,15 +53,12 @@ def schedule(body: Block, settled: Collection[Buffer] = ()) -> Schedule:
     return Schedule(tuple(launches), tuple(steps), (*planner.shared, *passed))
 
 
-@dataclass(frozen=True, slots=True)
-class _Context:
-    loops: tuple[ops.For, ...] = ()
-    conditions: tuple[tuple[Value, bool], ...] = ()
-
-
 @dataclass(slots=True)
 class _Stretch:
-    context: _Context
+    """The code of one launch, and the loops and branches around it."""
+
+    loops: tuple[ops.For, ...]
+    conditions: tuple[_Condition, ...]
     serial: list[Op] = field(default_factory=list)
     nest: ops.For | None = None
 
@@ -78,7 +74,7 @@ class _Planner:
         self.shared: list[Buffer] = []
         self.repeatable: list[Op] = []  # What any program may work out for itself, at any time.
 
-    def plan(self, block: Block, context: _Context) -> list[Step]:
+    def plan(self, block: Block, loops: tuple[ops.For, ...], conditions: tuple[_Condition, ...]) -> list[Step]:
         steps: list[Step] = []
         current: _Stretch | None = None
 
@@ -93,16 +89,15 @@ class _Planner:
                 continue
             holds_nest = not traverse.results(op) and any(map(is_parallel, traverse.walk(op)))
             if isinstance(op, ops.For) and is_parallel(op):
-                begin(_Stretch(context, nest=op))
+                begin(_Stretch(loops, conditions, nest=op))
             elif isinstance(op, ops.If) and holds_nest:
                 for branch, taken in (op.then, True), (op.otherwise, False):
-                    conditions = (*context.conditions, (op.condition, taken))
-                    steps += self.plan(branch, replace(context, conditions=conditions))
-            elif isinstance(op, ops.For) and holds_nest and _host_can_run((*context.loops, op)):
-                inner = self.plan(op.body, replace(context, loops=(*context.loops, op)))
+                    steps += self.plan(branch, loops, (*conditions, (op.condition, taken)))
+            elif isinstance(op, ops.For) and holds_nest and _host_can_run((*loops, op)):
+                inner = self.plan(op.body, (*loops, op), conditions)
                 steps += [(launch, (n, *counters)) for n in _count(op) for launch, counters in inner]
             else:
-                current = current or begin(_Stretch(context))
+                current = current or begin(_Stretch(loops, conditions))
                 current.serial.append(op)
                 continue
             current = None
@@ -122,7 +117,7 @@ class _Planner:
 
     def finish(self, stretch: _Stretch, handover: Handover) -> Launch:
         b = Builder()
-        counters = tuple(loop.counter for loop in stretch.context.loops)
+        counters = tuple(loop.counter for loop in stretch.loops)
         present = set(counters)
 
         def fetch(values: Iterable[Value]) -> None:
@@ -138,7 +133,7 @@ class _Planner:
             own = {value for op in stretch.serial for value in traverse.results(op)}
             b.ops += (store for value, store in handover.stores.items() if value in own)
 
-        def under(conditions: Sequence[tuple[Value, bool]]) -> None:
+        def under(conditions: Sequence[_Condition]) -> None:
             if conditions:
                 condition, taken = conditions[0]
                 fetch([condition])
@@ -149,8 +144,8 @@ class _Planner:
             else:
                 b.loop(0, 1, work, order=Order.PARALLEL, grid_axis=PROGRAMS)
 
-        body = b.block(counters, lambda *_: under(stretch.context.conditions))
-        return Launch(body, tuple(map(_count, stretch.context.loops)))
+        body = b.block(counters, lambda *_: under(stretch.conditions))
+        return Launch(body, tuple(map(_count, stretch.loops)))
 
     def flatten(self, b: Builder, outermost: ops.For) -> None:
         """Emit one loop over all the points of a nest. The innermost counter varies fastest."""

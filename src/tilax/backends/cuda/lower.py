@@ -1,27 +1,25 @@
 """From a tiled kernel to Triton source: this backend's rewrites, in order."""
 
-import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
+from tilax.analysis.effects import effects
 from tilax.analysis.inequalities import Range
 from tilax.backends.cuda import accesses, launches, scratch
 from tilax.backends.cuda.accumulators import hide_constant_accumulators
-from tilax.backends.cuda.barriers import insert_barriers, synchronises
+from tilax.backends.cuda.barriers import insert_barriers
 from tilax.backends.cuda.descriptors import rebase_descriptors, use_descriptors
-from tilax.backends.cuda.dialect import padded
 from tilax.backends.cuda.dots import legalize_dots
 from tilax.backends.cuda.hiding import hide_from_triton
 from tilax.backends.cuda.indices import narrow_indices
-from tilax.backends.cuda.module import Module
 from tilax.backends.cuda.movement import legalize_movement
 from tilax.backends.cuda.numbers import legalize_numbers
 from tilax.backends.cuda.padding import mask_padding
-from tilax.backends.cuda.printer import Frame, print_function
+from tilax.backends.cuda.printer import Frame, Function, print_function
 from tilax.backends.cuda.quick_math import use_quick_math
 from tilax.backends.cuda.ranges import Ranges
 from tilax.backends.cuda.repacking import choose_copies, repack_operands
-from tilax.backends.cuda.reports import log_reports
+from tilax.backends.cuda.reports import Log, log_reports
 from tilax.backends.cuda.sums import shield_sums
 from tilax.backends.cuda.tf32 import round_operands
 from tilax.errors import LimitError
@@ -29,6 +27,7 @@ from tilax.ir import Block, Buffer, Kernel, Value, dtypes, ops, traverse
 from tilax.ir.verifier import verify_scopes
 from tilax.passes.manager import PassManager
 from tilax.passes.remove_dead_code import remove_dead_code
+from tilax.tiling.chunks import padded_size
 
 _MOST_LANES = 2**20  # Triton's limit on a tile.
 _DEEPEST_LOOP = 20  # Python's limit, which Triton source must keep.
@@ -36,6 +35,20 @@ _MOST_PROGRAMS = 2**31 - 1
 _RESIDENT_PROGRAMS = 1024  # Enough to fill any GPU. Programs that have scratch take their iterations in turn.
 _SCRATCH_BUDGET = 2**29  # Bytes. Fewer programs run, rather than take more.
 _MOST_WORKSPACE = 2**36
+
+
+@dataclass(frozen=True, slots=True)
+class Module:
+    """A kernel as Triton source, with all that it takes to launch it."""
+
+    functions: tuple[Function, ...]
+    steps: tuple[launches.Step, ...]
+    # Where each buffer lies among the call's inputs, outputs and workspace. Of scratch, only the packed copies are
+    # listed, whose descriptors count from the start of the workspace.
+    slots: dict[Buffer, int]
+    workspace: Buffer
+    log: Log | None
+    together: bool = False  # Whether the programs of a launch wait for each other.
 
 
 def lower(kernel: Kernel, capability: int, *, descriptors: bool = True, together: bool = False) -> Module:
@@ -60,7 +73,7 @@ def lower(kernel: Kernel, capability: int, *, descriptors: bool = True, together
         manager = PassManager("launch", launch.body, verifier=partial(verify_scopes, kernel.name, given=[program]))
         _legalize_tiles(manager, capability, packed)
         body = manager.result
-        fence_atomics = synchronises(launch.body)
+        fence_atomics = effects(launch.body.ops).synchronises  # Then atomics must order other accesses.
         own, own_bytes = scratch.lay_out(op.buffer for op in traverse.walk(body) if isinstance(op, ops.Allocate))
         _check_depth(body)
         programs = _count_programs(body, own_bytes, known)
@@ -114,7 +127,7 @@ def _legalize_tiles(manager: PassManager[Block], capability: int, packed: dict[B
     manager.run(mask_padding)
     for op in traverse.walk(manager.result):
         shapes = [op.window.shape] if isinstance(op, ops.Access) else [x.shape for x in traverse.results(op)]
-        if large := [shape for shape in shapes if math.prod(padded(shape)) > _MOST_LANES]:
+        if large := [shape for shape in shapes if padded_size(shape) > _MOST_LANES]:
             raise LimitError(
                 f"A value of shape {large[0]} is too large for one GPU program.",
                 op.loc,

@@ -9,9 +9,10 @@ from those. Anything else is stored to scratch and loaded back. Each keeps every
 
 import math
 
-from tilax.backends.cuda.dialect import from_word, padded, position, to_word
+from tilax.backends.cuda.dialect import from_word, padded, to_word
 from tilax.ir import Affine, Block, Builder, Op, Shape, Value, Window, dtypes, lane, lanes, ops
 from tilax.ir.rewrite import rewrite
+from tilax.tiling.spill_tiles import flattened, side_by_side
 
 
 def legalize_movement(block: Block) -> Block:
@@ -23,8 +24,8 @@ def legalize_movement(block: Block) -> Block:
                 return _reindex(b, op)
             case ops.Reshape() if _padding(op.source.shape) != _padding(op.result.shape):
                 buffer = b.allocate("reshaped", (op.source.size,), op.source.dtype, zeroed=False)
-                b.store(buffer, Window(op.source.shape, (position(op.source.shape),)), op.source)
-                return b.load(buffer, Window(op.result.shape, (position(op.result.shape),)))
+                b.store(buffer, flattened(op.source.shape), op.source)
+                return b.load(buffer, flattened(op.result.shape))
             case ops.Concatenate():
                 return _concatenate(b, op)
         return None
@@ -108,8 +109,6 @@ def _concatenate(b: Builder, op: ops.Concatenate) -> Value:
                 whole = b.select(b.apply("eq", which, number), b.reshape(x, apart), whole)
         return b.reshape(whole, op.result.shape)
     buffer = b.allocate("joined", op.result.shape, op.result.dtype, zeroed=False)
-    start = 0
-    for x in op.operands:
-        b.store(buffer, Window(x.shape, tuple(i + start * (n == axis) for n, i in enumerate(lanes(x.shape)))), x)
-        start += x.shape[axis]
+    for store in side_by_side(op, buffer):
+        b.emit(store)
     return b.load(buffer)

@@ -3,11 +3,12 @@
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from tilax.backends.cuda.dialect import INSTRUCTIONS, Barrier, BoxLoad, BoxStore, Stop, padded
-from tilax.backends.cuda.module import Function
+from tilax.backends.cuda.dots import is_tf32
 from tilax.backends.cuda.outlining import outlined
-from tilax.backends.cuda.spelling import Frame, Speller, identifier, stretched
+from tilax.backends.cuda.spelling import Frame, Parameter, Speller, identifier, stretched
 from tilax.backends.cuda.streaming import streaming_stages
 from tilax.errors import InternalError
 from tilax.ir import Block, Buffer, DType, Op, Shape, Value, dtypes, ops, traverse
@@ -22,6 +23,16 @@ _OPERATORS |= {"sar": ">>", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "div"
 _OPERATORS |= {"quick_div": "/"}
 _CALLS = {"select": "tl.where", "abs": "tl.abs", "floor": "tl.floor", "ceil": "tl.ceil"}
 _LIBDEVICE = {"round_even": "rint", "popcount": "popc", "rem": "fmod"}
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    name: str
+    source: str  # Without the imports.
+    parameters: tuple[Parameter, ...]
+    signature: tuple[str, ...]  # Each parameter's type, as Triton spells it.
+    programs: int
+    may_stop: bool  # Whether a program may exit in the middle, at a failed check.
 
 
 def print_function(kernel_name: str, number: int, body: Block, frame: Frame, workspace: Buffer) -> Function:
@@ -87,9 +98,9 @@ class _Printer(Speller):
                 text = self.integer(op.expression, dtypes.integer(dtypes.bits(dtype), signed=True), shape)
                 text = text if dtypes.is_signed(dtype) else f"({text}).to({self.type(dtype)})"
                 return stretched(text, extent(op.expression, shape), shape)
-            case ops.Elementwise(function="bitcast") if op.result.dtype == op.operands[0].dtype in dtypes.COMPUTE:
-                move = f"mov.b{dtypes.bits(op.result.dtype)} $0, $1;"  # It hides the value from Triton.
-                return self.instruction(move, op.result.dtype, self.name(op.operands[0]))
+            case ops.Elementwise(result, "bitcast", (x,)) if result.dtype == x.dtype and x.dtype in dtypes.COMPUTE:
+                move = f"mov.b{dtypes.bits(x.dtype)} $0, $1;"  # It hides the value from Triton.
+                return self.instruction(move, x.dtype, self.name(x))
             case ops.Elementwise(function="convert" | "bitcast"):
                 how = ", bitcast=True" if op.function == "bitcast" else ""
                 return f"{self.name(op.operands[0])}.to({self.type(op.result.dtype)}{how})"
@@ -192,8 +203,7 @@ class _Printer(Speller):
 
         arguments = [_reshaped(self.name(x), padded(x.shape), stacked(x.shape)) for x in (op.lhs, op.rhs, op.acc) if x]
         if op.lhs.dtype in dtypes.COMPUTE:
-            is_fast = op.lhs.dtype == FLOAT32 and op.precision != "highest"
-            arguments.append(f'input_precision="{"tf32" if is_fast else "ieee"}"')
+            arguments.append(f'input_precision="{"tf32" if is_tf32(op) else "ieee"}"')
         elif self.spelling(op.lhs.dtype).startswith("fp8"):
             # Hopper's tensor cores keep fewer bits of a float8 sum, so they get only short runs of it.
             arguments.append(f"max_num_imprecise_acc={min(128, padded(op.lhs.shape)[-1])}")

@@ -5,10 +5,11 @@ assert %ok, "..."       =>      if any (not %ok): if first to fail, store the nu
 
 from dataclasses import dataclass, replace
 
-from tilax.backends.cuda.barriers import synchronises
-from tilax.backends.cuda.dialect import Stop, fold, position, to_word
+from tilax.analysis.axes import space
+from tilax.analysis.effects import effects
+from tilax.backends.cuda.dialect import Stop, fold, to_word
 from tilax.errors import report_around
-from tilax.ir import Affine, Block, Buffer, Builder, Op, Value, Window, broadcast_shapes, dtypes, ops, traverse
+from tilax.ir import Affine, Block, Buffer, Builder, Op, Value, Window, dtypes, lanes, linearize, ops, traverse
 from tilax.ir.rewrite import rewrite
 from tilax.runtime import cuda_log
 from tilax.runtime.cuda_log import Field, Site
@@ -49,7 +50,7 @@ def _abandon_waits(block: Block, log: Buffer) -> Block:
     """A program that has failed will never release its lock or set its flag, so those that wait must stop too."""
 
     def rule(b: Builder, op: Op) -> Op | None:
-        if not isinstance(op, ops.While) or not synchronises(op.body):
+        if not isinstance(op, ops.While) or not effects(op.body.ops).synchronises:
             return None
 
         def body(*_: Value) -> tuple[Value, ...]:
@@ -82,7 +83,7 @@ def _add(b: Builder, log: Buffer, word: int, amount: int) -> Value:
 
 def _append(b: Builder, log: Buffer, start: Affine, site: int, words: list[Value]) -> None:
     for value in (b.constant(site, log.dtype), *words):
-        index = start + position(value.shape)
+        index = start + linearize(lanes(value.shape), value.shape)
         b.store(log, Window(value.shape, (index,), (log.size - 1 - index,)), value)
         start += value.size
 
@@ -94,13 +95,13 @@ def _record_line(b: Builder, log: Buffer, site: int, op: ops.Print) -> None:
 
 
 def _record_fault(b: Builder, log: Buffer, site: int, op: ops.Assert) -> None:
-    shape = broadcast_shapes(*(value.shape for value in traverse.operands(op)))
+    shape = space(op)
     failed = b.apply("not", op.condition)
     if op.where is not None:
         failed = b.apply("and", failed, op.where)
 
     def describe() -> None:
-        ranks = b.index(position(shape), shape, dtypes.INT32)
+        ranks = b.index(linearize(lanes(shape), shape), shape, dtypes.INT32)
         first = fold(b, "min", b.select(failed, ranks, b.constant(2**31 - 1, dtypes.INT32)))
         chosen, nothing = b.apply("eq", ranks, first), b.constant(0, log.dtype)
         words = [fold(b, "or", b.select(chosen, word, nothing)) for word in _words(b, op.cause)]

@@ -19,7 +19,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from tilax.backends.cuda.dialect import INSTRUCTIONS, Descriptor
-from tilax.backends.cuda.module import Function, Module
+from tilax.backends.cuda.lower import Module
+from tilax.backends.cuda.printer import Function
 from tilax.errors import InternalError
 from tilax.ir import Buffer, Kernel, Value, dtypes, numerics
 from tilax.ir.numerics import Array

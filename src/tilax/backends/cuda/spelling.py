@@ -4,17 +4,17 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from tilax.backends.cuda.dialect import BoxLoad, BoxStore, Descriptor, padded
-from tilax.backends.cuda.module import Parameter
 from tilax.backends.cuda.numbers import triton_type
 from tilax.backends.cuda.ranges import Ranges, fits
-from tilax.ir import Affine, Atom, Buffer, DType, Lane, Shape, Value, Window, dtypes, numerics, ops
-from tilax.ir.affine import linearize
+from tilax.ir import Affine, Atom, Buffer, DType, Lane, Shape, Value, Window, dtypes, linearize, numerics, ops
 from tilax.ir.builder import extent
 from tilax.ir.dtypes import INT32, INT64
 from tilax.ir.functions import Scalar
 
+Parameter: TypeAlias = Buffer | Descriptor | Value  # A pointer, a descriptor, or a counter of the host's.
 _FAR = 2**30
 
 

@@ -23,15 +23,14 @@ from tilax.passes.simplify import simplify
 from tilax.passes.target import Target
 from tilax.tiling.chunks import next_power_of_two, padded_size
 from tilax.tiling.dimensions import Cuts, Dimension, ProgramBody
-from tilax.tiling.fit_tiles import Limits, fit_tiles
+from tilax.tiling.fit_tiles import Limits, fit_tiles, made_from_dots
 from tilax.tiling.merge_loops import merge_loops
 from tilax.tiling.order_programs import order_programs
 from tilax.tiling.outline_programs import outline_programs
-from tilax.tiling.products import made_from_dots
 from tilax.tiling.share_reductions import Sharing, share_reductions
 from tilax.tiling.skip_masked_tiles import skip_masked_tiles
 from tilax.tiling.split_dimensions import split_programs
-from tilax.tiling.transpose_dots import transpose_dots
+from tilax.tiling.transpose_dots import dots_in, transpose_dots
 
 _KIB = 1024
 _WARP = 32
@@ -59,7 +58,7 @@ class TiledKernel:
 def tilings(kernel: Kernel, target: Target, device: Device, choices: Choices = DEFAULTS) -> Iterator[TiledKernel]:
     """Ways to run an optimised kernel, best first. Each later one needs fewer registers or less shared memory."""
     seen = set()
-    has_dot = any(isinstance(op, ops.Dot) for op in traverse.walk(kernel.body))
+    has_dot = bool(dots_in(kernel))
     for shrink, limits in _limits(kernel, device, has_dot, choices.tile_shrink):
         manager = PassManager("tiling", kernel)
         manager.run(split_k, device, limits.tile)
@@ -221,9 +220,9 @@ def _most_warps(kernel: Kernel) -> int:
 def _chained_dots(kernel: Kernel) -> set[ops.Dot]:
     """The dots that make an operand of another, and those others."""
     sources, found = made_from_dots(traverse.walk(kernel.body)), set[ops.Dot]()
-    for op in traverse.walk(kernel.body):
-        if isinstance(op, ops.Dot) and (earlier := [*sources.get(op.lhs, ()), *sources.get(op.rhs, ())]):
-            found.update(earlier, [op])
+    for dot in dots_in(kernel):
+        if earlier := [*sources.get(dot.lhs, ()), *sources.get(dot.rhs, ())]:
+            found.update(earlier, [dot])
     return found
 
 

@@ -5,24 +5,11 @@ from typing import TypeAlias
 
 import numpy as np
 
+from tilax.analysis.axes import space
 from tilax.backends.interpreter import tiles, windows
 from tilax.backends.interpreter.cores import Waits
 from tilax.errors import DEADLOCK_SUMMARY, BoundsError, InternalError, KernelError, printable
-from tilax.ir import (
-    Block,
-    Buffer,
-    Builder,
-    Kernel,
-    Op,
-    Order,
-    Value,
-    broadcast_shapes,
-    dtypes,
-    numerics,
-    ops,
-    to_text,
-    traverse,
-)
+from tilax.ir import Block, Buffer, Builder, Kernel, Op, Order, Value, dtypes, numerics, ops, to_text
 from tilax.ir.numerics import Array
 from tilax.ir.semaphores import as_counter
 from tilax.ir.verifier import refuse_assembly
@@ -215,7 +202,7 @@ class Machine:
         failed = ~self.values[op.condition] & (True if op.where is None else self.values[op.where])
         if not failed.any():
             return
-        shape = broadcast_shapes(*(value.shape for value in traverse.operands(op)))
+        shape = space(op)
         lane = np.unravel_index(np.argmax(np.broadcast_to(failed, shape)), shape)
         cause = "".join(
             piece if isinstance(piece, str) else _format(np.asarray(np.broadcast_to(self.values[piece], shape)[lane]))

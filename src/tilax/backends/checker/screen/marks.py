@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterable
 
+from tilax.analysis.windows import window_values
 from tilax.ir import Builder, Op, Value, Window, dtypes, ops, traverse
 
 
@@ -29,8 +30,7 @@ class Marks:
         return functools.reduce(functools.partial(self.b.apply, "or"), present) if present else None
 
     def of_window(self, window: Window) -> Value | None:
-        deciding = [value for expression in window.index + window.guards for value in expression.values]
-        return self.either(map(self.get, [*deciding, window.mask]))
+        return self.either(map(self.get, window_values(window)))
 
     def follow(self, op: Op) -> None:
         """Mark the result of a pure op."""
