@@ -12,6 +12,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from tilax.analysis.axes import space
 from tilax.analysis.effects import defined_in, impure_ops
 from tilax.analysis.inequalities import in_worst_lane, tightened
 from tilax.ir import Affine, Block, Kernel, Op, Order, Value, ops, traverse
@@ -21,6 +22,7 @@ from tilax.passes.rewriter import RewriterWithFacts
 
 _CUTS = 3  # In one loop.
 _GROWTH = 800  # Ops that one run of the pass may add.
+_LONG_LOOP = 100  # Ops. A longer one is not copied for the sake of a branch that holds only scalar work.
 _DEPTH = 5
 _LARGEST = 1 << 60  # Below this, working out a cut cannot overflow.
 
@@ -55,7 +57,9 @@ class Splitter(RewriterWithFacts):
         """Guards that fail early in the loop and hold from then on: those of branches, or else those of lanes."""
         varying = defined_in(loop) - {loop.counter}
         flat = list(_outside_inner_loops(loop.body))
-        branches = (op for op in flat if isinstance(op, ops.If))
+        branches = [op for op in flat if isinstance(op, ops.If)]
+        if len(list(traverse.walk(loop))) > _LONG_LOOP:
+            branches = [op for op in branches if any(map(space, traverse.walk(op)))]
         found = self.changing(loop, (x for op in branches for x in self._branch_guards(op, varying)))
         # Masks cost too little for a second copy of a short loop, or of one whose time goes into inner loops.
         if found or any(isinstance(op, ops.For | ops.While) for op in flat) or self.facts.proves(2 - loop.trips):

@@ -26,5 +26,5 @@ BUDGETS = {
     "passes.peel_loops": {"_CANDIDATES": (1,)},
     "passes.pipeline": {"_ROUNDS": (1,)},
     "passes.promote_memory": {"_WINDOWS": (1, 2)},
-    "passes.split_loops": {"_CUTS": (1,), "_GROWTH": (20,), "_DEPTH": (1,)},
+    "passes.split_loops": {"_CUTS": (1,), "_GROWTH": (20,), "_LONG_LOOP": (0,), "_DEPTH": (1,)},
 }
