@@ -119,3 +119,15 @@ def test_kernels_that_differ_in_the_sign_of_a_nan_are_kept_apart(backend):
     for nan in np.float32("nan"), -np.float32("nan"):
         call = pl.pallas_call(lambda x, out, nan=nan: out.set(jnp.copysign(x[...], nan)), X)
         np.testing.assert_array_equal(call(X), np.copysign(X, nan))
+
+
+@on_cpu
+def test_kernels_that_differ_only_in_name_share_their_code_and_keep_their_names(backend, monkeypatch):
+    compiled, compile_kernel = [], cpu.compile_kernel
+    monkeypatch.setattr(cpu, "compile_kernel", lambda x, **options: compiled.append(x) or compile_kernel(x, **options))
+    for name in "first", "second":
+        call = pl.pallas_call(square, X, name=name)
+        np.testing.assert_array_equal(call(X), X * X)
+        (equation,) = [eqn for eqn in jax.make_jaxpr(call)(X).eqns if eqn.primitive is pl.pallas_call_p]
+        assert primitive.prepare(equation.params["program"], "compiled").header.name == name
+    assert len(compiled) == 1

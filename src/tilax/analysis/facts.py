@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TypeAlias
 
 from tilax.analysis.inequalities import Case, Inequalities, Range, in_worst_lane, tightened
-from tilax.ir import Affine, Block, Lane, Op, Shape, Value, Window, dtypes, ops, traverse
+from tilax.ir import Affine, Atom, Block, Indexable, Lane, Op, Shape, Value, Window, dtypes, ops, traverse
 from tilax.ir.functions import Scalar
 
 INDEX_TYPES = frozenset({dtypes.INT32, dtypes.UINT32, dtypes.INT64, dtypes.UINT64})
@@ -51,9 +51,15 @@ class Facts(Inequalities):
 
     def expand(self, expression: Affine, shape: Shape = ()) -> Affine:
         """Write `expression` in terms of atoms that have no form of their own."""
-        if not any(shape[a.axis] == 1 if isinstance(a, Lane) else a in self._forms for a, _ in expression.terms):
-            return expression
-        return expression.substitute(lambda a: self.form(a) if isinstance(a, Value) else a if shape[a.axis] > 1 else 0)
+        for atom, _ in expression.terms:
+            if shape[atom.axis] == 1 if isinstance(atom, Lane) else atom in self._forms:
+                return expression.substitute(lambda x: self._expanded(x, shape))
+        return expression
+
+    def _expanded(self, atom: Atom, shape: Shape) -> Indexable:
+        if isinstance(atom, Value):
+            return self.form(atom)
+        return atom if shape[atom.axis] > 1 else 0
 
     def range_of(self, value: Value) -> Range:
         return self.range(self.form(value), value.shape)
@@ -78,7 +84,7 @@ class Facts(Inequalities):
         return found if self.fits(found, result.shape, result.dtype) else None
 
     def _linear(self, op: ops.Elementwise) -> Affine | None:
-        if any(x.dtype not in INDEX_TYPES for x in op.operands):
+        if op.operands[0].dtype not in INDEX_TYPES:  # Only a select has operands of two types, and it is not linear.
             return None
         a, b, shape = self.form(op.operands[0]), self.form(op.operands[-1]), op.result.shape
         match op.function:

@@ -147,9 +147,10 @@ class Inequalities:
         return sorted(atoms, key=self._ranks.__getitem__)
 
     def _range(self, atom: Atom, shape: Shape) -> Range:
-        if isinstance(atom, Lane):
-            return 0, (shape[atom.axis] - 1 if atom.axis < len(shape) else dtypes.limits(dtypes.INDEX)[1])
-        return self._known[atom].range if atom in self._known else dtypes.limits(atom.dtype)
+        if isinstance(atom, Value):
+            known = self._known.get(atom)
+            return known.range if known else dtypes.limits(atom.dtype)
+        return 0, (shape[atom.axis] - 1 if atom.axis < len(shape) else dtypes.limits(dtypes.INDEX)[1])
 
     def _sum_range(self, terms: Iterable[tuple[Atom, int]], constant: int, shape: Shape) -> Range:
         low = high = constant

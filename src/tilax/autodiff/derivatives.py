@@ -175,7 +175,12 @@ def _backward_kernels(request: _Request, processors: int) -> list[tuple[Prepared
     def summarise() -> list[Any]:
         return [(fingerprint(x.kernel), header_of(x.kernel), x.inputs) for x in derive()]
 
-    key: list[str | bytes] = ["backward", forward.fingerprint, repr((request.linear, request.seeded, processors))]
+    key: list[str | bytes] = [
+        "backward",
+        forward.name,
+        forward.fingerprint,
+        repr((request.linear, request.seeded, processors)),
+    ]
     is_stored = request.backend == COMPILED and not forward.refusal
     kernels = []
     for n, (digest, header, inputs) in enumerate(stored(key, summarise) if is_stored else summarise()):

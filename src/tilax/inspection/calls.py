@@ -31,7 +31,7 @@ class Calls:
     """Calls of equal kernels count as one."""
 
     def __init__(self) -> None:
-        self._found: dict[bytes, Call] = {}
+        self._found: dict[tuple[str, bytes], Call] = {}
         self._is_open = True
         self._implementations = {primitive: primitive.impl for primitive in _PRIMITIVES}
 
@@ -50,7 +50,7 @@ class Calls:
             plain = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types]
             traced = jax.make_jaxpr(partial(self._implementations[primitive], **params))(*plain)
             calls = [Call(eqn.params["prepared"], None) for eqn in all_equations(traced) if "prepared" in eqn.params]
-        return [self._found.setdefault(call.prepared.fingerprint, call) for call in calls]
+        return [self._found.setdefault((call.prepared.name, call.prepared.fingerprint), call) for call in calls]
 
     def run(self, primitive: Primitive, *operands: Any, **params: Any) -> Any:
         """Do what the primitive does, and keep its operands."""

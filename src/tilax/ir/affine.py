@@ -70,6 +70,8 @@ class Affine(NamedTuple):
         return self * -1
 
     def __sub__(self, other: Indexable) -> Affine:
+        if isinstance(other, Affine) and not other.terms:
+            return Affine(self.terms, self.constant - other.constant)
         return self + (-other if type(other) is int else -Affine.of(other))
 
     def __rsub__(self, other: Indexable) -> Affine:
@@ -96,7 +98,7 @@ class Affine(NamedTuple):
     @property
     def largest_number(self) -> int:
         """The greatest magnitude among the constant and the coefficients."""
-        return max([abs(self.constant), *(abs(n) for _, n in self.terms)])
+        return max([abs(self.constant)] + [abs(n) for _, n in self.terms])
 
     def coefficient(self, atom: Atom) -> int:
         return dict(self.terms).get(atom, 0)

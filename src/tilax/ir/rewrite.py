@@ -21,7 +21,10 @@ Rule: TypeAlias = Callable[[Builder, Op], Replacement]
 
 def update(node: Frozen, **changes: Any) -> Frozen:
     """`dataclasses.replace`, but the node itself comes back if nothing differs."""
-    return node if all(getattr(node, name) == new for name, new in changes.items()) else replace(node, **changes)
+    for name, new in changes.items():
+        if getattr(node, name) != new:
+            return replace(node, **changes)
+    return node
 
 
 class Rewriter(Builder):

@@ -55,6 +55,7 @@ def _executable(prepared: PreparedKernel, gpu: Gpu | None) -> Executable:
     else:
         versions = [package.version for package in metadata.distributions(name="triton")]
         machine = [f"{gpu.capability} {gpu.sms}", f"checks={prepared.checks}", *versions]
+        machine.append(prepared.name)  # A GPU's functions bear it. On a CPU, kernels that differ only in it are one.
     return stored(["code", prepared.fingerprint, repr(prepared.choices), *machine], lambda: _compile(prepared, gpu))
 
 

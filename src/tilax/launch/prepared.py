@@ -30,7 +30,8 @@ def header_of(kernel: Kernel) -> Kernel:
 class PreparedKernel:
     """Equal ones share their compiled code."""
 
-    fingerprint: bytes  # Of the traced program if that has a digest, or else of the IR.
+    name: str
+    fingerprint: bytes  # Of the traced program but for its name, if that has a digest, or else of the IR.
     header: Kernel = field(compare=False, repr=False)
     build: Callable[[], Kernel] = field(compare=False, repr=False)
     result_types: tuple[DType, ...]  # As the user sees them. The kernel's own may be wider.

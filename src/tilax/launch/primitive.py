@@ -34,6 +34,7 @@ from tilax.launch.program_digest import program_digest
 from tilax.launch.shardings import result_type, shard_batch, spread_axes
 from tilax.launch.stored import stored
 from tilax.launch.teams import Seating, launch_team
+from tilax.runtime.cpu import start_building_handler
 from tilax.tracing.batching import batch_program
 from tilax.tracing.jaxprs import all_equations
 from tilax.tracing.program import Fused, Program
@@ -51,11 +52,12 @@ def prepare(program: Program, backend: Backend = INTERPRETER) -> PreparedKernel:
     if (key := (checking, reads_past_bounds)) not in known:
         # It gets a copy, because a value that held its own key would never leave `_prepared`.
         build = functools.cache(functools.partial(_build, replace(program), reads_past_bounds))
-        digest = program_digest(program) if backend == COMPILED and not program.debug else None
-        # The digest does not cover what a primitive without a rule does, so such a kernel is built each time.
-        header = digest and stored(["program", digest], lambda: None if refusal(build()) else header_of(build()))
+        is_stored = backend == COMPILED and not program.debug
+        digest = program_digest(replace(program, name="")) if is_stored else None
+        header = digest and stored(["program", digest, program.name], functools.partial(_compilable_header, build))
         is_pure = side_effects(program.compiler_params) is SideEffectType.PURE and not _is_kept(program)
         known[key] = PreparedKernel(
+            program.name,
             digest.encode() if digest and header else fingerprint(build()),
             header or header_of(build()),
             build,
@@ -67,6 +69,12 @@ def prepare(program: Program, backend: Backend = INTERPRETER) -> PreparedKernel:
             refusal=None if header else refusal(build()),
         )
     return known[key]
+
+
+def _compilable_header(build: Callable[[], Kernel]) -> Kernel | None:
+    """A digest does not cover what a primitive without a rule does, so such a kernel is built each time."""
+    start_building_handler()  # The cache has missed, so the handler may be missing too.
+    return None if refusal(build()) else header_of(build())
 
 
 def _build(program: Program, reads_past_bounds: bool) -> Kernel:

@@ -69,6 +69,8 @@ class _Simplifier(Folder):
 
     def _visit(self, op: Op) -> None:
         match op:
+            case _ if isinstance(op, ops.PURE):
+                self._renamed[op.result] = self.fold(op)
             case ops.Load():
                 self._renamed[op.result] = self._load(op)
             case ops.Store():
@@ -93,10 +95,9 @@ class _Simplifier(Folder):
             case ops.Attach() | ops.Signal() | ops.Wait():
                 self._forget(effects([op]))
                 self.emit(op)
-            case ops.Print():
-                self.emit(op)
             case _:
-                self._bind(traverse.results(op), [self.fold(op)])
+                assert isinstance(op, ops.Print)
+                self.emit(op)
 
     # Checks.
 
