@@ -21,7 +21,8 @@ from tilax.tiling.handover import Handover, is_constant
 from tilax.tiling.share_reductions import Sharing, share_nest
 
 _HANDOVER_WORK = 8  # The work that repays copying an element in or out.
-_MOST_ANALYSED = 2000  # Ops, beyond the kernel's own length. Each attempt analyses a stretch anew.
+_MOST_ATTEMPTS = 32  # Each analyses a stretch anew.
+_MOST_ANALYSED = 2000  # Ops in all attempts, beyond the kernel's own length.
 
 
 def outline_programs(kernel: Kernel, policy: Sharing) -> Kernel:
@@ -33,7 +34,12 @@ class _Outliner:
     def __init__(self, kernel: Kernel, policy: Sharing) -> None:
         self._kernel = kernel
         self._policy = policy
+        self._attempts = _MOST_ATTEMPTS
         self._budget = _MOST_ANALYSED + len(list(traverse.walk(kernel.body)))
+
+    @property
+    def _is_spent(self) -> bool:
+        return self._attempts <= 0 or self._budget < 0
 
     @cached_property
     def _cheap(self) -> list[Op]:
@@ -56,10 +62,11 @@ class _Outliner:
 
     def _place(self, stretch: Sequence[Op], later: Block) -> Sequence[Op]:
         """Outline all of `stretch`, or else what lies on either side of its heaviest loop or reduction."""
-        if self._budget < 0 or total_work(stretch) <= 4 * self._policy.least_part or effects(stretch).synchronises:
+        if self._is_spent or total_work(stretch) <= 4 * self._policy.least_part or effects(stretch).synchronises:
             return stretch
         self._budget -= len(list(traverse.walk(Block(ops=tuple(stretch)))))
-        if self._budget < 0:
+        self._attempts -= 1
+        if self._is_spent:
             remark("budget", "The search for serial code that can run in parallel ends here.", stretch[0].loc)
         if (outlined := self._outline(stretch, later)) is not None:
             return outlined

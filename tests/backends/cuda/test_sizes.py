@@ -10,6 +10,7 @@ from tilax.backends import cuda
 from tilax.backends.cuda import simulator
 from tilax.backends.cuda.backend import _candidates, build
 from tilax.backends.cuda.device import describe
+from tilax.launch.options import use_backend
 from tilax.launch.primitive import trace_kernels
 
 
@@ -66,7 +67,7 @@ def test_a_dynamic_grid_takes_its_steps_beside_an_empty_operand(steps):
         return call(x, empty)
 
     arguments = jnp.int32(steps), jnp.arange(1200), jnp.zeros((0, 4), jnp.int32)
-    with pl.call.use_backend("triton-interpreter"):
+    with use_backend("triton-interpreter"):
         got, nothing = jax.jit(lambda *a: run(*a))(*arguments)
     np.testing.assert_array_equal(got, np.arange(1200) + steps * (np.arange(1200) < steps))
     assert nothing.shape == (0, 4)

@@ -34,7 +34,7 @@ BUDGETS = {
     "backends.cuda.tiling": {"_MOST_PADDING": (0, 1)},
     "tiling.dimensions": {"_UNKNOWN_TRIPS": (1, 64)},
     "tiling.fit_tiles": {"_MANY_ROOTS": (1, 2), "_LONGEST_CHAIN": (3,), "_PATIENCE": (1, 2), "_MINOR_TILE": (1, 2)},
-    "tiling.outline_programs": {"_MOST_ANALYSED": (0,)},
+    "tiling.outline_programs": {"_MOST_ATTEMPTS": (1,), "_MOST_ANALYSED": (0,)},
     "tiling.partials": {"MOST_PARTIAL_BYTES": (64, 512)},
     "tiling.privatise_atomics": {"_MOST_GROUPS": (1, 2), "_ATOMIC_WORK": (0,)},
     "tiling.online_softmax": {"_MOST_HEADROOM": (0,)},
