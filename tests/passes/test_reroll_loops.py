@@ -210,3 +210,16 @@ def test_rolled_waits_keep_their_report(started):
             interpret(form, inputs)
         reports.append(str(raised.value))
     assert reports[0] == reports[1]
+
+
+def test_a_certain_fault_in_a_run_is_still_refused_before_launch(eager):
+    def kernel(out_ref):
+        row = pl.program_id(0)
+        for _ in range(STEPS):
+            out_ref[row] = 1
+            row = row * 2 + 1
+
+    [built] = trace_kernels(pl.pallas_call(kernel, NUMBERS, grid=2))
+    assert find(reroll_loops.reroll_loops(built), ops.For)[-1].inits
+    with pytest.raises(pl.BoundsError, match="the index is 63"):
+        optimize(built, CPU)

@@ -74,9 +74,9 @@ def optimize(kernel: Kernel, target: Target, *, without: Collection[str] = (), v
 
     run(lower_language)
     refuse_long_kernel(manager.result)
-    run(reroll_loops)
     verify(manager.result)
-    refuse_bad_accesses(manager.result)
+    refuse_bad_accesses(manager.result)  # Before rolling, whose carries and tables would hide indices from it.
+    run(reroll_loops)
     if not target.can_stop:
         run(drop_asserts)
     tidy()
