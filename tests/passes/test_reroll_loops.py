@@ -121,6 +121,11 @@ def signs_of_zero_differ(numbers, rows):
         rows[n, 0] = 1 / (rows[n, 0] * (-0.0 if n == 2 else 0.0))
 
 
+def signs_of_nan_differ(numbers, rows):
+    for n in range(5):
+        numbers[n] = jnp.signbit(np.copysign(np.float32("nan"), np.float32(n - 2))).astype(jnp.int32)
+
+
 def computes_on_tiles(numbers, rows):
     for n in range(STEPS):
         rows[n] *= 2
@@ -147,6 +152,7 @@ def refs_differ(numbers, rows):
         uses_the_first_step,
         hands_tiles_on,
         signs_of_zero_differ,
+        signs_of_nan_differ,
         computes_on_tiles,
         lines_differ,
         refs_differ,

@@ -12,6 +12,7 @@ table. It comes before `simplify`, which would fold each iteration differently.
 
 from __future__ import annotations
 
+import struct
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -115,7 +116,7 @@ class _Roller:
                 form.defined += each.defined
                 form.size += each.size
             return tuple([each.number for each in inner]), self._key((item.params, item.yields), form)
-        return item.hex() if kind is float else item  # 0.0 and -0.0 differ.
+        return struct.pack("d", item) if kind is float else item  # The signs of zeros and NaNs count.
 
 
 def _is_number(op: Any) -> TypeGuard[ops.Constant]:
