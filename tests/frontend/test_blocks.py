@@ -8,6 +8,7 @@ import pytest
 import tilax as pl
 from tilax import tpu, triton
 from tilax.ir import ops, traverse
+from tilax.launch.options import use_backend
 from tilax.launch.primitive import trace_kernels
 
 
@@ -54,6 +55,59 @@ def test_overhang_lasts_while_the_index_is_unchanged(backend, grid, index_map, w
     call = pl.pallas_call(kernel, floats(6), grid=grid, out_specs=pl.BlockSpec((4,), index_map))
     assert call()[4] == want
     assert allocations(call)["o_ref"] == depth
+
+
+def count_in_overhang(_, o_ref):
+    o_ref[0] = o_ref[3]
+    o_ref[3] += 1
+
+
+def count_in_input(x_ref, o_ref):
+    x_ref[...] += 1
+    o_ref[...] = x_ref[...]
+
+
+def add_to_snapshot(x_ref, o_ref):
+    o_ref[...] = x_ref[...] + 1
+
+
+@pytest.mark.filterwarnings("error::tilax.errors.TilaxWarning")
+@pytest.mark.parametrize("kernel, moves", [(count_in_overhang, True), (count_in_input, False), (add_to_snapshot, True)])
+def test_parallel_axes_of_traced_size_stage_blocks_as_static_ones_do(backend, kernel, moves):
+    """A block lasts from one step of the first axis to the next only if both parallel axes have one step."""
+    x, spec = floats(2, 2, 2, 3), pl.BlockSpec((None, None, None, 4), lambda t, i, j: (t // 2 if moves else 0, i, j, 0))
+    params = tpu.CompilerParams(dimension_semantics=("arbitrary", "parallel", "parallel"))
+    aliases = {} if kernel is count_in_input else {0: 0}
+
+    def call(*grid):
+        return pl.pallas_call(
+            kernel, x, grid=grid, in_specs=[spec], out_specs=spec, input_output_aliases=aliases, compiler_params=params
+        )(x)
+
+    traced = jax.jit(call)
+    for rows, columns in (1, 1), (1, 2), (2, 1), (2, 2):
+        visited = np.s_[: 1 + moves, :rows, :columns]
+        with use_backend("interpreter"):
+            want = call(4, rows, columns)
+        np.testing.assert_array_equal(traced(4, rows, columns)[visited], want[visited])
+
+
+@pytest.mark.parametrize(
+    "semantics, index_map",
+    [
+        (("arbitrary", "arbitrary"), lambda t, i: (i, 0)),
+        (("parallel", "parallel"), lambda t, i: (t, i)),
+        (("arbitrary", "parallel"), lambda t, i: ((t + i) % 2, 0)),
+    ],
+)
+def test_grid_has_one_version_where_no_size_decides_the_staging(semantics, index_map):
+    def call(steps):
+        spec, params = pl.BlockSpec((None, 4), index_map), tpu.CompilerParams(dimension_semantics=semantics)
+        x = floats(2, 7)
+        return pl.pallas_call(count_in_overhang, x, grid=(2, steps), out_specs=spec, compiler_params=params)(x)
+
+    (kernel,) = trace_kernels(call, jnp.int32(2))
+    assert sum(isinstance(op, ops.For) for op in traverse.walk(kernel.body)) == 2
 
 
 def test_atomic_updates_by_parallel_programs_are_not_staged(backend):

@@ -32,7 +32,8 @@ class GridLoops:
         self.starts = list(map(cx.affine, starts)) or [Affine()] * len(sizes)
         outer = {name: x for name, x in zip(cx.point.names, cx.point.ids, strict=True) if name is not None}
         write_only = [n for n, array in enumerate(arrays) if array.root.is_write_only]
-        self.plan = plan_staging(program, tuple(outer), cx.talks, write_only)
+        self.plan_for = functools.partial(plan_staging, program, tuple(outer), cx.talks, write_only)
+        self.plan = self.plan_for()
         self.staged: dict[int, Memory] = {}
         self.last_index: dict[int, Buffer] = {}
         self.scratch: list[View] = []
@@ -56,9 +57,29 @@ class GridLoops:
         if dynamic and self.plan.stages:
             # Staged blocks are filled outside the inner loops, but an empty grid selects no block.
             runs = functools.reduce(functools.partial(cx.apply, "and"), [cx.apply("lt", 0, n) for n in dynamic])
-            cx.branch(runs, lambda: self._level(0))
+            cx.branch(runs, self._versions)
         else:
+            self._versions()
+
+    def _versions(self, long_axes: tuple[int, ...] = ()) -> None:
+        """The loops, with a test and two versions for each axis whose size decides where a block is staged.
+
+        A parallel axis of several steps gives each a block of its own. With one step, the block may last from the
+        previous pass of the loops around.
+        """
+        cx, point, sizes = self.cx, self.cx.point, self.sizes
+        k = min((k for k in self.plan.doubtful_axes if cx.known(sizes[k]) is None), default=None)
+        if k is None:
             self._level(0)
+            return
+
+        def version(sizes: Sequence[Value], long_axes: tuple[int, ...]) -> None:
+            cx.point, self.sizes, self.plan, self.staged = point, sizes, self.plan_for(long_axes), {}
+            self._versions(long_axes)
+
+        with_one_step = [*sizes[:k], cx.constant(1, dtypes.INT32), *sizes[k + 1 :]]
+        is_long = cx.apply("lt", 1, sizes[k])
+        cx.branch(is_long, lambda: version(sizes, (*long_axes, k)), lambda: version(with_one_step, long_axes))
 
     def _check_sizes(self) -> None:
         for k, (axis, size) in enumerate(zip(self.program.grid, self.sizes, strict=True)):

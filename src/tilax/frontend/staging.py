@@ -41,16 +41,24 @@ class Staging:
 
     stages: dict[int, StagedBlock]
     shares: dict[int, int]  # Aliased inputs that use the staged block of their output.
+    # Parallel axes of traced size whose steps share a staged block only because there might be just one of them.
+    doubtful_axes: frozenset[int] = frozenset()
 
 
 def plan_staging(
-    program: Program, outer_axes: tuple[Hashable, ...], talks: bool, write_only: Collection[int]
+    program: Program,
+    outer_axes: tuple[Hashable, ...],
+    talks: bool,
+    write_only: Collection[int],
+    long_axes: Collection[int] = (),
 ) -> Staging:
+    """`long_axes` are those of traced size that are known to have at least two steps."""
     if not _may_stage(program, write_only):
         return Staging({}, {})
     use = Use(program, outer_axes, talks)
     stages: dict[int, StagedBlock] = {}
     shares: dict[int, int] = {}
+    doubtful: set[int] = set()
     aliased = {i: len(program.inputs) + o for i, o in program.aliases}
 
     def stage(n: int, *, writes_back: bool = False, writes_through: bool = False) -> None:
@@ -59,15 +67,18 @@ def plan_staging(
             depth = next((k for k, axis in enumerate(program.grid) if not axis.parallel), len(program.grid))
             stages[n] = StagedBlock(0 if n in aliased else depth, moves=False)
             return
-        depth, moves = use.lifetime(n)
+        depth, moves = use.lifetime(n, long_axes)
         stages[n] = StagedBlock(depth, moves, writes_back, writes_back and (writes_through or moves))
+        for k, axis in enumerate(program.grid[depth:], depth):
+            if axis.parallel and axis.size is None and use.lifetime(n, {*long_axes, k})[0] > k:
+                doubtful.add(k)
 
     for n in range(len(program.inputs)):
         if n not in aliased:
             if n in use.written:
                 stage(n)
         elif n in use.read and aliased[n] in use.written and use.is_snapshot(n):
-            depth, _ = use.lifetime(n)
+            depth, _ = use.lifetime(n, long_axes)
             is_fresh = n >= program.num_prefetch and all(axis.size == 1 for axis in program.grid[depth:])
             if not is_fresh or use.reads_after_write(n, aliased[n]):
                 stage(n)
@@ -89,7 +100,7 @@ def plan_staging(
         ):
             stage(n, writes_back=True, writes_through=not is_alike)
             shares.update(dict.fromkeys(names - {n}, n))
-    return Staging(stages, shares)
+    return Staging(stages, shares, frozenset(doubtful))
 
 
 def _may_stage(program: Program, write_only: Collection[int]) -> bool:
@@ -168,7 +179,7 @@ class Use:
         followed = {self._without_offset(entry) for dim, entry in entries if isinstance(dim, Blocked | Squeezed)}
         return all(self.cx.point.ids[k] in followed for k in axes if self.program.grid[k].size != 1)
 
-    def lifetime(self, n: int) -> tuple[int, bool]:
+    def lifetime(self, n: int, long_axes: Collection[int] = ()) -> tuple[int, bool]:
         """The depth of the innermost loop whose every pass has a new block, and whether the block moves further in."""
         grid, ids = self.program.grid, self.cx.point.ids
         index_map = self._index_map(self.program.operands[n])
@@ -180,7 +191,8 @@ class Use:
             if axis.size != 1:
                 changes = ids[k] in followed or (axis.parallel and ids[k] in free and self._starts_afresh(n, k))
                 # A dynamic axis may have size 1, and then changes nothing.
-                is_separate = changes and (is_separate or axis.size is not None)
+                is_long = axis.size is not None or (k in long_axes and ids[k] in followed)
+                is_separate = changes and (is_separate or is_long)
                 depth = k + 1 if is_separate else depth
         return depth, is_volatile or any(ids[k] in free and grid[k].size != 1 for k in range(depth, len(grid)))
 
