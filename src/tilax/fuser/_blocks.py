@@ -9,7 +9,16 @@ from typing import Any, TypeAlias
 
 from tilax import _jax
 from tilax.errors import SpecError
-from tilax.fuser._positions import MapArguments, Mapped, Position, Prefetch
+from tilax.fuser._positions import (
+    MapArguments,
+    Prefetch,
+    always_equal,
+    is_multiple,
+    mapped,
+    quotient,
+    value_at,
+)
+from tilax.ir import Affine
 from tilax.language.specs import Blocked, BlockSpec, BoundedSlice, Element, Indirect, Squeezed, no_block_spec
 
 
@@ -18,7 +27,7 @@ class Span:
     """`size` elements from `start`. `window` is the author's entry, if it counts in something other than blocks."""
 
     size: int
-    start: Position = field(default_factory=Position)
+    start: Affine = field(default_factory=Affine)
     window: Element | BoundedSlice | Indirect | None = None
     squeezed: bool = field(default=False, compare=False)
 
@@ -34,10 +43,10 @@ class Span:
 
     @property
     def is_aligned(self) -> bool:
-        return self.is_plain and self.start.is_multiple_of(max(self.size, 1))
+        return self.is_plain and is_multiple(self.start, max(self.size, 1))
 
     def covers(self, length: int) -> bool:
-        return self.is_plain and self.size == length and self.start == Position()
+        return self.is_plain and self.size == length and self.start == Affine()
 
 
 Block: TypeAlias = tuple[Span, ...]
@@ -57,7 +66,7 @@ def kernel_shape(block: Block) -> tuple[int, ...]:
 
 def same_blocks(a: Block, b: Block, *, strict: bool = True) -> bool:
     return full_shape(a) == full_shape(b) and (
-        not strict or all(x.start.equals(y.start) for x, y in zip(a, b, strict=True))
+        not strict or all(always_equal(x.start, y.start) for x, y in zip(a, b, strict=True))
     )
 
 
@@ -69,7 +78,7 @@ def block_indices(block: Block, point: MapArguments) -> tuple[Any, ...]:
     indices = []
     for span, dim in zip(block, block_dims(block), strict=True):
         position = span.start + dim.padding[0] if isinstance(dim, Element) else span.start
-        indices.append((position // max(dim, 1) if isinstance(dim, int) else position).at(point))
+        indices.append(value_at(quotient(position, max(dim, 1)) if isinstance(dim, int) else position, point))
     return tuple(indices)
 
 
@@ -108,10 +117,10 @@ def from_spec(spec: Any, shape: Sequence[int]) -> Block:
 
 def _span(dim: Any, length: int, index_map: Any, axis: int) -> Span:
     if isinstance(dim, Element | BoundedSlice | Indirect):
-        index = Position.of(Mapped(index_map, axis)) if index_map else Position()
+        index = mapped(index_map, axis) if index_map else Affine()
         return Span(dim.block_size, index - dim.padding[0] if isinstance(dim, Element) else index, dim)
     squeezed = dim is None or isinstance(dim, Squeezed)
     size = 1 if squeezed else int(dim.block_size if isinstance(dim, Blocked) else dim)
     if index_map is None or not 0 < size < length:  # An axis of one block has one valid index.
         return Span(size, squeezed=squeezed)
-    return Span(size, Position.of(Mapped(index_map, axis, (length - 1) // size)) * size, squeezed=squeezed)
+    return Span(size, mapped(index_map, axis, (length - 1) // size) * size, squeezed=squeezed)

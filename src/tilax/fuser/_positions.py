@@ -1,11 +1,9 @@
-"""Where a block starts along one axis, as an expression that can be compared, and tested for alignment."""
-
-from __future__ import annotations
+"""Where a block starts along one axis: an affine expression, in integers that are only known at a point of the grid."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -14,8 +12,10 @@ import numpy as np
 from jax.extend.core import Literal
 
 from tilax import _jax
+from tilax.ir import Affine, Value, dtypes
 from tilax.tracing.jaxprs import is_jaxpr
 
+_UNBOUNDED = (-np.inf, np.inf)
 _MOST_ARGUMENTS = 12  # Of an index map that is compared with another.
 _COUNT_ERRORS = ("positional argument", "values to unpack", "tuple index out of range")  # Python's own words.
 
@@ -40,151 +40,118 @@ class MapArguments:
         return self.prefetch.handler(*self.args[self.prefetch.grid_len :])[position][0]
 
 
-@dataclass(frozen=True)
-class Mapped:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Unknown(Value):
+    """An atom of a position. Unlike other values, two with one definition are equal."""
+
+    definition: tuple[Any, ...]  # A case of `_value`.
+    bounds: tuple[float, float]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Unknown) and self.definition == other.definition
+
+    def __hash__(self) -> int:
+        return hash(self.definition)
+
+
+def _unknown(*definition: Any, bounds: tuple[float, float] = _UNBOUNDED) -> Affine:
+    return Affine.of(_Unknown((), dtypes.INT32, definition=definition, bounds=bounds))
+
+
+def mapped(index_map: Callable[..., Any], axis: int, high: int | None = None) -> Affine:
     """One result of the author's index map. No valid result is above `high`, if that is known."""
-
-    index_map: Callable[..., Any]
-    axis: int
-    high: float = field(default=np.inf, compare=False)
+    return _unknown("mapped", index_map, axis, bounds=_UNBOUNDED if high is None else (0, high))
 
 
-@dataclass(frozen=True)
-class Scalar:
-    """One of the fusion's prefetched scalars."""
-
-    position: int
+def prefetched(scalar: int) -> Affine:
+    return _unknown("prefetched", scalar)
 
 
-@dataclass(frozen=True)
-class Quotient:
-    dividend: Position
-    divisor: int
+def quotient(x: Affine, divisor: int) -> Affine:
+    """`x // divisor`. The terms that `divisor` divides stay affine."""
+    whole = Affine.sum(((atom, n // divisor) for atom, n in x.terms if n % divisor == 0), x.constant // divisor)
+    rest = x - whole * divisor
+    if lies_in(rest, 0, divisor - 1):
+        return whole
+    low, high = _bounds(rest)
+    bounds = (low // divisor, high // divisor) if np.isfinite([low, high]).all() else _UNBOUNDED
+    return whole + _unknown("quotient", rest, divisor, bounds=bounds)
 
 
-@dataclass(frozen=True)
-class Clamped:
+def remainder(x: Affine, divisor: int) -> Affine:
+    return x - quotient(x, divisor) * divisor
+
+
+def clamped(x: Affine, high: int) -> Affine:
     """The nearest value from 0 to `high`."""
-
-    value: Position
-    high: int
-
-
-Term = Mapped | Scalar | Quotient | Clamped
+    if x.is_constant or not high:
+        return Affine.of(min(max(x.constant, 0), high))
+    return x if lies_in(x, 0, high) else _unknown("clamped", x, high, bounds=(0, high))
 
 
-@dataclass(frozen=True)
-class Position:
-    """A constant plus multiples of terms."""
-
-    constant: int = 0
-    terms: tuple[tuple[Term, int], ...] = field(default=(), compare=False)
-    _unordered: frozenset[tuple[Term, int]] = field(init=False, repr=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "_unordered", frozenset(self.terms))
-
-    @staticmethod
-    def of(term: Term) -> Position:
-        return Position(0, ((term, 1),))
-
-    def __add__(self, other: Position | int) -> Position:
-        if not isinstance(other, Position):
-            return Position(self.constant + int(other), self.terms)
-        sums = Counter(dict(self.terms))
-        sums.update(dict(other.terms))
-        return Position(self.constant + other.constant, tuple((term, n) for term, n in sums.items() if n))
-
-    def __sub__(self, other: Position | int) -> Position:
-        return self + other * -1
-
-    def __mul__(self, factor: int) -> Position:
-        return Position(self.constant * factor, tuple((term, n * factor) for term, n in self.terms if factor))
-
-    def __floordiv__(self, divisor: int) -> Position:
-        whole = Position(self.constant // divisor, tuple((t, n // divisor) for t, n in self.terms if n % divisor == 0))
-        rest = self - whole * divisor
-        return whole if rest.lies_in(0, divisor - 1) else whole + Position.of(Quotient(rest, divisor))
-
-    def __mod__(self, divisor: int) -> Position:
-        return self - self // divisor * divisor
-
-    def clamped(self, high: int) -> Position:
-        if not self.terms or not high:
-            return Position(min(max(self.constant, 0), high))
-        return self if self.lies_in(0, high) else Position.of(Clamped(self, high))
-
-    def is_multiple_of(self, size: int) -> bool:
-        return self.constant % size == 0 and all(n % size == 0 for _, n in self.terms)
-
-    def bounds(self) -> tuple[float, float]:
-        ends = [sorted(n * end for end in _bounds(term)) for term, n in self.terms]
-        return self.constant + sum(low for low, _ in ends), self.constant + sum(high for _, high in ends)
-
-    def lies_in(self, low: int, high: int) -> bool:
-        least, most = self.bounds()
-        return low <= least and most <= high
-
-    def at(self, point: MapArguments) -> Any:
-        parts = [_value(term, point) if n == 1 else _value(term, point) * n for term, n in self.terms]
-        if self.constant or not parts:
-            parts.append(self.constant)
-        return sum(parts[1:], parts[0])
-
-    def equals(self, other: Position) -> bool:
-        """True only if they are equal at every point. Distinct index maps may compute the same thing.
-
-        It is not known how many arguments they will get, so they must agree for each number that they all take.
-        """
-        if self == other:
-            return True
-        has_agreed = False
-        for count in range(_MOST_ARGUMENTS + 1):
-            with suppress(_WrongCount):
-                if _key(self, count) != _key(other, count):
-                    return False
-                has_agreed = True
-        return has_agreed
+def is_multiple(x: Affine, size: int) -> bool:
+    return x.constant % size == 0 and all(n % size == 0 for _, n in x.terms)
 
 
-def _bounds(term: Term) -> tuple[float, float]:
-    match term:
-        case Mapped(high=high) | Clamped(high=high) if high < np.inf:
-            return 0, high
-        case Quotient(dividend, divisor) if np.isfinite(ends := dividend.bounds()).all():
-            return ends[0] // divisor, ends[1] // divisor
-        case _:
-            return -np.inf, np.inf
+def lies_in(x: Affine, low: int, high: int) -> bool:
+    least, most = _bounds(x)
+    return low <= least and most <= high
 
 
-def _value(term: Term, point: MapArguments) -> Any:
-    match term:
-        case Mapped(index_map, axis):
+def _bounds(x: Any) -> tuple[float, float]:
+    ends = [sorted(n * end for end in atom.bounds) for atom, n in x.terms]
+    return x.constant + sum(low for low, _ in ends), x.constant + sum(high for _, high in ends)
+
+
+def value_at(x: Affine, point: MapArguments) -> Any:
+    parts = [_value(atom, point) if n == 1 else _value(atom, point) * n for atom, n in x.terms]
+    if x.constant or not parts:
+        parts.append(x.constant)
+    return sum(parts[1:], parts[0])
+
+
+def _value(atom: Any, point: MapArguments) -> Any:
+    match atom.definition:
+        case "mapped", index_map, axis:
             return _entries(index_map(*point.args))[axis]
-        case Scalar(position):
-            start = jnp.asarray(point.scalar(position))  # It is a start that will be clamped, so it must not wrap.
+        case "prefetched", scalar:
+            start = jnp.asarray(point.scalar(scalar))  # It is a start that will be clamped, so it must not wrap.
             return jnp.clip(start, 0, min(jnp.iinfo(start.dtype).max, 2**31 - 1)).astype(jnp.int32)
-        case Quotient(dividend, divisor):
-            return dividend.at(point) // divisor
-        case Clamped(value, high):
-            return jnp.clip(value.at(point), 0, high)
+        case "quotient", x, divisor:
+            return value_at(x, point) // divisor
+        case "clamped", x, high:
+            return jnp.clip(value_at(x, point), 0, high)
 
 
 def _entries(result: Any) -> Any:
     return result if isinstance(result, tuple | list) else (result,)
 
 
-def _key(position: Position, count: int) -> Hashable:
+def always_equal(a: Affine, b: Affine) -> bool:
+    """True only if they are equal at every point. Distinct index maps may compute the same thing.
+
+    It is not known how many arguments they will get, so they must agree for each number that they all take.
+    """
+    if a == b:
+        return True
+    has_agreed = False
+    for count in range(_MOST_ARGUMENTS + 1):
+        with suppress(_WrongCount):
+            if _key(a, count) != _key(b, count):
+                return False
+            has_agreed = True
+    return has_agreed
+
+
+def _key(position: Any, count: int) -> Hashable:
     """What `position` computes when index maps are given `count` arguments."""
     sums: Counter[Hashable] = Counter()
-    for term, n in position.terms:
-        match term:
-            case Mapped():
-                sums[_mapped_key(term, count)] += n
-            case Quotient(inner, number) | Clamped(inner, number):
-                sums[type(term).__name__, _key(inner, count), number] += n
-            case _:
-                sums[term] += n
+    for atom, n in position.terms:
+        match atom.definition:
+            case "mapped", index_map, axis:
+                sums[_mapped_key(index_map, axis, count)] += n
+            case definition:
+                sums[tuple(_key(x, count) if isinstance(x, Affine) else x for x in definition)] += n
     return position.constant, frozenset(sums.items())
 
 
@@ -192,15 +159,15 @@ class _WrongCount(Exception):
     """An index map cannot take this many arguments."""
 
 
-def _mapped_key(term: Mapped, count: int) -> Hashable:
-    """Equal for two terms only if they agree on all `count` integers. One that reads Refs or arrays is its own key."""
+def _mapped_key(index_map: Callable[..., Any], axis: int, count: int) -> Hashable:
+    """Two keys are equal only if they agree on all `count` integers. A map that reads memory is its own key."""
     try:
-        traced = jax.make_jaxpr(lambda *ids: _entries(term.index_map(*ids))[term.axis])(*[np.int32(0)] * count)
+        traced = jax.make_jaxpr(lambda *ids: _entries(index_map(*ids))[axis])(*[np.int32(0)] * count)
         return _expressions(traced)
     except (TypeError, ValueError, IndexError, KeyError, AttributeError) as error:
         if any(words in str(error) for words in _COUNT_ERRORS):
             raise _WrongCount from None
-        return term
+        return index_map, axis
 
 
 def _expressions(closed: Any) -> Hashable:

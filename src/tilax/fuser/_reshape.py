@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from tilax.fuser._blocks import Block, Span, whole
-from tilax.fuser._positions import Position
+from tilax.fuser._positions import is_multiple, quotient, remainder
 
 
 def reshaped(block: Block, old: Sequence[int], new: Sequence[int]) -> Block | None:
@@ -53,12 +53,11 @@ def _divided(run: Span, lengths: Sequence[int]) -> list[Span] | None:
     *outer, length = lengths
     if not outer:
         return [run]
-    if run.size % length == 0 and run.start.is_multiple_of(length):
-        rest, last = Span(run.size // length, run.start // length), Span(length)
+    if run.size % length == 0 and is_multiple(run.start, length):
+        rest, last = Span(run.size // length, quotient(run.start, length)), Span(length)
     elif length % run.size == 0 and run.is_aligned:
-        index: Position = run.start // run.size
-        count = length // run.size
-        rest, last = Span(1, index // count), Span(run.size, index % count * run.size)
+        index, count = quotient(run.start, run.size), length // run.size
+        rest, last = Span(1, quotient(index, count)), Span(run.size, remainder(index, count) * run.size)
     else:
         return None
     spans = _divided(rest, outer)

@@ -17,9 +17,19 @@ from jax.extend.core import Literal
 from tilax import _jax
 from tilax.fuser._blocks import Block, Span, full_shape, whole
 from tilax.fuser._marks import scalar_p, write_p
-from tilax.fuser._positions import MapArguments, Position, Scalar
+from tilax.fuser._positions import (
+    MapArguments,
+    clamped,
+    is_multiple,
+    lies_in,
+    prefetched,
+    quotient,
+    remainder,
+    value_at,
+)
 from tilax.fuser._refusals import Misfit, NoRule
 from tilax.fuser._reshape import reshaped
+from tilax.ir import Affine
 from tilax.language.elementwise import is_elementwise
 
 
@@ -44,20 +54,20 @@ class OpSite:
         if not condition:
             raise Misfit(self.eqn, cause)
 
-    def starts(self, sizes: Sequence[int]) -> list[Position]:
+    def starts(self, sizes: Sequence[int]) -> list[Affine]:
         """Where a dynamic window starts, clamped as XLA does."""
         starts = []
         atoms = self.eqn.invars[len(self.eqn.invars) - len(sizes) :]
         for atom, length, size in zip(atoms, self.shape(), sizes, strict=True):
             is_known = isinstance(atom, Literal)
             self.require(is_known or atom in self.scalars, "Its start is not known before the kernel runs.")
-            start = Position(int(atom.val)) if is_known else Position.of(Scalar(self.scalars[atom]))
-            starts.append(start.clamped(length - size))
+            start = Affine.of(atom.val) if is_known else prefetched(self.scalars[atom])
+            starts.append(clamped(start, length - size))
         return starts
 
-    def shifted(self, block: Block, offsets: Sequence[Position]) -> Block:
-        pairs = list(zip(block, offsets, strict=True))
-        self.require(all(x.is_numeric or by == Position() for x, by in pairs), "This kind of block cannot be moved.")
+    def shifted(self, block: Block, offsets: Sequence[Affine | int]) -> Block:
+        pairs = list(zip(block, map(Affine.of, offsets), strict=True))
+        self.require(all(x.is_numeric or by == Affine() for x, by in pairs), "This kind of block cannot be moved.")
         return tuple(replace(span, start=span.start + offset) for span, offset in pairs)
 
     def reshaped(self, block: Block, old: Sequence[int], new: Sequence[int]) -> Block:
@@ -138,7 +148,7 @@ def _push_reshape(site: OpSite, blocks: Sequence[Any]) -> list[Block]:
 def _pull_slice(site: OpSite, block: Block, _: int) -> Pulled:
     if any(stride != 1 for stride in site.eqn.params["strides"] or ()):
         raise NoRule(site.eqn, "Its stride is not 1.")
-    return [site.shifted(block, [Position(int(n)) for n in site.eqn.params["start_indices"]])], lambda _, x: x
+    return [site.shifted(block, site.eqn.params["start_indices"])], lambda _, x: x
 
 
 def _pull_dynamic_slice(site: OpSite, block: Block, _: int) -> Pulled:
@@ -146,9 +156,9 @@ def _pull_dynamic_slice(site: OpSite, block: Block, _: int) -> Pulled:
 
 
 def _pull_write(site: OpSite, block: Block, _: int) -> Pulled:
-    source = site.shifted(block, [start * -1 for start in site.starts(site.shape(1))])
+    source = site.shifted(block, [-start for start in site.starts(site.shape(1))])
     for span, length, out_length in zip(source, site.shape(1), site.out_shape, strict=True):
-        inside = length == out_length or span.start.lies_in(0, length - span.size)
+        inside = length == out_length or lies_in(span.start, 0, length - span.size)
         site.require(inside, "A block reaches past the part of the Ref that is written.")
     # Asking for the old block, though it is unused, refuses a fusion that reads what another point overwrites.
     return [block, source], lambda _, old, new: new
@@ -168,7 +178,8 @@ def _pull_iota(site: OpSite, block: Block, _: int) -> Pulled:
     site.require(block[axis].is_numeric, "This kind of block has no first position.")
 
     def compute(point: MapArguments) -> Any:
-        return (lax.broadcasted_iota(jnp.int32, full_shape(block), axis) + block[axis].start.at(point)).astype(dtype)
+        start = value_at(block[axis].start, point)
+        return (lax.broadcasted_iota(jnp.int32, full_shape(block), axis) + start).astype(dtype)
 
     return [], compute
 
@@ -177,7 +188,7 @@ def _pull_reverse(site: OpSite, block: Block, _: int) -> Pulled:
     for axis in site.eqn.params["dimensions"]:
         span, length = block[axis], site.out_shape[axis]
         site.require(span.is_aligned and length % span.size == 0, "The blocks do not divide a reversed axis.")
-        block = _with_span(block, axis, replace(span, start=span.start * -1 + (length - span.size)))
+        block = _with_span(block, axis, replace(span, start=length - span.size - span.start))
     return [block], site.bind
 
 
@@ -187,7 +198,7 @@ def _pull_split(site: OpSite, block: Block, result: int) -> Pulled:
     if block[axis].covers(sizes[result]):  # Then all the pieces can share one block.
         source = _with_span(block, axis, Span(sum(sizes)))
         return [source], lambda _, x: lax.slice_in_dim(x, first, first + sizes[result], axis=axis)
-    return [site.shifted(block, [Position(first * (k == axis)) for k in range(len(block))])], lambda _, x: x
+    return [site.shifted(block, [first if k == axis else 0 for k in range(len(block))])], lambda _, x: x
 
 
 def _pull_concatenate(site: OpSite, block: Block, _: int) -> Pulled:
@@ -197,15 +208,15 @@ def _pull_concatenate(site: OpSite, block: Block, _: int) -> Pulled:
         return [_with_span(block, axis, Span(length)) for length in lengths], site.bind
     divides = span.is_aligned and all(length and length % span.size == 0 for length in lengths)
     site.require(divides, "A block neither spans the joined axis nor divides every piece.")
-    index, counts = span.start // span.size, [length // span.size for length in lengths]
+    index, counts = quotient(span.start, span.size), [length // span.size for length in lengths]
     firsts = [0, *itertools.accumulate(counts[:-1])]
 
     def compute(point: MapArguments, result: Any, *pieces: Any) -> Any:
         for first, piece in zip(firsts[1:], pieces, strict=True):
-            result = jnp.where(index.at(point) >= first, piece, result)
+            result = jnp.where(value_at(index, point) >= first, piece, result)
         return result
 
-    starts = [(index - first).clamped(count - 1) * span.size for first, count in zip(firsts, counts, strict=True)]
+    starts = [clamped(index - first, count - 1) * span.size for first, count in zip(firsts, counts, strict=True)]
     return [_with_span(block, axis, replace(span, start=start)) for start in starts], compute
 
 
@@ -222,9 +233,10 @@ def _pull_tile(site: OpSite, block: Block, _: int) -> Pulled:
         if length == out_length:
             source.append(span)
         elif span.is_aligned and length % span.size == 0:
-            source.append(replace(span, start=span.start // span.size % (length // span.size) * span.size))
+            index = remainder(quotient(span.start, span.size), length // span.size)
+            source.append(replace(span, start=index * span.size))
         else:
-            repeats = span.is_plain and span.size % length == 0 and span.start.is_multiple_of(length)
+            repeats = span.is_plain and span.size % length == 0 and is_multiple(span.start, length)
             site.require(repeats, "A block is neither a part of one repeat nor a whole number of them.")
             source.append(Span(length))
     counts = [span.size // part.size for span, part in zip(block, source, strict=True)]
