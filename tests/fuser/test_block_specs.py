@@ -94,3 +94,20 @@ def test_refusals():
     with pytest.raises(ValueError, match="allow_transpose"):
         fuser.evaluate(jnp.transpose, allow_transpose=False)(jnp.ones((2, 3)))
     assert fuser.evaluate(jnp.transpose)(jnp.ones((2, 3))).shape == (3, 2)
+
+
+def test_a_spec_that_goes_through_two_fusions_keeps_the_scalars_of_each():
+    x = jnp.zeros((128, 32))
+
+    def pulled(spec, start, rows, position):
+        fn, values, scalars = fuser.get_fusion_values(lambda: lax.dynamic_slice(x, (start, 0), (rows, 32)))
+        handler = fuser.make_scalar_prefetch_handler(position)
+        _, ((source,),), _ = fuser.pull_block_spec(fn, spec, scalar_prefetch_handler=handler, grid_len=2)(values)
+        return source, [scalar[None] for scalar in scalars]
+
+    def index(first, second):
+        spec, first_scalars = pulled(TILES, first, 32, 0)
+        spec, second_scalars = pulled(spec, second, 128 - 8, 1)
+        return spec.index_map(2, 1, first_scalars, second_scalars)
+
+    assert jax.jit(index)(5, 3) == (16 + 5 + 3, 1)

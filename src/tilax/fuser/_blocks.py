@@ -11,7 +11,6 @@ from tilax import _jax
 from tilax.errors import SpecError
 from tilax.fuser._positions import (
     MapArguments,
-    Prefetch,
     always_equal,
     is_multiple,
     mapped,
@@ -87,15 +86,14 @@ class IndexMap:
     """An index map from which the block can be recovered."""
 
     block: Block
-    prefetch: Prefetch
 
     def __call__(self, *args: Any) -> tuple[Any, ...]:
-        return block_indices(self.block, MapArguments(args, self.prefetch))
+        return block_indices(self.block, args)
 
 
-def to_spec(block: Block, prefetch: Prefetch, like: Any = None) -> BlockSpec:
+def to_spec(block: Block, like: Any = None) -> BlockSpec:
     mode, space = getattr(like, "pipeline_mode", None), getattr(like, "memory_space", None)
-    return BlockSpec(block_dims(block), IndexMap(block, prefetch), mode, memory_space=space)
+    return BlockSpec(block_dims(block), IndexMap(block), mode, memory_space=space)
 
 
 def from_spec(spec: Any, shape: Sequence[int]) -> Block:

@@ -14,7 +14,7 @@ from tilax import _jax
 from tilax.errors import SpecError
 from tilax.fuser._blocks import Block, block_dims, block_indices, from_spec, full_shape, kernel_shape, to_spec
 from tilax.fuser._marks import CUSTOM, Mark, is_marking, marked_call, split_operands
-from tilax.fuser._positions import MapArguments, Prefetch
+from tilax.fuser._positions import MapArguments
 from tilax.fuser._refusals import Misfit, NoRule
 from tilax.language.grid import current_grid
 from tilax.language.specs import BlockSpec, no_block_spec
@@ -45,7 +45,7 @@ class EvalContext:
 
     @property
     def out_block_indices(self) -> tuple[Any, ...]:
-        return tuple(spec.index_map(*self._point.args) for spec in self.out_block_specs if spec.index_map)
+        return tuple(spec.index_map(*self._point) for spec in self.out_block_specs if spec.index_map)
 
 
 class custom_fusion:
@@ -115,7 +115,7 @@ class _Transform:
 
 
 def pull_custom(
-    eqn: _jax.Eqn, mark: Mark, outs: Sequence[Block], finals: Sequence[Block], prefetch: Prefetch
+    eqn: _jax.Eqn, mark: Mark, outs: Sequence[Block], finals: Sequence[Block]
 ) -> tuple[list[Block], Function]:
     """The blocks of the arguments, and a function of a point and those blocks. `finals` are the fusion's results."""
     custom, (captured, args) = mark.owner, split_operands(eqn, mark)
@@ -127,10 +127,9 @@ def pull_custom(
             return from_spec(no_block_spec if entry is None else entry, shape)
         transform = entry.block_index_transform
         if isinstance(transform, _Transform):
-            return from_spec(to_spec(transform.block, prefetch).replace(block_shape=entry.block_shape), shape)
+            return from_spec(to_spec(transform.block).replace(block_shape=entry.block_shape), shape)
 
-        def index_map(*ids: Any) -> Any:
-            point = MapArguments(ids, prefetch)
+        def index_map(*point: Any) -> Any:
             indices = [_Indices(block_indices(block, point)) for block in finals]
             for index in indices:
                 index.point = point
@@ -143,7 +142,7 @@ def pull_custom(
     sources = [block_of(entry, atom.aval.shape) for entry, atom in zip(entries, args, strict=True)]
 
     def compute(point: MapArguments, *blocks: Any) -> list[Any]:
-        context = EvalContext(tuple(to_spec(block, prefetch) for block in outs), point)
+        context = EvalContext(tuple(to_spec(block) for block in outs), point)
         operands = map(jnp.reshape, blocks, map(kernel_shape, sources))
         results = _entries(custom.eval_rule, len(outs), "result", context, *operands)
         return list(map(jnp.reshape, results, map(full_shape, outs)))
@@ -151,11 +150,11 @@ def pull_custom(
     return sources, compute
 
 
-def push_custom(eqn: _jax.Eqn, mark: Mark, blocks: Sequence[Block | None], prefetch: Prefetch) -> list[Block]:
+def push_custom(eqn: _jax.Eqn, mark: Mark, blocks: Sequence[Block | None]) -> list[Block]:
     if mark.owner.push_rule is None:
         raise NoRule(eqn, "It has no push rule.", "Call def_push_block_spec.")
     captured, _ = split_operands(eqn, mark)
-    given = tuple(no_block_spec if block is None else to_spec(block, prefetch) for block in blocks[len(captured) :])
+    given = tuple(no_block_spec if block is None else to_spec(block) for block in blocks[len(captured) :])
     specs = _entries(mark.owner.push_rule, len(eqn.outvars), "result", given)
     return [from_spec(spec, var.aval.shape) for spec, var in zip(specs, eqn.outvars, strict=True)]
 

@@ -31,7 +31,7 @@ batching.fancy_primitive_batchers[mark_p] = lambda *_, mark: ([], [])
 
 # These two appear only in the traces that block specs move through, which never run.
 scalar_p = Primitive("prefetched_scalar")
-scalar_p.def_abstract_eval(lambda scalar, *, position: scalar)
+scalar_p.def_abstract_eval(lambda scalar, *, fusion, position: scalar)
 write_p = Primitive("ref_write")  # A `dynamic_update_slice` whose result is aliased to its operand.
 write_p.def_abstract_eval(lambda old, *_: old)
 

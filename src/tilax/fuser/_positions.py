@@ -1,10 +1,10 @@
 """Where a block starts along one axis: an affine expression, in integers that are only known at a point of the grid."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -20,24 +20,28 @@ _MOST_ARGUMENTS = 12  # Of an index map that is compared with another.
 _COUNT_ERRORS = ("positional argument", "values to unpack", "tuple index out of range")  # Python's own words.
 
 
+MapArguments: TypeAlias = Sequence[Any]  # The arguments of an index map: the grid indices, then the prefetched Refs.
+
+
 @dataclass(frozen=True)
 class Prefetch:
-    """How to find a fusion's scalars among the arguments of an index map."""
+    """How to find a fusion's scalars in a the arguments of an index map."""
 
     grid_len: int | None
     handler: Callable[..., Any] | None
 
 
 @dataclass(frozen=True)
-class MapArguments:
-    """The arguments of an index map: the grid indices, then the prefetched Refs."""
+class Scalar:
+    """One of a fusion's prefetched scalars. It keeps its handler, since a block may go on to another fusion."""
 
-    args: tuple[Any, ...]
-    prefetch: Prefetch
+    fusion: Callable[..., Any]
+    position: int
+    prefetch: Prefetch = field(compare=False)
 
-    def scalar(self, position: int) -> Any:
+    def read(self, point: MapArguments) -> Any:
         assert self.prefetch.handler and self.prefetch.grid_len is not None
-        return self.prefetch.handler(*self.args[self.prefetch.grid_len :])[position][0]
+        return self.prefetch.handler(*point[self.prefetch.grid_len :])[self.position][0]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -63,7 +67,7 @@ def mapped(index_map: Callable[..., Any], axis: int, high: int | None = None) ->
     return _unknown("mapped", index_map, axis, bounds=_UNBOUNDED if high is None else (0, high))
 
 
-def prefetched(scalar: int) -> Affine:
+def prefetched(scalar: Scalar) -> Affine:
     return _unknown("prefetched", scalar)
 
 
@@ -113,9 +117,9 @@ def value_at(x: Affine, point: MapArguments) -> Any:
 def _value(atom: Any, point: MapArguments) -> Any:
     match atom.definition:
         case "mapped", index_map, axis:
-            return _entries(index_map(*point.args))[axis]
+            return _entries(index_map(*point))[axis]
         case "prefetched", scalar:
-            start = jnp.asarray(point.scalar(scalar))  # It is a start that will be clamped, so it must not wrap.
+            start = jnp.asarray(scalar.read(point))  # It is a start that will be clamped, so it must not wrap.
             return jnp.clip(start, 0, min(jnp.iinfo(start.dtype).max, 2**31 - 1)).astype(jnp.int32)
         case "quotient", x, divisor:
             return value_at(x, point) // divisor

@@ -10,7 +10,7 @@ from tilax import _jax
 from tilax.fuser._blocks import Block, full_shape, same_blocks, whole
 from tilax.fuser._custom import pull_custom, push_custom
 from tilax.fuser._marks import CUSTOM, find_mark, scalar_p, split_operands, write_p
-from tilax.fuser._positions import MapArguments, Prefetch
+from tilax.fuser._positions import MapArguments, Prefetch, Scalar
 from tilax.fuser._refusals import Misfit, NoRule
 from tilax.fuser._rules import OpSite, rules_for
 from tilax.language.elementwise import is_elementwise
@@ -39,10 +39,10 @@ class Pull:
 
     def __init__(self, closed: _jax.ClosedJaxpr, outs: Sequence[Block], prefetch: Prefetch) -> None:
         self.jaxpr, constants = _jax.open_jaxpr(closed)
-        self.outs, self.prefetch = outs, prefetch
+        self.outs = outs
         self.constants = dict(zip(self.jaxpr.constvars, constants, strict=True))
         self.eqns = needed(self.jaxpr.eqns, self.jaxpr.outvars)
-        self.scalars = _scalars(self.eqns)
+        self.scalars = _scalars(self.eqns, prefetch)
         self.wanted: dict[Any, dict[Block, Need]] = {}
         self.steps: list[BlockStep] = []
         for result, piece in enumerate(zip(self.jaxpr.outvars, outs, strict=True)):
@@ -83,7 +83,7 @@ class Pull:
             shapes, known = [var.aval.shape for var in eqn.outvars], {n: block for n, block, _ in wanted}
             together = [known.get(n, block if x == shapes[first] else whole(x)) for n, x in enumerate(shapes)]
             for outs in [together] if len(shapes) > 1 else [[block] for _, block, _ in wanted]:
-                sources, compute = pull_custom(eqn, mark, outs, self.outs, self.prefetch)
+                sources, compute = pull_custom(eqn, mark, outs, self.outs)
                 operands = list(zip(split_operands(eqn, mark)[1], sources, strict=True))
                 self._add(eqn, BlockStep(operands, list(zip(eqn.outvars, outs, strict=True)), compute), origin)
             return
@@ -113,7 +113,7 @@ def push(
     """The block of each result that these blocks of the inputs determine. None stands for a side input."""
     jaxpr, _ = _jax.open_jaxpr(closed)
     eqns = needed(jaxpr.eqns, jaxpr.outvars)
-    scalars, used = _scalars(eqns), {var for eqn in eqns for var in variables(eqn.invars)}
+    scalars, used = _scalars(eqns, prefetch), {var for eqn in eqns for var in variables(eqn.invars)}
     known = {var: block for var, block in zip(jaxpr.invars, ins, strict=True) if block is not None}
 
     def blocks_of(atoms: Sequence[Any]) -> list[Block | None]:
@@ -128,7 +128,7 @@ def push(
         if all(block is None for block in blocks):
             continue
         if mark := find_mark(CUSTOM, eqn):
-            known.update(zip(eqn.outvars, push_custom(eqn, mark, blocks, prefetch), strict=True))
+            known.update(zip(eqn.outvars, push_custom(eqn, mark, blocks), strict=True))
         elif rule := rules_for(eqn).push:
             known.update(zip(eqn.outvars, rule(site, blocks), strict=True))
         else:
@@ -147,5 +147,5 @@ def push(
     return outs
 
 
-def _scalars(eqns: Sequence[_jax.Eqn]) -> dict[Any, int]:
-    return {eqn.outvars[0]: eqn.params["position"] for eqn in eqns if eqn.primitive is scalar_p}
+def _scalars(eqns: Sequence[_jax.Eqn], prefetch: Prefetch) -> dict[Any, Scalar]:
+    return {eqn.outvars[0]: Scalar(**eqn.params, prefetch=prefetch) for eqn in eqns if eqn.primitive is scalar_p}

@@ -19,6 +19,7 @@ from tilax.fuser._blocks import Block, Span, full_shape, whole
 from tilax.fuser._marks import scalar_p, write_p
 from tilax.fuser._positions import (
     MapArguments,
+    Scalar,
     clamped,
     is_multiple,
     lies_in,
@@ -38,7 +39,7 @@ class OpSite:
     """An equation, and which variables of its jaxpr are prefetched scalars."""
 
     eqn: _jax.Eqn
-    scalars: dict[Any, int]
+    scalars: dict[Any, Scalar]
 
     def shape(self, operand: int = 0) -> tuple[int, ...]:
         return tuple(self.eqn.invars[operand].aval.shape)
@@ -170,7 +171,7 @@ def _push_write(site: OpSite, blocks: Sequence[Any]) -> list[Block]:
 
 
 def _pull_scalar(site: OpSite, block: Block, _: int) -> Pulled:
-    return [], lambda point: point.scalar(site.eqn.params["position"])
+    return [], site.scalars[site.eqn.outvars[0]].read
 
 
 def _pull_iota(site: OpSite, block: Block, _: int) -> Pulled:

@@ -12,7 +12,7 @@ from tilax import _jax
 from tilax.errors import SpecError
 from tilax.fuser._blocks import Block, from_spec, full_shape, kernel_shape, to_spec
 from tilax.fuser._equations import trace_fusion
-from tilax.fuser._positions import MapArguments, Prefetch
+from tilax.fuser._positions import Prefetch
 from tilax.fuser._propagate import Pull, push
 from tilax.fuser._refusals import Misfit
 from tilax.language.specs import BlockSpec, no_block_spec
@@ -57,10 +57,10 @@ def pull_block_spec(
                 leaves = in_tree.flatten_up_to((args, kwargs))
             given = zip(leaves, inputs, strict=True)
             blocks = [pulled and _unsqueezed(x, pulled[0]) for x, pulled in given]
-            results = plan.run(MapArguments((*program_ids, *(scalar_prefetch or ())), prefetch), blocks)
+            results = plan.run((*program_ids, *(scalar_prefetch or ())), blocks)
             return out_tree.unflatten(map(jnp.reshape, results, map(kernel_shape, outs)))
 
-        in_specs = [to_spec(x[0], prefetch, specs[x[1].result]) if x and x[0] else no_block_spec for x in inputs]
+        in_specs = [to_spec(x[0], specs[x[1].result]) if x and x[0] else no_block_spec for x in inputs]
         arg_specs, kwarg_specs = in_tree.unflatten(in_specs)
         return block_fn, arg_specs, kwarg_specs
 
@@ -89,7 +89,7 @@ def push_block_spec(
         ins = [None if spec is no_block_spec else from_spec(spec, aval.shape) for spec, aval in pairs]
         like = next((spec for spec in given if spec is not no_block_spec), None)
         outs = push(closed, ins, prefetch, strict=strict_mode)
-        flat = [no_block_spec if block is None else to_spec(block, prefetch, like) for block in outs]
+        flat = [no_block_spec if block is None else to_spec(block, like) for block in outs]
         result = jax.tree.unflatten(jax.tree.structure(types), flat)
         return (result, types) if return_out_type else result
 

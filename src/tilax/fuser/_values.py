@@ -80,7 +80,7 @@ def _part(
     def fn(values: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         known = dict(zip([*passed, *params], [*values, *jax.tree.leaves((args, kwargs))], strict=True))
         for position, (var, scalar) in enumerate(zip(starts, scalars, strict=True)):
-            known[var] = scalar_p.bind(scalar, position=position) if CUSTOM in marking.value else scalar
+            known[var] = scalar_p.bind(scalar, fusion=fn, position=position) if CUSTOM in marking.value else scalar
         run_equations(eqns, known, _apply)
         results = read(known, jaxpr.outvars)
         out = out_tree.unflatten(results[: out_tree.num_leaves])
