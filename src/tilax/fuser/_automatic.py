@@ -7,13 +7,12 @@ from typing import Any
 import jax
 
 from tilax import _jax
-from tilax.fuser._equations import retyped
-from tilax.fuser._graph import Graph
+from tilax.fuser._equations import is_ref_type, retyped
+from tilax.fuser._graph import Graph, free_variables
 from tilax.fuser._plan import FusionPlan
-from tilax.fuser._refs import is_ref_type
 from tilax.language.specs import Blocked
 from tilax.launch.primitive import call_p
-from tilax.tracing.jaxprs import inlined, needed, read, retrace, run, run_equations, variables, with_inner
+from tilax.tracing.jaxprs import inlined, needed, read, retrace, run, run_equations, with_inner
 from tilax.tracing.program import Fused, Operand
 
 _BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
@@ -101,9 +100,8 @@ def _apply(eqn: _jax.Eqn, operands: list[Any]) -> Sequence[Any]:
 def _fused_call(plan: FusionPlan) -> _jax.Eqn:
     call, inner = plan.graph.call, plan.program
     members = plan.graph.in_order({call, *plan.producers, *plan.consumers})
-    made = {x for eqn in members for x in eqn.outvars}
-    inputs = list(dict.fromkeys(x for eqn in members for x in variables(eqn.invars) if x not in made))
-    escaping = {x for x in made if plan.graph.users[x] - plan.consumers}
+    inputs = free_variables(members)
+    escaping = {x for eqn in members for x in eqn.outvars if plan.graph.users[x] - plan.consumers}
     results = [x for x in call.outvars if x in escaping or not plan.graph.users[x]]
     results += [x for eqn in members if eqn in plan.consumers for x in eqn.outvars if x in escaping]
     # An aliased operand gets an input of its own, as the same array may also be read through another.

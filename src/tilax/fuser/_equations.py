@@ -1,4 +1,4 @@
-"""Tracing a fusion to a flat list of simple equations, and applying those again."""
+"""The equations of a fusion: tracing it to a flat list of simple ones, and applying those again."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -13,6 +13,16 @@ from tilax import _jax
 from tilax.fuser._marks import CUSTOM, find_mark, marking
 from tilax.language.elementwise import is_elementwise
 from tilax.tracing.jaxprs import called_jaxpr, retrace, run
+
+READ, WRITES = "get", ("swap", "addupdate")
+
+
+def is_ref_type(aval: _jax.Aval) -> bool:
+    return isinstance(aval, jax.ref.AbstractRef)
+
+
+def is_access(eqn: _jax.Eqn) -> bool:
+    return eqn.primitive.name in (READ, *WRITES)
 
 
 def type_of(aval: _jax.Aval) -> Any:

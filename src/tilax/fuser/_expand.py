@@ -1,7 +1,8 @@
-"""Tracing one fusible with the code around it, and with less of that code each time that some is refused."""
+"""Fusing into one fusible: tracing it with the code around it, and with less each time that some is refused."""
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -9,14 +10,24 @@ import jax
 from tilax import _jax
 from tilax.call.tracing import function_name
 from tilax.errors import SpecError
-from tilax.fuser._equations import rebind, type_of
+from tilax.fuser._equations import WRITES, is_access, rebind, type_of
 from tilax.fuser._fusible import Fusion
-from tilax.fuser._marks import FUSIBLE, Mark, split_operands
+from tilax.fuser._graph import OUT_OF_ORDER, Graph, free_variables, is_pure_array_op
+from tilax.fuser._marks import CUSTOM, FUSIBLE, Mark, find_mark, is_call_of, split_operands
 from tilax.fuser._refusals import Refusal
-from tilax.fuser._regions import Neighbourhood, Subgraph
-from tilax.tracing.jaxprs import read, run_equations, variables
+from tilax.fuser._rules import rules_for
+from tilax.tracing.jaxprs import called_jaxpr, read, run_equations, variables
 
 _serial = itertools.count()
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """One fusion: the equations that lead from `params` and captured values to `results`."""
+
+    members: list[_jax.Eqn]
+    params: Sequence[Any]
+    results: Sequence[Any]
 
 
 def result_groups(eqn: _jax.Eqn, mark: Mark) -> list[Any]:
@@ -27,37 +38,32 @@ def result_groups(eqn: _jax.Eqn, mark: Mark) -> list[Any]:
 class Expansion:
     """One fusible of a jaxpr. `equations` gives the jaxpr's equations after fusing into it."""
 
-    def __init__(
-        self, eqns: Sequence[_jax.Eqn], results: Sequence[Any], eqn: _jax.Eqn, mark: Mark, strict: bool
-    ) -> None:
-        self.around = Neighbourhood(eqns, results, eqn)
-        self.eqn, self.mark, self.strict = eqn, mark, strict
+    def __init__(self, graph: Graph, mark: Mark, strict: bool) -> None:
+        self.graph, self.eqn, self.mark, self.strict = graph, graph.call, mark, strict
         self.groups = result_groups(self.eqn, mark)
         self.serial = next(_serial)
         self.inputs: list[Subgraph] = []
         self.outputs: list[Subgraph] = []
+        self.left_out: dict[_jax.Eqn, str] = {}  # What goes into no fusion, and why.
         self.applied: set[_jax.Eqn] = set()
 
     def equations(self, outer: Sequence[Any]) -> list[_jax.Eqn]:
-        around = self.around
         while True:
-            self.inputs = [around.input_fusion(atom) for atom in split_operands(self.eqn, self.mark)[1]]
-            self.outputs = [
-                around.output_fusion(jax.tree.leaves(g), may_write=len(self.groups) == 1) for g in self.groups
-            ]
+            self.inputs = [Subgraph(self._producers([x]), (), [x]) for x in split_operands(self.eqn, self.mark)[1]]
+            self.outputs = [self._output_subgraph(jax.tree.leaves(group)) for group in self.groups]
             members = {eqn for fusion in (*self.inputs, *self.outputs) for eqn in fusion.members}
             if not members:
-                return list(around.eqns)
+                return list(self.graph.eqns)
             try:
-                return around.replaced(self._trace(outer), members)
+                return self.graph.replaced(self._trace(outer), members)
             except Refusal as refusal:
                 blamed = [eqn for eqn in members if self._scope(eqn) in refusal.scopes]
-                around.left_out |= dict.fromkeys(blamed or members, refusal.reason)
+                self.left_out |= dict.fromkeys(blamed or members, refusal.reason)
             except jax.errors.UnexpectedTracerError:
                 reason = "The fusible captures a value that the function computes. Pass it as an argument."
-                around.left_out |= dict.fromkeys(members, reason)
+                self.left_out |= dict.fromkeys(members, reason)
             except _NotApplied as ignored:
-                around.left_out |= dict.fromkeys(ignored.args, "The fusible does not apply its output fusion.")
+                self.left_out |= dict.fromkeys(ignored.args, "The fusible does not apply its output fusion.")
 
     def report(self) -> str:
         def names(eqns: Sequence[_jax.Eqn]) -> str:
@@ -66,23 +72,46 @@ class Expansion:
         lines = [f"Fused into {function_name(self.mark.owner.function)}:"]
         for side, fusions in (("input", self.inputs), ("output", self.outputs)):
             lines += [f"  {side} {k}: {names(fusion.members)}" for k, fusion in enumerate(fusions)]
-        for eqn in self.around.in_order(self.around.left_out):
+        for eqn in self.graph.in_order(self.left_out):
             loc = _jax.equation_location(eqn, None)
-            lines.append(f"  not {names([eqn])}{f' at {loc}' if loc else ''}: {self.around.left_out[eqn]}")
+            lines.append(f"  not {names([eqn])}{f' at {loc}' if loc else ''}: {self.left_out[eqn]}")
         return "\n".join(lines)
+
+    def _producers(self, atoms: Sequence[Any], written: Sequence[Any] = ()) -> list[_jax.Eqn]:
+        """The equations that can be recomputed in the kernel. They also stay outside, if anything there needs them."""
+        return self.graph.producers(atoms, lambda eqn, _: self._admits(eqn, written, pushed=False))
+
+    def _output_subgraph(self, group: Sequence[Any]) -> Subgraph:
+        graph = self.graph
+        consumers = graph.consumers(group, lambda eqn: self._admits(eqn, (), pushed=True))
+        if not consumers:
+            return Subgraph([], group, group)
+        made = [*group, *(var for eqn in consumers for var in eqn.outvars)]
+        escaping = [var for var in made if not graph.users[var].issubset(consumers)]
+        results = list(dict.fromkeys([*(var for var in variables(graph.results) if var in escaping), *escaping]))
+        sides = [var for var in free_variables(consumers) if var not in group]
+        written = [eqn.invars[0] for eqn in consumers if eqn.primitive.name in WRITES]
+        return Subgraph(graph.in_order([*consumers, *self._producers(sides, written)]), group, results)
+
+    def _admits(self, eqn: _jax.Eqn, written: Sequence[Any], *, pushed: bool) -> bool:
+        if is_call_of(FUSIBLE, eqn):
+            return False
+        if pushed and eqn.primitive.name in WRITES and len(self.groups) > 1:
+            self.left_out.setdefault(eqn, OUT_OF_ORDER)
+        elif reason := self.graph.obstacle(eqn, written):
+            self.left_out.setdefault(eqn, reason)
+        elif not (is_access(eqn) or _works_on_blocks(eqn, pushed)):
+            self.left_out.setdefault(eqn, f"It has no form that works on blocks{' of its operand' if pushed else ''}.")
+        return eqn not in self.left_out
 
     def _scope(self, eqn: _jax.Eqn) -> str:
         """Names a fused op, so that a refusal can say which it means."""
-        return f"fusion{self.serial}_op{self.around.position[eqn]}"
-
-    def _captured(self, fusion: Subgraph) -> list[Any]:
-        eqns = fusion.members
-        own = {*fusion.params, *(var for eqn in eqns for var in eqn.outvars)}
-        return [var for var in variables([*(x for eqn in eqns for x in eqn.invars), *fusion.results]) if var not in own]
+        return f"fusion{self.serial}_op{self.graph.position[eqn]}"
 
     def _trace(self, outer: Sequence[Any]) -> _jax.Eqn:
         """An equation for the fusible together with its fusions."""
-        captured = [var for fusion in (*self.inputs, *self.outputs) for var in self._captured(fusion)]
+        fusions = (*self.inputs, *self.outputs)
+        captured = [var for x in fusions for var in free_variables(x.members, x.results) if var not in x.params]
         operands = list(dict.fromkeys([*captured, *variables(split_operands(self.eqn, self.mark)[0])]))
         results = [var for fusion in self.outputs for var in fusion.results]
         self.applied.clear()
@@ -145,3 +174,12 @@ class Expansion:
 
 class _NotApplied(Exception):
     """The fusible never called the output fusion with these equations."""
+
+
+def _works_on_blocks(eqn: _jax.Eqn, pushed: bool) -> bool:
+    if find_mark(CUSTOM, eqn) or eqn.primitive.name in ("stack", "unstack"):
+        return True
+    if (called := called_jaxpr(eqn)) is not None:
+        # Not all of a call's ops need be on the kernel's path. If one that is cannot be pushed, the push says so.
+        return all(is_pure_array_op(inner) and _works_on_blocks(inner, False) for inner in called.eqns)
+    return (rules_for(eqn).push if pushed else rules_for(eqn).pull) is not None

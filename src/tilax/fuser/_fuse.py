@@ -12,6 +12,7 @@ from tilax.errors import SpecError
 from tilax.fuser._automatic import holds_kernel, run_fused
 from tilax.fuser._equations import rebind, retyped
 from tilax.fuser._expand import Expansion, result_groups
+from tilax.fuser._graph import Graph
 from tilax.fuser._marks import CUSTOM, FUSIBLE, Mark, find_mark, holds_fusible, is_call_of, is_marking, marking
 from tilax.tracing.jaxprs import called_jaxpr, inlined, is_jaxpr, needed, retrace, run, variables
 
@@ -77,7 +78,7 @@ class _FusibleExpander:
             _check_groups(eqn, mark, eqns, jaxpr.outvars)
         for eqn, mark in calls:
             if eqn in eqns:
-                expansion = Expansion(eqns, jaxpr.outvars, eqn, mark, self.strict)
+                expansion = Expansion(Graph(eqns, jaxpr.outvars, eqn), mark, self.strict)
                 eqns = needed(expansion.equations(self.outer), jaxpr.outvars)
                 if self.debug:
                     print(expansion.report())

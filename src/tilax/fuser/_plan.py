@@ -10,7 +10,8 @@ from tilax.frontend.converter import RULES
 from tilax.frontend.fused import RESHAPES
 from tilax.frontend.staging import Use
 from tilax.frontend.team import needs_team
-from tilax.fuser._graph import Graph, is_pure_array_op
+from tilax.fuser._equations import is_access
+from tilax.fuser._graph import Graph, free_variables
 from tilax.ir import Buffer, ops
 from tilax.language.elementwise import is_elementwise
 from tilax.launch.primitive import prepare
@@ -72,33 +73,34 @@ class FusionPlan:
 
     def _chain(self, operands: Sequence[Any], users: set[_jax.Eqn], name: str) -> list[_jax.Eqn]:
         """The equations behind `operands` whose results would otherwise be arrays that only `users` read."""
-        graph, taken = self.graph, set[_jax.Eqn]()
-        pending = {graph.makers[x] for x in variables(operands) if x in graph.makers}
-        while pending and len(taken) < _LONGEST_CHAIN:
-            pending.remove(eqn := graph.in_order(pending)[-1])
-            if eqn in graph.late or not getattr(eqn.outvars[0].aval, "shape", ()):
-                continue
+
+        def admits(eqn: _jax.Eqn, taken: set[_jax.Eqn]) -> bool:
+            if len(taken) == _LONGEST_CHAIN or not getattr(eqn.outvars[0].aval, "shape", ()):
+                return False
             if not self._can_fuse(eqn) or not (is_elementwise(eqn) or _is_quick_view(eqn)):
                 self._leave([eqn], f"it cannot be computed for a block of {name}")
-            elif is_elementwise(eqn) and not (users | taken).issuperset(graph.users[eqn.outvars[0]]):
+                return False
+            if is_elementwise(eqn) and not (users | taken).issuperset(self.graph.users[eqn.outvars[0]]):
                 self._leave([eqn], "its result is needed elsewhere too")
-            else:
-                taken.add(eqn)
-                # What is broadcast is small, and is better computed once.
-                sources = (x for x in variables(eqn.invars) if x.aval.size >= eqn.outvars[0].aval.size)
-                pending.update(graph.makers[x] for x in sources if x in graph.makers)
-        return graph.in_order(taken)
+                return False
+            return True
+
+        # What is broadcast is small, and is better computed once.
+        return self.graph.producers(operands, admits, through_broadcasts=False)
 
     def _take_consumers(self, n: int, result: Any) -> None:
         name = self.program.operands[n].name
         layouts: dict[Any, tuple[Any, ...]] = {result: ()}  # The moves that lead to each variable.
-        chain, refused = list[_jax.Eqn](), list[_jax.Eqn]()
-        for eqn in self.graph.in_order(self.graph.late):
-            if any(x in layouts for x in variables(eqn.invars)):
-                layout = self._layout(eqn, layouts) if len(chain) < _LONGEST_CHAIN else None
-                (refused if layout is None else chain).append(eqn)
-                layouts.update({} if layout is None else {eqn.outvars[0]: layout})
-        self._leave(refused, f"it cannot be computed from a block of {name}")
+
+        def admits(eqn: _jax.Eqn) -> bool:
+            if len(layouts) > _LONGEST_CHAIN or (layout := self._layout(eqn, layouts)) is None:
+                return False
+            layouts[eqn.outvars[0]] = layout
+            return True
+
+        chain = self.graph.consumers([result], admits)
+        refused = {user for x in layouts for user in self.graph.users[x] if user and user not in chain}
+        self._leave(self.graph.in_order(refused), f"it cannot be computed from a block of {name}")
         # A move that nothing fused builds on would only cost a second output.
         for eqn in reversed(chain.copy()):
             if eqn.primitive.name in RESHAPES and set(chain).isdisjoint(self.graph.users[eqn.outvars[0]]):
@@ -108,22 +110,20 @@ class FusionPlan:
         if reason := self._why_not_consumed(n):
             self._leave(chain, reason)
             return
-        made = [eqn.outvars[0] for eqn in chain]
-        large = [
-            x for eqn in chain for x in variables(eqn.invars) if x not in layouts and x.aval.size == result.aval.size
-        ]
+        large = [x for x in free_variables(chain) if x not in layouts and x.aval.size == result.aval.size]
         self.consumers.update(chain)
         self.producers.update(sides := self._chain(large, set(chain), name))
+        made = [eqn.outvars[0] for eqn in chain]
         self.stored_like.update({x: result for x in made if any(kind == "reshape" for kind, _ in layouts[x])})
         self.notes.append(f"fused into the stores of {name}: {_names(self.graph.in_order([*sides, *chain]))}")
 
     def _layout(self, eqn: _jax.Eqn, layouts: dict[Any, tuple[Any, ...]]) -> tuple[Any, ...] | None:
         """How the result of a consumer is laid out, or None if it cannot be one."""
-        operands = variables(eqn.invars)
-        if not self._can_fuse(eqn) or any(self.graph.is_late(x) and x not in layouts for x in operands):
+        if not self._can_fuse(eqn):
             return None
-        (layout, *others), aval = {layouts[x] for x in operands if x in layouts}, eqn.outvars[0].aval
-        if others or any(x.aval.size != aval.size for x in operands if x in layouts):
+        operands, aval = [x for x in variables(eqn.invars) if x in layouts], eqn.outvars[0].aval
+        layout, *others = {layouts[x] for x in operands}
+        if others or any(x.aval.size != aval.size for x in operands):
             return None
         kinds = {kind for kind, _ in layout}
         if eqn.primitive.name == "transpose" and "reshape" not in kinds:
@@ -146,7 +146,7 @@ class FusionPlan:
         return ""
 
     def _can_fuse(self, eqn: _jax.Eqn) -> bool:
-        if not is_pure_array_op(eqn) or len(eqn.outvars) != 1 or self.graph.obstacle(eqn):
+        if is_access(eqn) or len(eqn.outvars) != 1 or self.graph.obstacle(eqn):
             return False
         is_real = all(atom.aval.dtype.kind != "c" for atom in (*eqn.invars, *eqn.outvars))
         return is_real and (eqn.primitive.name, "plain") in RULES
@@ -174,9 +174,8 @@ def _padded_size(load: ops.Load) -> int:
 def _repeating_pays(eqns: Sequence[_jax.Eqn], array: _jax.Aval, reads: float) -> bool:
     """Whether computing `array` at each of its `reads` costs less than keeping it in memory."""
     work = sum(1 if eqn.primitive.name in _CHEAP else _LONG_FUNCTION for eqn in eqns if is_elementwise(eqn))
-    made = {var for eqn in eqns for var in eqn.outvars}
-    sources = {x for eqn in eqns for x in variables(eqn.invars) if x not in made}
-    extra_bytes = sum(x.aval.dtype.itemsize for x in sources if x.aval.size >= array.size) - array.dtype.itemsize
+    sources = [x.aval for x in free_variables(eqns) if x.aval.size >= array.size]
+    extra_bytes = sum(source.dtype.itemsize for source in sources) - array.dtype.itemsize
     is_reordered = any(eqn.primitive.name in ("transpose", "rev") for eqn in eqns)
     each = work + _STAGING * (1 + is_reordered) + max(0, extra_bytes)
     return (reads - 1) * each <= _ROUND_TRIP * array.dtype.itemsize

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from tilax import _jax
-from tilax.fuser._equations import rebind, trace_fusion
+from tilax.fuser._equations import READ, is_access, is_ref_type, rebind, scope_of, trace_fusion
 from tilax.fuser._marks import CUSTOM, marking, scalar_p, write_p
-from tilax.fuser._refs import READ, access, is_access, is_ref_type
 from tilax.fuser._refusals import Misfit, NoRule
 from tilax.tracing.jaxprs import all_equations, needed, read, run_equations, variables
 
@@ -120,7 +120,7 @@ def _without_refs(closed: _jax.ClosedJaxpr, *, reads: bool, writes: bool) -> tup
         def apply(eqn: _jax.Eqn, operands: list[Any]) -> Sequence[Any]:
             if not (is_access(eqn) and eqn.invars[0] in refs):
                 return _jax.bind_equation(eqn, operands)
-            results, values[eqn.invars[0]] = access(eqn, operands[0], operands)
+            results, values[eqn.invars[0]] = _access(eqn, operands)
             return results
 
         run_equations(jaxpr.eqns, values, apply)
@@ -144,3 +144,39 @@ def _early_starts(eqns: Sequence[_jax.Eqn], early: set[Any]) -> list[Any]:
         if not eqn.effects and early.issuperset(variables(eqn.invars)):
             early.update(eqn.outvars)
     return list(dict.fromkeys(starts))
+
+
+def _access(eqn: _jax.Eqn, operands: Sequence[Any]) -> tuple[list[Any], Any]:
+    """A read or write of a Ref, as ops on the array that stands for it. Gives its results and the new contents."""
+    name, contents = eqn.primitive.name, operands[0]
+    indices = operands[1:] if name == READ else operands[2:]
+    starts, sizes = _window(eqn, indices, contents.shape)
+    with scope_of(eqn):
+        old = contents if sizes == contents.shape else lax.dynamic_slice(contents, starts, sizes)
+        if name != READ:
+            new = jnp.reshape(operands[1], sizes)
+            contents = write_p.bind(contents, old + new if name == "addupdate" else new, *starts)
+        return [jnp.reshape(old, var.aval.shape) for var in eqn.outvars], contents
+
+
+def _window(eqn: _jax.Eqn, indices: Sequence[Any], shape: tuple[int, ...]) -> tuple[list[Any], tuple[int, ...]]:
+    transforms = jax.tree.unflatten(eqn.params["tree"], indices)
+    if not transforms:
+        return [0] * len(shape), shape
+    if len(transforms) > 1 or not hasattr(transforms[0], "indices"):
+        raise NoRule(eqn, "It goes through a view of the Ref.")
+    starts, sizes = [], []
+    for index in transforms[0].indices:
+        is_slice = hasattr(index, "stride")
+        if (index.stride != 1 or not isinstance(index.size, int)) if is_slice else jnp.ndim(index):
+            raise NoRule(eqn, "It selects something other than a rectangle of the Ref.")
+        starts.append(index.start if is_slice else index)
+        sizes.append(index.size if is_slice else 1)
+    traced = next((x.dtype for x in starts if isinstance(x, jax.core.Tracer)), jnp.int32)
+    starts = [lax.convert_element_type(x, traced) for x in starts]
+    return list(map(_from_the_front, starts, shape)), tuple(sizes)
+
+
+def _from_the_front(start: Any, length: int) -> Any:
+    """A negative start counts from the end."""
+    return lax.select(start < 0, start + jnp.asarray(length).astype(start.dtype), start)
