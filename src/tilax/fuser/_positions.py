@@ -43,6 +43,9 @@ class Scalar:
         assert self.prefetch.handler and self.prefetch.grid_len is not None
         return self.prefetch.handler(*point[self.prefetch.grid_len :])[self.position][0]
 
+    def as_start(self) -> Affine:
+        return _unknown("prefetched", self)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Unknown(Value):
@@ -65,10 +68,6 @@ def _unknown(*definition: Any, bounds: tuple[float, float] = _UNBOUNDED) -> Affi
 def mapped(index_map: Callable[..., Any], axis: int, high: int | None = None) -> Affine:
     """One result of the author's index map. No valid result is above `high`, if that is known."""
     return _unknown("mapped", index_map, axis, bounds=_UNBOUNDED if high is None else (0, high))
-
-
-def prefetched(scalar: Scalar) -> Affine:
-    return _unknown("prefetched", scalar)
 
 
 def quotient(x: Affine, divisor: int) -> Affine:

@@ -15,21 +15,10 @@ from jax import lax
 from jax.extend.core import Literal
 
 from tilax import _jax
-from tilax.fuser._blocks import Block, Span, full_shape, whole
+from tilax.fuser._blocks import Block, Span, full_shape, reshaped, whole
 from tilax.fuser._marks import scalar_p, write_p
-from tilax.fuser._positions import (
-    MapArguments,
-    Scalar,
-    clamped,
-    is_multiple,
-    lies_in,
-    prefetched,
-    quotient,
-    remainder,
-    value_at,
-)
+from tilax.fuser._positions import MapArguments, Scalar, clamped, is_multiple, lies_in, remainder, value_at
 from tilax.fuser._refusals import Misfit, NoRule
-from tilax.fuser._reshape import reshaped
 from tilax.ir import Affine
 from tilax.language.elementwise import is_elementwise
 
@@ -62,7 +51,7 @@ class OpSite:
         for atom, length, size in zip(atoms, self.shape(), sizes, strict=True):
             is_known = isinstance(atom, Literal)
             self.require(is_known or atom in self.scalars, "Its start is not known before the kernel runs.")
-            start = Affine.of(atom.val) if is_known else prefetched(self.scalars[atom])
+            start = Affine.of(atom.val) if is_known else self.scalars[atom].as_start()
             starts.append(clamped(start, length - size))
         return starts
 
@@ -90,7 +79,7 @@ class Rules(NamedTuple):
 
 def rules_for(eqn: _jax.Eqn) -> Rules:
     if is_elementwise(eqn):
-        return Rules(_pull_elementwise, _push_elementwise)
+        return Rules(_pull_axes, _push_axes)
     return _RULES.get(eqn.primitive.name, Rules())
 
 
@@ -98,44 +87,44 @@ def _with_span(block: Block, axis: int, span: Span) -> Block:
     return (*block[:axis], span, *block[axis + 1 :])
 
 
-def _unstretched(span: Span, length: int, out_length: int) -> Span:
-    return span if length == out_length else Span(1, squeezed=span.squeezed)
+def _result_axes(site: OpSite, operand: int) -> Sequence[int | None]:
+    """For each axis of an operand, the axis of the result that it runs along, or None if it is reduced."""
+    name, params, axes = site.eqn.primitive.name, site.eqn.params, range(len(site.shape(operand)))
+    if name == "broadcast_in_dim":
+        return list(params["broadcast_dimensions"])
+    if name == "transpose":
+        return [list(params["permutation"]).index(axis) for axis in axes]
+    reduced, batched, first_free = params["axes"] if name in _REDUCTIONS else (), [], 0
+    if name == "dot_general":  # Its result has the batch axes, then the free axes of each operand.
+        reduced, batched = (list(sides[operand]) for sides in params["dimension_numbers"])
+        first_free = len(batched) if operand == 0 else len(site.shape(0)) - len(reduced)
+    free = itertools.count(first_free)
+    return [None if axis in reduced else batched.index(axis) if axis in batched else next(free) for axis in axes]
 
 
-def _pull_elementwise(site: OpSite, block: Block, _: int) -> Pulled:
-    return [tuple(map(_unstretched, block, x.aval.shape, site.out_shape)) for x in site.eqn.invars], site.bind
+def _pull_axes(site: OpSite, block: Block, _: int) -> Pulled:
+    """For an op that only moves, stretches or reduces whole axes."""
+
+    def span_of(axis: int | None, length: int) -> Span:
+        if axis is None:
+            return Span(length)
+        return block[axis] if length == site.out_shape[axis] else Span(1, squeezed=block[axis].squeezed)
+
+    sources = [tuple(map(span_of, _result_axes(site, n), x.aval.shape)) for n, x in enumerate(site.eqn.invars)]
+    if site.eqn.primitive.name == "broadcast_in_dim":
+        return sources, lambda _, x: lax.broadcast_in_dim(x, full_shape(block), site.eqn.params["broadcast_dimensions"])
+    return sources, site.bind
 
 
-def _push_elementwise(site: OpSite, blocks: Sequence[Any]) -> list[Block]:
+def _push_axes(site: OpSite, blocks: Sequence[Any]) -> list[Block]:
     result = list(whole(site.out_shape))
     for operand, block in reversed(list(enumerate(blocks))):
-        for axis, span in enumerate(block or ()):
-            if site.shape(operand)[axis] == site.out_shape[axis]:
+        for span, axis, length in zip(block or (), _result_axes(site, operand), site.shape(operand), strict=False):
+            if axis is None:
+                site.require(span.covers(length), "A block does not span each reduced axis.")
+            elif length == site.out_shape[axis]:
                 result[axis] = span
     return [tuple(result)]
-
-
-def _pull_broadcast(site: OpSite, block: Block, _: int) -> Pulled:
-    axes = site.eqn.params["broadcast_dimensions"]
-    source = tuple(_unstretched(block[k], n, site.out_shape[k]) for k, n in zip(axes, site.shape(), strict=True))
-    return [source], lambda _, x: lax.broadcast_in_dim(x, full_shape(block), axes)
-
-
-def _push_broadcast(site: OpSite, blocks: Sequence[Any]) -> list[Block]:
-    result = list(whole(site.out_shape))
-    for axis, span, length in zip(site.eqn.params["broadcast_dimensions"], blocks[0], site.shape(), strict=True):
-        if length == site.out_shape[axis]:
-            result[axis] = span
-    return [tuple(result)]
-
-
-def _pull_transpose(site: OpSite, block: Block, _: int) -> Pulled:
-    order = list(site.eqn.params["permutation"])
-    return [tuple(block[order.index(axis)] for axis in range(len(order)))], site.bind
-
-
-def _push_transpose(site: OpSite, blocks: Sequence[Any]) -> list[Block]:
-    return [tuple(blocks[0][axis] for axis in site.eqn.params["permutation"])]
 
 
 def _pull_reshape(site: OpSite, block: Block, _: int) -> Pulled:
@@ -209,7 +198,7 @@ def _pull_concatenate(site: OpSite, block: Block, _: int) -> Pulled:
         return [_with_span(block, axis, Span(length)) for length in lengths], site.bind
     divides = span.is_aligned and all(length and length % span.size == 0 for length in lengths)
     site.require(divides, "A block neither spans the joined axis nor divides every piece.")
-    index, counts = quotient(span.start, span.size), [length // span.size for length in lengths]
+    index, counts = span.index, [length // span.size for length in lengths]
     firsts = [0, *itertools.accumulate(counts[:-1])]
 
     def compute(point: MapArguments, result: Any, *pieces: Any) -> Any:
@@ -234,8 +223,7 @@ def _pull_tile(site: OpSite, block: Block, _: int) -> Pulled:
         if length == out_length:
             source.append(span)
         elif span.is_aligned and length % span.size == 0:
-            index = remainder(quotient(span.start, span.size), length // span.size)
-            source.append(replace(span, start=index * span.size))
+            source.append(replace(span, start=remainder(span.index, length // span.size) * span.size))
         else:
             repeats = span.is_plain and span.size % length == 0 and is_multiple(span.start, length)
             site.require(repeats, "A block is neither a part of one repeat nor a whole number of them.")
@@ -244,42 +232,17 @@ def _pull_tile(site: OpSite, block: Block, _: int) -> Pulled:
     return [tuple(source)], lambda _, x: jnp.tile(x, counts)
 
 
-def _pull_reduce(site: OpSite, block: Block, _: int) -> Pulled:
-    kept, axes = iter(block), site.eqn.params["axes"]
-    return [tuple(Span(n) if k in axes else next(kept) for k, n in enumerate(site.shape()))], site.bind
-
-
-def _push_reduce(site: OpSite, blocks: Sequence[Any]) -> list[Block]:
-    axes = site.eqn.params["axes"]
-    site.require(all(blocks[0][k].covers(site.shape()[k]) for k in axes), "A block does not span each reduced axis.")
-    return [tuple(span for axis, span in enumerate(blocks[0]) if axis not in axes)]
-
-
 def _pull_scan(site: OpSite, block: Block, _: int) -> Pulled:
     axis = site.eqn.params["axis"]
     site.require(block[axis].covers(site.shape()[axis]), "A block does not span the axis that it runs along.")
     return [block], site.bind
 
 
-def _pull_dot(site: OpSite, block: Block, _: int) -> Pulled:
-    contracted, batched = site.eqn.params["dimension_numbers"]
-    free, sources = iter(block[len(batched[0]) :]), []
-    for side in (0, 1):
-        source = list(whole(site.shape(side)))
-        for axis in range(len(source)):
-            if axis in batched[side]:
-                source[axis] = block[list(batched[side]).index(axis)]
-            elif axis not in contracted[side]:
-                source[axis] = next(free)
-        sources.append(tuple(source))
-    return sources, site.bind
-
-
 _REDUCTIONS = ("reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_and", "reduce_or", "argmax", "argmin")
 _SCANS = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
 _RULES = {
-    "broadcast_in_dim": Rules(_pull_broadcast, _push_broadcast),
-    "transpose": Rules(_pull_transpose, _push_transpose),
+    **dict.fromkeys(("broadcast_in_dim", "transpose", *_REDUCTIONS), Rules(_pull_axes, _push_axes)),
+    "dot_general": Rules(_pull_axes),
     "reshape": Rules(_pull_reshape, _push_reshape),
     "squeeze": Rules(_pull_reshape, _push_reshape),
     "slice": Rules(_pull_slice),
@@ -291,7 +254,5 @@ _RULES = {
     "split": Rules(_pull_split, _push_whole_axis),
     "concatenate": Rules(_pull_concatenate, _push_whole_axis),
     "tile": Rules(_pull_tile),
-    **dict.fromkeys(_REDUCTIONS, Rules(_pull_reduce, _push_reduce)),
     **dict.fromkeys(_SCANS, Rules(_pull_scan, _push_whole_axis)),
-    "dot_general": Rules(_pull_dot),
 }
