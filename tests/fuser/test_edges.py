@@ -107,3 +107,17 @@ def test_a_start_of_any_size_is_clamped(kernel, start):
     x = array(200, 8)
     with jax.enable_x64(True):
         np.testing.assert_allclose(fuser.fuse(function)(x, start), jax.jit(function)(x, start), rtol=1e-5)
+
+
+def test_a_read_at_a_result_of_the_kernel_stays_after_a_write():
+    @fuser.fusible
+    def largest(x, post):
+        return (post or (lambda v: v))(x().argmax())
+
+    def function(x, ref):
+        position = largest(x)
+        ref[...] = x + position
+        return ref[position]
+
+    x = jnp.arange(4)
+    assert fuser.fuse(function)(x, jax.new_ref(x)) == function(x, jax.new_ref(x)) == 6
