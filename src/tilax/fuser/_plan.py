@@ -58,15 +58,14 @@ class FusionPlan:
     def _take_producers(self, n: int, operand: Any) -> None:
         program, name = self.program, self.program.inputs[n].name
         chain = self._chain([operand], {self.graph.call}, name)
-        if not any(map(is_elementwise, chain)) and all(eqn.primitive.name in RESHAPES[:3] for eqn in chain):
+        if all(eqn.primitive.name in ("reshape", "squeeze", "expand_dims") for eqn in chain):
             return  # XLA reshapes for nothing.
         reads = self.reads[program.num_scalars + n]
         if n < program.num_prefetch or n in self.use.written or n in dict(program.aliases):
             self._leave(chain, f"the kernel prefetches or writes {name}")
         elif not _repeating_pays(chain, operand.aval, reads):
-            self._leave(
-                chain, f"the kernel reads {name} {reads:.3g} times, and recomputing would cost more than it saves"
-            )
+            reason = f"the kernel reads {name} {reads:.3g} times, and recomputing would cost more than it saves"
+            self._leave(chain, reason)
         else:
             self.producers.update(chain)
             self.notes.append(f"fused into the loads of {name}: {_names(chain)}")

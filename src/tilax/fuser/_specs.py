@@ -14,10 +14,9 @@ from tilax import _jax
 from tilax.errors import SpecError
 from tilax.fuser._blocks import Block, from_spec, full_shape, kernel_shape, same_blocks, to_spec, whole
 from tilax.fuser._custom import pull_custom, push_custom
-from tilax.fuser._equations import trace_fusion
+from tilax.fuser._equations import Misfit, NoRule, trace_fusion
 from tilax.fuser._marks import CUSTOM, find_mark, scalar_p, split_operands, write_p
 from tilax.fuser._positions import MapArguments, Prefetch, Scalar
-from tilax.fuser._refusals import Misfit, NoRule
 from tilax.fuser._rules import OpSite, rules_for
 from tilax.language.elementwise import is_elementwise
 from tilax.language.specs import BlockSpec, no_block_spec
@@ -203,8 +202,8 @@ class _Pull:
         self.scalars = _scalars(self.eqns, prefetch)
         self.wanted: dict[Any, dict[Block, _Need]] = {}
         self.steps: list[_BlockStep] = []
-        for result, piece in enumerate(zip(self.jaxpr.outvars, outs, strict=True)):
-            self._want(piece, _Need(result))
+        for result, (atom, block) in enumerate(zip(self.jaxpr.outvars, outs, strict=True)):
+            self._want(atom, block, _Need(result))
         for eqn in reversed(self.eqns):
             self._pull(eqn)
 
@@ -216,19 +215,18 @@ class _Pull:
             return atom.val if isinstance(atom, Literal) else given[atom] if atom in given else made[atom, block]
 
         for step in reversed(self.steps):
-            results = step.compute(point, *(value(*piece) for piece in step.operands))
+            results = step.compute(point, *(value(atom, block) for atom, block in step.operands))
             made.update(zip(step.results, results if isinstance(results, list) else [results], strict=True))
         return list(map(value, self.jaxpr.outvars, self.outs))
 
-    def _want(self, piece: AtomBlock, origin: _Need) -> None:
-        atom, block = piece
+    def _want(self, atom: Any, block: Block, origin: _Need) -> None:
         if not isinstance(atom, Literal):
             self.wanted.setdefault(atom, {}).setdefault(block, origin)
 
     def _add(self, eqn: _jax.Eqn, step: _BlockStep, origin: _Need) -> None:
         self.steps.append(step)
-        for piece in step.operands:
-            self._want(piece, origin if is_elementwise(eqn) else _Need(origin.result, eqn))
+        for atom, block in step.operands:
+            self._want(atom, block, origin if is_elementwise(eqn) else _Need(origin.result, eqn))
 
     def _pull(self, eqn: _jax.Eqn) -> None:
         wanted = [(n, *entry) for n, var in enumerate(eqn.outvars) for entry in self.wanted.get(var, {}).items()]
