@@ -21,6 +21,14 @@ class AxisReport:
     reason: str = ""
     loc: Location | None = None
 
+    @property
+    def title(self) -> str:
+        return f"{self.name} ({'dynamic' if self.size is None else self.size})"
+
+    @property
+    def order(self) -> str:
+        return "parallel" if self.parallel else "in order"
+
 
 def report_axes(program: Program | None, history: History) -> list[AxisReport]:
     found = []

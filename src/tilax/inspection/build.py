@@ -1,18 +1,18 @@
 """Compiling a kernel as a backend does, and keeping each stage and choice."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tilax.analysis.effects import is_parallel
 from tilax.backends import cpu
 from tilax.backends.choices import Choices
 from tilax.backends.cpu import statements
 from tilax.backends.cpu.c_program import print_program
 from tilax.backends.cpu.isa import native
-from tilax.ir import Block, Kernel, Shape, ops, traverse
+from tilax.ir import Kernel, Shape, ops, traverse
 from tilax.ir.remarks import Remark
 from tilax.passes.manager import History, recorded_passes
 from tilax.runtime import host
+from tilax.tiling.nests import map_nests
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +46,7 @@ def build_cpu(kernel: Kernel, choices: Choices, recorded: Sequence[History]) -> 
     final, lowered = histories[-2][-1][1], histories[-1][-1][1]
     multiplies = (op for op in statements.walk(lowered) if isinstance(op, statements.Multiply))
     registers = [f"dots keep {_shape(op.tile)} sums in registers" for op in multiplies]
-    tiles = [*_tasks(final, f"on {threads} threads"), *_tiles(final), *registers, f"vectors of {isa.lanes} lanes"]
+    tiles = [*_tasks(final, threads), *_tiles(final), *registers, f"vectors of {isa.lanes} lanes"]
     return Build(histories, final, list(dict.fromkeys(tiles)), print_program(replace(final, body=lowered), isa))
 
 
@@ -84,17 +84,12 @@ def _shape(shape: Shape) -> str:
     return "x".join(map(str, shape)) or "one element"
 
 
-def _tasks(kernel: Kernel, where: str) -> list[str]:
-    def nests(block: Block) -> Iterator[list[str]]:
-        for op in block.ops:
-            inner = [nest for each in traverse.blocks(op) for nest in nests(each)]
-            if isinstance(op, ops.For) and is_parallel(op):
-                yield [str(op.trips.constant) if op.trips.is_constant else "n", *(inner[0] if inner else ())]
-            else:
-                yield from inner
-
+def _tasks(kernel: Kernel, threads: int) -> list[str]:
+    nests: list[list[ops.For]] = []
+    map_nests(kernel, nests.append)
+    sizes = [[str(loop.trips.constant) if loop.trips.is_constant else "n" for loop in nest] for nest in nests]
     alone = f"one task for each of {kernel.team.cores} cores" if kernel.team else "one task, on one thread"
-    return [f"{'x'.join(nest)} tasks {where}" for nest in nests(kernel.body)] or [alone]
+    return [f"{'x'.join(each)} tasks on {threads} threads" for each in sizes] or [alone]
 
 
 def _tiles(kernel: Kernel) -> list[str]:

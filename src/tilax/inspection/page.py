@@ -24,12 +24,8 @@ def render(report: Report) -> str:
 
 def _kernel(number: int, kernel: KernelReport, language: str) -> str:
     axes = [
-        _item(
-            _badge("parallel" if axis.parallel else "in order", axis.parallel),
-            f"{axis.name} ({'dynamic' if axis.size is None else axis.size}){'. ' * bool(axis.reason)}{axis.reason}",
-            axis.loc,
-        )
-        for axis in kernel.axes
+        _item(_badge(x.order, x.parallel), f"{x.title}. {x.reason}" if x.reason else x.title, x.loc)
+        for x in kernel.axes
     ]
     checks = [_item(_badge(check.kind, False), check.summary, check.loc) for check in kernel.checks]
     speed = "".join(_item("", line) for line in kernel.performance())

@@ -89,11 +89,7 @@ class Report:
         return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
     def _text(self, kernel: KernelReport, passes: bool, code: bool) -> str:
-        axes = []
-        for axis in kernel.axes:
-            size = "dynamic" if axis.size is None else axis.size
-            order = "parallel" if axis.parallel else "in order"
-            axes.append(_located(f"{axis.name} ({size}): {order}. {axis.reason}".rstrip(), axis.loc))
+        axes = [_located(f"{x.title}: {x.order}. {x.reason}".rstrip(), x.loc) for x in kernel.axes]
         checks = [_located(f"{x.kind}: {x.summary}", x.loc) for x in kernel.checks]
         sections = {"Speed": kernel.performance()}
         if kernel.code:
