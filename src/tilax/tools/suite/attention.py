@@ -12,7 +12,7 @@ from jax import Array, lax
 import tilax as pl
 from tilax import tpu as pltpu
 from tilax.timing.measure import Case
-from tilax.tools.suite.workload import Ref, Workload, einsum, on_cpu, semantics
+from tilax.tools.suite.workload import Ref, Workload, einsum, map_first_axis, semantics
 
 _HIDDEN = -1e30
 
@@ -58,16 +58,11 @@ def _triangle(size: int, first_query: Array | int = 0, first_key: Array | int = 
     return first_query + jnp.arange(size)[:, None] >= first_key + jnp.arange(size)
 
 
-def _map(function: Callable[..., Array], *arrays: Array) -> Array:
-    """Over the first axis. On a CPU, one slice at a time stays in the cache."""
-    return lax.map(lambda slices: function(*slices), arrays) if on_cpu() else jax.vmap(function)(*arrays)
-
-
 def _causal_case(work: Workload, call: Callable[..., Array], shape: tuple[int, int, int]) -> Case:
     heads, length, depth = shape
 
     def reference(q: Array, k: Array, v: Array) -> Array:
-        return _map(partial(_attend, visible=_triangle(length)), q, k, v)
+        return map_first_axis(partial(_attend, visible=_triangle(length)), q, k, v)
 
     def cudnn(*qkv: Array) -> Array:
         """Each head is a batch of its own, so that nothing is transposed."""
@@ -185,7 +180,7 @@ def paged_decode(work: Workload) -> Case:
             k, v = (cache[:, row].reshape(heads, -1, depth) for cache in caches)
             return _attend(q, k, v, jnp.arange(pages * page) < length)
 
-        return _map(one_sequence, lengths, table, q)
+        return map_first_axis(one_sequence, lengths, table, q)
 
     queries = pl.BlockSpec((None, None, group, depth), lambda b, h, *_: (b, h, 0, 0))
     grid_spec = pltpu.PrefetchScalarGridSpec(

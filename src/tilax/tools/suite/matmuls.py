@@ -11,7 +11,7 @@ import tilax as pl
 from tilax import ops
 from tilax import tpu as pltpu
 from tilax.timing.measure import Case
-from tilax.tools.suite.workload import Ref, Workload, einsum, on_cpu, semantics
+from tilax.tools.suite.workload import Ref, Workload, einsum, map_first_axis, semantics
 
 
 def tpu_style(work: Workload) -> Case:
@@ -111,12 +111,10 @@ def block_sparse(work: Workload) -> Case:
             out_ref[...] = sum_ref[...].astype(out_ref.dtype)
 
     def reference(table: Array, blocks: Array, dense: Array) -> Array:
-        def one_row(row: tuple[Array, Array]) -> Array:
-            return einsum("smk,skn->mn", row[1], dense.reshape(columns, block, width)[row[0]]).astype(dense.dtype)
+        def one_row(chosen: Array, row: Array) -> Array:
+            return einsum("smk,skn->mn", row, dense.reshape(columns, block, width)[chosen]).astype(dense.dtype)
 
-        # On a CPU, one row's gathered blocks stay in the cache.
-        out = lax.map(one_row, (table, blocks)) if on_cpu() else jax.vmap(one_row)((table, blocks))
-        return out.reshape(-1, width)
+        return map_first_axis(one_row, table, blocks).reshape(-1, width)
 
     dtype = work.float_type()
     grid_spec = pltpu.PrefetchScalarGridSpec(

@@ -1,6 +1,6 @@
 """How large a benchmark is, and what its kernels share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from tilax import tpu as pltpu
@@ -47,6 +48,11 @@ def semantics(parallel: int, arbitrary: int = 0) -> pltpu.CompilerParams:
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
+
+
+def map_first_axis(function: Callable[..., Array], *arrays: Array) -> Array:
+    """On a CPU, one slice at a time stays in the cache."""
+    return lax.map(lambda slices: function(*slices), arrays) if on_cpu() else jax.vmap(function)(*arrays)
 
 
 einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
