@@ -121,3 +121,16 @@ def test_a_read_at_a_result_of_the_kernel_stays_after_a_write():
 
     x = jnp.arange(4)
     assert fuser.fuse(function)(x, jax.new_ref(x)) == function(x, jax.new_ref(x)) == 6
+
+
+def test_starts_that_add_up_in_another_order_share_a_block():
+    def shifted(x, first, second):
+        once = lax.dynamic_slice_in_dim(x, first, 16, allow_negative_indices=False)
+        return lax.dynamic_slice_in_dim(once, second, 8, allow_negative_indices=False)
+
+    def function(x, i, j):
+        return matmul(shifted(x, i, j) + shifted(x, j, i), X)
+
+    args = array(24, 8), 3, 5
+    assert "dynamic_slice" not in [eqn.primitive.name for eqn in jax.make_jaxpr(fuser.fuse(function))(*args).eqns]
+    np.testing.assert_allclose(fuser.fuse(function)(*args), function(*args), rtol=1e-5, atol=1e-5)

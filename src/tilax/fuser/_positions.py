@@ -49,7 +49,10 @@ class Scalar:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Unknown(Value):
-    """An atom of a position. Unlike other values, two with one definition are equal."""
+    """An atom of a position. Unlike other values, two with one definition are equal.
+
+    Equal sums may still list their atoms in different orders. `==` then misses them, and `always_equal` does not.
+    """
 
     definition: tuple[Any, ...]  # A case of `_value`.
     bounds: tuple[float, float]

@@ -168,8 +168,8 @@ def _pull_iota(site: OpSite, block: Block, _: int) -> Pulled:
     site.require(block[axis].is_numeric, "This kind of block has no first position.")
 
     def compute(point: MapArguments) -> Any:
-        start = value_at(block[axis].start, point)
-        return (lax.broadcasted_iota(jnp.int32, full_shape(block), axis) + start).astype(dtype)
+        offsets = lax.broadcasted_iota(jnp.int32, full_shape(block), axis)
+        return (offsets + value_at(block[axis].start, point)).astype(dtype)
 
     return [], compute
 
