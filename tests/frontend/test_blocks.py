@@ -7,6 +7,7 @@ import pytest
 
 import tilax as pl
 from tilax import tpu, triton
+from tilax.frontend.converter import Converter
 from tilax.ir import ops, traverse
 from tilax.launch.options import use_backend
 from tilax.launch.primitive import trace_kernels
@@ -118,6 +119,25 @@ def test_atomic_updates_by_parallel_programs_are_not_staged(backend):
     call = pl.pallas_call(kernel, x, grid=5, out_specs=spec, input_output_aliases={0: 0}, compiler_params=params)
     np.testing.assert_array_equal(call(x), x + 10)
     assert not allocations(call, x)
+
+
+@pytest.mark.parametrize("length, space, conversions", [(8, pl.ANY, 1), (8, None, 2), (7, pl.ANY, 2)])
+def test_body_is_converted_again_only_if_a_block_might_be_staged(monkeypatch, length, space, conversions):
+    """An aliased input might be, unless it stays in place. So might an output that overhangs."""
+    bodies, inline = [], Converter.inline
+
+    def counting_inline(cx, jaxpr, operands):
+        bodies.extend([jaxpr] * (len(operands) == 3))
+        return inline(cx, jaxpr, operands)
+
+    def kernel(x_ref, _, o_ref):
+        o_ref[...] = x_ref[...]
+
+    monkeypatch.setattr(Converter, "inline", counting_inline)
+    x, spec = floats(length), pl.BlockSpec((4,), lambda i: i)
+    specs = {"in_specs": [spec, pl.BlockSpec(memory_space=space)], "out_specs": spec}
+    trace_kernels(pl.pallas_call(kernel, x, grid=2, input_output_aliases={1: 0}, **specs), x, x)
+    assert len(bodies) == conversions
 
 
 def test_write_to_an_input_lasts_while_its_index_is_unchanged(backend):

@@ -7,9 +7,11 @@ A block is normally a window on its operand. It is staged in scratch, and filled
 - it is an unaliased input that is written.
 """
 
+import functools
 import math
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -52,9 +54,10 @@ def plan_staging(
     write_only: Collection[int],
     long_axes: Collection[int] = (),
 ) -> Staging:
-    """`long_axes` are those of traced size that are known to have at least two steps."""
-    if not _may_stage(program, write_only):
-        return Staging({}, {})
+    """`long_axes` are those of traced size that are known to have at least two steps.
+
+    Each condition tests the specs before it asks how the body uses a Ref, which spares most kernels a conversion.
+    """
     use = Use(program, outer_axes, talks)
     stages: dict[int, StagedBlock] = {}
     shares: dict[int, int] = {}
@@ -75,53 +78,32 @@ def plan_staging(
 
     for n in range(len(program.inputs)):
         if n not in aliased:
-            if n in use.written:
+            if use.writes(n):
                 stage(n)
-        elif n in use.read and aliased[n] in use.written and use.is_snapshot(n):
+        elif use.is_snapshot(n) and n in use.read and aliased[n] in use.written:
             depth, _ = use.lifetime(n, long_axes)
             is_fresh = n >= program.num_prefetch and all(axis.size == 1 for axis in program.grid[depth:])
             if not is_fresh or use.reads_after_write(n, aliased[n]):
                 stage(n)
 
-    input_of = {output: n for n, output in aliased.items() if n in use.read | use.written}
     for n, operand in enumerate(program.outputs, len(program.inputs)):
-        partner = input_of.get(n)
+        if not (overhangs(operand) or n in write_only):
+            continue
+        partner = max((i for i, output in aliased.items() if output == n and i in use.read | use.written), default=None)
         is_alike = partner is None or use.same_blocks(n, partner)
         is_shared = any(axis.parallel for axis in program.grid) and not (is_alike and use.has_own_blocks(n))
         if use.atomic & {n, partner} and is_shared:
             continue  # Programs that run at once must meet in the array itself.
         # An input that is one memory with this output must see its writes at once, so they share a block or have none.
         names = {n} if partner is None or use.is_snapshot(partner) else {n, partner}
-        if (
-            (overhangs(operand) or n in write_only)
-            and names & use.read
-            and names & use.written
-            and (is_alike or len(names) == 1)
-        ):
+        if names & use.read and names & use.written and (is_alike or len(names) == 1):
             stage(n, writes_back=True, writes_through=not is_alike)
             shares.update(dict.fromkeys(names - {n}, n))
     return Staging(stages, shares, frozenset(doubtful))
 
 
-def _may_stage(program: Program, write_only: Collection[int]) -> bool:
-    """A quick test, from the specs and the body's effects, that spares most kernels a second conversion."""
-    if isinstance(program.body, Closure) or write_only or any(map(overhangs, program.outputs)):
-        return True
-    jaxpr, aliased = _jax.open_jaxpr(program.body)[0], dict(program.aliases)
-    written = _jax.written_refs(jaxpr)
-    return any(
-        not _is_live_alias(program, n) if n in aliased else jaxpr.invars[n] in written
-        for n in range(len(program.inputs))
-    )
-
-
-def _is_live_alias(program: Program, n: int) -> bool:
-    """Whether an aliased input sees writes to its output at once, even if the kernel never writes the input."""
-    return isinstance(program.compiler_params, TritonCompilerParams) or stays_in_place(program.operands[n].memory_space)
-
-
 class Use:
-    """How a program uses its operands, found by converting it with a buffer of its own for each Ref."""
+    """How a program uses its operands, found on demand by converting it with a buffer of its own for each Ref."""
 
     def __init__(self, program: Program, outer_axes: tuple[Hashable, ...], talks: bool) -> None:
         self.program = program
@@ -129,26 +111,48 @@ class Use:
         axes = (*(axis.name for axis in program.grid), *outer_axes)
         ids, sizes = (tuple(Value((), dtypes.INT32) for _ in each) for each in (axes, program.grid))
         cx.point, cx.talks, cx.bounds = GridPoint(ids, sizes, axes), talks, "unchecked"
-        names = [*(operand.name for operand in program.operands), *program.scratch_names]
-        self.refs = [
-            Memory.allocate(cx, name, aval.shape, aval.dtype)
-            for name, aval in zip(names, program.body.in_avals, strict=True)
-        ]
-        self.body = cx.block((), lambda: cx.inline(program.body, self.refs))
-        loaded, stored = _accessed(self.body, ops.Load), _accessed(self.body, ops.Store)
-        counted = {op.buffer for op in traverse.walk(self.body) if isinstance(op, ops.Signal | ops.Wait)}
-        loaded |= set() if talks else counted
-        stored |= counted
-        stored |= {op.source for op in traverse.walk(self.body) if isinstance(op, ops.Attach)}
-        updated = {op.buffer for op in traverse.walk(self.body) if isinstance(op, ops.Atomic)}
-        self.atomic = {n for n, ref in enumerate(self.refs) if ref.buffer in updated}
-        self.written = {n for n, ref in enumerate(self.refs) if ref.buffer in stored}
-        self.read = {n for n, ref in enumerate(self.refs) if ref.buffer in loaded or n < program.num_prefetch}
 
     @staticmethod
     def of(program: Program) -> "Use":
         cores = [name for name, _ in program.cores.meshes] if program.cores else []
         return Use(program, (*cores, *program.outer_axes), talks=False)
+
+    @functools.cached_property
+    def refs(self) -> list[Memory]:
+        names = [*(operand.name for operand in self.program.operands), *self.program.scratch_names]
+        types = zip(names, self.program.body.in_avals, strict=True)
+        return [Memory.allocate(self.cx, name, aval.shape, aval.dtype) for name, aval in types]
+
+    @functools.cached_property
+    def body(self) -> Block:
+        return self.cx.block((), lambda: self.cx.inline(self.program.body, self.refs))
+
+    @functools.cached_property
+    def read(self) -> set[int]:
+        counts = () if self.cx.talks else (ops.Signal, ops.Wait)
+        return {*range(self.program.num_prefetch), *self._refs_under(ops.Load, ops.Atomic, *counts)}
+
+    @functools.cached_property
+    def written(self) -> set[int]:
+        return self._refs_under(ops.Store, ops.Atomic, ops.Signal, ops.Wait, ops.Attach)
+
+    @functools.cached_property
+    def atomic(self) -> set[int]:
+        return self._refs_under(ops.Atomic)
+
+    def _refs_under(self, *kinds: Any) -> set[int]:
+        """The positions of the Refs on which the body has an op of these kinds."""
+        found = [op for op in traverse.walk(self.body) if isinstance(op, kinds)]
+        buffers = {op.source if isinstance(op, ops.Attach) else op.buffer for op in found}
+        return {n for n, ref in enumerate(self.refs) if ref.buffer in buffers}
+
+    def writes(self, n: int) -> bool:
+        """`n in self.written`, with no conversion if the effects of the body rule it out."""
+        if not isinstance(self.program.body, Closure):
+            jaxpr, _ = _jax.open_jaxpr(self.program.body)
+            if jaxpr.invars[n] not in _jax.written_refs(jaxpr):
+                return False
+        return n in self.written
 
     def visits_once(self, n: int) -> bool:
         """Whether the steps that see a block of an operand surely follow each other, and no other block overlaps it."""
@@ -156,8 +160,9 @@ class Use:
         return not moves and self._follows(n, range(depth))
 
     def is_snapshot(self, n: int) -> bool:
-        """Whether an aliased input reads as it was when its block index last changed."""
-        return n not in self.written and not _is_live_alias(self.program, n)
+        """Whether an aliased input reads as it was when its block index last changed, and not as its output is now."""
+        is_triton = isinstance(self.program.compiler_params, TritonCompilerParams)
+        return not (is_triton or stays_in_place(self.program.operands[n].memory_space) or n in self.written)
 
     def reads_after_write(self, read: int, written: int) -> bool:
         return _reads_after_write(self.body, self.refs[read].buffer, self.refs[written].buffer)
