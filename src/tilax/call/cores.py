@@ -10,7 +10,6 @@ from jax import lax
 from tilax import _jax
 from tilax.call.pallas_call import AlsoCapturedError, make_call, parse_params
 from tilax.call.passed_refs import PassedView, distinct_refs, pack_views, unpacking_views
-from tilax.call.tracing import Request, function_name
 from tilax.errors import ArgumentTypeError, SpecError, UnsupportedError, caller_location
 from tilax.language.control import when
 from tilax.language.memory import MemoryRef, TpuMemorySpace, holds_semaphores
@@ -18,6 +17,7 @@ from tilax.language.params import CostEstimate
 from tilax.language.specs import BlockSpec, GridSpec
 from tilax.language.tpu.cores import TensorCoreMesh
 from tilax.language.views import memory_space_of
+from tilax.tracing.kernel import Request, function_name
 from tilax.tracing.program import Cores
 
 

@@ -13,8 +13,10 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from tilax import _jax
 from tilax.call.devices import cast_operand, cast_result, varying_axes
-from tilax.call.tracing import Request, trace_program
+from tilax.compat.patches import limiting_length
 from tilax.errors import SpecError, UnsupportedError, caller_location
+from tilax.frontend import converter
+from tilax.frontend.staging import Use
 from tilax.language.debug import enable_debug_checks, enable_poison_buffers
 from tilax.language.params import CompilerParams, CostEstimate
 from tilax.language.specs import BlockSpec, GridSpec, no_block_spec
@@ -22,7 +24,9 @@ from tilax.language.tpu.interpret import checks_promises
 from tilax.launch.options import Options
 from tilax.launch.primitive import call_p
 from tilax.tracing.arguments import as_array, narrow_size, parse_grid
+from tilax.tracing.kernel import Request, pass_captured, trace_program, update_in_place
 from tilax.tracing.keys import fresh_keys, operand_keys
+from tilax.tracing.program import Program
 
 
 class AlsoCapturedError(Exception):
@@ -96,7 +100,7 @@ def make_call(
         """The results, and by position the new values of the arguments that the kernel updates."""
         backend, checks, poison = options.backend, options.checks, options.poison
         with enable_debug_checks(checks), enable_poison_buffers(poison), checks_promises(not isinstance(backend, str)):
-            traced, captured, updated = trace_program(request, args)
+            traced, captured, updated = _trace(request, args)
         program = replace(
             traced, checks=checks, poison=poison, choices=options.choices, may_interpret=options.may_interpret
         )
@@ -137,6 +141,20 @@ def make_call(
 
     del call.__wrapped__  # It takes arrays, not the kernel's Refs.
     return call
+
+
+def _trace(request: Request, args: tuple[Any, ...]) -> tuple[Program, list[Any], list[int]]:
+    """The program, the Refs and scalars that it closes over, and the positions of the inputs that it updates."""
+    with limiting_length(converter.MOST_OPS, lambda: converter.too_long(caller_location())):
+        program = trace_program(request, args)
+    count = len(program.inputs)
+    program, captured = pass_captured(program)
+    if not captured and not request.cores:
+        return program, [], []
+    # Cores share their inputs, so what one writes there the others must see.
+    candidates = [*range(count if request.cores else 0), *(count + n for n, x in enumerate(captured) if _jax.is_ref(x))]
+    updated = sorted(Use.of(program).written.intersection(candidates))
+    return update_in_place(program, updated) if updated else program, captured, updated
 
 
 def _update(ref: Any, value: jax.Array) -> None:

@@ -1,4 +1,4 @@
-"""A traced call: what `call/` builds and transforms, and `frontend/` turns into IR."""
+"""A traced call: what `kernel.py` builds, `autodiff/` transforms and `frontend/` turns into IR."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field

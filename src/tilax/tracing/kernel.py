@@ -1,0 +1,321 @@
+"""Tracing a kernel and its index maps into a `Program`."""
+
+import inspect
+import re
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tilax import _jax
+from tilax.errors import (
+    ArgumentTypeError,
+    BoundsError,
+    Location,
+    SpecError,
+    TilaxError,
+    caller_location,
+    error_location,
+    function_location,
+)
+from tilax.language.grid import DynamicSize, current_grid
+from tilax.language.memory import ANY, MemoryRef, TpuMemorySpace, array_type, holds_semaphores, ref_type, scratch_type
+from tilax.language.params import CompilerParams
+from tilax.language.specs import Blocked, BlockSpec, GridSpec
+from tilax.language.tpu.peers import RemoteEffect, current_cores
+from tilax.tracing.arguments import check_static, match_specs, parse_aliases, parse_dims
+from tilax.tracing.program import Axis, Cores, Operand, Program
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `pallas_call`."""
+
+    kernel: Callable[..., None]
+    outputs: Any  # `out_shape`, with a tuple in place of a list.
+    spec: GridSpec
+    grid: tuple[Axis, ...]
+    aliases: Mapping[int, int]
+    compiler_params: CompilerParams | None
+    name: str | None
+    debug: bool
+    loc: Location | None
+    cores: Cores | None = None
+
+
+def trace_program(request: Request, args: tuple[Any, ...]) -> Program:
+    """Its body may still close over Refs and scalars, for `pass_captured` to make inputs of."""
+    spec, outputs, loc = request.spec, request.outputs, request.loc
+    split = getattr(spec, "num_scalar_prefetch", 0)
+    for leaf in jax.tree.leaves(outputs):
+        if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
+            raise SpecError(
+                "out_shape must give a shape and a dtype for each output.",
+                loc,
+                cause=f"It holds {leaf!r}.",
+                fix="Write jax.ShapeDtypeStruct(shape, dtype).",
+            )
+    if not 0 <= split <= len(args):
+        cause = f"It is {split}, and the call has {len(args)} arguments."
+        raise SpecError("num_scalar_prefetch is out of range.", loc, cause=cause, fix="Pass prefetched arrays first.")
+    prefetched = jax.tree.leaves(args[:split])
+    specs = [
+        *[BlockSpec(memory_space=TpuMemorySpace.SMEM)] * len(prefetched),
+        *match_specs("in_specs", spec.in_specs, args[split:], loc),
+        *match_specs("out_specs", spec.out_specs, outputs, loc),
+    ]
+
+    scratch = spec.scratch_shapes or ()
+    positional = (*args, *(outputs if isinstance(outputs, tuple) else [outputs]))
+    if isinstance(scratch, Mapping):
+        parameters = (positional, dict(scratch))
+    else:
+        parameters = ((*positional, *(scratch if isinstance(scratch, Sequence) else [scratch])), {})
+    leaves, tree = jax.tree.flatten(parameters)
+    names = _ref_names(request, *parameters)
+
+    tracer = _Tracer(request.grid, args[:split], request.cores)
+    operands = list(map(tracer.operand, names, leaves, specs))
+    count = len(jax.tree.leaves(args))
+    aliases = parse_aliases(request.aliases, operands[:count], operands[count:], loc)
+    refs = [ref_type(x.block_shape, x.dtype, x.memory_space) for x in operands]
+    body = tracer.body(request.kernel, tree, [*refs, *map(scratch_type, leaves[len(operands) :])])
+    mesh = max((effect.mesh for effect in body.effects if isinstance(effect, RemoteEffect)), key=len, default=())
+    return Program(
+        name=request.name or function_name(request.kernel),
+        body=body,
+        grid=request.grid,
+        inputs=tuple(operands[:count]),
+        outputs=tuple(operands[count:]),
+        scratch_names=tuple(names[len(operands) :]),
+        num_prefetch=len(prefetched),
+        aliases=aliases,
+        compiler_params=request.compiler_params,
+        debug=request.debug,
+        loc=loc,
+        outer_axes=tuple(sorted(tracer.outer_axes | {name for name, _ in mesh}, key=str)),
+        cores=request.cores,
+        mesh=mesh,
+    )
+
+
+class _Tracer:
+    """Traces functions that run at a point of one grid."""
+
+    def __init__(self, grid: tuple[Axis, ...], prefetched: tuple[Any, ...], cores: Cores | None) -> None:
+        self.cores = cores.meshes if cores else ()
+        self.grid = grid
+        self.prefetched = prefetched
+        self.index_maps: dict[tuple[int, int], _jax.ClosedJaxpr] = {}
+        self.outer_axes: set[Hashable] = set()
+
+    def trace(self, function: Callable[..., Any], avals: Sequence[_jax.Aval]) -> _jax.ClosedJaxpr:
+        named = {
+            axis.name: DynamicSize(k) if axis.size is None else axis.size
+            for k, axis in enumerate(self.grid)
+            if axis.name is not None
+        } | dict(self.cores)
+        with current_grid(tuple(axis.size for axis in self.grid)), current_cores(self.cores), _explained():
+            jaxpr = _jax.trace(function, avals, list(named.items()))
+        self.outer_axes |= _jax.axis_names(jaxpr) - named.keys()
+        return jaxpr
+
+    def operand(self, name: str, array: Any, spec: BlockSpec) -> Operand:
+        check_static(name, array.shape, caller_location())
+        aval = array_type(array.shape, jax.typeof(array).dtype if isinstance(array, np.ndarray) else array.dtype)
+        space = spec.memory_space or (array.memory_space if isinstance(array, MemoryRef) else None)
+        operand = Operand(name, aval.shape, aval.dtype, parse_dims(name, spec, aval.shape), None, space, spec._loc)
+        if spec.index_map is None:
+            return operand
+        key = id(spec.index_map), len(aval.shape)
+        if key not in self.index_maps:
+            self.index_maps[key] = self._index_map(operand, spec.index_map)
+        return replace(operand, index_map=self.index_maps[key])
+
+    def _index_map(self, operand: Operand, function: Callable[..., Any]) -> _jax.ClosedJaxpr:
+        rank, count = len(self.grid), len(self.prefetched)
+        subject = f"The index_map of {operand.name}"
+        if problem := _call_problem(function, [None] * (rank + count), {}):
+            raise ArgumentTypeError(
+                f"{subject} has the wrong parameters: {problem}.",
+                operand.loc,
+                cause=f"It is called with {rank} grid indices" + (f" and {count} prefetched Refs." if count else "."),
+                fix="Give it a parameter for each, even for those that it ignores.",
+            )
+
+        def flat(*args: Any) -> list[Any]:
+            result = function(*args[:rank], *jax.tree.unflatten(jax.tree.structure(self.prefetched), args[rank:]))
+            entries = list(result) if isinstance(result, tuple | list) else [result]
+            if len(entries) != len(operand.shape):
+                raise SpecError(
+                    f"{subject} returns the wrong number of indices.",
+                    operand.loc,
+                    cause=f"It returns {len(entries)}, and the array has shape {operand.shape}.",
+                    fix="Return one for each axis of the array, with 0 where the block is the whole axis.",
+                )
+            for axis, entry in enumerate(entries):
+                is_numeric = isinstance(entry, jax.Array | np.ndarray | np.generic | int | float)
+                aval = jax.typeof(entry) if is_numeric else None
+                if aval is None or aval.shape or not jnp.issubdtype(aval.dtype, jnp.integer):
+                    raise SpecError(
+                        f"{subject} must return integer scalars.",
+                        operand.loc,
+                        cause=f"For axis {axis} it returns {aval.str_short() if aval else repr(entry)}.",
+                        fix="Divide with //, convert with .astype(jnp.int32), and read one element of a Ref.",
+                    )
+            return entries
+
+        refs = [ref_type(x.shape, x.dtype, TpuMemorySpace.SMEM) for x in jax.tree.leaves(self.prefetched)]
+        jaxpr = self.trace(flat, [*[array_type((), np.int32)] * rank, *refs])
+        for position, constant in enumerate(jaxpr.consts):
+            if not _is_empty(constant):
+                fix = "Pass it through pltpu.PrefetchScalarGridSpec."
+                raise _capture_error(subject, jaxpr, position, operand.loc, fix)
+        return jaxpr
+
+    def body(self, kernel: Callable[..., Any], tree: Any, refs: Sequence[_jax.Aval]) -> _jax.ClosedJaxpr:
+        loc = function_location(kernel) or caller_location()
+
+        def flat(*leaves: Any) -> None:
+            args, kwargs = jax.tree.unflatten(tree, leaves)
+            if (result := kernel(*args, **kwargs)) is not None:
+                raise SpecError(
+                    "A kernel must return None.",
+                    loc,
+                    cause=f"This one returns a value of type {type(result).__name__}.",
+                    fix="Write results to the output Refs, as in out_ref[...] = value.",
+                )
+
+        jaxpr = self.trace(flat, refs)
+        for position, constant in enumerate(jaxpr.consts):
+            if not (_jax.is_ref(constant) or _is_empty(constant) or (self.cores and not np.ndim(constant))):
+                fix = "Pass it as an argument of the call, or build it in the kernel from Python numbers."
+                raise _capture_error("The kernel", jaxpr, position, loc, fix)
+        return jaxpr
+
+
+def _is_empty(constant: Any) -> bool:
+    """JAX makes such constants itself, as in `x.at[:].set(y)`. They hold nothing to pass in."""
+    return not isinstance(constant, jax.core.Tracer) and not _jax.is_ref(constant) and np.size(constant) == 0
+
+
+def pass_captured(program: Program) -> tuple[Program, list[Any]]:
+    """Make inputs, after the others, of what the body closes over. Also returns those Refs and scalars."""
+    constants, first = program.body.consts, len(program.inputs)
+    if not (captured := [x for x in constants if not _is_empty(x)]):
+        return program, []
+    avals = list(map(jax.typeof, captured))
+    spaces = [x.memory_space if holds_semaphores(getattr(x, "memory_space", None)) else ANY for x in avals]
+    added = tuple(
+        Operand("a captured Ref", x.shape, x.dtype, tuple(map(Blocked, x.shape)), None, space)
+        for x, space in zip(avals, spaces, strict=True)
+    )
+
+    def body(*refs: Any) -> None:
+        passed = iter(refs[first:])
+        values = [x if _is_empty(x) else next(passed) if _jax.is_ref(x) else next(passed)[...] for x in constants]
+        _jax.run_jaxpr(program.body, values, [*refs[:first], *passed])
+
+    return replace(program, body=_retraced(program, body, first, added), inputs=program.inputs + added), captured
+
+
+def update_in_place(program: Program, positions: Sequence[int]) -> Program:
+    """Give these inputs an aliased output each, after the others, which the body uses in their place."""
+    first = len(program.operands)
+
+    def body(*refs: Any) -> None:
+        passed = dict(zip(positions, refs[first:], strict=False))
+        own = [passed.get(n, ref) for n, ref in enumerate(refs[:first])]
+        _jax.run_jaxpr(program.body, program.body.consts, [*own, *refs[first + len(positions) :]])
+
+    return replace(
+        program,
+        body=_retraced(program, body, first, [program.body.in_avals[n] for n in positions]),
+        outputs=(*program.outputs, *(program.inputs[n] for n in positions)),
+        aliases=(*program.aliases, *((n, len(program.outputs) + k) for k, n in enumerate(positions))),
+    )
+
+
+def _retraced(program: Program, body: Callable[..., None], position: int, added: Sequence[Any]) -> _jax.ClosedJaxpr:
+    """Trace a new body, which takes Refs like `added` at `position` among those of the old."""
+    old, new = program.body.in_avals, [ref_type(x.shape, x.dtype, x.memory_space) for x in added]
+    return _Tracer(program.grid, (), program.cores).trace(body, [*old[:position], *new, *old[position:]])
+
+
+def _capture_error(subject: str, closed: _jax.ClosedJaxpr, position: int, loc: Location | None, fix: str) -> SpecError:
+    jaxpr, _ = _jax.open_jaxpr(closed)
+    var = jaxpr.constvars[position]
+    uses = (_jax.equation_location(eqn, None) for eqn in jaxpr.eqns if var in eqn.invars)
+    return SpecError(
+        f"{subject} captures a constant array of type {var.aval.str_short()}.",
+        next(uses, None) or loc,
+        cause="Arrays reach a kernel only through its Refs.",
+        fix=fix,
+    )
+
+
+def function_name(function: Any) -> str:
+    while not hasattr(function, "__name__") and hasattr(function, "func"):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _signature(function: Callable[..., Any], *, follow_wrapped: bool) -> inspect.Signature | None:
+    try:
+        return inspect.signature(function, follow_wrapped=follow_wrapped)
+    except ValueError:
+        return None
+
+
+def _call_problem(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    """Why `function` cannot take these arguments, if it cannot."""
+    try:
+        if signature := _signature(function, follow_wrapped=False):
+            signature.bind(*args, **kwargs)
+    except TypeError as error:
+        return str(error)
+    return ""
+
+
+def _ref_names(request: Request, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+    """What the kernel calls each leaf of its arguments."""
+    if problem := _call_problem(request.kernel, args, kwargs):
+        raise ArgumentTypeError(
+            f"The kernel has the wrong parameters: {problem}.",
+            request.loc,
+            cause=f"It is called with {len(args) + len(kwargs)} Refs: the inputs, the outputs, then the scratch.",
+            fix="Give it a parameter for each, and bind any others with functools.partial.",
+        )
+    signature = _signature(request.kernel, follow_wrapped=True)
+    parameters = signature.parameters.values() if signature else ()
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "refs")
+    names += [f"{rest}[{n}]" for n in range(len(args) - len(names))]
+    named = [*zip(names, args, strict=False), *sorted(kwargs.items())]
+    return [name + jax.tree_util.keystr(path) for name, arg in named for path, _ in jax.tree.leaves_with_path(arg)]
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    """Give the user's line and a fix for the mistakes that JAX's own Refs report."""
+    try:
+        yield
+    except TilaxError:
+        raise
+    except ValueError as error:
+        text, loc = str(error).partition("\n")[0], error_location(error)
+        if found := re.match(r"Invalid (shape|dtype) for `(?:swap|addupdate)`\. (.*?)\s*(?:Transforms:.*)?$", text):
+            fixes = {
+                "shape": "A store does not broadcast. Use jnp.broadcast_to, jnp.full or .reshape.",
+                "dtype": "A store does not convert. Use value.astype(ref.dtype).",
+            }
+            summary = f"Invalid {found[1]} for the Ref that this value is stored in."
+            raise SpecError(summary, loc, cause=found[2], fix=fixes[found[1]]) from None
+        if text.startswith("Out of bound"):
+            fix = "Keep a static slice inside the Ref. To mask an overhang, index with jnp.arange."
+            raise BoundsError("A slice of a Ref is out of bounds.", loc, cause=text, fix=fix) from None
+        raise
