@@ -9,7 +9,7 @@ from jax import lax
 
 from tilax.frontend.converter import EVERY_KIND, Converter, Equation, Item, expansion, rule
 from tilax.frontend.values import assemble, part_types, parts
-from tilax.ir import Affine, Value, Window, dtypes
+from tilax.ir import Affine, Value, Window, dtypes, ops
 
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 
@@ -165,6 +165,16 @@ def _bitcast_to_other_width(x: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
     bits = lax.bitcast_convert_type(x, dtypes.integer(old, signed=False)).astype(word)
     bits = bits[..., None] >> shifts if new < old else jnp.sum(bits << shifts, axis=-1, dtype=word)
     return lax.bitcast_convert_type(bits.astype(dtypes.integer(new, signed=False)), dtype)
+
+
+@rule("tilax_assembly")
+def _assembly(cx: Converter, eq: Equation, *operands: Value) -> list[Value]:
+    results = [Value(aval.shape, aval.dtype) for aval in eq.outputs]
+    types = tuple(result.dtype for result in results)
+    code, constraints, pack = eq.params["code"], eq.params["constraints"], eq.params["pack"]
+    for output, result in enumerate(results):
+        cx.emit(ops.Assembly(result, operands, code, constraints, pack, types, output))
+    return results
 
 
 @rule("copy stop_gradient name optimization_barrier", kinds=EVERY_KIND, compact=True)

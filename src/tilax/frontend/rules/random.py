@@ -13,12 +13,13 @@ from tilax.frontend.converter import Converter, Equation, Item, expansion, rule
 from tilax.frontend.rules.bits import multiply_high
 from tilax.frontend.rules.reductions import for_each
 from tilax.frontend.values import Bundle
-from tilax.ir import DType, Shape, Value, dtypes, lanes, linearize
+from tilax.ir import Buffer, DType, Shape, Value, dtypes, lanes, linearize
 
 _THREEFRY_PARITY = np.uint32(0x1BD11BDA)
 _THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PHILOX_FACTORS = np.uint32(0xD2511F53), np.uint32(0xCD9E8D57)
 _PHILOX_KEY_STEPS = np.uint32(0x9E3779B9), np.uint32(0xBB67AE85)
+_GENERATOR = ("generator key 0", "generator key 1", "generator count")
 
 
 @expansion("threefry2x32")
@@ -132,3 +133,22 @@ def _random_bits(cx: Converter, eq: Equation, keys: Bundle) -> list[Item]:
 def _bits(keys: jax.Array, *, bit_width: int, shape: Shape) -> jax.Array:
     impl = _jax.key_impl(keys.dtype)
     return for_each(lambda key: impl.random_bits(key, bit_width, shape), keys.shape)(jax.random.key_data(keys))
+
+
+def _generator(cx: Converter) -> list[Buffer]:
+    """The state of the TPU dialect's generator. A kernel that seeds at each grid point gets it privatised."""
+    return [cx.lasting_scalar(name, dtypes.UINT32) for name in _GENERATOR]
+
+
+@rule("tilax_prng_seed")
+def _seed_generator(cx: Converter, eq: Equation, *key: Value) -> None:
+    for buffer, word in zip(_generator(cx), (*key, cx.constant(0, dtypes.UINT32)), strict=True):
+        cx.store(buffer, None, word)
+
+
+@rule("tilax_prng_draw")
+def _draw(cx: Converter, eq: Equation) -> list[Value]:
+    buffers = _generator(cx)
+    state = [cx.load(buffer) for buffer in buffers]
+    cx.store(buffers[-1], None, cx.apply("add", state[-1], 1))
+    return state

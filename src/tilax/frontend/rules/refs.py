@@ -90,6 +90,21 @@ def add_into(cx: Converter, view: View, window: Window, value: Array) -> None:
         view.write(cx, window, totals[0] if isinstance(value, Value) else Bundle(tuple(totals)))
 
 
+@rule("tilax_atomic", kinds=("plain", "empty"), compact=True)
+def _atomic(cx: Converter, eq: Equation, *leaves: Item) -> Array | None:
+    (view,), (mask, (value, expected)) = views_and_values(cx, eq, leaves)
+    if 0 in view.shape:
+        return Bundle()
+    if dtypes.bits(view.dtype) < 8:
+        raise cx.unsupported(f"An atomic update of {view.dtype}", "Give the Ref a type of 8 bits or more.")
+    buffer, window = view.locate(cx, view.whole(mask))
+    if not buffer.size:
+        return cx.constant(0, view.dtype)
+    old = Value(window.shape, buffer.dtype) if eq.is_used else None
+    cx.emit(ops.Atomic(old, eq.params["kind"], buffer, window, value, expected))
+    return old
+
+
 @rule("new_ref empty_ref", kinds=EVERY_KIND, compact=True)
 def _new_ref(cx: Converter, eq: Equation, value: Array | None = None) -> View:
     space = eq.output.memory_space
