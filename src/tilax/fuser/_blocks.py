@@ -1,16 +1,15 @@
-"""Blocks as the fuser sees them, their conversion to and from a `BlockSpec`, and their reshaping.
+"""Blocks as the fuser sees them, and their conversion to and from a `BlockSpec`.
 
 A block keeps every axis of its array, the squeezed ones too, so that no rule has to renumber axes.
 """
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from tilax import _jax
 from tilax.errors import SpecError
-from tilax.fuser._positions import MapArguments, always_equal, is_multiple, mapped, quotient, remainder, value_at
+from tilax.fuser._positions import MapArguments, always_equal, is_multiple, mapped, quotient, value_at
 from tilax.ir import Affine
 from tilax.language.specs import Blocked, BlockSpec, BoundedSlice, Element, Indirect, Squeezed, no_block_spec
 
@@ -121,60 +120,3 @@ def _span(dim: Any, length: int, index_map: Any, axis: int) -> Span:
     if index_map is None or not 0 < size < length:  # An axis of one block has one valid index.
         return Span(size, squeezed=squeezed)
     return Span(size, mapped(index_map, axis, (length - 1) // size) * size, squeezed=squeezed)
-
-
-def reshaped(block: Block, old: Sequence[int], new: Sequence[int]) -> Block | None:
-    """The same elements as a block of the shape `new`. None if they do not form a rectangle at every point."""
-    if 0 in old or any(length == 1 and not span.covers(1) for span, length in zip(block, old, strict=True)):
-        return None
-    result = list(whole(new))
-    for sources, targets in _groups(old, new):
-        spans: list[Span] | None = [block[sources[0]]]
-        if len(sources) > 1 or len(targets) > 1:
-            run = _merged([block[k] for k in sources], [old[k] for k in sources])
-            spans = _divided(run, [new[k] for k in targets]) if run else None
-        if spans is None:
-            return None
-        for axis, span in zip(targets, spans, strict=True):
-            result[axis] = span
-    return tuple(result)
-
-
-def _groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:
-    """The shortest runs of axes with equal numbers of elements. Axes of length 1 belong to none."""
-    left, right = (iter([k for k, length in enumerate(shape) if length > 1]) for shape in (old, new))
-    for first in left:
-        sources, targets = [first], [next(right)]
-        while excess := math.prod(old[k] for k in sources) - math.prod(new[k] for k in targets):
-            if excess > 0:
-                targets.append(next(right))
-            else:
-                sources.append(next(left))
-        yield sources, targets
-
-
-def _merged(spans: Sequence[Span], lengths: Sequence[int]) -> Span | None:
-    """The block as one run of the flattened axes."""
-    if not all(span.is_plain for span in spans):
-        return None
-    start, size = spans[0].start, spans[0].size
-    for span, length in zip(spans[1:], lengths[1:], strict=True):
-        if not (span.covers(length) or (size == 1 and span.is_aligned and length % span.size == 0)):
-            return None
-        start, size = start * length + span.start, size * span.size
-    return Span(size, start)
-
-
-def _divided(run: Span, lengths: Sequence[int]) -> list[Span] | None:
-    *outer, length = lengths
-    if not outer:
-        return [run]
-    if run.size % length == 0 and is_multiple(run.start, length):
-        rest, last = Span(run.size // length, quotient(run.start, length)), Span(length)
-    elif length % run.size == 0 and run.is_aligned:
-        count = length // run.size
-        rest, last = Span(1, quotient(run.index, count)), Span(run.size, remainder(run.index, count) * run.size)
-    else:
-        return None
-    spans = _divided(rest, outer)
-    return spans and [*spans, last]

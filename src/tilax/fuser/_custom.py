@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from tilax import _jax
 from tilax.errors import SpecError
 from tilax.fuser._blocks import Block, block_dims, block_indices, from_spec, full_shape, kernel_shape, to_spec
-from tilax.fuser._equations import Misfit, NoRule
 from tilax.fuser._marks import CUSTOM, Mark, is_marking, marked_call, split_operands
 from tilax.fuser._positions import MapArguments
+from tilax.fuser._refusals import Misfit, NoRule
 from tilax.language.grid import current_grid
 from tilax.language.specs import BlockSpec, no_block_spec
 

@@ -1,4 +1,4 @@
-"""The equations of a fusion: tracing it to a flat list of simple ones, applying those again, and refusing one."""
+"""Tracing a fusion to a flat list of simple equations, and applying those again."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -10,32 +10,11 @@ import numpy as np
 from jax import lax
 
 from tilax import _jax
-from tilax.errors import SpecError, TilaxError, UnsupportedError
 from tilax.fuser._marks import CUSTOM, find_mark, marking
 from tilax.language.elementwise import is_elementwise
 from tilax.tracing.jaxprs import called_jaxpr, retrace, run
 
 READ, WRITES = "get", ("swap", "addupdate")
-
-
-class Refusal(TilaxError):
-    """An op that cannot run block by block. `eqn` is that op, if one is to blame. `fuse` tries again without it."""
-
-    def __init__(self, eqn: _jax.Eqn | None, cause: str, fix: str = "") -> None:
-        name = eqn.params.get("name", eqn.primitive.name) if eqn else "This function"
-        loc = (eqn and _jax.equation_location(eqn, None)) or _jax.caller_location()
-        fix = fix or "Apply it outside the kernel, as `fuse` does by itself, or choose other blocks."
-        super().__init__(f"{name} cannot be fused.", loc, cause=cause, fix=fix)
-        self.reason = cause
-        self.scopes = _jax.scope_names(eqn).split("/") if eqn else []
-
-
-class NoRule(Refusal, UnsupportedError):
-    """The op has no form that works on blocks."""
-
-
-class Misfit(Refusal, SpecError):
-    """The op does not suit these blocks, or this kernel."""
 
 
 def is_ref_type(aval: _jax.Aval) -> bool:

@@ -10,10 +10,11 @@ import jax
 from tilax import _jax
 from tilax.call.tracing import function_name
 from tilax.errors import SpecError
-from tilax.fuser._equations import WRITES, Refusal, is_access, rebind, type_of
+from tilax.fuser._equations import WRITES, is_access, rebind, type_of
 from tilax.fuser._fusible import Fusion
 from tilax.fuser._graph import OUT_OF_ORDER, Graph, free_variables, is_pure_array_op
 from tilax.fuser._marks import CUSTOM, FUSIBLE, Mark, find_mark, is_call_of, split_operands
+from tilax.fuser._refusals import Refusal
 from tilax.fuser._rules import rules_for
 from tilax.tracing.jaxprs import called_jaxpr, read, run_equations, variables
 

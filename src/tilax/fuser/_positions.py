@@ -25,7 +25,7 @@ MapArguments: TypeAlias = Sequence[Any]  # The arguments of an index map: the gr
 
 @dataclass(frozen=True)
 class Prefetch:
-    """How to find a fusion's scalars in a the arguments of an index map."""
+    """How to find a fusion's scalars among the arguments of an index map."""
 
     grid_len: int | None
     handler: Callable[..., Any] | None

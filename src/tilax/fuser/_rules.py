@@ -15,10 +15,11 @@ from jax import lax
 from jax.extend.core import Literal
 
 from tilax import _jax
-from tilax.fuser._blocks import Block, Span, full_shape, reshaped, whole
-from tilax.fuser._equations import Misfit, NoRule
+from tilax.fuser._blocks import Block, Span, full_shape, whole
 from tilax.fuser._marks import scalar_p, write_p
 from tilax.fuser._positions import MapArguments, Scalar, clamped, is_multiple, lies_in, remainder, value_at
+from tilax.fuser._refusals import Misfit, NoRule
+from tilax.fuser._reshape import reshaped
 from tilax.ir import Affine
 from tilax.language.elementwise import is_elementwise
 

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from tilax import _jax
-from tilax.fuser._equations import READ, Misfit, NoRule, is_access, is_ref_type, rebind, scope_of, trace_fusion
+from tilax.fuser._equations import READ, is_access, is_ref_type, rebind, scope_of, trace_fusion
 from tilax.fuser._marks import CUSTOM, marking, scalar_p, write_p
+from tilax.fuser._refusals import Misfit, NoRule
 from tilax.tracing.jaxprs import all_equations, needed, read, run_equations, variables
 
 Function = Callable[..., Any]
