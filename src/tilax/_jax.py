@@ -482,10 +482,6 @@ def annotates_device_results(compute_type: str) -> bool:
 
 # Source locations.
 
-caller_location = errors.caller_location
-error_location = errors.error_location
-function_location = errors.function_location
-
 
 def user_frames(eqn: Eqn) -> list[errors.Frame]:
     """The user's calls that led to `eqn`, innermost first, back to where its jaxpr began."""

@@ -12,7 +12,7 @@ import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from tilax import _jax
-from tilax.errors import ArgumentTypeError, SpecError
+from tilax.errors import ArgumentTypeError, SpecError, caller_location
 from tilax.placement import marks, spaces
 from tilax.placement.host_regions import guard_host_regions
 
@@ -43,7 +43,7 @@ def compute_on(
     if callable(f) or has_both or out_memory_spaces is not _ABSENT or compiler_options is not None:
         raise ArgumentTypeError(
             "These arguments fit neither form of compute_on.",
-            _jax.caller_location(),
+            caller_location(),
             cause="The scope form takes only a string. The function form needs compute_type= and out_memory_spaces=.",
             fix='Write compute_on("device_host"), or '
             'compute_on(f, compute_type="device_host", out_memory_spaces=jax.memory.Space.Device).',
@@ -71,7 +71,7 @@ def compute_on2(
         if not callable(f):
             raise ArgumentTypeError(
                 f"compute_on needs a function to place, not {type(f).__name__}.",
-                _jax.caller_location(),
+                caller_location(),
                 cause="With out_memory_spaces, the first argument is the function.",
                 fix="Pass the type as compute_type=.",
             )
@@ -97,7 +97,7 @@ def compute_on2(
             if _in_placed_function.value:
                 raise marks.NestingError(
                     "Nesting `compute_on` calls is not allowed.",
-                    _jax.caller_location(),
+                    caller_location(),
                     cause=f"This function is called from one that is already placed on {compute_type!r}.",
                     fix="Call the plain function here: it takes its caller's place.",
                 )
@@ -130,7 +130,7 @@ def _backend_config(options: Mapping[str, Any] | None) -> dict[str, str]:
     except (TypeError, ValueError) as error:
         raise ArgumentTypeError(
             "compute_on's compiler_options must be a dict that JSON can hold.",
-            _jax.caller_location(),
+            caller_location(),
             cause=str(error),
             fix="Use strings as keys, and strings, numbers, booleans, lists and dicts as values.",
         ) from None
@@ -141,7 +141,7 @@ def _check_spaces(out_memory_spaces: Any) -> None:
         if not isinstance(space, jax.memory.Space) or space not in spaces.BUFFER_PLACEMENTS:
             raise ArgumentTypeError(
                 f"compute_on cannot put a result in {space!r}.",
-                _jax.caller_location(),
+                caller_location(),
                 cause="Each leaf of out_memory_spaces names the memory of the device or of the host.",
                 fix="Use jax.memory.Space.Device or jax.memory.Space.Host.",
             )
@@ -160,7 +160,7 @@ def _leave(results: Any, out_memory_spaces: Any, compute_type: str) -> Any:
     except ValueError:
         raise SpecError(
             "compute_on's out_memory_spaces is not a pytree prefix of the function's results.",
-            _jax.caller_location(),
+            caller_location(),
             cause=f"It is {jax.tree.structure(out_memory_spaces)}, and they are {jax.tree.structure(results)}.",
             fix="Give one space for all results, or one for each.",
         ) from None

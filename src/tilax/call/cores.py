@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -10,6 +9,7 @@ from jax import lax
 
 from tilax import _jax
 from tilax.call.pallas_call import AlsoCapturedError, make_call, parse_params
+from tilax.call.passed_refs import PassedView, distinct_refs, pack_views, unpacking_views
 from tilax.errors import ArgumentTypeError, SpecError, UnsupportedError, caller_location
 from tilax.language.control import when
 from tilax.language.memory import MemoryRef, TpuMemorySpace, holds_semaphores
@@ -61,16 +61,16 @@ def kernel(
             request = Request(function, outputs, spec, (), {}, params, title, bool(debug), loc, cores)
             return make_call(request, (), interpret, metadata)
 
-        build_once, run_on_views = functools.cache(build), _unpacking_views(run, {})
+        build_once, run_on_views = functools.cache(build), unpacking_views(run, {})
 
         def attempt(tree: Any, leaves: list[Any], captured: dict[int, Any]) -> Any:
-            packed = _pack_views(leaves, list(captured))
+            packed = pack_views(leaves, list(captured))
             args = tree.unflatten(packed)
             flat, structure = jax.tree.flatten(args)
             spaces = tuple(map(_space, flat))
             if captured:  # A cache would keep the Refs alive.
-                return build(_unpacking_views(run, captured), structure, spaces)(*args)
-            has_views = any(isinstance(x, _PassedView) for x in packed)
+                return build(unpacking_views(run, captured), structure, spaces)(*args)
+            has_views = any(isinstance(x, PassedView) for x in packed)
             return build_once(run_on_views if has_views else run, structure, spaces)(*args)
 
         def call(*args: Any) -> Any:
@@ -82,7 +82,7 @@ def kernel(
             try:
                 results = attempt(tree, leaves, {})
             except AlsoCapturedError as error:  # Then the body reaches these by its closure alone.
-                refs = _distinct_refs(leaves)
+                refs = distinct_refs(leaves)
                 results = attempt(tree, leaves, {n: x for n, x in enumerate(refs) if id(x) in error.ids})
             return list(results) if isinstance(out_type, list) else results
 
@@ -144,60 +144,3 @@ def _space(operand: Any) -> Hashable:
     given = memory_space_of(operand) if _jax.is_ref(operand) else None
     given = operand.memory_space if isinstance(operand, MemoryRef) else given
     return given if holds_semaphores(given) else TpuMemorySpace.HBM
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class _PassedView:
-    """Stands for a Ref or a view among the arguments of `kernel`.
-
-    Each Ref goes in once and whole, however many of its views are passed, and the body makes those views again. So no
-    view is copied, and a write through one name shows through all others.
-    """
-
-    whole: Any  # The Ref, in the first of the arguments that share it. None in the others, and if the body captures it.
-    indices: list[Any]  # The leaves of `transforms`.
-    number: int = field(metadata={"static": True})  # Which of the call's Refs it is a view of.
-    transforms: Any = field(metadata={"static": True})
-
-
-def _distinct_refs(leaves: Sequence[Any]) -> list[Any]:
-    refs = (_jax.split_view(x)[0] for x in leaves if _jax.is_ref(x))
-    return list({id(ref): ref for ref in refs}.values())
-
-
-def _pack_views(leaves: Sequence[Any], captured: Sequence[int] = ()) -> list[Any]:
-    """`captured` are positions in `_distinct_refs(leaves)`. A Ref that is passed whole and alone stays as it is."""
-    numbers = {id(ref): n for n, ref in enumerate(_distinct_refs(leaves))}
-    viewed = {numbers[id(_jax.split_view(x)[0])] for x in leaves if isinstance(x, _jax.TransformedRef)}
-    given, packed = set(captured), []
-    for leaf in leaves:
-        ref, transforms = _jax.split_view(leaf)
-        number = numbers.get(id(ref))
-        if number is None or (number not in viewed and number not in captured):
-            packed.append(leaf)
-            continue
-        indices, tree = jax.tree.flatten(transforms)
-        packed.append(_PassedView(None if number in given else ref, indices, number, tree))
-        given.add(number)
-    return packed
-
-
-def _unpacking_views(body: Callable[..., None], captured: dict[int, Any]) -> Callable[..., None]:
-    """`body`, as a function of what `_pack_views` gives."""
-
-    def is_view(x: Any) -> bool:
-        return isinstance(x, _PassedView)
-
-    @functools.wraps(body)
-    def run(*args: Any, **scratch: Any) -> None:
-        leaves = jax.tree.leaves(args, is_leaf=is_view)
-        refs = captured | {x.number: x.whole for x in leaves if is_view(x) and x.whole is not None}
-
-        def view(passed: _PassedView) -> Any:
-            transforms = passed.transforms.unflatten([index[...] for index in passed.indices])
-            return _jax.TransformedRef(refs[passed.number], tuple(transforms)) if transforms else refs[passed.number]
-
-        return body(*jax.tree.map(lambda x: view(x) if is_view(x) else x, args, is_leaf=is_view), **scratch)
-
-    return run

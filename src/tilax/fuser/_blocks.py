@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from tilax import _jax
-from tilax.errors import SpecError
+from tilax.errors import SpecError, caller_location
 from tilax.fuser._positions import MapArguments, always_equal, is_multiple, mapped, quotient, value_at
 from tilax.ir import Affine
 from tilax.language.specs import Blocked, BlockSpec, BoundedSlice, Element, Indirect, Squeezed, no_block_spec
@@ -99,7 +98,7 @@ def from_spec(spec: Any, shape: Sequence[int]) -> Block:
         return whole(shape)
     if not isinstance(spec, BlockSpec):
         fix = "Give a BlockSpec or no_block_spec for each array."
-        raise SpecError("The fuser expects a block spec.", _jax.caller_location(), cause=f"It got {spec!r}.", fix=fix)
+        raise SpecError("The fuser expects a block spec.", caller_location(), cause=f"It got {spec!r}.", fix=fix)
     dims = tuple(shape if spec.block_shape is None else spec.block_shape)
     if len(dims) != len(shape):
         cause = f"Its block_shape is {dims}, and the array has shape {tuple(shape)}."

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from tilax import _jax
-from tilax.errors import SpecError
+from tilax.errors import SpecError, caller_location, function_location
 from tilax.fuser._blocks import Block, block_dims, block_indices, from_spec, full_shape, kernel_shape, to_spec
 from tilax.fuser._marks import CUSTOM, Mark, is_marking, marked_call, split_operands
 from tilax.fuser._positions import MapArguments
@@ -83,7 +83,7 @@ class custom_fusion:
         if self.eval_rule is None or self.pull_rule is None:
             raise SpecError(
                 "A custom_fusion was called before it had its rules.",
-                _jax.caller_location(),
+                caller_location(),
                 cause=f"It has no {'eval' if self.eval_rule is None else 'pull'} rule.",
                 fix="Call def_eval_rule and def_pull_block_spec first.",
             )
@@ -164,7 +164,7 @@ def _entries(rule: Function, count: int, noun: str, *args: Any) -> Sequence[Any]
     if not isinstance(result, tuple | list) or len(result) != count:
         raise SpecError(
             "A rule of a custom_fusion returns the wrong number of entries.",
-            _jax.function_location(rule) or _jax.caller_location(),
+            function_location(rule) or caller_location(),
             cause=f"It returns {jax.tree.structure(result)}, and the function has {count} {noun}(s).",
             fix=f"Return a flat sequence with an entry for each {noun}, even if there is one.",
         )

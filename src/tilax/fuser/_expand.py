@@ -8,8 +8,7 @@ from typing import Any
 import jax
 
 from tilax import _jax
-from tilax.call.tracing import function_name
-from tilax.errors import SpecError
+from tilax.errors import SpecError, function_location
 from tilax.fuser._equations import WRITES, is_access, rebind, type_of
 from tilax.fuser._fusible import Fusion
 from tilax.fuser._graph import OUT_OF_ORDER, Graph, free_variables, is_pure_array_op
@@ -17,6 +16,7 @@ from tilax.fuser._marks import CUSTOM, FUSIBLE, Mark, find_mark, is_call_of, spl
 from tilax.fuser._refusals import Refusal
 from tilax.fuser._rules import rules_for
 from tilax.tracing.jaxprs import called_jaxpr, read, run_equations, variables
+from tilax.tracing.kernel import function_name
 
 _serial = itertools.count()
 
@@ -166,7 +166,7 @@ class Expansion:
         if describe(found) != describe(wanted):
             raise SpecError(
                 "A fusible must return the results of its output fusions.",
-                _jax.function_location(self.mark.owner.function) or _jax.equation_location(self.eqn, None),
+                function_location(self.mark.owner.function) or _jax.equation_location(self.eqn, None),
                 cause=f"It returns {describe(found)}, and they give {describe(wanted)}.",
                 fix="Take the kernel's out_shape from the fusion, as in jax.eval_shape(fusion, result_type).",
             )

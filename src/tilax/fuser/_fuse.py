@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from tilax import _jax
-from tilax.errors import SpecError
+from tilax.errors import SpecError, caller_location, function_location
 from tilax.fuser._automatic import holds_kernel, run_fused
 from tilax.fuser._equations import rebind, retyped
 from tilax.fuser._expand import Expansion, result_groups
@@ -45,7 +45,7 @@ def fuse(
         if not any(map(_holds_either, closed.eqns)):
             raise SpecError(
                 "`fuse` found no kernel to fuse into.",
-                _jax.function_location(f) or _jax.caller_location(),
+                function_location(f) or caller_location(),
                 cause="The function calls neither a fusible nor pallas_call.",
                 fix="Put the kernel's call inside the function, or use jax.jit.",
             )

@@ -7,8 +7,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
 
-from tilax import _jax
-from tilax.errors import SpecError
+from tilax.errors import SpecError, caller_location, function_location
 from tilax.fuser._equations import type_of
 from tilax.fuser._marks import FUSIBLE, is_marking, marked_call
 
@@ -66,7 +65,7 @@ class Body:
         except ValueError:
             raise SpecError(
                 "output_fusion_prefix is not a prefix of the fusible's results.",
-                _jax.function_location(self.function) or _jax.caller_location(),
+                function_location(self.function) or caller_location(),
                 cause=f"It is {self.prefix}, and the results are {jax.tree.structure(result)}.",
                 fix="Give it the structure of the results down to each group, or True for one group.",
             ) from None

@@ -1,7 +1,7 @@
 """The errors after which `fuse` tries again, with less fused."""
 
 from tilax import _jax
-from tilax.errors import SpecError, TilaxError, UnsupportedError
+from tilax.errors import SpecError, TilaxError, UnsupportedError, caller_location
 
 
 class Refusal(TilaxError):
@@ -9,7 +9,7 @@ class Refusal(TilaxError):
 
     def __init__(self, eqn: _jax.Eqn | None, cause: str, fix: str = "") -> None:
         name = eqn.params.get("name", eqn.primitive.name) if eqn else "This function"
-        loc = (eqn and _jax.equation_location(eqn, None)) or _jax.caller_location()
+        loc = (eqn and _jax.equation_location(eqn, None)) or caller_location()
         fix = fix or "Apply it outside the kernel, as `fuse` does by itself, or choose other blocks."
         super().__init__(f"{name} cannot be fused.", loc, cause=cause, fix=fix)
         self.reason = cause

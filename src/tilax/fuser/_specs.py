@@ -8,8 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tilax import _jax
-from tilax.errors import SpecError
+from tilax.errors import SpecError, caller_location
 from tilax.fuser._blocks import Block, from_spec, full_shape, kernel_shape, to_spec
 from tilax.fuser._equations import trace_fusion
 from tilax.fuser._positions import Prefetch
@@ -153,7 +152,7 @@ def _spread(specs: Any, arrays: Any, noun: str) -> list[Any]:
             return leaves
         raise SpecError(
             f"The block specs do not match the function's {noun}.",
-            _jax.caller_location(),
+            caller_location(),
             cause=f"The specs are {tree}, and the {noun} are {jax.tree.structure(arrays)}.",
             fix="Give a spec for each array.",
         ) from None
@@ -164,7 +163,7 @@ def _unsqueezed(value: Any, block: Block) -> Any:
     if [n for n in jnp.shape(value) if n != 1] != [n for n in full_shape(block) if n != 1]:
         raise SpecError(
             "A fusion got a block of the wrong shape.",
-            _jax.caller_location(),
+            caller_location(),
             cause=f"It has shape {jnp.shape(value)}, and its spec gives {kernel_shape(block)}.",
             fix="Read each input with the spec that pull_block_spec returned for it.",
         )

@@ -12,9 +12,8 @@ import jax
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
 
-from tilax import _jax
 from tilax.compat.patches import edit_lowered_modules
-from tilax.errors import warn
+from tilax.errors import caller_location, warn
 from tilax.placement import spaces
 from tilax.placement.marks import COMPUTE_TYPE, HOST
 
@@ -61,7 +60,7 @@ class _HostSplitter:
         if self._left_on_gpu:
             warn(
                 f"{', '.join(sorted(self._left_on_gpu))} will run on the GPU, though placed on 'device_host'.",
-                _jax.caller_location(),
+                caller_location(),
                 cause="XLA cannot call a library from the host part of a GPU program.",
                 fix="Move it out of compute_on, or run it on the host with jax.pure_callback.",
             )

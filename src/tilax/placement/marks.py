@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tilax import _jax
-from tilax.errors import ArgumentTypeError, SpecError, UnsupportedError
+from tilax.errors import ArgumentTypeError, SpecError, UnsupportedError, caller_location
 
 COMPUTE_TYPE = "_xla_compute_type"
 HOST = "host"
@@ -26,7 +26,7 @@ def attributes(compute_type: object) -> dict[str, str]:
     if not isinstance(compute_type, str):
         raise ArgumentTypeError(
             f"compute_on's compute_type must be a string, not {type(compute_type).__name__}.",
-            _jax.caller_location(),
+            caller_location(),
             cause="The type names the place where the work runs.",
             fix=_CHOICES,
         )
@@ -37,7 +37,7 @@ def attributes(compute_type: object) -> dict[str, str]:
     is_stream = compute_type.startswith("gpu_stream")
     raise SpecError(
         f"Invalid compute type {compute_type!r}.",
-        _jax.caller_location(),
+        caller_location(),
         cause="A stream is named by its number, as in 'gpu_stream:1'." if is_stream else "XLA has no such place.",
         fix=_CHOICES,
     )
@@ -58,7 +58,7 @@ def refuse_nesting(marks: Mapping[str, str]) -> None:
     if outer not in (None, inner):
         raise NestingError(
             "Nesting `compute_on` with different compute types is not supported.",
-            _jax.caller_location(),
+            caller_location(),
             cause=f"This asks for {inner!r}, inside work that is placed on {outer!r}.",
             fix="End the outer placement before this one begins.",
         )

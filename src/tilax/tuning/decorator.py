@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tilax import _jax
-from tilax.errors import ArgumentTypeError, Location, SpecError
+from tilax.errors import ArgumentTypeError, Location, SpecError, caller_location
 from tilax.tuning.config import Space, frozen, is_storable
 
 Result = TypeVar("Result")
@@ -41,7 +40,7 @@ def autotune(
         progress: Whether to draw a bar. By default there is one in a terminal or a notebook. `False` prints nothing.
         name: The function's name in the file.
     """
-    loc = _jax.caller_location()
+    loc = caller_location()
     for option, value in (("budget", budget), ("tolerance", 0 if tolerance is None else tolerance)):
         if not isinstance(value, int | float) or not 0 <= value < math.inf:
             raise SpecError(f"{option} is {value!r}.", loc, fix="Give a finite number that is not negative.")

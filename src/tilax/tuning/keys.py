@@ -11,15 +11,15 @@ from typing import Any
 
 import jax
 
-from tilax import _jax
-from tilax.call.tracing import function_name
+from tilax.errors import function_location
 from tilax.runtime import host
+from tilax.tracing.kernel import function_name
 from tilax.tuning.trials import is_array
 
 
 def describe_function(function: Callable[..., Any]) -> str:
     """By its file, as a module's name depends on whether it runs as a script."""
-    loc = _jax.function_location(inspect.unwrap(function))
+    loc = function_location(inspect.unwrap(function))
     name = getattr(function, "__qualname__", None) or _describe(function)
     stem = Path(loc.file).stem if loc else ""
     return f"{stem}.{name}" if stem.isidentifier() else name  # A notebook's cells have passing names.

@@ -9,9 +9,8 @@ from typing import Any
 
 import jax
 
-from tilax import _jax
 from tilax.backends.choices import CANDIDATES
-from tilax.errors import ArgumentTypeError, InternalError, Location, SpecError, warn
+from tilax.errors import ArgumentTypeError, InternalError, Location, SpecError, error_location, warn
 from tilax.launch.options import COMPILED, Options
 from tilax.runtime import cache
 from tilax.tuning import keys, results
@@ -133,7 +132,7 @@ class Tuner:
             config, error = next(iter(search.dropped.items()))
             raise SpecError(
                 f"None of the {len(search.dropped)} candidates for {self._name} runs.",
-                _jax.error_location(error) or self.loc,
+                error_location(error) or self.loc,
                 cause=f"With {config}: {type(error).__name__}: {error}",
                 fix="Mend that. The function must run alone: pass it every array, and keep collectives outside it.",
             ) from error

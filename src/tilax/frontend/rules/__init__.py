@@ -1,7 +1,21 @@
 """One rule for each JAX primitive, by topic. `converter.rule` and `converter.expansion` say how to write one."""
 
-import importlib
-import pkgutil
-
-for _module in pkgutil.iter_modules(__path__):  # Importing a module registers its rules.
-    importlib.import_module(f"{__name__}.{_module.name}")
+from tilax.frontend.rules import (  # noqa: F401  (Importing the rules registers them.)
+    bits,
+    bundles,
+    complex_numbers,
+    control,
+    copies,
+    debug,
+    dot,
+    elementwise,
+    indexing,
+    random,
+    reductions,
+    refs,
+    shapes,
+    sorting,
+    special,
+    transcendental,
+    windows,
+)

@@ -1,3 +1,0 @@
-"""Where `tuning/` and `fuser/` find `function_name`."""
-
-from tilax.tracing.kernel import function_name as function_name
