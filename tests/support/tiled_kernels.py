@@ -5,7 +5,11 @@ import numpy as np
 from tilax.analysis.axes import space
 from tilax.backends.interpreter import interpret
 from tilax.ir import Affine, Buffer, Builder, Kernel, Order, Window, dtypes, lane, lanes, ops, traverse, verify
+from tilax.passes.simplify import simplify
+from tilax.passes.target import Target
 from tilax.tiling.chunks import padded_size
+from tilax.tiling.fit_tiles import Limits, fit_tiles
+from tilax.tiling.merge_loops import merge_loops
 from tilax.tiling.share_reductions import Sharing
 
 F32, I32, BF16 = dtypes.FLOAT32, dtypes.INT32, dtypes.BFLOAT16
@@ -25,6 +29,10 @@ def build(body, inputs, outputs, grid=()):
     kernel = Kernel("test", tuple(buffers[: len(inputs)]), tuple(buffers[len(inputs) :]), b.block((), nest))
     verify(kernel)
     return kernel
+
+
+def unary(body, shape, result=None, dtype=I32):
+    return build(body, [(shape, dtype)], [(result or shape, dtype)])
 
 
 def block(buffer, shape, *position):
@@ -107,3 +115,12 @@ def assert_same_results(before, after, tolerance=0):
     for reverse in (False, True):
         for got, want in zip(interpret(after, inputs, reverse_parallel=reverse), expected, strict=True):
             np.testing.assert_allclose(got.astype(np.float64), want.astype(np.float64), rtol=0, atol=tolerance)
+
+
+def fit(kernel, tile, operand_bytes=2**20, tolerance=0):
+    """The kernel with no tile over `tile` lanes, once it is seen to give the same results."""
+    target = Target(can_stop=True)
+    fitted = simplify(merge_loops(simplify(fit_tiles(kernel, Limits(tile, operand_bytes)), target)), target)
+    assert_same_results(kernel, fitted, tolerance)
+    assert largest_tile(fitted) <= tile
+    return fitted

@@ -2,28 +2,13 @@
 
 import numpy as np
 import pytest
-from support.tiled_kernels import F32, I32, assert_same_results, build, find, largest_tile, matmul, trips
+from support.tiled_kernels import F32, I32, assert_same_results, build, find, fit, largest_tile, matmul, trips, unary
 
 from tilax.analysis.dataflow import Dataflow
 from tilax.backends.interpreter import interpret
 from tilax.errors import KernelError
 from tilax.ir import Affine, Order, Window, lane, ops
-from tilax.passes.simplify import simplify
-from tilax.passes.target import Target
 from tilax.tiling.fit_tiles import Limits, fit_tiles
-from tilax.tiling.merge_loops import merge_loops
-
-
-def fit(kernel, tile, operand_bytes=2**20, tolerance=0):
-    target = Target(can_stop=True)
-    fitted = simplify(merge_loops(simplify(fit_tiles(kernel, Limits(tile, operand_bytes)), target)), target)
-    assert_same_results(kernel, fitted, tolerance)
-    assert largest_tile(fitted) <= tile
-    return fitted
-
-
-def unary(body, shape, result=None, dtype=I32):
-    return build(body, [(shape, dtype)], [(result or shape, dtype)])
 
 
 @pytest.mark.parametrize("k, block_k, steps", [(512, 256, 16), (500, 256, 16), (400, 200, 14)])

@@ -2,14 +2,21 @@
 
 import numpy as np
 import pytest
-from support.tiled_kernels import BF16, F32, I32, assert_same_results, attention, build, find, largest_tile, trips
+from support.tiled_kernels import (
+    BF16,
+    F32,
+    I32,
+    attention,
+    build,
+    find,
+    fit,
+    trips,
+    unary,
+)
 
 from tilax.backends.interpreter import interpret
 from tilax.ir import Order, dtypes, lane, ops, verify
-from tilax.passes.simplify import simplify
-from tilax.passes.target import Target
 from tilax.tiling.fit_tiles import Limits, fit_tiles
-from tilax.tiling.merge_loops import merge_loops
 
 F16, LARGEST = np.dtype(np.float16), np.finfo(np.float32).max
 
@@ -135,18 +142,6 @@ def test_small_weights_and_values_survive_the_headroom(types):
     least_weight, least_value = (-9, 1e-3) if F16 in types else (-78, 1e-34)
     for x, y in (np.where(is_peak, 0, least_weight), ~is_peak), (np.zeros(256), least_value):
         np.testing.assert_allclose(*fitted_and_plain(total, x, y), rtol=1e-4)
-
-
-def fit(kernel, tile, operand_bytes=2**20, tolerance=0):
-    target = Target(can_stop=True)
-    fitted = simplify(merge_loops(simplify(fit_tiles(kernel, Limits(tile, operand_bytes)), target)), target)
-    assert_same_results(kernel, fitted, tolerance)
-    assert largest_tile(fitted) <= tile
-    return fitted
-
-
-def unary(body, shape, result=None, dtype=I32):
-    return build(body, [(shape, dtype)], [(result or shape, dtype)])
 
 
 @pytest.mark.parametrize("side, first_key", [(128, 0), (100, 0), (128, 70)])
