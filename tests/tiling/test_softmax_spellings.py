@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from support.task_kernels import attend, whole
 from support.tiled_kernels import F32, find
 from tiling.test_online_softmax import LARGEST, rows
@@ -38,6 +39,18 @@ GUARDS = {
     "floor": lambda m, other: jnp.maximum(m, -1e30),
     "earlier maximum": lambda m, other: jnp.maximum(other, m),
     "both": lambda m, other: jnp.where(jnp.isneginf(jnp.maximum(other, m)), 0, jnp.maximum(other, m)),
+}
+# Of the weights, their sum with no axis kept, and the values.
+NORMALISED = {
+    "divided": lambda w, total, y: w / total[:, None] * y,
+    "divided last": lambda w, total, y: w * y / total[:, None],
+    "one over": lambda w, total, y: w * (1 / total[:, None]) * y,
+    "one over, first": lambda w, total, y: (1 / total)[:, None] * w * y,
+    "one over, last": lambda w, total, y: w * y * (1 / total)[:, None],
+    "jnp.reciprocal": lambda w, total, y: w * jnp.reciprocal(total)[:, None] * y,
+    "pl.reciprocal": lambda w, total, y: w * pl.reciprocal(total[:, None], approx=True) * y,
+    "integer_pow": lambda w, total, y: w * lax.integer_pow(total[:, None], -1) * y,
+    "pow": lambda w, total, y: w * total[:, None] ** -1.0 * y,
 }
 
 
@@ -94,14 +107,68 @@ def test_a_normalised_softmax_goes_into_a_dot(dtype):
     check(mean, 1)
 
 
-@pytest.mark.parametrize("guard", GUARDS)
-def test_weights_that_are_divided_by_their_sum(guard):
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_weights_times_the_reciprocal_of_their_sum_go_into_a_dot(dtype):
+    def mean(s, y, *_):
+        weights = jnp.exp(s - s.max(1, keepdims=True))
+        shares = weights * (1 / weights.sum(1, keepdims=True))
+        return jnp.dot(shares.astype(dtype), y[:1].T.astype(dtype), preferred_element_type=F32)
+
+    check(mean, 1)
+
+
+def weighted_mean(spelling, guard):
     def mean(s, y, _, other):
         weights = jnp.exp(s - GUARDS[guard](s.max(1), other[:, 0])[:, None])
-        return (weights / weights.sum(1)[:, None] * y).sum(1)
+        return NORMALISED[spelling](weights, weights.sum(1), y).sum(1)
 
+    return mean
+
+
+@pytest.mark.parametrize("guard", GUARDS)
+@pytest.mark.parametrize("spelling", ["divided", "divided last", "one over", "one over, last"])
+def test_weights_that_are_divided_by_their_sum(spelling, guard):
     replaces_nan = guard in ("finite", "above -inf")
-    check(mean, 2 if replaces_nan else 1, (-np.inf, 30, np.inf, np.nan))
+    check(weighted_mean(spelling, guard), 2 if replaces_nan else 1, (-np.inf, 30, np.inf, np.nan))
+
+
+@pytest.mark.parametrize("spelling", NORMALISED)
+def test_each_spelling_of_the_division(spelling):
+    check(weighted_mean(spelling, "none"), 1)
+
+
+@pytest.mark.parametrize("head, tail", [(-95, 0), (-93, -91), (-95, -95), (-200, -200)])
+def test_a_sum_whose_reciprocal_overflows(head, tail):
+    """Far under the floor, the sum is subnormal in the leading chunks, or to the end."""
+    is_head = np.arange(LENGTH) < 160
+    cases = [(np.where(is_head, head, tail).astype(F32), np.where(is_head, 5, 1).astype(F32), is_head)]
+    check(weighted_mean("one over", "earlier maximum"), 1, cases=cases)
+
+
+def test_the_reciprocal_of_another_number_is_a_plain_factor():
+    check(lambda s, y, _, other: (jnp.exp(s - s.max(1, keepdims=True)) * (1 / other)).sum(1), 1, (3,))
+
+
+# Of the weights, their sum and the values.
+NOT_NORMALISED = {
+    "two over": lambda w, total, y: w * (2 / total),
+    "another power": lambda w, total, y: w * total**-2.0,
+    "twice": lambda w, total, y: w * (1 / total) * (1 / total),
+    "both ways": lambda w, total, y: w * (1 / total) / total,
+    "a shifted sum": lambda w, total, y: w * (1 / (total + 1)),
+    "another sum": lambda w, total, y: w * (1 / (w * y).sum(1, keepdims=True)),
+    "the sum of another row": lambda w, total, y: w * (1 / total)[::-1],
+    "rounded first": lambda w, total, y: w.astype(jnp.bfloat16).astype(F32) * (1 / total),
+}
+
+
+@pytest.mark.parametrize("name", NOT_NORMALISED)
+def test_any_other_factor_waits_for_the_sum(name):
+    def total(s, y, *_):
+        weights = jnp.exp(s - s.max(1, keepdims=True))
+        return NOT_NORMALISED[name](weights, weights.sum(1, keepdims=True), y).sum(1)
+
+    check(total, 2)
 
 
 def test_logsumexp():

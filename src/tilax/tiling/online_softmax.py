@@ -6,8 +6,8 @@
 
 It rests on `exp(c * (x - new)) = exp(c * (x - old)) * exp(c * (old - new))`. So a sum qualifies if each term is a
 weight times factors that do not depend on the maximum. The weight's exponent, however it is spelt, must be
-`c * (x - reference)`, for a constant `c > 0` and a reference that rises with the maximum. The weight may also be
-divided by its own sum.
+`c * (x - reference)`, for a constant `c > 0` and a reference that rises with the maximum. A term may also be
+divided by the sum of the weights, or multiplied by the reciprocal of that.
 
 A weight that will end near 0 may be as large as 1 on the way. So no step of a term may overflow with such a weight, and
 a sum that could is held scaled down. Its terms, and the weights of a dot, then underflow that many bits sooner.
@@ -54,7 +54,9 @@ class _Product:
     factors: tuple[Value, ...] = ()
     bound: int = 1  # Of its magnitude, where the factors are finite.
     is_masked: bool = False  # Whether a `select` replaces some lanes by zero.
-    divisor: Value | None = None
+    is_rounded: bool = False  # Whether it has been converted, so that it may be more than its share of the sum.
+    divisor: Value | None = None  # The sum of the weights, if it is divided by that,
+    reciprocal: Value | None = None  # and the factor that does so, if it is no `div`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +84,7 @@ def find_rescaling(flow: Dataflow, total: Total, peak: Total, others: Sequence[T
     if product.divisor:
         sums = (x for x in others if (x.combiner, x.start, x.terms) == ("add", None, [(weight.op.result, axis)]))
         normaliser = next((x for x in sums if x.result is _before_moves(flow, product.divisor)), None)
-        if normaliser is None or weight.resets or product.divisor.shape != peak.result.shape:
+        if normaliser is None or weight.resets or (product.reciprocal or product.divisor).shape != peak.result.shape:
             return None
         count = 1
     else:
@@ -111,17 +113,36 @@ def _as_product(flow: Dataflow, term: Value, x: Value, peak: Value, depth: int =
 
     found = None
     match op.function, op.operands:
-        case "convert", (source,):
-            found = inner(source)
+        case "convert", (source,) if part := inner(source):
+            found = replace(part, is_rounded=True)
         case "mul", (left, right):
             for one, other in (left, right), (right, left):
                 if part := inner(one):
-                    found = replace(part, factors=(*part.factors, other), bound=part.bound * _bound(flow, other))
-        case "div", (dividend, divisor) if weight := _as_weight(flow, dividend, x, peak):
-            found = _Product(weight, divisor=divisor)
+                    found = _times(flow, part, other)
+        case "div", (dividend, divisor) if (part := inner(dividend)) and _normalises(flow, divisor, part):
+            found = replace(part, divisor=divisor)
         case "select", (condition, kept, fill) if constant_of(flow, fill) == 0 and (part := inner(kept)):
             found = replace(part, factors=(*part.factors, condition, fill), is_masked=True)
     return found if found and found.bound <= _largest(term.dtype) else None
+
+
+def _times(flow: Dataflow, product: _Product, factor: Value) -> _Product:
+    divisor = None
+    match flow.definitions.get(_before_moves(flow, factor)):
+        case ops.Elementwise(function="div", operands=(one, x)) if constant_of(flow, one) == 1:
+            divisor = x
+        case ops.Elementwise(function="pow", operands=(x, exponent)) if constant_of(flow, exponent) == -1:
+            divisor = x
+    if divisor and _normalises(flow, divisor, product):
+        return replace(product, divisor=divisor, reciprocal=factor)
+    return replace(product, factors=(*product.factors, factor), bound=product.bound * _bound(flow, factor))
+
+
+def _normalises(flow: Dataflow, divisor: Value, product: _Product) -> bool:
+    """Whether `divisor` is the sum of the weights, so that dividing by it keeps the product within its bound."""
+    total = flow.definitions.get(_before_moves(flow, divisor))
+    is_sum = isinstance(total, ops.Reduce) and total.combiner == "add" and total.source is product.weight.op.result
+    return is_sum and not product.divisor and not product.is_rounded
 
 
 def _as_weight(flow: Dataflow, value: Value, x: Value, peak: Value) -> _Weight | None:
@@ -280,12 +301,20 @@ class Rescaler:
         return copy.yields[0]
 
     def prepare(self, rescaling: Rescaling) -> None:
-        reference, divisor = rescaling.term.weight.reference, rescaling.term.divisor
+        b, term, reference = self.b, rescaling.term, rescaling.term.weight.reference
         if reference not in self.references:
             so_far = self.guarded(rescaling, self.after[rescaling.peak])
             self.references[reference] = self.unless_empty(so_far, -math.inf, 0)
-        if divisor and rescaling.normaliser:
-            self.cutter.parts[divisor, None] = self.unless_empty(self.after[rescaling.normaliser], 0, 1)
+        if term.reciprocal and rescaling.normaliser:
+            total = self.after[rescaling.normaliser]
+            divisor = b.select(self.is_early(), self.invertible(total), total)
+            self.cutter.parts[term.reciprocal, None] = b.apply("div", 1, divisor)
+        elif term.divisor and rescaling.normaliser:
+            self.cutter.parts[term.divisor, None] = self.unless_empty(self.after[rescaling.normaliser], 0, 1)
+
+    def invertible(self, total: Value) -> Value:
+        """Under a floor, the weights of the leading chunks may add up to so little that the reciprocal overflows."""
+        return self.b.apply("max", total, float(ml_dtypes.finfo(total.dtype).smallest_normal))
 
     def exponential(self, weight: _Weight, difference: Value) -> Value:
         exponent = difference if weight.scale == 1 else self.b.apply("mul", difference, weight.scale)
@@ -315,7 +344,10 @@ class Rescaler:
             is_stuck = b.apply("and", is_stuck, has_begun) if rescaling.start else is_stuck
             rise = b.select(is_stuck, b.constant(0, old.dtype), rise)
         decay = self.exponential(weight, rise)
-        if rescaling.term.divisor and rescaling.normaliser:
+        if rescaling.term.reciprocal and rescaling.normaliser:
+            earlier = b.apply("mul", decay, self.invertible(self.before[rescaling.normaliser]))
+            decay = b.apply("mul", earlier, self.cutter.part(rescaling.term.reciprocal, None))
+        elif rescaling.term.divisor and rescaling.normaliser:
             earlier = b.apply("mul", decay, self.before[rescaling.normaliser])
             decay = b.apply("div", earlier, self.cutter.part(rescaling.term.divisor, None))
         if not rescaling.headroom:
