@@ -4,9 +4,9 @@ import pytest
 from support.tiled_kernels import I32, assert_same_results, build
 
 from tilax.ir import Affine, Window, lane
+from tilax.tiling.cut import split_programs
 from tilax.tiling.dimensions import ProgramBody
 from tilax.tiling.fit_tiles import Limits, fit_tiles
-from tilax.tiling.split_dimensions import split_programs
 
 SMALL, CELL = Limits(64, 2**20), Window((), ())
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from support.tiled_kernels import F32, I32, assert_same_results, build, find, fit, largest_tile, matmul, trips, unary
 
-from tilax.analysis.dataflow import Dataflow
 from tilax.backends.interpreter import interpret
 from tilax.errors import KernelError
 from tilax.ir import Affine, Order, Window, lane, ops
+from tilax.tiling.axis_graph import AxisGraph
 from tilax.tiling.fit_tiles import Limits, fit_tiles
 
 
@@ -120,7 +120,7 @@ def test_a_long_chain_takes_few_rounds_of_planning(link, monkeypatch):
             b.store(out, None, tile)
 
         flows = []
-        monkeypatch.setattr("tilax.tiling.fit_tiles.Dataflow", lambda block: flows.append(block) or Dataflow(block))
+        monkeypatch.setattr("tilax.tiling.dimensions.AxisGraph", lambda block: flows.append(block) or AxisGraph(block))
         fit(unary(body, (16, 16)), 64)
         return len(flows)
 

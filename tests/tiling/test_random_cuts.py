@@ -8,9 +8,9 @@ from support.tiled_kernels import I32, assert_same_results, largest_tile
 from tilax.ir import Affine, Buffer, Builder, Kernel, Order, Window, lane, lanes
 from tilax.passes.simplify import simplify
 from tilax.passes.target import Target
+from tilax.tiling.cut import split_programs
 from tilax.tiling.fit_tiles import Limits, fit_tiles
 from tilax.tiling.merge_loops import merge_loops
-from tilax.tiling.split_dimensions import split_programs
 
 PROGRAMS = 2
 

@@ -7,7 +7,7 @@ from support.tiled_kernels import I32, assert_same_results, block, build, find, 
 from tilax.backends.interpreter import interpret
 from tilax.errors import KernelError
 from tilax.ir import Affine, Order, Window, lane, ops
-from tilax.tiling.split_dimensions import split_programs
+from tilax.tiling.cut import split_programs
 
 
 def cut_all(kernel, size):

@@ -1,9 +1,9 @@
-"""The tiler. It cuts a dimension of a program into chunks, and a policy in each backend says which, and how small.
+"""The tiler. `axis_graph` finds the dimensions of a program, and `cut` cuts them into chunks.
 
-    Into        The field's name   Module             The chunks
-    programs    tiling             split_dimensions   run in parallel, each on its own elements of the outputs
-    a loop      strip-mining       strip_mine         run in order, and add to the totals that the loop carries
-    partials    split-K            share_reductions   are trips of such a loop, in parallel, whose totals meet later
+    Into       The field's name   Chosen by          Emitted by         The chunks
+    programs   tiling             split_programs     split_dimensions   run in parallel, each on its own outputs
+    a loop     strip-mining       fit_tiles          strip_mine         run in order, and add to the loop's totals
+    partials   split-K            share_reductions   partials           run in parallel, and their totals meet later
 
-All three follow an axis from op to op with `analysis.axes`, and rewrite each op with `chunks.Cutter`.
+Each backend's `tiling.py` is the policy that says which to cut, and how small. `chunks.Cutter` rewrites each op.
 """

@@ -1,9 +1,11 @@
-"""Rewriting one op to work on a chunk of its lanes."""
+"""Loops over the chunks of an axis, and rewriting one op to work on a chunk of its lanes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tilax.analysis.axes import Part, along, operand_parts, reduces, source_axis, space
-from tilax.ir import Affine, Buffer, Builder, Lane, Op, Shape, Value, Window, functions, lane, ops, traverse
+from tilax.ir import Affine, Buffer, Builder, Lane, Op, Order, Shape, Value, Window, functions, lane, ops, traverse
+from tilax.ir.builder import Body
 
 
 def next_power_of_two(n: int) -> int:
@@ -17,11 +19,15 @@ def padded_size(shape: Shape) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """`size` lanes from `start`, out of `extent`. In the last chunk, lanes past the extent hold any values."""
+    """One of the runs of `size` lanes that make up `extent`. Lanes past the extent hold any values."""
 
     extent: int
     size: int
-    start: Affine
+    number: Affine
+
+    @property
+    def start(self) -> Affine:
+        return self.number * self.size
 
     @property
     def count(self) -> int:
@@ -52,6 +58,17 @@ class Chunk:
         guards = [self.shift(guard, axis) for guard in window.guards]
         guards += [self.guard(axis)] if guarded and self.is_ragged else []
         return Window(self.shape(window.shape, axis), tuple(index), tuple(guards), window.mask)
+
+
+def for_each_chunk(
+    b: Builder, extent: int, size: int, body: Body, inits: Sequence[Value] = (), order: Order = Order.SEQUENTIAL
+) -> tuple[Value, ...]:
+    """Emit a loop in which `body(chunk, *carried)` returns the next carried values."""
+
+    def trip(counter: Value, *carried: Value) -> Sequence[Value] | None:
+        return body(Chunk(extent, size, Affine.of(counter)), *carried)
+
+    return b.loop(0, -(-extent // size), trip, inits, order)
 
 
 class Cutter:

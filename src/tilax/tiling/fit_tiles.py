@@ -12,14 +12,17 @@ reaches, and makes loops of them. What cannot be computed again there is spilled
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from tilax.analysis.axes import operand_parts, reduces, space
+from tilax.analysis.axes import operand_parts, reduces
 from tilax.analysis.dataflow import Dataflow
-from tilax.ir import Kernel, Op, Value, Window, dtypes, ops, traverse
+from tilax.ir import Block, Kernel, Op, Value, Window, dtypes, ops, traverse
 from tilax.ir.remarks import remark
 from tilax.passes.remove_dead_code import remove_dead_code
+from tilax.tiling.axis_graph import AxisGraph, Dimension, tile_shape
 from tilax.tiling.chunks import next_power_of_two, padded_size
+from tilax.tiling.cut import cut
+from tilax.tiling.dimensions import ProgramBody
+from tilax.tiling.roots import Root
 from tilax.tiling.spill_tiles import spill, spill_rigid_tiles
-from tilax.tiling.strip_mine import Root, follow_axis, is_root, make_root, strip_mine, tile_shape
 
 _LEAST_DOT_SIDE = 32
 _USUAL_DEPTH = 64  # What a long contracted axis is likely to be cut to.
@@ -41,7 +44,8 @@ def fit_tiles(kernel: Kernel, limits: Limits) -> Kernel:
     rounds_of_spills = 0
     while True:
         kernel = remove_dead_code(spill_rigid_tiles(kernel, limits.tile))
-        flow = Dataflow(kernel.body)
+        program = ProgramBody(kernel.body)
+        flow = program.graph
         plans = list(_Fitter(flow, limits).plans())
         spills = {value for plan in plans for value in plan.spills} if plans else _left_over(flow, limits.tile)
         if not plans and not spills:
@@ -53,8 +57,8 @@ def fit_tiles(kernel: Kernel, limits: Limits) -> Kernel:
                 spills |= _between_sections(flow, limits.tile)
             kernel = spill(kernel, spills)
         else:
-            roots = {root.place: root for plan in plans for root in plan.roots}
-            kernel = replace(kernel, body=strip_mine(flow, kernel.body, roots))
+            looped = cut(program, {plan.dimension: plan.size for plan in plans}, into="loop")
+            kernel = replace(kernel, body=Block(ops=tuple(looped)))
 
 
 def made_from_dots(in_order: Iterable[Op]) -> dict[Value, set[ops.Dot]]:
@@ -93,22 +97,21 @@ def _between_sections(flow: Dataflow, tile: int) -> set[Value]:
 
 @dataclass(frozen=True, slots=True)
 class _LoopCut:
-    axes: dict[Op, int]  # The ops that one dimension passes through, and its axis in each.
-    roots: list[Root]
+    dimension: Dimension
+    size: int
     spills: set[Value]  # What must go to scratch first.
-    misses: int  # Uses that still need a whole tile.
 
     @property
     def cost(self) -> tuple[int, int, int]:
         """To minimise in this order: the lanes spilled, the misses, and the dots' operands that each chunk rereads."""
-        dots = ((op, axis) for op, axis in self.axes.items() if isinstance(op, ops.Dot))
+        dots = ((op, axis) for op, axis in self.dimension.axes if isinstance(op, ops.Dot))
         uncut = sum(value.size for dot in dots for value, n in (operand_parts(*dot) or [])[:2] if n is None)
-        chunks = max((-(-extent // size) for extent, size in (root.cut for root in self.roots)), default=1)
-        return sum(value.size for value in self.spills), self.misses, chunks * uncut
+        chunks = -(-self.dimension.extent // self.size)
+        return sum(value.size for value in self.spills), self.dimension.misses, chunks * uncut
 
 
 class _Fitter:
-    def __init__(self, flow: Dataflow, limits: Limits) -> None:
+    def __init__(self, flow: AxisGraph, limits: Limits) -> None:
         self.flow = flow
         self.limits = limits
         self.products = made_from_dots(flow.position) if limits.chained else {}
@@ -122,9 +125,10 @@ class _Fitter:
             if any(user in taken for value in large for user in self.flow.users[value]):
                 taken.add(op)
             plan = None if op in taken else self.fit_tile(op) or self.fit_operands(op)
-            if plan and places.isdisjoint(root.place for root in plan.roots):
-                places.update(root.place for root in plan.roots)
-                taken.update(plan.axes, (step for root in plan.roots for step, _ in root.slice.steps))
+            if plan and places.isdisjoint(root.place for root in plan.dimension.roots):
+                places.update(root.place for root in plan.dimension.roots)
+                taken.update(op for op, _ in plan.dimension.axes)
+                taken.update(step for root in plan.dimension.roots for step, _ in root.slice.steps)
                 yield plan
 
     def fit_tile(self, op: Op) -> _LoopCut | None:
@@ -148,26 +152,26 @@ class _Fitter:
 
     def plan(self, first: Op, axis: int, lanes: int) -> _LoopCut | None:
         least_tile = min(lanes, self.limits.tile) / _MINOR_TILE
-        axes, misses = follow_axis(self.flow, [(first, axis)], least_tile, self.limits.tile)
-        if checkpoints := self.checkpoints(axes):
-            return _LoopCut(axes, [], checkpoints, misses)
-        size = self.chunk_size(axes, next_power_of_two(space(first)[axis]))
-        roots = [make_root(self.flow, op, n, size) for op, n in axes.items() if is_root(op, n)]
+        dimension = self.flow.dimension_through({first: axis}, least_tile, self.limits.tile)
+        if checkpoints := self.checkpoints(dimension):
+            return _LoopCut(replace(dimension, roots=()), dimension.extent, checkpoints)
         # When two reductions meet in one op, only one can take it in. The other waits for the next round.
-        roots = [root for root in {root.place: root for root in roots}.values() if not self.is_stuck(root)]
+        by_place = {root.place: root for root in dimension.roots}
+        roots = tuple(root for root in by_place.values() if not self.is_stuck(root))
         spills = {value for root in roots for value in root.slice.blocked}
         useful = spills or any(first is root.op or (first, axis) in root.slice.steps for root in roots)
-        return _LoopCut(axes, roots, spills, misses) if useful else None
+        return _LoopCut(replace(dimension, roots=roots), self.chunk_size(dimension), spills) if useful else None
 
-    def checkpoints(self, axes: dict[Op, int]) -> set[Value]:
+    def checkpoints(self, dimension: Dimension) -> set[Value]:
         """Tiles to store along a long chain with many roots, each of which would compute it from its start."""
-        if sum(is_root(op, axis) for op, axis in axes.items()) <= _MANY_ROOTS:
+        if len(dimension.roots) <= _MANY_ROOTS:
             return set()
+        links = {op for op, _ in dimension.axes} - {root.op for root in dimension.roots}
         depths: dict[Value, int] = {}
         chosen = set()
-        for op in sorted(axes, key=self.flow.position.__getitem__):
+        for op in sorted(links, key=self.flow.position.__getitem__):
             depth = 1 + max((depths.get(value, 0) for value in traverse.operands(op)), default=0)
-            for result in () if is_root(op, axes[op]) else traverse.results(op):
+            for result in traverse.results(op):
                 if depth >= _LONGEST_CHAIN and not all(isinstance(user, ops.Store) for user in self.flow.users[result]):
                     chosen.add(result)
                 else:
@@ -184,10 +188,11 @@ class _Fitter:
             return False
         return op.window == Window.whole(op.value.shape) and self.flow.block[source] is self.flow.block[op]
 
-    def chunk_size(self, axes: dict[Op, int], extent: int) -> int:
+    def chunk_size(self, dimension: Dimension) -> int:
         """The largest power of two at which all that the dimension passes through fits."""
+        extent = next_power_of_two(dimension.extent)
         size, least = extent // 2, 1
-        for op, axis in axes.items():
+        for op, axis in dimension.axes:
             if isinstance(op, ops.Dot):
                 least = max(least, _LEAST_DOT_SIDE if axis >= len(op.result.shape) - 2 else 1)
                 depth = next_power_of_two(op.lhs.shape[-1])

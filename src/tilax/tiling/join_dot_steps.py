@@ -13,13 +13,13 @@ from dataclasses import replace
 
 from tilax.analysis.axes import space
 from tilax.analysis.dataflow import Dataflow
-from tilax.analysis.rematerialise import backward_slice, chunk_slice
+from tilax.analysis.rematerialise import backward_slice
 from tilax.ir import Affine, Block, Builder, Kernel, Lane, Op, ops, traverse
 from tilax.ir.remarks import remark
 from tilax.ir.rewrite import expand
 from tilax.tiling.chunks import Chunk, Cutter
 from tilax.tiling.handover import is_constant
-from tilax.tiling.totals import Total
+from tilax.tiling.roots import Total
 
 
 def join_dot_steps(kernel: Kernel) -> Kernel:
@@ -37,11 +37,11 @@ def _joined(loop: Op) -> list[Op] | None:
         dot = flow.definitions.get(carry.following)
         if not (isinstance(dot, ops.Dot) and dot.acc is carry.param and dot.lhs.shape[-1] > 1):
             return None
-        total, length = Total(dot, len(dot.result.shape), dot, None), dot.lhs.shape[-1] * loop.trips.constant
+        total = Total(flow, dot, len(dot.result.shape), dot, None)
+        length = dot.lhs.shape[-1] * loop.trips.constant
         cutter.chunk = Chunk(length, length, Affine())  # One that is wider than the tiles, and holds every trip.
-        operands = chunk_slice(flow, total.terms, dot, total.axis)
-        steps = [(first, axis) for op, axis in operands.steps if (first := _on_first_trip(op, axis, loop))]
-        if operands.blocked or len(steps) < len(operands.steps):
+        steps = [(first, axis) for op, axis in total.slice.steps if (first := _on_first_trip(op, axis, loop))]
+        if total.slice.blocked or len(steps) < len(total.slice.steps):
             return None
         for op, axis in steps:
             cutter.cut(op, axis)

@@ -24,9 +24,9 @@ import numpy as np
 from tilax.analysis.axes import Part, along
 from tilax.analysis.dataflow import Dataflow
 from tilax.analysis.rematerialise import backward_slice
-from tilax.ir import Affine, Block, DType, Op, Value, dtypes, lane, numerics, ops, traverse
+from tilax.ir import Block, DType, Op, Value, dtypes, lane, numerics, ops, traverse
 from tilax.tiling.chunks import Cutter
-from tilax.tiling.totals import Total
+from tilax.tiling.roots import Total
 
 _MOST_HEADROOM = 32  # Bits. With more, small terms would underflow.
 _WIDEST_SCALE = 2.0**64
@@ -69,10 +69,11 @@ class Rescaling:
     normaliser: Total | None  # The sum of the weights, if they are divided by it.
 
 
-def find_rescaling(flow: Dataflow, total: Total, peak: Total, others: Sequence[Total]) -> Rescaling | None:
+def find_rescaling(total: Total, peak: Total, others: Sequence[Total]) -> Rescaling | None:
     """How `total` can join a loop that finds `peak` and the `others`."""
     if not (isinstance(peak.op, ops.Reduce) and peak.combiner == "max" and total.combiner == "add"):
         return None
+    flow = total.flow
     (term, axis), *factors = total.terms
     axes = total.op.axes if isinstance(total.op, ops.Reduce) else (axis,)
     is_alike = (axis, axes, term.shape) == (peak.axis, peak.op.axes, peak.op.source.shape)
@@ -274,11 +275,11 @@ def _bound(flow: Dataflow, value: Value) -> int:
 class Rescaler:
     """Emits what rescaled sums need in one trip of a loop. The caller puts each new total in `after`."""
 
-    def __init__(self, cutter: Cutter, counter: Value, before: dict[Total, Value], later: Sequence[Op]) -> None:
+    def __init__(self, cutter: Cutter, before: dict[Total, Value], later: Sequence[Op]) -> None:
         """The `later` ops follow the loop, and the guards of each maximum are among them."""
         self.b = cutter.builder
         self.cutter = cutter
-        self.counter = Affine.of(counter)
+        self.counter = cutter.chunk.number
         self.later = later
         self.before = before
         self.after: dict[Total, Value] = {}
@@ -359,9 +360,10 @@ class Rescaler:
     def scale(self, headroom: int, dtype: DType) -> Value:
         return self.b.select(self.is_early(), self.b.constant(2.0**-headroom, dtype), self.b.constant(1, dtype))
 
-    def scaled_down(self, op: Op, term: Part, headroom: int) -> Value:
-        """A chunk of the terms that `op` makes, at the scale of the sum. A power of two changes no digit."""
-        b, (value, axis) = self.b, term
+    def scaled_down(self, total: Total, headroom: int) -> Value:
+        """A chunk of the first operand of `total`, at the scale of the sum. A power of two changes no digit."""
+        b, (value, axis) = self.b, total.terms[0]
+        op = total.flow.definitions[value]
         is_rounded = isinstance(op, ops.Elementwise) and op.function == "convert" and value.dtype not in dtypes.COMPUTE
         wide = self.cutter.part(traverse.operands(op)[0] if is_rounded else value, axis)
         wide = b.convert(wide, dtypes.widened(wide.dtype))  # A float16 has no exponents to spare.

@@ -18,7 +18,7 @@ from tilax.ir.remarks import collected_remarks, remark
 from tilax.ir.rewrite import update
 from tilax.tiling.dimensions import ProgramBody, total_work
 from tilax.tiling.handover import Handover, is_constant
-from tilax.tiling.share_reductions import Sharing, share_nest
+from tilax.tiling.share_reductions import Sharing, share_program
 
 _HANDOVER_WORK = 8  # The work that repays copying an element in or out.
 _MOST_ATTEMPTS = 32  # Each analyses a stretch anew.
@@ -94,8 +94,9 @@ class _Outliner:
             return None
         body = Block((Value((), dtypes.INDEX),), (*before, *inner.ops, *outward.stores.values()))
         loop = ops.For((), Affine(), Affine.of(1), (), body, Order.PARALLEL, loc=stretch[0].loc)
+        program = ProgramBody.of([loop])
         with collected_remarks():  # This is only a trial.
-            if self._policy.available(ProgramBody(Block(ops=body.ops))) == 1 and not share_nest([loop], self._policy):
+            if self._policy.available(program) == 1 and not share_program(program, self._policy):
                 return None
         self._cheap[:0] = after[: len(outward.stores)]  # Later stretches can load what this one leaves.
         stores = [*inward.stores.values(), *outward.stores.values()]

@@ -8,15 +8,16 @@ filled where the tile is defined.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import cast
 
 from tilax.analysis.axes import operand_parts
-from tilax.ir import Affine, Block, Buffer, Kernel, Op, Shape, Value, Window, lanes, linearize, ops, traverse
+from tilax.ir import Block, Buffer, Kernel, Op, Shape, Value, Window, lanes, linearize, ops, traverse
 from tilax.ir.builder import like
 from tilax.ir.functions import identity
 from tilax.ir.remarks import remark
 from tilax.ir.rewrite import Replacement, Rewriter, keep_carries
-from tilax.tiling.chunks import Chunk, Cutter, next_power_of_two, pad, padded_size
+from tilax.tiling.chunks import Chunk, Cutter, for_each_chunk, next_power_of_two, pad, padded_size
 
 
 def spill(kernel: Kernel, values: Collection[Value]) -> Kernel:
@@ -109,41 +110,38 @@ class _Spiller(Rewriter):
             return value
         return self.load(self.homes[value], chunk.window(Window.whole(value.shape), axis))
 
-    def chunks(self, result: Value, axis: int) -> tuple[int, int]:
-        """The size and number of the chunks that make `result` fit, as far as one axis can."""
-        extent = result.shape[axis]
-        size = max(1, self.limit * next_power_of_two(extent) // padded_size(result.shape))
-        return size, -(-extent // size)
+    def chunk_size(self, result: Value, axis: int) -> int:
+        """That which makes `result` fit, as far as one axis can."""
+        return max(1, self.limit * next_power_of_two(result.shape[axis]) // padded_size(result.shape))
 
     def scan(self, op: ops.Cumulative) -> None:
         axis, dtype = op.axis, op.result.dtype
-        buffer, (size, count) = self.scratch(op.result), self.chunks(op.result, axis)
-        neutral = identity(op.combiner, dtype)
+        buffer, neutral = self.scratch(op.result), identity(op.combiner, dtype)
 
-        def step(counter: Value, before: Value) -> list[Value]:
-            position = count - 1 - Affine.of(counter) if op.reverse else Affine.of(counter)
-            chunk = Chunk(op.result.shape[axis], size, position * size)
+        def step(chunk: Chunk, before: Value) -> list[Value]:
+            if op.reverse:
+                chunk = replace(chunk, number=chunk.count - 1 - chunk.number)
             source = pad(self, self.part(op.source, axis, chunk), axis, chunk, neutral)
             scanned = self.apply(op.combiner, before, self.cumulative(op.combiner, source, axis, op.reverse))
             self.store(buffer, chunk.window(Window.whole(buffer.shape), axis), scanned)
             return [self.apply(op.combiner, before, self.reduce(op.combiner, source, [axis]))]
 
         shape = tuple(1 if n == axis else extent for n, extent in enumerate(op.result.shape))
-        self.loop(0, count, step, [self.full(shape, neutral, dtype)])
+        start = self.full(shape, neutral, dtype)
+        for_each_chunk(self, op.result.shape[axis], self.chunk_size(op.result, axis), step, [start])
         self.reload(op.result, buffer)
 
     def atomic_in_chunks(self, op: ops.Atomic, result: Value) -> None:
         axis = next(axis for axis, n in enumerate(result.shape) if n > 1)  # This keeps the lanes in order.
-        buffer, (size, count) = self.scratch(result), self.chunks(result, axis)
+        buffer = self.scratch(result)
 
-        def step(counter: Value) -> None:
-            chunk = Chunk(result.shape[axis], size, Affine.of(counter) * size)
+        def step(chunk: Chunk) -> None:
             cutter = Cutter(self, chunk)
             cutter.parts = {part: self.part(*part, chunk) for part in operand_parts(op, axis) or ()}
             cutter.cut(op, axis)
             self.store(buffer, chunk.window(Window.whole(buffer.shape), axis), cutter.part(result, axis))
 
-        self.loop(0, count, step)
+        for_each_chunk(self, result.shape[axis], self.chunk_size(result, axis), step)
         self.reload(result, buffer)
 
     def control(self, op: ops.For | ops.While | ops.If) -> None:

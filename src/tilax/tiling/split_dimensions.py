@@ -4,56 +4,36 @@
     store @o[l0, l1], exp %x             =>      %x: [64, 64] = load @x[l0 + 64*%i, l1]
                                                  store @o[l0 + 64*%i, l1], exp %x
 
-Sound for the dimensions that `dimensions` finds: no element of an operand is touched by two chunks of which one writes
+Sound for the dimensions that have origins: no element of an operand is touched by two chunks of which one writes
 it, and scratch is private. Effects that lack the dimension are left to the first chunk.
 """
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-from tilax.analysis.effects import is_parallel
-from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Op, Order, Value, dtypes, ops, traverse
-from tilax.ir.remarks import remark
-from tilax.tiling.chunks import Chunk, Cutter, scratch_axis
-from tilax.tiling.dimensions import Cuts, Dimension, ProgramBody, trip_count
-from tilax.tiling.nests import map_nests, nested
+from tilax.ir import Affine, Block, Buffer, Builder, Op, Order, Value, ops, traverse
+from tilax.tiling.axis_graph import Cuts, Dimension
+from tilax.tiling.chunks import Chunk, Cutter, for_each_chunk, scratch_axis
+from tilax.tiling.dimensions import ProgramBody
 
 
-def split_programs(kernel: Kernel, choose: Callable[[ProgramBody], Cuts]) -> Kernel:
-    """Add a loop to each outermost parallel nest, or make one, for each dimension that `choose` cuts."""
-
-    def split(nest: list[ops.For]) -> list[Op] | None:
-        program = ProgramBody(Block(ops=(nest[-1] if nest else kernel).body.ops), math.prod(map(trip_count, nest)))
-        cuts = {dimension: size for dimension, size in choose(program).items() if size < dimension.extent}
-        if not cuts:
-            return None
-        wanted = [(dimension, cuts[dimension]) for dimension in program.dimensions if dimension in cuts]
-        for dimension, size in wanted:
-            buffer, axis = dimension.origins[0]
-            text = f"Along axis {axis} of {buffer.name}, {dimension.extent} lanes are cut into programs of {size}."
-            remark("done", text, nest[0].loc if nest else kernel.loc)
-        return [nested(nest, _split(program, wanted).ops)]
-
-    if any(map(is_parallel, traverse.walk(kernel.body))):
-        return map_nests(kernel, split)
-    body = split([])
-    return replace(kernel, body=Block(ops=tuple(body))) if body else kernel
-
-
-def _split(program: ProgramBody, wanted: Sequence[tuple[Dimension, int]]) -> Block:
-    if not wanted:
+def split_dimensions(program: ProgramBody, cuts: Cuts) -> Block:
+    """A parallel loop for each dimension, outermost first, around what is left of the body."""
+    if not cuts:
         return program.body
-    (old, size), *rest = wanted
+    (old, size), *rest = cuts.items()
     # Earlier cuts have rewritten the body, so the dimension is found again by the operands that it walks.
     dimension = next((d for d in program.dimensions if d.origins[0] == old.origins[0] and d.extent == old.extent), None)
     if dimension is None:
-        return _split(program, rest)
-    counter = Value((), dtypes.INDEX)
-    body = _ProgramCutter(dimension, Chunk(dimension.extent, size, Affine.of(counter) * size)).program(program.body)
-    body = _split(ProgramBody(body), rest)
-    count = Affine.of(-(-dimension.extent // size))
-    return Block(ops=(ops.For((), Affine(), count, (), Block((counter,), body.ops), Order.PARALLEL),))
+        return split_dimensions(program, dict(rest))
+
+    def one_program(chunk: Chunk) -> None:
+        body = _ProgramCutter(dimension, chunk).program(program.body)
+        b.ops += split_dimensions(ProgramBody(body), dict(rest)).ops
+
+    b = Builder()
+    for_each_chunk(b, dimension.extent, size, one_program, order=Order.PARALLEL)
+    return Block(ops=tuple(b.ops))
 
 
 class _ProgramCutter(Cutter):

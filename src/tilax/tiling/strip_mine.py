@@ -9,111 +9,36 @@ for the order of sums. An op only moves down, past pure ops and past loads of wh
 move, since what follows may rely on it to stay in range. The uncut operands are left for dead code removal to take.
 """
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from tilax.analysis.axes import keeps_apart, operand_parts, reduces, space
-from tilax.analysis.dataflow import Dataflow
-from tilax.analysis.rematerialise import ChunkSlice, chunk_slice
-from tilax.ir import Affine, Block, Buffer, Builder, Op, Shape, Value, functions, ops, traverse
+from tilax.analysis.axes import space
+from tilax.analysis.rematerialise import chunk_slice
+from tilax.ir import Block, Buffer, Builder, Op, Value, functions, ops, traverse
 from tilax.ir.builder import like
 from tilax.ir.remarks import remark
-from tilax.tiling.chunks import Chunk, Cutter, pad, padded_size
+from tilax.tiling.axis_graph import Cuts
+from tilax.tiling.chunks import Chunk, Cutter, for_each_chunk, pad
+from tilax.tiling.dimensions import ProgramBody
 from tilax.tiling.online_softmax import Rescaler, Rescaling, find_rescaling
-from tilax.tiling.totals import Total, find_total
+from tilax.tiling.roots import Root, Total
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Root:
-    """Where the chunks of a dimension end up: in a total, or in an effect."""
-
-    op: Op
-    axis: int
-    size: int
-    total: Total | None
-    slice: ChunkSlice
-    rescaling: Rescaling | None = None
-
-    @property
-    def place(self) -> Op:
-        return self.total.place if self.total else self.op
-
-    @property
-    def cut(self) -> tuple[int, int]:
-        return space(self.op)[self.axis], self.size
-
-    @property
-    def writes(self) -> set[Buffer]:
-        return {self.op.buffer} if isinstance(self.op, ops.Access) else set()
-
-    @property
-    def start(self) -> Value | None:
-        return self.rescaling.start if self.rescaling else self.total.start if self.total else None
+def strip_mine(program: ProgramBody, cuts: Cuts) -> Block:
+    """Replace each root of these dimensions, at any depth, by its share of a loop."""
+    roots = {root.place: (root, size) for dimension, size in cuts.items() for root in dimension.roots}
+    return _in_loops(program.body, roots)
 
 
-def is_root(op: Op, axis: int) -> bool:
-    return isinstance(op, ops.Store | ops.Atomic | ops.Assert) or reduces(op, axis)
-
-
-def tile_shape(op: Op) -> Shape:
-    """The shape of what an op makes, or of the lanes of its effect."""
-    return op.result.shape if isinstance(op, ops.Reduce | ops.Dot) else space(op)
-
-
-def follow_axis(
-    flow: Dataflow, start: Iterable[tuple[Op, int]], least_tile: float = 0, most_total: float = math.inf
-) -> tuple[dict[Op, int], int]:
-    """The ops that an axis is tied to, with its place in each, and the number of uses that still need a whole tile.
-
-    An operand of under `least_tile` lanes does not draw its other users in. No total has over `most_total` lanes.
-    """
-    axes: dict[Op, int] = {}
-    pending, misses = list(start), 0
-    while pending:
-        op, axis = pending.pop()
-        parts = operand_parts(op, axis)
-        is_too_large = reduces(op, axis) and padded_size(tile_shape(op)) > most_total
-        if op in axes or parts is None or is_too_large or not _keeps_order(op, axis):
-            misses += axes.get(op) != axis
-            continue
-        axes[op] = axis
-        for value, n in parts:
-            source = flow.definitions.get(value)
-            if n is not None and isinstance(source, (*ops.PURE, ops.Load)) and padded_size(value.shape) >= least_tile:
-                pending.append((source, n))
-        for result in () if is_root(op, axis) else traverse.results(op):
-            for user in flow.users[result]:
-                tied = [n for n in range(len(space(user))) if (result, axis) in (operand_parts(user, n) or ())]
-                pending += [(user, n) for n in tied[:1]]
-                misses += not tied
-    return axes, misses
-
-
-def _keeps_order(op: Op, axis: int) -> bool:
-    """Whether chunks along `axis`, one after another, have the effect that the op's lanes have in row-major order."""
-    leads = all(n == 1 for n in space(op)[:axis])
-    if isinstance(op, ops.Store | ops.Atomic):
-        return not ops.synchronises(op) and (leads or keeps_apart(op.window, axis))
-    return leads if isinstance(op, ops.Assert) else not ops.synchronises(op)
-
-
-def make_root(flow: Dataflow, op: Op, axis: int, size: int) -> Root:
-    if isinstance(op, ops.Reduce | ops.Dot) and reduces(op, axis):
-        total = find_total(flow, op, axis)
-        return Root(op, axis, size, total, chunk_slice(flow, total.terms, total.place, axis))
-    return Root(op, axis, size, None, chunk_slice(flow, operand_parts(op, axis) or [], op, axis))
-
-
-def strip_mine(flow: Dataflow, block: Block, roots: Mapping[Op, Root]) -> Block:
-    """Replace each op in `roots`, at any depth, by its share of a loop."""
-    builder, group = Builder(), _Group(flow)
+def _in_loops(block: Block, roots: Mapping[Op, tuple[Root, int]]) -> Block:
+    builder, group = Builder(), _Group()
     for op in block.ops:
-        if root := roots.get(op):
-            if not group.join(root):
+        if op in roots:
+            root, size = roots[op]
+            if not group.join(root, size):
                 group = group.emit(builder)
-                group.add(root)
+                group.add(root, size)
             if isinstance(root.op, ops.Assert):
                 group = group.emit(builder)
         elif isinstance(op, ops.PURE) or (isinstance(op, ops.Load) and not op.volatile):
@@ -123,7 +48,7 @@ def strip_mine(flow: Dataflow, block: Block, roots: Mapping[Op, Root]) -> Block:
                 builder.emit(op)
         else:
             group = group if isinstance(op, ops.Allocate) else group.emit(builder)
-            builder.emit(traverse.map_blocks(op, lambda inner: strip_mine(flow, inner, roots)))
+            builder.emit(traverse.map_blocks(op, lambda inner: _in_loops(inner, roots)))
     group.emit(builder)
     return replace(block, ops=tuple(builder.ops))
 
@@ -132,8 +57,8 @@ def strip_mine(flow: Dataflow, block: Block, roots: Mapping[Op, Root]) -> Block:
 class _Group:
     """One loop in the making, and the ops that wait for its results."""
 
-    flow: Dataflow
-    roots: list[Root] = field(default_factory=list)
+    chunking: tuple[int, int] = (0, 0)  # The extent of the dimension, and the size of its chunks.
+    roots: dict[Root, Rescaling | None] = field(default_factory=dict)
     later: list[Op] = field(default_factory=list)
     waiting: set[Value] = field(default_factory=set)
     reads: set[Buffer] = field(default_factory=set)
@@ -147,32 +72,31 @@ class _Group:
         self.reads.update([op.buffer] if isinstance(op, ops.Load) else [])
         return True
 
-    def add(self, root: Root) -> None:
-        self.roots.append(root)
+    def add(self, root: Root, size: int, rescaling: Rescaling | None = None) -> None:
+        self.chunking = space(root.op)[root.axis], size
+        self.roots[root] = rescaling
         self.reads |= root.slice.reads
         self.writes |= root.writes
         self.waiting.update(traverse.results(root.place))
 
-    def join(self, root: Root) -> bool:
-        if not self.roots or root.cut != self.roots[0].cut or isinstance(root.op, ops.Assert):
+    def join(self, root: Root, size: int) -> bool:
+        if (space(root.op)[root.axis], size) != self.chunking or isinstance(root.op, ops.Assert):
             return False
         if root.writes & (self.reads | self.writes) or root.slice.reads & self.writes:
             return False
-        if not self.waiting.isdisjoint(root.slice.whole):
-            root = replace(root, rescaling=self.rescaling(root))
-            if root.rescaling is None:
-                return False
-        if root.start in self.waiting:
+        needs_a_total = not self.waiting.isdisjoint(root.slice.whole)
+        rescaling = self.rescaling(root) if needs_a_total else None
+        if (needs_a_total and not rescaling) or (isinstance(root, Total) and (rescaling or root).start in self.waiting):
             return False
-        self.add(root)
+        self.add(root, size, rescaling)
         return True
 
     def rescaling(self, root: Root) -> Rescaling | None:
         """How a sum can join the loop that finds the maximum on which it depends."""
-        totals = [other.total for other in self.roots if other.total]
+        totals = [other for other in self.roots if isinstance(other, Total)]
         for peak in totals:
-            found = root.total and find_rescaling(self.flow, root.total, peak, totals)
-            if found and self.waiting.isdisjoint(chunk_slice(self.flow, found.factors, root.place, root.axis).whole):
+            found = find_rescaling(root, peak, totals) if isinstance(root, Total) else None
+            if found and self.waiting.isdisjoint(chunk_slice(root.flow, found.factors, root.place, root.axis).whole):
                 remark("done", "This sum shares a loop with its maximum, as an online softmax.", root.op.loc)
                 return found
         remark("missed", "This needs the total of an earlier loop, so it computes its terms again.", root.op.loc)
@@ -181,17 +105,17 @@ class _Group:
     def emit(self, b: Builder) -> "_Group":
         """Emit the loop and what waits for it, and return the next group."""
         if self.roots:
-            with b.at(self.roots[0].op.loc):
+            with b.at(next(iter(self.roots)).op.loc):
                 self.emit_loop(b)
         b.ops += self.later
-        return _Group(self.flow)
+        return _Group()
 
     def emit_loop(self, b: Builder) -> None:
-        extent, size = self.roots[0].cut
+        extent, size = self.chunking
         remark("done", f"An axis of {extent} lanes is cut into a loop over chunks of {size}.", b.loc)
-        starts = {root.total: root.start for root in self.roots if root.total}
+        starts = {root: (rescaling or root).start for root, rescaling in self.roots.items() if isinstance(root, Total)}
         inits = [b.broadcast(start or _identity(b, total), total.result.shape) for total, start in starts.items()]
-        b.loop(0, -(-extent // size), partial(self.emit_trip, b), inits)
+        for_each_chunk(b, extent, size, partial(self.emit_trip, b), inits)
         results = []
         for total, start in starts.items():
             results.append(total.result)
@@ -202,13 +126,11 @@ class _Group:
                 self.later.insert(ready, ops.Elementwise(total.result, "add", (total.start, results[-1]), loc=b.loc))
         b.ops[-1] = traverse.with_results(b.ops[-1], tuple(results))
 
-    def emit_trip(self, b: Builder, counter: Value, *carried: Value) -> list[Value]:
-        extent, size = self.roots[0].cut
-        cutter = Cutter(b, Chunk(extent, size, Affine.of(counter) * size))
-        before = dict(zip((root.total for root in self.roots if root.total), carried, strict=True))
-        rescaler = Rescaler(cutter, counter, before, self.later)
-        for root in self.roots:
-            total, rescaling = root.total, root.rescaling
+    def emit_trip(self, b: Builder, chunk: Chunk, *carried: Value) -> list[Value]:
+        cutter = Cutter(b, chunk)
+        before = dict(zip((root for root in self.roots if isinstance(root, Total)), carried, strict=True))
+        rescaler = Rescaler(cutter, before, self.later)
+        for root, rescaling in self.roots.items():
             if rescaling:
                 rescaler.prepare(rescaling)
             for op, axis in root.slice.steps:
@@ -216,16 +138,15 @@ class _Group:
                     rescaler.cut_weight(rescaling)  # The exponent as it was spelt is now dead code.
                 cutter.cut(op, axis)
             with b.at(root.op.loc):
-                if total is None:
+                if not isinstance(root, Total):
                     cutter.cut(root.op, root.axis)
                     continue
-                so_far, terms = before[total], [cutter.part(*term) for term in total.terms]
+                so_far, terms = before[root], [cutter.part(*term) for term in root.terms]
                 if rescaling:
                     so_far = b.apply("mul", so_far, rescaler.decay(rescaling))
                 if rescaling and rescaling.headroom:
-                    term = total.terms[0]
-                    terms[0] = rescaler.scaled_down(self.flow.definitions[term[0]], term, rescaling.headroom)
-                rescaler.after[total] = _accumulate(cutter, total, so_far, terms)
+                    terms[0] = rescaler.scaled_down(root, rescaling.headroom)
+                rescaler.after[root] = _accumulate(cutter, root, so_far, terms)
         return list(rescaler.after.values())
 
 

@@ -10,11 +10,12 @@ from functools import partial
 
 from tilax.ir import Block, Kernel, Op, Value, ops, traverse
 from tilax.ir.remarks import remark
-from tilax.tiling.dimensions import Cuts, Dimension, ProgramBody, total_work
+from tilax.tiling.axis_graph import Cuts, Dimension
+from tilax.tiling.cut import split_programs
+from tilax.tiling.dimensions import ProgramBody, total_work
 from tilax.tiling.fit_tiles import Limits, fit_tiles, made_from_dots
 from tilax.tiling.nests import as_kernel, map_nests
 from tilax.tiling.share_reductions import Sharing
-from tilax.tiling.split_dimensions import split_programs
 
 _PROGRAMS = 64  # With fewer, reductions are shared. That reorders sums, so the number is the same on every machine.
 _LEAST_PART = 2**18

@@ -21,15 +21,16 @@ from tilax.ir import Block, Kernel, Op, Value, dtypes, ops, to_text, traverse, v
 from tilax.passes.manager import PassManager
 from tilax.passes.simplify import simplify
 from tilax.passes.target import Target
+from tilax.tiling.axis_graph import Cuts, Dimension
 from tilax.tiling.chunks import next_power_of_two, padded_size
-from tilax.tiling.dimensions import Cuts, Dimension, ProgramBody
+from tilax.tiling.cut import split_programs
+from tilax.tiling.dimensions import ProgramBody
 from tilax.tiling.fit_tiles import Limits, fit_tiles, made_from_dots
 from tilax.tiling.merge_loops import merge_loops
 from tilax.tiling.order_programs import order_programs
 from tilax.tiling.outline_programs import outline_programs
 from tilax.tiling.share_reductions import Sharing, share_reductions
 from tilax.tiling.skip_masked_tiles import skip_masked_tiles
-from tilax.tiling.split_dimensions import split_programs
 from tilax.tiling.transpose_dots import dots_in, transpose_dots
 
 _KIB = 1024
