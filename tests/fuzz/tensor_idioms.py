@@ -175,3 +175,20 @@ def causal_attention(s):
         s.emit(f"{result} = lax.fori_loop(0, {trips}, {name}, {listed(attention.start())})")
         finish([f"{result}[{n}]" for n in range(3)])
     del s.tiles[known:]
+
+
+def normalised_softmax(s):
+    """Weights are divided by their sum before they are added up. No scores in a row tie, so each share is 0 or 1."""
+    rows, length, known = s.pick([2, 3, 1, 8]), s.pick([64, 100, 130, 33]), len(s.tiles)
+    shape, width = (rows, length), s.pick(SIDES)
+    scores = s.let(f"({s.loaded(shape, 'f32')} * {length} + {iota(shape, 1)}.astype(f32)) * f32(1000)", shape, "f32")
+    weights = s.let(f"jnp.exp({scores} - jnp.max({scores}, 1, keepdims=True))", shape, "f32")
+    total = s.let(f"jnp.sum({weights}, 1, keepdims=True)", (rows, 1), "f32")
+    division = s.pick([f"/ {total}", f"* (1 / {total})", f"* jnp.reciprocal({total})", f"* (2 / {total})"])
+    if s.one_in(2):
+        mean = s.let(dot(f"({weights} {division})", s.loaded((length, width), "f32"), "f32"), (rows, width), "f32", 16)
+    else:
+        terms = f"{weights} * {s.loaded(shape, 'f32')} {division}"
+        mean = s.let(f"jnp.sum({terms}, 1, keepdims=True)", (rows, 1), "f32", 16)
+    s.result(mean)
+    del s.tiles[known:]
