@@ -1,4 +1,23 @@
-"""Optimisation barriers: forms that Triton and ptxas do not match, where they would go wrong. Each is always sound."""
+"""Optimisation barriers: values are hidden from Triton, behind a move in PTX, wherever its analyses would go wrong.
+
+    %1 = div %0, 32         =>      %1 = div (mov %0), 32
+
+Triton's axis analysis finds runs of consecutive integers, and the power of two that divides the first of each. From
+those it widens accesses, and computes one lane for all that it takes to be equal. These of its rules are unsound:
+
+| It assumes that                                  | With i = arange(n), wrong for | Hidden here                   |
+|--------------------------------------------------|-------------------------------|-------------------------------|
+| a run that is divided is not negative            | (i - 64) // 32                | the dividend                  |
+| a run under a remainder is as long as its axis   | i % 32 % 16                   | the dividend                  |
+| a run does not wrap in a narrow type             | i.to(int8).to(int32) < 0      | what is converted             |
+| a sum, choice, shift or negation that breaks up  | (i + i)[:, None] + i < 32     | the result, where it changes  |
+| a run leaves every lane as aligned as the first  |                               | shape: only then does it show |
+
+Its combiner also moves a masked load down to a branch that has the mask for its condition, past any store.
+
+Hiding is always sound, and ptxas removes the move. It only costs what Triton would have learnt, so plain index
+arithmetic is left alone.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -6,87 +25,12 @@ from itertools import combinations
 
 from tilax.analysis.effects import effects
 from tilax.analysis.inequalities import Range
-from tilax.backends.cuda.dialect import machine_function
 from tilax.backends.cuda.ranges import Ranges
 from tilax.ir import Block, Builder, Lane, Op, Value, dtypes, ops, traverse
-from tilax.ir.rewrite import rewrite, update
-
-
-def shield_sums(block: Block) -> Block:
-    """Keep Triton from taking a sum of products for a matrix product. An axis of size 1 moves no element.
-
-        %2: float32[32, 1, 32] = reduce add %1      =>      %3: float32[1, 32, 4, 32] = reshape %1
-                                                            %4: float32[1, 32, 1, 32] = reduce add %3
-                                                            %2: float32[32, 1, 32] = reshape %4
-
-    Triton rewrites `sum(x[:, :, None] * y[None], 1)` as a dot. Version 3.6 makes that a TF32 dot, counts the terms of a
-    short one several times, and does not look at which axis is summed. It needs a float sum of three or more axes, the
-    first of them long, straight from a product. Its own folding can uncover a product, so no sum keeps that form.
-    """
-
-    def rule(b: Builder, op: Op) -> Op | None:
-        if not isinstance(op, ops.Reduce) or op.combiner != "add" or not dtypes.is_float(op.result.dtype):
-            return None
-        if len(op.source.shape) < 3 or op.source.shape[0] == 1:
-            return None
-        terms, total = (Value((1, *x.shape), x.dtype) for x in (op.source, op.result))
-        # Not `b.reshape`, whose `Reindex` would print as `x[None]` and tie the tile to another layout.
-        b.emit(ops.Reshape(terms, op.source))
-        b.emit(replace(op, result=total, source=terms, axes=tuple(axis + 1 for axis in op.axes)))
-        return ops.Reshape(op.result, total)
-
-    return rewrite(block, rule)
-
-
-def hide_constant_accumulators(block: Block, capability: int) -> Block:
-    """Make a loop's first accumulator `opaque`, which is the identity, so that ptxas lets `wgmma` instructions overlap.
-
-        %0 = reindex %zero[]                    %0 = reindex %zero[]
-        %2 = for ... with %acc = %0       =>    %1 = opaque %0
-        %3 = dot %p, %v, acc=%2                 %2 = for ... with %acc = %1
-
-    Otherwise the path that skips the loop fills the registers just before the wait that follows the loop. ptxas takes
-    that for a write to a `wgmma` in flight, and waits after every one in the kernel (its warning C7515).
-    """
-    if capability // 10 != 9:
-        return block
-    filled = {op.result for op in traverse.walk(block) if isinstance(op, ops.Reindex) and not op.source.shape}
-
-    def rule(b: Builder, op: Op) -> Op | None:
-        if not isinstance(op, ops.For) or (op.trips.is_constant and op.trips.constant > 0):
-            return None
-        products = {dot.result for dot in traverse.walk(op) if isinstance(dot, ops.Dot)}
-        inits = [
-            machine_function(b, "opaque", init)
-            if init in filled and following in products and dtypes.bits(init.dtype) == 32
-            else init
-            for init, following in zip(op.inits, op.body.yields, strict=True)
-        ]
-        return update(op, inits=tuple(inits))
-
-    return rewrite(block, rule)
+from tilax.ir.rewrite import rewrite
 
 
 def hide_from_triton(block: Block, known: Mapping[Value, Range]) -> Block:
-    """Put values behind a move in PTX, wherever Triton's analyses would go wrong.
-
-        %1 = div %0, 32         =>      %1 = div (mov %0), 32
-
-    Triton's axis analysis finds runs of consecutive integers, and the power of two that divides the first of each. From
-    those it widens accesses, and computes one lane for all that it takes to be equal. These of its rules are unsound:
-
-    | It assumes that                                  | With i = arange(n), wrong for | Hidden here                   |
-    |--------------------------------------------------|-------------------------------|-------------------------------|
-    | a run that is divided is not negative            | (i - 64) // 32                | the dividend                  |
-    | a run under a remainder is as long as its axis   | i % 32 % 16                   | the dividend                  |
-    | a run does not wrap in a narrow type             | i.to(int8).to(int32) < 0      | what is converted             |
-    | a sum, choice, shift or negation that breaks up  | (i + i)[:, None] + i < 32     | the result, where it changes  |
-    | a run leaves every lane as aligned as the first  |                               | shape: only then does it show |
-
-    Its combiner also moves a masked load down to a branch that has the mask for its condition, past any store.
-
-    ptxas removes the move. It only costs what Triton would have learnt, so plain index arithmetic is left alone.
-    """
     runs, ranges = _Runs(block), Ranges(block, known)
     loads_may_sink = _has_sinkable_load(block)
 

@@ -6,10 +6,11 @@ from functools import partial
 from tilax.analysis.effects import effects
 from tilax.analysis.inequalities import Range
 from tilax.backends.cuda import accesses, launches, scratch
+from tilax.backends.cuda.accumulators import hide_constant_accumulators
 from tilax.backends.cuda.barriers import insert_barriers
 from tilax.backends.cuda.descriptors import rebase_descriptors, use_descriptors
 from tilax.backends.cuda.dots import legalize_dots
-from tilax.backends.cuda.hiding import hide_constant_accumulators, hide_from_triton, shield_sums
+from tilax.backends.cuda.hiding import hide_from_triton
 from tilax.backends.cuda.indices import narrow_indices
 from tilax.backends.cuda.movement import legalize_movement
 from tilax.backends.cuda.numbers import legalize_numbers
@@ -19,6 +20,7 @@ from tilax.backends.cuda.quick_math import use_quick_math
 from tilax.backends.cuda.ranges import Ranges
 from tilax.backends.cuda.repacking import choose_copies, repack_operands
 from tilax.backends.cuda.reports import Log, log_reports
+from tilax.backends.cuda.sums import shield_sums
 from tilax.backends.cuda.tf32 import round_operands
 from tilax.errors import LimitError
 from tilax.ir import Block, Buffer, Kernel, Value, dtypes, ops, traverse
