@@ -28,6 +28,7 @@ FEATURES = PLAIN | {
 _IDIOMS = {
     arithmetic_idioms.matmul: (8, (0, 0, 1, 1, 2, 2, 3)),
     arithmetic_idioms.softmax: (8, (0, 0, 1)),
+    tensor_idioms.normalised_softmax: (3, (0, 0, 1)),
     arithmetic_idioms.masked_dot: (3, (0, 0, 1)),
     arithmetic_idioms.ragged_batch: (4, (0, 0, 1)),
     arithmetic_idioms.recurrence: (3, (0, 0, 1)),
