@@ -116,10 +116,11 @@ class Rematerialiser:
 
     def window(self, outer: Window, window: Window, depth: int = _DEEPEST) -> Window:
         """The lanes of `outer` that lie in `window`."""
-        moved = outer.map_expressions(lambda x: self._expression(x, window, depth))
+        moved = outer.map_expressions(lambda x: self.expression(x, window, depth))
         return replace(moved, shape=window.shape, mask=outer.mask and self.value(outer.mask, window, depth))
 
-    def _expression(self, expression: Affine, window: Window, depth: int) -> Affine:
+    def expression(self, expression: Affine, window: Window, depth: int = _DEEPEST) -> Affine:
+        """What `expression` is in the lanes of `window`."""
         return expression.substitute(
             lambda atom: window.index[atom.axis] if isinstance(atom, Lane) else self.value(atom, window, depth)
         )
@@ -132,7 +133,7 @@ class Rematerialiser:
             case ops.Constant():
                 return b.constant(op.value, value.dtype)
             case ops.Index():
-                return b.index(self._expression(op.expression, window, depth), window.shape, value.dtype)
+                return b.index(self.expression(op.expression, window, depth), window.shape, value.dtype)
             case ops.Elementwise():
                 # The oldest first, so that the ops keep about the order that they had.
                 parts = {x: self.value(x, window, depth) for x in sorted(op.operands, key=lambda x: x.serial)}

@@ -7,22 +7,20 @@
 
 `forward_copies` then removes the fresh scratch. Sound when each chunk that a step reads comes from the same copy, made
 a fixed number of steps before, and the first steps find what that copy would have brought. The proof rematerialises
-the copies' scalars at the first steps, then at a late one for each slot.
+the copies at a late step for each slot, then at the first steps, and compares them by value numbering.
 """
-
-from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import TypeAlias
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias
 
-from tilax.analysis.copies import Chunks, copy_targets, lane_part
-from tilax.analysis.effects import accesses, defined_in
-from tilax.analysis.facts import Facts
-from tilax.analysis.rematerialise import CannotRematerialise, Rematerialiser, is_repeatable
+from tilax.analysis.copies import copy_targets, lane_part
+from tilax.analysis.effects import accesses, defined_in, effects
+from tilax.analysis.rematerialise import CannotRematerialise, Rematerialiser, is_lanewise, is_repeatable
+from tilax.analysis.windows import span
 from tilax.ir import Affine, Buffer, Kernel, Op, Value, Window, dtypes, ops, traverse
 from tilax.ir.remarks import remark
 from tilax.ir.rewrite import replace_ops
@@ -33,53 +31,60 @@ _MOST_SLOTS = 16
 _MOST_CHUNKS = 64  # In one read.
 _SCALAR = Window((), ())
 
-_Place: TypeAlias = tuple[int, ...]
-_Conditions: TypeAlias = tuple[tuple[Value, bool], ...]
-_Event: TypeAlias = tuple[Op, _Conditions]
-_Copy: TypeAlias = tuple[ops.Store, int | None]  # And how many steps ago it ran, or None if before the loop.
+_Conditions: TypeAlias = tuple[tuple[Value, bool], ...]  # Those of the branches around an op, with their values.
+
+
+class _Copy(NamedTuple):
+    store: ops.Store
+    lag: int  # How many steps before the read it ran. For one that comes before the loop, 0.
 
 
 def forward_slots(kernel: Kernel) -> Kernel:
-    targets = copy_targets(kernel)
-    return _Forwarder(kernel, targets).run(kernel) if targets else kernel
+    return _Forwarder(kernel).run(kernel) if copy_targets(kernel) else kernel
 
 
-@dataclass(frozen=True, slots=True)
-class _Loop:
-    op: ops.For
-    inner: Container[Value]
-    definitions: Mapping[Value, Op]
-    read_only: frozenset[Buffer]
+class _Forwarder(RewriterWithFacts):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__()
+        self.targets, self.read_only = copy_targets(kernel), kernel.read_only
+        self.definitions = traverse.definitions(kernel.body)
+
+    def rewrite(self, loop: Op) -> Op | None:
+        if not isinstance(loop, ops.For) or not loop.lower.is_constant:
+            return None
+        replacements: dict[Op, list[Op]] = {}
+        for buffer in filter(self.targets.__contains__, accesses([loop])):
+            events = _events(loop.body.ops, buffer)
+            if any(isinstance(op, ops.Store) for op in events):
+                for load in (op for op in events if isinstance(op, ops.Load)):
+                    with suppress(CannotRematerialise):
+                        replacements[load] = _Read(self, loop, load).with_own_copies()
+        if not replacements:
+            return None
+        remark("done", "Copies that this loop makes ahead of time were moved to their reads.", loop.loc)
+        return replace(loop, body=replace_ops(loop.body, replacements))
 
 
-class _Replay(Folder):
-    """Builds scalars for other steps of a loop. Those that come out as one value are equal."""
+def _events(body: Sequence[Op], buffer: Buffer, conditions: _Conditions = ()) -> dict[Op, _Conditions]:
+    """What happens to a buffer, in order. A loop that writes it is one event."""
+    found: dict[Op, _Conditions] = {}
+    for op in body:
+        if isinstance(op, ops.If):
+            for truth, block in (True, op.then), (False, op.otherwise):
+                found |= _events(block.ops, buffer, (*conditions, (op.condition, truth)))
+        elif (isinstance(op, ops.Allocate) and op.buffer is buffer) or buffer in effects([op]).writes:
+            found[op] = conditions
+        else:
+            found |= dict.fromkeys(accesses([op]).get(buffer, ()), conditions)
+    return found
 
-    def __init__(self, facts: Facts, loop: _Loop, *, from_outside: bool) -> None:
-        super().__init__(facts)
-        self.subject = loop
-        self._from_outside = from_outside  # Whether to compute what the loop does not define, too.
-        self._loads: dict[tuple[Buffer, Window, Value | None], Value] = {}
 
-    def step(self, counter: Affine) -> _Iteration:
-        loop = self.subject
-        known = {(loop.op.counter, _SCALAR): self.index(counter)}
-        return _Iteration(
-            self.facts, self, Rematerialiser(self, loop.definitions, loop.read_only, self._is_at_hand, known)
-        )
-
-    def _is_at_hand(self, value: Value, _: Window) -> bool:
-        op = self.subject.definitions.get(value)
-        is_scalar_op = isinstance(op, ops.Constant | ops.Index | ops.Elementwise | ops.Load)
-        is_repeated = self._from_outside and op and is_scalar_op and is_repeatable(op, self.subject.read_only)
-        return value not in self.subject.inner and not is_repeated
+class _Numbering(Folder):
+    """Value numbering that also shares loads, all of which are from read-only operands."""
 
     def fold(self, op: Op) -> Value:
         if isinstance(op, ops.Load):
-            key = op.buffer, self.simplify_window(op.window), op.other
-            if key not in self._loads:
-                self.emit(replace(op, window=key[1]))
-            return self._loads.setdefault(key, op.result)
+            return self._share(replace(op, window=self.simplify_window(op.window)))
         if isinstance(op, ops.Elementwise) and op.function == "and" and op.result.dtype != dtypes.BOOL:
             number, bits = op.operands[0], int(self.facts.constant(op.operands[1]) or 0)
             if 0 < bits < _MOST_SLOTS and bits & (bits + 1) == 0 and self.facts.proves(self.facts.form(number)):
@@ -87,193 +92,140 @@ class _Replay(Folder):
         return super().fold(op)
 
 
-@dataclass(frozen=True, slots=True)
-class _Iteration:
-    """The scalars of one step."""
-
-    facts: Facts
-    replay: _Replay
-    scalars: Rematerialiser
-
-    def value(self, old: Value) -> Value:
-        return self.scalars.value(old, _SCALAR)
-
-    def loads(self) -> dict[Value, Value]:
-        """What stands for each load that has been needed so far."""
-        definitions = self.replay.subject.definitions
-        return {old: new for (old, _), new in self.scalars.known.items() if isinstance(definitions.get(old), ops.Load)}
-
-    def expression(self, old: Affine) -> Affine:
-        return self.facts.expand(old.substitute(lambda x: self.value(x) if isinstance(x, Value) else x))
-
-    def constant(self, old: Affine) -> int:
-        if not (new := self.expression(old)).is_constant:
-            raise CannotRematerialise
-        return new.constant
-
-    def window(self, old: Window) -> Window:
-        return self.replay.simplify_window(self.scalars.window(old, Window.whole(old.shape)))
-
-    def source(self, load: ops.Load) -> tuple[Buffer, Window]:
-        return load.buffer, self.window(load.window)
-
-    def runs(self, store: ops.Store, conditions: _Conditions) -> bool:
-        known = [(self.facts.decide(self.value(condition)), truth) for condition, truth in conditions]
-        if any(found is (not truth) for found, truth in known):
-            return False
-        if any(found is None for found, _ in known) or not self.window(store.window).is_total:
-            raise CannotRematerialise
-        return True
-
-
-def _events(body: Sequence[Op], buffer: Buffer, conditions: _Conditions = ()) -> Iterator[_Event]:
-    """What happens to a buffer, in order. A loop that writes it is one event."""
-    for op in body:
-        if isinstance(op, ops.If):
-            for block in traverse.blocks(op):
-                yield from _events(block.ops, buffer, (*conditions, (op.condition, block is op.then)))
-        elif isinstance(op, ops.For | ops.While):
-            group = accesses([op]).get(buffer, [])
-            writes = any(isinstance(x, ops.Store) for x in group)
-            yield from [(op, conditions)] if writes else ((x, conditions) for x in group)
-        elif isinstance(op, ops.Allocate | ops.Load | ops.Store) and op.buffer is buffer:
-            yield op, conditions
-
-
 class _Read:
-    """One load in a loop, and the box of chunks that it touches."""
+    """One load in a loop, and the box of chunks that it touches. A failed proof raises `CannotRematerialise`."""
 
-    def __init__(self, load: ops.Load, chunks: Chunks, loop: _Loop, earlier: Sequence[Op], facts: Facts) -> None:
-        self.load, self.chunks, self.loop, self.facts = load, chunks, loop, facts
-        self.before, self.body = list(_events(earlier, load.buffer)), list(_events(loop.op.body.ops, load.buffer))
-        self.at = [op for op, _ in self.body].index(load)
-        places = [chunks.place(op) for op, _ in self.body if isinstance(op, ops.Store)]
-        self.origin: list[Affine] = []
-        self.counts: list[int] = []
+    def __init__(self, forwarder: _Forwarder, loop: ops.For, load: ops.Load) -> None:
+        self.loop, self.load, self.chunks = loop, load, forwarder.targets[load.buffer]
+        self.definitions, self.read_only, self.facts = forwarder.definitions, forwarder.read_only, forwarder.facts
+        self.before, self.body = _events(forwarder.ops, load.buffer), _events(loop.body.ops, load.buffer)
+        self.b = _Numbering(self.facts)
+        self.origin: list[Affine] = []  # The first element of the box.
+        self.counts: list[int] = []  # Its chunks along each axis.
         self.slots = 1
-        for axis, (x, size, n) in enumerate(zip(load.window.index, load.buffer.shape, chunks.extents, strict=True)):
-            start = Affine()
-            if not all(place[axis].is_constant for place in places):
-                start = Affine(tuple(t for t in x.terms if isinstance(t[0], Value) and not t[0].shape), x.constant)
-            low, high = facts.range(x - start, load.window.shape)
-            if start.is_constant:
-                low, high = max(low + start.constant, 0), min(high + start.constant, size - 1)
-                start = Affine()
-            self.origin.append(start + low // n * n)
-            self.counts.append(high // n - low // n + 1)
-            if start.terms:
+        places = [self.chunks.place(op) for op in self.body if isinstance(op, ops.Store)]
+        for axis, x in enumerate(load.window.index):
+            size, n = load.buffer.shape[axis], self.chunks.extents[axis]
+            rotates = not all(place[axis].is_constant for place in places)
+            first, last = span(x, load.window.shape, self.facts, unknown=() if rotates else x.values)
+            if first.is_constant:
+                first, last = Affine.of(max(first.constant, 0)), Affine.of(min(last.constant, size - 1))
+            self.origin.append(first - first.constant % n)
+            self.counts.append(last.constant // n - first.constant // n + 1)
+            if first.terms:
                 self.slots *= max(size // (n * self.counts[-1]), 1)
 
-    def prove(self) -> list[tuple[ops.Store, int]]:
-        """For each chunk, the copy that fills it and how many steps before."""
-        first, slots = self.loop.op.lower, self.slots
+    def with_own_copies(self) -> list[Op]:
+        """The ops that take the place of the load: the copies that it reads, made again into fresh scratch."""
+        copies, load, extents = self._steady_copies(), self.load, self.chunks.extents
+        b = self.b = _Numbering(self.facts)
+        b.loc = load.loc
+        with self.facts.inside(self.loop, self.loop.body):
+            shape = tuple(count * n for count, n in zip(self.counts, extents, strict=True))
+            fresh = b.allocate(load.buffer.name, shape, load.buffer.dtype)
+            for place, (store, lag) in zip(itertools.product(*map(range, self.counts)), copies, strict=True):
+                step = self._step(Affine.of(self.loop.counter) - lag, is_proof=False)
+                index = (lane_part(x) + at * n for x, at, n in zip(store.window.index, place, extents, strict=True))
+                b.store(fresh, Window(store.window.shape, tuple(index)), _stored(step, store))
+        moved = tuple(x - start for x, start in zip(load.window.index, self.origin, strict=True))
+        return [*b.ops, replace(load, buffer=fresh, window=replace(load.window, index=moved))]
+
+    def _step(self, counter: Affine, *, is_proof: bool = True) -> Rematerialiser:
+        """The values of one step. A proof also repeats what precedes the loop, so that the two can be compared."""
+        inner = defined_in(self.loop)
+
+        def is_at_hand(value: Value, _: Window) -> bool:
+            op = self.definitions.get(value) if is_proof else None
+            return value not in inner and not (op and is_lanewise(op) and is_repeatable(op, self.read_only))
+
+        known = {(self.loop.counter, _SCALAR): self.b.index(counter)}
+        return Rematerialiser(self.b, self.definitions, self.read_only, is_at_hand, known)
+
+    def _steady_copies(self) -> list[_Copy]:
+        """For each chunk of the box, the copy that fills it. The first steps must find the same data there."""
+        first, slots = self.loop.lower, self.slots
         if slots > _MOST_SLOTS or math.prod(self.counts) > _MOST_CHUNKS:
             remark("budget", f"{self.load.buffer.name} has too many slots or copies to follow.", self.load.loc)
             raise CannotRematerialise
-        if min(self.counts) < 1:
-            raise CannotRematerialise
-        turn = Value((), dtypes.INDEX)
-        answers = set()
-        for slot in range(slots):
+        most_steps = self.facts.range(self.facts.expand(self.loop.upper))[1] - first.constant
+        late = first + Affine.of(Value((), dtypes.INDEX)) * slots
+        steady: list[_Copy] = []
+        for counter in [late + n for n in range(slots)] + [first + n for n in range(min(slots, most_steps))]:
             with self.facts.scope():
-                counter = first + Affine.of(turn) * slots + slot
-                answers.add(tuple(self._copies(self._reach(counter), counter, slots, ())))
-        copies = [(store, lag) for store, lag in answers.pop() if lag is not None]
-        if answers:
-            raise CannotRematerialise
-        last = self.facts.range(self.facts.expand(self.loop.op.upper))[1]
-        for done in range(slots):
-            if last > first.constant + done:
-                with self.facts.scope():
-                    self._check_early_step(done, copies)
-        return copies
+                self._suppose_reached(counter)
+                found = self._last_copies(counter)
+                steady = steady or found
+                if not all(self._copies_alike(counter, *pair) for pair in zip(found, steady, strict=True)):
+                    raise CannotRematerialise
+        return steady
 
-    def _reach(self, counter: Affine) -> _Replay:
-        """Suppose that the loop gets as far as the read at `counter`."""
-        replay = _Replay(self.facts, self.loop, from_outside=True)
-        upper = replay.step(self.loop.op.lower).expression(self.loop.op.upper)
+    def _suppose_reached(self, counter: Affine) -> None:
+        """Suppose that the loop gets as far as the read at `counter`. Its atom counts whole turns of the slots."""
+        upper = self.facts.expand(self._step(self.loop.lower).expression(self.loop.upper, _SCALAR))
         for turn in counter.values:  # Declared after the bound, so that proofs pass from the one to the other.
             most = (self.facts.range(upper)[1] - 1 - counter.constant) // self.slots
             self.facts.declare(turn, (1, max(1, most)))
         self.facts.assume(upper - 1 - counter)
-        step = replay.step(counter)
-        for condition, truth in self.body[self.at][1]:
+        step = self._step(counter)
+        for condition, truth in self.body[self.load]:
             with suppress(CannotRematerialise):
-                self.facts.suppose(step.value(condition), truth)
-        return replay
+                self.facts.suppose(step.value(condition, _SCALAR), truth)
 
-    def _check_early_step(self, done: int, copies: Sequence[tuple[ops.Store, int]]) -> None:
-        counter = self.loop.op.lower + done
-        replay = self._reach(counter)
-        found = self._copies(replay, counter, done, self.before)
-        for (store, lag), (wanted, wanted_lag) in zip(found, copies, strict=True):
-            real, supposed = replay.step(counter - (lag or 0)), replay.step(counter - wanted_lag)
-            same = real.source(self.chunks.sources[store]) == supposed.source(self.chunks.sources[wanted])
-            # A load that the kernel never made might be out of range.
-            repeated = {new for old, new in supposed.loads().items() if old in self.loop.inner}
-            if not same or not repeated <= set(real.loads().values()):
-                raise CannotRematerialise
+    def _writes_before(self, counter: Affine) -> Iterator[tuple[Op, _Conditions, int, Rematerialiser]]:
+        """What may have written the buffer before the read at `counter`, latest first, with its lag and its step."""
+        done = (counter - self.loop.lower).constant if counter.is_constant else self.slots
+        history = [(0, dict(itertools.takewhile(lambda event: event[0] is not self.load, self.body.items())))]
+        history += [(lag, self.body) for lag in range(1, done + 1)]
+        for lag, events in [*history, (0, self.before)] if counter.is_constant else history:
+            step = self._step(counter - lag)
+            yield from ((op, events[op], lag, step) for op in reversed(events) if not isinstance(op, ops.Load))
 
-    def _copies(self, replay: _Replay, counter: Affine, done: int, before: Sequence[_Event]) -> list[_Copy]:
-        """The last copy into each chunk that is read at `counter`, among `done` earlier steps and then `before`."""
-        now = replay.step(counter)
-        starts = [divmod(now.constant(x), n) for x, n in zip(self.origin, self.chunks.extents, strict=True)]
+    def _last_copies(self, counter: Affine) -> list[_Copy]:
+        """The last copy into each chunk that is read at `counter`."""
+        now = self._step(counter)
+        starts = [divmod(self._number(now, x), n) for x, n in zip(self.origin, self.chunks.extents, strict=True)]
         if any(excess for _, excess in starts):
             raise CannotRematerialise
         wanted = list(itertools.product(*(range(x, x + n) for (x, _), n in zip(starts, self.counts, strict=True))))
-        history: list[tuple[int | None, Sequence[_Event]]] = [(0, self.body[: self.at])]
-        history += [*((lag, self.body) for lag in range(1, done + 1)), (None, before)]
-        found: dict[_Place, _Copy] = {}
-        for lag, events in history:
-            step = replay.step(counter - (lag or 0))
-            for op, conditions in reversed(events):
-                if isinstance(op, ops.Load):
-                    continue
-                if not isinstance(op, ops.Store):
-                    raise CannotRematerialise
-                place = tuple(map(step.constant, self.chunks.place(op)))
-                if place in wanted and place not in found and step.runs(op, conditions):
-                    found[place] = op, lag
-                    if len(found) == len(wanted):
-                        return [found[place] for place in wanted]
+        found: dict[tuple[int, ...], _Copy] = {}
+        for op, conditions, lag, step in self._writes_before(counter):
+            if not isinstance(op, ops.Store):
+                break
+            place = tuple(self._number(step, x) for x in self.chunks.place(op))
+            if place in wanted and place not in found and self._runs(step, op, conditions):
+                found[place] = _Copy(op, lag)
+                if len(found) == len(wanted):
+                    return [found[place] for place in wanted]
         raise CannotRematerialise
 
-    def restaged(self) -> list[Op]:
-        """The ops that take the place of the load."""
-        copies, extents = self.prove(), self.chunks.extents
-        with self.facts.scope(), self.facts.inside(self.loop.op, self.loop.op.body):
-            b = _Replay(self.facts, self.loop, from_outside=False)
-            b.loc = self.load.loc
-            shape = tuple(count * n for count, n in zip(self.counts, extents, strict=True))
-            staged = b.allocate(self.load.buffer.name, shape, self.load.buffer.dtype)
-            for place, (store, lag) in zip(itertools.product(*map(range, self.counts)), copies, strict=True):
-                operand, window = b.step(Affine.of(self.loop.op.counter) - lag).source(self.chunks.sources[store])
-                index = (lane_part(x) + at * n for x, at, n in zip(store.window.index, place, extents, strict=True))
-                chunk = Value(window.shape, operand.dtype)
-                b.emit(ops.Load(chunk, operand, window, loc=store.loc))
-                b.store(staged, Window(window.shape, tuple(index)), chunk)
-        moved = tuple(x - start for x, start in zip(self.load.window.index, self.origin, strict=True))
-        return [*b.ops, replace(self.load, buffer=staged, window=replace(self.load.window, index=moved))]
+    def _number(self, step: Rematerialiser, expression: Affine) -> int:
+        if not (found := self.facts.expand(step.expression(expression, _SCALAR))).is_constant:
+            raise CannotRematerialise
+        return found.constant
+
+    def _runs(self, step: Rematerialiser, store: ops.Store, conditions: _Conditions) -> bool:
+        known = [(self.facts.decide(step.value(condition, _SCALAR)), truth) for condition, truth in conditions]
+        if any(found is (not truth) for found, truth in known):
+            return False
+        window = self.b.simplify_window(step.window(store.window, Window.whole(store.window.shape)))
+        if any(found is None for found, _ in known) or not window.is_total:
+            raise CannotRematerialise
+        return True
+
+    def _copies_alike(self, counter: Affine, made: _Copy, supposed: _Copy) -> bool:
+        """Whether both bring the same data. A load that only `supposed` makes might be out of range."""
+        if made == supposed:
+            return True
+        real, other = self._step(counter - made.lag), self._step(counter - supposed.lag)
+        if _stored(real, made.store) is not _stored(other, supposed.store):
+            return False
+        inner = defined_in(self.loop)
+        loads = (new for (old, _), new in other.known.items() if old in inner and self._is_load(old))
+        return set(loads) <= {new for (old, _), new in real.known.items() if self._is_load(old)}
+
+    def _is_load(self, value: Value) -> bool:
+        return isinstance(self.definitions.get(value), ops.Load)
 
 
-class _Forwarder(RewriterWithFacts):
-    def __init__(self, kernel: Kernel, targets: Mapping[Buffer, Chunks]) -> None:
-        super().__init__()
-        self._targets = targets
-        self._definitions = traverse.definitions(kernel.body)
-        self._read_only = kernel.read_only
-
-    def rewrite(self, op: Op) -> Op | None:
-        if isinstance(op, ops.For) and op.lower.is_constant and (replacements := dict(self._replacements(op))):
-            remark("done", "Copies that this loop makes ahead of time were moved to their reads.", op.loc)
-            return replace(op, body=replace_ops(op.body, replacements))
-        return None
-
-    def _replacements(self, op: ops.For) -> Iterator[tuple[Op, list[Op]]]:
-        for buffer in filter(self._targets.__contains__, accesses([op])):
-            events = [event for event, _ in _events(op.body.ops, buffer)]
-            if any(isinstance(event, ops.Store) for event in events):
-                loop = _Loop(op, defined_in(op), self._definitions, self._read_only)
-                for load in (event for event in events if isinstance(event, ops.Load)):
-                    with suppress(CannotRematerialise):
-                        yield load, _Read(load, self._targets[buffer], loop, self.ops, self.facts).restaged()
+def _stored(step: Rematerialiser, store: ops.Store) -> Value:
+    return step.value(store.value, Window.whole(store.window.shape))
