@@ -99,60 +99,48 @@ def _clz(x: Array) -> Array:
     return 8 * x.itemsize - np.bitwise_count(smeared)
 
 
-_EXACT: dict[str, Callable[..., Any]] = {
-    "select": np.where,
+def _same_in_numpy(names: str) -> dict[str, Callable[..., Any]]:
+    return {name: getattr(np, name) for name in names.split()}
+
+
+COMBINERS: dict[str, np.ufunc] = {
     "add": np.add,
-    "sub": np.subtract,
     "mul": np.multiply,
-    "div": _div,
-    "rem": _rem,
     "max": np.maximum,
     "min": np.minimum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+
+_EXACT: dict[str, Callable[..., Any]] = {
+    **COMBINERS,
+    **_same_in_numpy("abs floor ceil sqrt"),
+    "select": np.where,
+    "sub": np.subtract,
+    "div": _div,
+    "rem": _rem,
     "neg": np.negative,
-    "abs": np.abs,
     "eq": np.equal,
     "ne": np.not_equal,
     "lt": np.less,
     "le": np.less_equal,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
     "not": np.invert,
     "shl": lambda x, count: _shift(np.left_shift, x, count),
     "shr": lambda x, count: _shift(np.right_shift, x, count),
     "sar": _sar,
     "popcount": lambda x: np.bitwise_count(bit_pattern(x)),
     "clz": _clz,
-    "floor": np.floor,
-    "ceil": np.ceil,
     "round_even": np.rint,
-    "sqrt": np.sqrt,
 }
 
 # Worked out in float64, so that a float32 result is good to its last bit.
 _ROUNDED: dict[str, Callable[..., Any]] = {
+    **_same_in_numpy("cbrt exp exp2 expm1 log log1p"),
+    **_same_in_numpy("sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh"),
     "rsqrt": lambda x: 1 / np.sqrt(x),
-    "cbrt": np.cbrt,
-    "exp": np.exp,
-    "exp2": np.exp2,
-    "expm1": np.expm1,
-    "log": np.log,
-    "log1p": np.log1p,
     "logistic": lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))),
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
     "erfc": np.vectorize(math.erfc, otypes=[np.float64]),
-    "sin": np.sin,
-    "cos": np.cos,
-    "tan": np.tan,
-    "asin": np.arcsin,
-    "acos": np.arccos,
-    "atan": np.arctan,
-    "sinh": np.sinh,
-    "cosh": np.cosh,
-    "tanh": np.tanh,
-    "asinh": np.arcsinh,
-    "acosh": np.arccosh,
-    "atanh": np.arctanh,
     "pow": np.float_power,  # `np.power` takes x ** 0.5 as a square root, which is wrong for -0.0 and -inf.
-    "atan2": np.arctan2,
 }

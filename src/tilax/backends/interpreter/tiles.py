@@ -7,15 +7,7 @@ from tilax.ir.functions import Combiner
 from tilax.ir.numerics import Array
 from tilax.ir.ops import AtomicKind
 
-_COMBINERS: dict[str, np.ufunc] = {
-    "add": np.add,
-    "mul": np.multiply,
-    "max": np.maximum,
-    "min": np.minimum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-}
+_COMBINERS = numerics.COMBINERS
 
 
 def _accumulator(combiner: Combiner, dtype: DType) -> DType:
