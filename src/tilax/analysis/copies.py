@@ -1,9 +1,7 @@
 """Scratch that is filled by copies of one shape, seen as a grid of chunks."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilax.analysis.cache import cached
 from tilax.analysis.effects import accesses
@@ -11,8 +9,7 @@ from tilax.analysis.windows import injective, window_values
 from tilax.ir import Affine, Buffer, Kernel, Op, Shape, Value, Window, ops, traverse
 
 
-@dataclass(frozen=True, slots=True)
-class Chunks:
+class Chunks(NamedTuple):
     """Every store to a buffer copies a window of a read-only operand into one whole chunk of it."""
 
     extents: Shape  # Of one chunk, along each axis of the buffer.

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tilax.analysis.effects import buffer_users, defined_in
 from tilax.analysis.facts import Facts
@@ -39,8 +38,7 @@ class _EarlyReadError(Exception):
     """A read is not known to follow a write."""
 
 
-@dataclass(frozen=True, slots=True)
-class _Written:
+class _Written(NamedTuple):
     """A box that has certainly been written, if all the premises hold."""
 
     box: Box
@@ -53,7 +51,7 @@ class _Written:
             yield from premise.values if isinstance(premise, Affine) else premise[:1]
 
     def given(self, premises: Iterable[_Premise]) -> _Written:
-        return replace(self, premises=self.premises.union(premises))
+        return _Written(self.box, self.premises.union(premises))
 
     def joined(self, other: _Written) -> _Written | None:
         """One region that says as much as two: boxes side by side, or one box under opposite premises."""
@@ -68,7 +66,7 @@ class _Written:
         [axis] = differing
         for first, second in ((self.box[axis], other.box[axis]), (other.box[axis], self.box[axis])):
             if first[1] + 1 == second[0]:
-                return replace(self, box=(*self.box[:axis], (first[0], second[1]), *self.box[axis + 1 :]))
+                return self._replace(box=(*self.box[:axis], (first[0], second[1]), *self.box[axis + 1 :]))
         return None
 
 
@@ -186,7 +184,7 @@ class _Walk:
     def _here(self, written: list[_Written]) -> list[_Written]:
         if not any(region.premises for region in written):
             return written
-        return _with([], (replace(region, premises=self._open(region.premises)) for region in written))
+        return _with([], (_Written(region.box, self._open(region.premises)) for region in written))
 
     def _branch(self, op: ops.If, written: list[_Written], windows: set[Window]) -> list[_Written]:
         if (known := self._facts.decide(op.condition)) is not None:
@@ -276,7 +274,7 @@ def _swept(region: _Written, loop: ops.For) -> _Written | None:
         return None
     early, late = (loop.lower, loop.upper - 1)[:: 1 if step > 0 else -1]
     ends = first + (early - counter) * step, last + (late - counter) * step
-    return replace(region, box=(*box[:axis], ends, *box[axis + 1 :]))
+    return region._replace(box=(*box[:axis], ends, *box[axis + 1 :]))
 
 
 def leaves_zeros(block: Block, buffer: Buffer, facts: Facts) -> bool:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,10 +19,9 @@ _PAIRED = 12  # More accesses than this to one buffer are only compared all toge
 _ENUMERATED = 64
 
 
-@dataclass(slots=True)
-class Dependence:
-    doubts: set[Buffer] = field(default_factory=set)  # Buffers on which iterations may meet.
-    conflict: ops.Access | None = None  # An access at which they certainly do. Atomics never conflict.
+class Dependence(NamedTuple):
+    doubts: set[Buffer]  # Buffers on which iterations may meet.
+    conflict: ops.Access | None  # An access at which they certainly do. Atomics never conflict.
 
 
 def dependence(loop: ops.For, facts: Facts, around: Callable[[], Points], *, in_full: bool = True) -> Dependence:
@@ -30,7 +29,7 @@ def dependence(loop: ops.For, facts: Facts, around: Callable[[], Points], *, in_
 
     Unless `in_full`, it stops at the first doubt, and looks for no conflict.
     """
-    found, private, inner = Dependence(), traverse.scratch(loop), defined_in(loop)
+    doubts, conflict, private, inner = set[Buffer](), None, traverse.scratch(loop), defined_in(loop)
     for buffer, group in accesses([loop]).items():
         if buffer in private or _commute(group) or is_partitioned(loop, group, inner, facts):
             continue
@@ -39,14 +38,14 @@ def dependence(loop: ops.For, facts: Facts, around: Callable[[], Points], *, in_
             remark("budget", f"{buffer.name} has too many accesses in a loop to compare them one by one.", group[0].loc)
         elif listing.is_partitioned():
             continue
-        found.doubts.add(buffer)
+        doubts.add(buffer)
         if not in_full:
-            return found
-        if listing and not found.conflict:
-            found.conflict = listing.conflict()
-    if found.doubts and not found.conflict:
-        found.conflict = next((op for op in _repeated_stores(loop) if op.buffer in found.doubts), None)
-    return found
+            return Dependence(doubts, None)
+        if listing and not conflict:
+            conflict = listing.conflict()
+    if doubts and not conflict:
+        conflict = next((op for op in _repeated_stores(loop) if op.buffer in doubts), None)
+    return Dependence(doubts, conflict)
 
 
 def _commute(group: Sequence[ops.Access]) -> bool:
@@ -105,9 +104,8 @@ def _repeated_stores(loop: ops.For) -> Iterator[ops.Store]:
             if isinstance(op, ops.Store) and overlaps_next(op.window):
                 yield op
             if isinstance(op, ops.For | ops.If):
-                control = op.lower.values + op.upper.values if isinstance(op, ops.For) else (op.condition,)
                 varying.update(op.carried if isinstance(op, ops.For) else ())
-                for inner in traverse.blocks(op) if varying.isdisjoint(control) else ():
+                for inner in traverse.blocks(op) if varying.isdisjoint(traverse.deciding(op)) else ():
                     yield from search(inner)
             reads_state = isinstance(op, ops.Load | ops.Atomic) and op.buffer in written
             if reads_state or traverse.blocks(op) or not varying.isdisjoint(traverse.operands(op)):

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 
 from tilax.analysis.cache import cached
 from tilax.analysis.facts import Facts
 from tilax.ir import Block, Buffer, Op, Order, Value, ops, traverse
 
 
-@dataclass(slots=True)
 class Effects:
-    reads: set[Buffer] = field(default_factory=set)
-    writes: set[Buffer] = field(default_factory=set)
-    prints: bool = False
-    asserts: bool = False
-    synchronises: bool = False  # It may talk to another program, so no access moves across it.
+    def __init__(self) -> None:
+        self.reads: set[Buffer] = set()
+        self.writes: set[Buffer] = set()
+        self.prints = self.asserts = False
+        self.synchronises = False  # It may talk to another program, so no access moves across it.
 
     def commutes_with(self, other: Effects) -> bool:
         """Whether the two may change places. Asserts are left to the caller."""
@@ -65,7 +63,7 @@ def impure_ops(roots: Iterable[Op]) -> list[Op]:
 
 @cached
 def _impure_within(op: Op) -> list[Op]:
-    return impure_ops(inner for block in traverse.blocks(op) for inner in block.ops)
+    return impure_ops([inner for block in traverse.blocks(op) for inner in block.ops])
 
 
 @cached

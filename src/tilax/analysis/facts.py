@@ -8,9 +8,9 @@ from typing import TypeAlias
 
 from tilax.analysis.inequalities import Case, Inequalities, Range, in_worst_lane, tightened
 from tilax.ir import Affine, Atom, Block, Indexable, Lane, Op, Shape, Value, Window, dtypes, ops, traverse
+from tilax.ir.dtypes import INDEX_TYPES
 from tilax.ir.functions import Scalar
 
-INDEX_TYPES = frozenset({dtypes.INT32, dtypes.UINT32, dtypes.INT64, dtypes.UINT64})
 _DEPTH = 6  # How far to look through `and`, `or` and `not`.
 _TERMS = 8  # A longer sum becomes an atom.
 _LARGEST_FACTOR = 1 << 40  # So does one with a larger coefficient or constant, which strides could take past 64 bits.
@@ -125,11 +125,11 @@ class Facts(Inequalities):
     def learn(self, op: Op) -> None:
         if isinstance(op, ops.Assert) and self._trust_asserts and op.where is None:
             self._assume_everywhere(op.condition)
-        for position, result in enumerate(traverse.results(op)):
+        for result in traverse.results(op):
             self.definitions[result] = op
             if result.dtype in INDEX_TYPES:
                 self._forms.pop(result, None)
-                self._learn_integer(op, result, position)
+                self._learn_integer(op, result)
 
     @contextmanager
     def inside(self, op: Op, block: Block) -> Iterator[None]:
@@ -153,7 +153,7 @@ class Facts(Inequalities):
                     self.learn_all(inner)
             self.learn(op)
 
-    def _learn_integer(self, op: Op, result: Value, position: int) -> None:
+    def _learn_integer(self, op: Op, result: Value) -> None:
         match op:
             case ops.Constant():
                 self._forms[result] = Affine((), int(op.value))
@@ -166,6 +166,7 @@ class Facts(Inequalities):
             case ops.Reshape() | ops.Reduce(combiner="max" | "min"):
                 self.declare(result, self.range_of(op.source))
             case ops.If():
+                position = op.results.index(result)
                 self.declare(result, _hull(*(self.range_of(b.yields[position]) for b in traverse.blocks(op))))
             case _:
                 self.declare(result)

@@ -56,7 +56,9 @@ def tightened(guard: Affine) -> Affine:
 
 def in_worst_lane(guard: Affine, shape: Shape) -> Affine:
     """`guard` at the position that makes its lane terms least."""
-    return guard.without_lanes() + sum(n * (shape[axis] - 1) for axis, n in guard.lanes.items() if n < 0)
+    if not (steps := guard.lanes):
+        return guard
+    return guard.without_lanes() + sum(n * (shape[axis] - 1) for axis, n in steps.items() if n < 0)
 
 
 class Inequalities:
@@ -125,13 +127,13 @@ class Inequalities:
 
     def proves(self, guard: Affine, shape: Shape = ()) -> bool:
         """Whether `guard >= 0` in every lane of `shape`. False means only that no proof was found."""
-        low, high = self.range(guard, shape)
+        low, high = self._sum_range(guard.terms, guard.constant, shape)
         if low >= 0 or high < 0:
             return low >= 0
         if len(_proofs) > _PROOFS_KEPT:
             _proofs.clear()
         earlier = _proofs.setdefault((guard, shape), [])
-        for proof in earlier[-_BOUNDS_KEPT:]:
+        for proof in reversed(earlier[-_BOUNDS_KEPT:]):
             if list(map(self._known.get, proof.atoms)) == proof.known and self._by_rank(proof.atoms) == proof.atoms:
                 return proof.succeeded
         self._steps, self._read = _STEPS, set()
@@ -155,7 +157,8 @@ class Inequalities:
     def _sum_range(self, terms: Iterable[tuple[Atom, int]], constant: int, shape: Shape) -> Range:
         low = high = constant
         for atom, n in terms:
-            least, most = self._range(atom, shape)
+            known = self._known.get(atom)
+            least, most = known.range if known and type(atom) is Value else self._range(atom, shape)
             low += n * (least if n > 0 else most)
             high += n * (most if n > 0 else least)
         return low, high

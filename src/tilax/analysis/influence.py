@@ -20,8 +20,11 @@ def dependence_graph(body: Block) -> dict[Node, list[Node]]:
         mine = needs[op]
         for result in traverse.results(op):
             needs[result].append(op)
+        if isinstance(op, ops.PURE):
+            mine += traverse.operands(op)
+            continue
         if isinstance(op, ops.For | ops.While):
-            mine += op.lower.values + op.upper.values if isinstance(op, ops.For) else (op.condition, op.body.yields[0])
+            mine += traverse.deciding(op) if isinstance(op, ops.For) else (op.condition, op.body.yields[0])
             for carry in op.carries:
                 needs[carry.result].append(carry.param)
                 needs[carry.param] += carry.init, carry.following

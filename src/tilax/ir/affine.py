@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 from tilax.ir.values import Shape, Value
 
@@ -38,22 +39,22 @@ class Affine(NamedTuple):
     def of(x: Indexable) -> Affine:
         if isinstance(x, Affine):
             return x
-        return Affine(((x, 1),)) if isinstance(x, (Lane, Value)) else Affine((), int(x))
+        return _affine((((x, 1),), 0) if isinstance(x, (Lane, Value)) else ((), int(x)))
 
     @staticmethod
     def sum(terms: Iterable[tuple[Atom, int]], constant: int = 0) -> Affine:
         totals: dict[Atom, int] = {}
         for atom, coefficient in terms:
             totals[atom] = totals.get(atom, 0) + coefficient
-        return Affine(tuple(sorted([term for term in totals.items() if term[1]], key=_order)), constant)
+        return _affine((tuple(sorted([term for term in totals.items() if term[1]], key=_order)), constant))
 
     def __add__(self, other: Indexable) -> Affine:  # type: ignore[override]
         if type(other) is int:
-            return Affine(self.terms, self.constant + other)
-        other = Affine.of(other)
-        if not (self.terms and other.terms):
-            return Affine(self.terms or other.terms, self.constant + other.constant)
-        return Affine.sum(self.terms + other.terms, self.constant + other.constant)
+            return _affine((self.terms, self.constant + other)) if other else self
+        terms, constant = other if type(other) is Affine else Affine.of(other)
+        if self.terms and terms:
+            return Affine.sum(self.terms + terms, self.constant + constant)
+        return _affine((self.terms or terms, self.constant + constant))
 
     def __radd__(self, other: Indexable) -> Affine:
         return self + other
@@ -61,18 +62,19 @@ class Affine(NamedTuple):
     def __mul__(self, factor: int) -> Affine:  # type: ignore[override]
         if factor == 1:
             return self
-        return Affine(tuple([(atom, n * factor) for atom, n in self.terms if factor]), self.constant * factor)
+        return _affine((tuple([(atom, n * factor) for atom, n in self.terms if factor]), self.constant * factor))
 
     def __rmul__(self, factor: int) -> Affine:  # type: ignore[override]
         return self * int(factor)
 
     def __neg__(self) -> Affine:
-        return self * -1
+        return _affine((tuple([(atom, -n) for atom, n in self.terms]), -self.constant))
 
     def __sub__(self, other: Indexable) -> Affine:
-        if isinstance(other, Affine) and not other.terms:
-            return Affine(self.terms, self.constant - other.constant)
-        return self + (-other if type(other) is int else -Affine.of(other))
+        if type(other) is int:
+            return _affine((self.terms, self.constant - other)) if other else self
+        other = other if type(other) is Affine else Affine.of(other)
+        return self + -other if other.terms else _affine((self.terms, self.constant - other.constant))
 
     def __rsub__(self, other: Indexable) -> Affine:
         return -self + other
@@ -84,7 +86,7 @@ class Affine(NamedTuple):
     @property
     def is_scalar(self) -> bool:
         """Whether it is the same in every lane."""
-        return all(isinstance(atom, Value) and not atom.shape for atom, _ in self.terms)
+        return not [atom for atom, _ in self.terms if isinstance(atom, Lane) or atom.shape]
 
     @property
     def values(self) -> tuple[Value, ...]:
@@ -98,7 +100,11 @@ class Affine(NamedTuple):
     @property
     def largest_number(self) -> int:
         """The greatest magnitude among the constant and the coefficients."""
-        return max([abs(self.constant)] + [abs(n) for _, n in self.terms])
+        largest = abs(self.constant)
+        for _, n in self.terms:
+            if abs(n) > largest:
+                largest = abs(n)
+        return largest
 
     def coefficient(self, atom: Atom) -> int:
         return dict(self.terms).get(atom, 0)
@@ -125,6 +131,7 @@ class Affine(NamedTuple):
 
 Affine.__array_ufunc__ = None  # type: ignore[attr-defined]  # A NumPy integer leaves `n * expression` to `__rmul__`.
 Indexable: TypeAlias = Affine | Atom | int
+_affine: Callable[[tuple[Any, int]], Affine] = partial(tuple.__new__, Affine)  # Builds one with no call of Python.
 
 
 def lane(axis: int) -> Affine:
@@ -170,4 +177,4 @@ class Window:
         return not self.guards and self.mask is None
 
     def map_expressions(self, change: Callable[[Affine], Affine]) -> Window:
-        return replace(self, index=tuple(map(change, self.index)), guards=tuple(map(change, self.guards)))
+        return Window(self.shape, tuple(map(change, self.index)), tuple(map(change, self.guards)), self.mask)

@@ -102,8 +102,8 @@ class Builder:
         """
         dtype = next(x.dtype for x in operands if isinstance(x, Value))
         wide = dtypes.widened(dtype)
-        values = tuple(self.convert(x if isinstance(x, Value) else self.constant(x, dtype), wide) for x in operands)
-        shape = broadcast_shapes(*(value.shape for value in values))
+        values = tuple([self.convert(x if isinstance(x, Value) else self.constant(x, dtype), wide) for x in operands])
+        shape = broadcast_shapes(*[value.shape for value in values])
         if functions.ARITHMETIC[function].compares:
             return self._define(ops.Elementwise, shape, dtypes.BOOL, function, values)
         return self.convert(self._define(ops.Elementwise, shape, wide, function, values), dtype)
@@ -123,10 +123,10 @@ class Builder:
 
     def broadcast(self, x: Value, shape: Shape, axes: Sequence[int] | None = None) -> Value:
         """Put axis `i` of `x` at `axes[i]` of `shape`, by default at `i`, and stretch."""
-        shape, identity = tuple(shape), range(len(x.shape))
-        axes = identity if axes is None else axes
-        if x.shape == shape and list(axes) == list(identity):
+        shape = tuple(shape)
+        if x.shape == shape and (axes is None or list(axes) == list(range(len(shape)))):
             return x
+        axes = range(len(x.shape)) if axes is None else axes
         index = tuple(lane(axis) if n > 1 else Affine() for axis, n in zip(axes, x.shape, strict=True))
         return self.reindex(x, Window(shape, index))
 

@@ -25,7 +25,8 @@ FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
 INDEX = INT64
-COMPUTE = frozenset({BOOL, INT32, UINT32, INT64, UINT64, FLOAT32, FLOAT64})
+INDEX_TYPES = frozenset({INT32, UINT32, INT64, UINT64})  # What may stand in an index expression.
+COMPUTE = INDEX_TYPES | {BOOL, FLOAT32, FLOAT64}
 
 
 @cache

@@ -1,8 +1,8 @@
 """The elementwise functions, and the ways to combine elements. Results follow XLA."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from functools import cache
+from typing import Literal, NamedTuple, TypeAlias
 
 from tilax.ir import dtypes
 from tilax.ir.dtypes import DType
@@ -12,8 +12,7 @@ Combiner: TypeAlias = Literal["add", "mul", "max", "min", "and", "or", "xor"]
 Scalar: TypeAlias = bool | int | float
 
 
-@dataclass(frozen=True, slots=True)
-class Signature:
+class Signature(NamedTuple):
     """Operands share one compute type of one of `kinds`. The result has that type, or is bool for a comparison."""
 
     arity: int
@@ -51,6 +50,7 @@ ARITHMETIC: dict[str, Signature] = {
 MOVES = frozenset({"select", "convert", "bitcast"})
 
 
+@cache
 def kind(dtype: DType) -> Kind:
     return "float" if dtypes.is_float(dtype) else "integer" if dtypes.is_integer(dtype) else "bool"
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, dataclass_transform, final
 
 from tilax.errors import Location
 from tilax.ir.affine import Affine, Window
@@ -30,26 +30,34 @@ Text: TypeAlias = tuple[str | Value, ...]  # Literal pieces, and values to forma
 MOST_OPS = 100_000  # In a kernel. With more, compiling would take many minutes.
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Op:
+@dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(field,))
+class _Node:
+    """Each subclass in this file is a frozen dataclass that compares by identity. `to_text` prints it."""
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__ == __name__:
+            dataclass(frozen=True, eq=False, repr=False)(cls)
+
+
+class Op(_Node):
     """An op defines the value in its field `result`, those in `results`, or none."""
 
     loc: Location | None = field(default=None, kw_only=True, repr=False)
-    known_operands: tuple[Value, ...] | None = field(default=None, init=False, repr=False)  # For `traverse` alone.
+    known_operands: ClassVar[tuple[Value, ...] | None] = None  # Each op's own is set by `traverse`, on first use.
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Block:
+class Block(_Node):
+    """Ops in order, which may use the parameters and whatever is defined around the block."""
+
     params: tuple[Value, ...] = ()
     ops: tuple[Op, ...] = ()
     yields: tuple[Value, ...] = ()
-    known_ops: list[Op] | None = field(default=None, init=False, repr=False)  # For `traverse` alone.
+    known_ops: ClassVar[list[Op] | None] = None  # Likewise.
 
 
 # Pure ops.
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Constant(Op):
     """A scalar. `value` is exact in the result's type."""
 
@@ -57,7 +65,6 @@ class Constant(Op):
     value: Scalar
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Index(Op):
     """An expression as a tile of 32- or 64-bit integers, wrapped to fit. An iota is `Index(lane(axis))`.
 
@@ -68,7 +75,6 @@ class Index(Op):
     expression: Affine
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Elementwise(Op):
     """One of `functions.ARITHMETIC` or `functions.MOVES`. The result has the least shape that covers the operands."""
 
@@ -77,7 +83,6 @@ class Elementwise(Op):
     operands: tuple[Value, ...]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Reindex(Op):
     """A window on a tile: broadcast, transpose, squeeze, slice, reverse, pad and gather in one.
 
@@ -90,7 +95,6 @@ class Reindex(Op):
     other: Value | None = None
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Reshape(Op):
     """The same elements in row-major order."""
 
@@ -98,14 +102,12 @@ class Reshape(Op):
     source: Value
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Concatenate(Op):
     result: Value
     operands: tuple[Value, ...]
     axis: int
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Reduce(Op):
     """Combine along `axes`, in any order. They stay in the result with size 1."""
 
@@ -116,7 +118,6 @@ class Reduce(Op):
     summation: Summation | None = field(default=None, kw_only=True)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Cumulative(Op):
     """An inclusive scan."""
 
@@ -128,7 +129,6 @@ class Cumulative(Op):
     summation: Summation | None = field(default=None, kw_only=True)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Dot(Op):
     """`acc + lhs @ rhs` for `[..., m, k]` and `[..., k, n]` with equal batch axes.
 
@@ -143,7 +143,6 @@ class Dot(Op):
     summation: Summation | None = field(default=None, kw_only=True)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Assembly(Op):
     """Output `output` of the user's PTX, which maps any `pack` lanes of the operands to those lanes of each output.
 
@@ -162,7 +161,6 @@ class Assembly(Op):
 # Memory.
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Allocate(Op):
     """Fresh scratch, which lasts to the end of the enclosing block. Unless `zeroed`, its contents are unspecified.
 
@@ -173,7 +171,6 @@ class Allocate(Op):
     zeroed: bool = True
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Load(Op):
     """Inactive lanes take `other`, or zero without it. A volatile load is never moved, merged or dropped."""
 
@@ -184,7 +181,6 @@ class Load(Op):
     volatile: bool = False
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Store(Op):
     """Where active lanes meet at one element, the last in row-major order wins."""
 
@@ -193,7 +189,6 @@ class Store(Op):
     value: Value
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Atomic(Op):
     """Update each active lane's element. Repeated indices all count.
 
@@ -211,7 +206,6 @@ class Atomic(Op):
 # Copies, semaphores and teams.
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Copy(Op):
     """The accesses in `body`, which takes and yields nothing, are one copy. It happens at once.
 
@@ -223,7 +217,6 @@ class Copy(Op):
     body: Block
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Signal(Op):
     """Add to one int32, unless the window is inactive. Whoever awaits that sees every earlier write."""
 
@@ -233,7 +226,6 @@ class Signal(Op):
     ends: CopyEnd | None = None  # That the latest copy has written its destination, or has read its source.
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Wait(Op):
     """Block until the count is at least `needed`, then subtract `taken`. Stop if no one is left to signal it."""
 
@@ -251,7 +243,6 @@ class Wait(Op):
         return self.name and "\n".join([what, *([self.loc.excerpt()] if self.loc else [])])
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Team(Op):
     """Run the body on `size` members at once. It takes the member's index, an int32, and yields nothing.
 
@@ -264,7 +255,6 @@ class Team(Op):
     talks: bool = False  # Whether a member may signal a semaphore that another awaits.
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Attach(Op):
     """Make `buffer` the `source` of another member, to the end of the enclosing block. None stands for one's own."""
 
@@ -274,7 +264,7 @@ class Attach(Op):
     core: Value | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Members:
     """The outermost teams, once lowered: the body runs on every core of every device, and operands are the device's."""
 
@@ -316,7 +306,6 @@ class Carry(NamedTuple):
     following: Value
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class For(Op):
     """Count from `lower` up to `upper`, exclusive. The body takes the counter, then the carried values.
 
@@ -350,7 +339,6 @@ class For(Op):
         return self.upper - self.lower
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class While(Op):
     """Run the body if `condition` holds. It yields whether to run again, then the next carried values."""
 
@@ -368,7 +356,6 @@ class While(Op):
         return list(map(Carry, self.results, self.carried, self.inits, self.body.yields[1:]))
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class If(Op):
     results: tuple[Value, ...]
     condition: Value
@@ -379,14 +366,12 @@ class If(Op):
 # Reports.
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Print(Op):
     """Print one line."""
 
     text: Text
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Assert(Op):
     """Stop the kernel if `condition` is false in a lane where `where` is true, and report the first such lane.
 
@@ -402,7 +387,6 @@ class Assert(Op):
     kind: Literal["bounds", "check"] = "bounds"
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class HostCall(Op):
     """Call Python with NumPy arrays. Only the interpreter runs it, so a kernel that has one is never optimised."""
 
@@ -416,7 +400,6 @@ class HostCall(Op):
 # What the language leaves undefined or takes on trust. The checker follows these, and `lower_language` drops them.
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Undefined(Op):
     """`source`, of which the lanes that are active in `wanted` and not in `defined` hold nothing defined."""
 
@@ -428,7 +411,6 @@ class Undefined(Op):
     name: str
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Promise(Op):
     """The user's word that `factor` divides `value`. In a tile, that is the first of each consecutive run."""
 
@@ -436,15 +418,14 @@ class Promise(Op):
     factor: int
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class GridStep(Op):
     """The user's body begins at this point of the grid."""
 
     indices: tuple[Value, ...]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Kernel:
+@final
+class Kernel(_Node):
     """A whole call: the grid is a nest of loops in `body`. An aliased output is the same buffer as its input."""
 
     name: str

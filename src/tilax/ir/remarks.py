@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from tilax.errors import Location
 from tilax.ir.values import Value
@@ -13,8 +12,7 @@ from tilax.ir.values import Value
 RemarkKind: TypeAlias = Literal["done", "missed", "budget"]
 
 
-@dataclass(frozen=True, slots=True)
-class Remark:
+class Remark(NamedTuple):
     kind: RemarkKind
     text: str  # One sentence in the user's terms.
     loc: Location | None = None

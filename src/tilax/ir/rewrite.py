@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import compress
 from typing import Any, TypeAlias, TypeVar
 
@@ -48,28 +49,24 @@ class Rewriter(Builder):
         return self.rewrite_block(block)
 
     def rewrite_block(self, block: Block) -> Block:
-        outer, self.ops = self.ops, []
+        outer, self.ops, loc = self.ops, [], self.loc
         for op in block.ops:
-            self._visit(op)
+            if self._renamed:
+                op = traverse.rename(op, self._renamed)
+            if traverse.blocks(op):
+                op = traverse.map_blocks(op, partial(self.rewrite_inner, op))
+            self.loc = op.loc
+            if (new := self.rewrite(op)) is None or isinstance(new, Op):
+                self.emit(new or op)
+            else:
+                self._renamed.update(zip(traverse.results(op), [new] if isinstance(new, Value) else new, strict=False))
+            self.loc = loc
         new_ops, self.ops = tuple(self.ops), outer
         return update(block, ops=new_ops, yields=tuple(map(self.current, block.yields)))
 
     def current(self, value: Value) -> Value:
         """What now stands for a value of the original."""
         return self._renamed.get(value, value)
-
-    def _visit(self, op: Op) -> None:
-        if self._renamed:
-            op = traverse.map_operands(op, self.current)
-        if traverse.blocks(op):
-            op = traverse.map_blocks(op, lambda block: self.rewrite_inner(op, block))
-        outer, self.loc = self.loc, op.loc
-        new = self.rewrite(op)
-        if new is None or isinstance(new, Op):
-            self.emit(new or op)
-        else:
-            self._renamed.update(zip(traverse.results(op), [new] if isinstance(new, Value) else new, strict=False))
-        self.loc = outer
 
 
 def rewrite(root: Root, rule: Rule, *, enters: Callable[[Op], bool] | None = None) -> Root:

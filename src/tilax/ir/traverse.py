@@ -1,7 +1,7 @@
 """Reading and rebuilding ops of any kind."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -35,36 +35,47 @@ def results(op: Op) -> tuple[Value, ...]:
 
 def operands(op: Op) -> list[Value]:
     """The values that `op` itself uses, with repeats. Uses inside its blocks are not included."""
-    return list(_operands(op))
+    return list(op.known_operands or _find_operands(op))
 
 
-def _operands(op: Op) -> tuple[Value, ...]:
+def _find_operands(op: Op) -> tuple[Value, ...]:
     if (known := op.known_operands) is None:
         found: list[Value] = []
-        for name in _operand_fields(op):
-            _collect(getattr(op, name), found)
+        _collect([getattr(op, name) for name in _operand_fields(op)], found)
         object.__setattr__(op, "known_operands", known := tuple(found))
     return known
 
 
-def _collect(item: object, found: list[Value]) -> None:
-    if isinstance(item, Value):
-        found.append(item)
-    elif isinstance(item, Affine):
-        found += item.values
-    elif isinstance(item, Window):
-        _collect((*item.index, *item.guards, item.mask), found)
-    elif isinstance(item, tuple):
-        for part in item:
-            _collect(part, found)
+def _collect(items: Iterable[Any], found: list[Value]) -> None:
+    for item in items:
+        kind = type(item)
+        if kind is Value:
+            found.append(item)
+        elif kind is Affine:
+            found += item.values
+        elif kind is Window:
+            _collect((*item.index, *item.guards, item.mask), found)
+        elif isinstance(item, tuple):
+            _collect(item, found)
+
+
+def deciding(op: For | While | If) -> tuple[Value, ...]:
+    """The operands that decide whether a block of `op` runs: its bounds, or its condition."""
+    return op.lower.values + op.upper.values if isinstance(op, For) else (op.condition,)
 
 
 def map_operands(op: AnyOp, change: Callable[[Value], Value]) -> AnyOp:
     """Replace the values that `op` itself uses."""
-    old = _operands(op)
+    old = op.known_operands or _find_operands(op)
     if tuple(map(change, old)) == old:
         return op
     return replace(op, **{name: _mapped(getattr(op, name), change) for name in _operand_fields(op)})
+
+
+def rename(op: AnyOp, values: Mapping[Value, Value]) -> AnyOp:
+    """`map_operands` by a table, in which a value that stays need not be."""
+    old = op.known_operands or _find_operands(op)
+    return op if tuple(map(values.get, old, old)) == old else map_operands(op, lambda x: values.get(x, x))
 
 
 def _mapped(item: Any, change: Callable[[Value], Value]) -> Any:
@@ -75,14 +86,12 @@ def _mapped(item: Any, change: Callable[[Value], Value]) -> Any:
     if isinstance(item, Window):
         return Window(item.shape, *_mapped((item.index, item.guards, item.mask), change))
     if isinstance(item, tuple):
-        return tuple(_mapped(part, change) for part in item)
+        return tuple([_mapped(part, change) for part in item])
     return item
 
 
 def with_results(op: AnyOp, new: tuple[Value, ...]) -> AnyOp:
-    changes: dict[str, Any] = (
-        {"results": new} if isinstance(op, For | While | If | HostCall) else {"result": new[0]} if new else {}
-    )
+    changes: dict[str, Any] = {"results": new} if type(op) in _SEVERAL_RESULTS else {"result": new[0]} if new else {}
     return replace(op, **changes)
 
 
@@ -116,13 +125,17 @@ def walk(root: Block | Op) -> Iterator[Op]:
     return itertools.chain([root], *map(_flattened, blocks(root)))
 
 
+def count_ops(root: Block | Op) -> int:
+    return len(list(walk(root)))
+
+
 def _flattened(block: Block) -> list[Op]:
     if (found := block.known_ops) is None:
         found = []
         for op in block.ops:
             found.append(op)
-            for inner in blocks(op):
-                found += _flattened(inner)
+            if type(op) in _NESTING:
+                found += itertools.chain(*map(_flattened, blocks(op)))
         object.__setattr__(block, "known_ops", found)
     return found
 
@@ -132,7 +145,7 @@ def free_values(root: Block | Op) -> list[Value]:
     used: list[Value] = []
     defined: set[Value] = set(root.params) if isinstance(root, Block) else set()
     for op in walk(root):
-        used += operands(op)
+        used += op.known_operands or _find_operands(op)
         defined.update(results(op))
         for block in blocks(op):
             used += block.yields
@@ -156,12 +169,8 @@ def substitute(block: Block, values: Mapping[Value, Value]) -> Block:
     """Replace uses of values, at any depth."""
     if not values:
         return block
-
-    def change(value: Value) -> Value:
-        return values.get(value, value)
-
-    ops = tuple(map_blocks(map_operands(op, change), lambda inner: substitute(inner, values)) for op in block.ops)
-    yields = tuple(map(change, block.yields))
+    ops = tuple(map_blocks(rename(op, values), lambda inner: substitute(inner, values)) for op in block.ops)
+    yields = tuple(values.get(x, x) for x in block.yields)
     return block if ops == block.ops and yields == block.yields else Block(block.params, ops, yields)
 
 
@@ -170,26 +179,23 @@ def clone(block: Block, values: Mapping[Value, Value] | None = None) -> Block:
     renamed = dict(values or {})
     scratch: dict[Buffer, Buffer] = {}
 
-    def change(value: Value) -> Value:
-        return renamed.get(value, value)
-
     def fresh(old: tuple[Value, ...]) -> tuple[Value, ...]:
         new = tuple(Value(value.shape, value.dtype) for value in old)
         renamed.update(zip(old, new, strict=True))
         return new
 
     def copy_op(op: Any) -> Op:
-        if isinstance(op, Allocate | Attach):
+        if isinstance(op, (Allocate, Attach)):
             scratch[op.buffer] = replace(op.buffer)
         if isinstance(op, Attach) and op.source in scratch:
             op = replace(op, source=scratch[op.source])
         if getattr(op, "buffer", None) in scratch:
             op = replace(op, buffer=scratch[op.buffer])
-        op = map_blocks(map_operands(op, change), copy_block)
+        op = map_blocks(rename(op, renamed), copy_block)
         return with_results(op, fresh(results(op)))
 
     def copy_block(old: Block) -> Block:
         params = fresh(tuple(param for param in old.params if param not in renamed))
-        return Block(params, tuple(map(copy_op, old.ops)), tuple(map(change, old.yields)))
+        return Block(params, tuple(map(copy_op, old.ops)), tuple(renamed.get(x, x) for x in old.yields))
 
     return copy_block(block)

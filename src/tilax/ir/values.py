@@ -58,4 +58,6 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def stretches_to(shape: Shape, target: Shape) -> bool:
-    return not shape or (len(shape) == len(target) and all(n in (1, m) for n, m in zip(shape, target, strict=True)))
+    if not shape or shape == target:
+        return True
+    return len(shape) == len(target) and all(n in (1, m) for n, m in zip(shape, target, strict=True))

@@ -9,7 +9,7 @@ from tilax.ir.ops import Block, Kernel, Op
 from tilax.ir.printer import to_text
 from tilax.ir.values import Buffer, Shape, Value, broadcast_shapes, stretches_to
 
-_INDEX_TYPES = (dtypes.INT32, dtypes.UINT32, dtypes.INT64, dtypes.UINT64)
+_TOUCHING = (ops.Load, ops.Store, ops.Atomic, ops.Signal, ops.Wait)
 
 
 class _Broken(Exception):
@@ -85,7 +85,7 @@ class _Verifier:
     def define(self, items: Iterable[Value | Buffer], scope: list[Value | Buffer]) -> None:
         for item in items:
             _require(item not in self.seen, "a value or buffer is defined once")
-            _require(all(n > 0 for n in item.shape), "tiles and scratch have no empty axis")
+            _require(not item.shape or min(item.shape) > 0, "tiles and scratch have no empty axis")
             self.seen.add(item)
             self.visible.add(item)
             scope.append(item)
@@ -96,14 +96,14 @@ class _Verifier:
         for op in block.ops:
             self.op = op
             _require(self.visible.issuperset(traverse.operands(op)), "operands are defined before use")
-            if isinstance(op, ops.Access | ops.Signal | ops.Wait):
+            if isinstance(op, _TOUCHING):
                 _require(op.buffer in self.visible, "a buffer is allocated before use")
                 _require(isinstance(op, ops.Load) or op.buffer not in self.read_only, "this operand is read-only")
             _check_types(op)
             for inner in traverse.blocks(op):
                 self.block(inner)
             self.op = op
-            self.define([op.buffer] if isinstance(op, ops.Allocate | ops.Attach) else traverse.results(op), scope)
+            self.define([op.buffer] if isinstance(op, (ops.Allocate, ops.Attach)) else traverse.results(op), scope)
         _require(self.visible.issuperset(block.yields), "yielded values are defined")
         self.visible.difference_update(scope)
 
@@ -121,7 +121,7 @@ def _check_expression(expression: Affine, shape: Shape) -> None:
     for atom, _ in expression.terms:
         if isinstance(atom, Lane):
             _require(0 <= atom.axis < len(shape), "lanes are axes of the tile")
-        elif not (atom.dtype in _INDEX_TYPES and stretches_to(atom.shape, shape)):
+        elif not (atom.dtype in dtypes.INDEX_TYPES and stretches_to(atom.shape, shape)):
             raise _Broken(f"{atom} can index {list(shape)}")
 
 
@@ -145,8 +145,9 @@ def _check_arithmetic(function: str, dtype: dtypes.DType) -> None:
 
 def _check_elementwise(op: ops.Elementwise) -> None:
     types, result = [value.dtype for value in op.operands], op.result.dtype
-    _require(all(stretches_to(value.shape, op.result.shape) for value in op.operands), "operands stretch to the result")
-    _require(broadcast_shapes(*(value.shape for value in op.operands)) == op.result.shape, "the result is no larger")
+    if (shapes := {value.shape for value in op.operands}) != {op.result.shape}:
+        _require(all(stretches_to(shape, op.result.shape) for shape in shapes), "operands stretch to the result")
+        _require(broadcast_shapes(*shapes) == op.result.shape, "the result is no larger")
     if op.function == "select":
         _require(types == [dtypes.BOOL, result, result], "select takes a bool and two values of its type")
     elif op.function in functions.MOVES:
@@ -180,7 +181,7 @@ def _check_types(op: Op) -> None:
         case ops.Constant():
             _require(not op.result.shape, "a constant is a scalar")
         case ops.Index():
-            _require(op.result.dtype in _INDEX_TYPES, "an index is a 32- or 64-bit integer")
+            _require(op.result.dtype in dtypes.INDEX_TYPES, "an index is a 32- or 64-bit integer")
             _check_expression(op.expression, op.result.shape)
         case ops.Elementwise():
             _check_elementwise(op)
@@ -216,9 +217,8 @@ def _check_types(op: Op) -> None:
             _check_fits(op.device, (), dtypes.INT32)
             _check_fits(op.core, (), dtypes.INT32)
         case ops.Signal() | ops.Wait():
-            _check_window(
-                op.window, op.buffer, None, *([op.amount] if isinstance(op, ops.Signal) else [op.needed, op.taken])
-            )
+            amounts = [op.amount] if isinstance(op, ops.Signal) else [op.needed, op.taken]
+            _check_window(op.window, op.buffer, None, *amounts)
             _require(not op.window.shape, "a semaphore is one element")
         case ops.Copy():
             _require(not op.body.params and not op.body.yields, "a copy takes and yields nothing")

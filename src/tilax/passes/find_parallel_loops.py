@@ -12,8 +12,9 @@ meet in scratch, and no loop stays declared. Each loop that stays in order leave
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 from tilax import errors
 from tilax.analysis.dependence import Dependence, dependence
@@ -33,15 +34,14 @@ def find_parallel_loops(kernel: Kernel, *, trust_declarations: bool = False) -> 
     return update(kernel, body=_Finder(kernel.body, trust_declarations).visit(kernel.body, outermost))
 
 
-@dataclass(frozen=True, slots=True)
-class _Place:
+class _Place(NamedTuple):
     points: Callable[[], Points]
     programs: int = 1  # How many the parallel loops around make, at most.
     repeats: bool = False  # Whether a loop that is not parallel lies around.
     counters: frozenset[Value] = frozenset()  # Those of the parallel loops around.
 
     def within(self, op: Op, block: Block) -> _Place:
-        return replace(self, points=cache(lambda: self.points().enter(op, block)))
+        return self._replace(points=cache(lambda: self.points().enter(op, block)))
 
 
 class _Finder:
@@ -58,7 +58,7 @@ class _Finder:
             op = update(op, order=self._order(op, place))
             if is_parallel(op):
                 return self._nest(op, place)
-        inside = replace(place, repeats=place.repeats or not isinstance(op, ops.If))
+        inside = place._replace(repeats=place.repeats or not isinstance(op, ops.If))
         visited = traverse.map_blocks(op, lambda block: self.visit(block, inside.within(op, block)))
         if isinstance(visited, ops.For) and visited.order is Order.SEQUENTIAL and not visited.inits:
             inner = self._only_loop(visited)
@@ -72,13 +72,13 @@ class _Finder:
     def _nest(self, loop: ops.For, place: _Place) -> ops.For:
         """Extend a parallel loop with those that nest perfectly in it. All others within it are sequential."""
         programs, counters = place.programs * self._facts().range(loop.trips)[1], place.counters | {loop.counter}
-        place = replace(place.within(loop, loop.body), programs=programs, counters=counters)
+        place = place.within(loop, loop.body)._replace(programs=programs, counters=counters)
         if (inner := self._only_loop(loop)) is not None:
             nested: Op = (inner := update(inner, order=self._order(inner, place)))
             if is_parallel(inner):
                 nested = self._nest(inner, place)
             elif inner.order is Order.DECLARED or any(isinstance(op, ops.For) for op in inner.body.ops[-1:]):
-                nested = self._visit_op(inner, replace(place, repeats=True))
+                nested = self._visit_op(inner, place._replace(repeats=True))
             if isinstance(nested, ops.For) and nested.order is not Order.SEQUENTIAL:
                 return update(loop, body=update(loop.body, ops=(nested,)))
         return update(loop, body=self._in_order(loop.body, _Place(place.points)))
@@ -102,7 +102,7 @@ class _Finder:
         if not isinstance(inner, ops.For) or inner.inits or not all(map(is_cheap, prefix)):
             return None
         defined = {outer.counter, *(value for op in prefix for value in traverse.results(op))}
-        if not defined.isdisjoint(inner.lower.values + inner.upper.values):
+        if not defined.isdisjoint(traverse.deciding(inner)):
             return None
         early = effects(prefix)
         if early.reads and not early.commutes_with(effects([inner])):
@@ -114,7 +114,7 @@ class _Finder:
     def _order(self, loop: ops.For, place: _Place) -> Order:
         declared = loop.order is Order.DECLARED
         undecided = Order.DECLARED if declared and not self._trust_declarations else Order.SEQUENTIAL
-        if loop.inits or not place.counters.isdisjoint(loop.lower.values + loop.upper.values):  # A nest is one box.
+        if loop.inits or not place.counters.isdisjoint(traverse.deciding(loop)):  # A nest is one box.
             return undecided
         if is_parallel(loop):
             return Order.PARALLEL

@@ -1,34 +1,20 @@
 """Algebraic simplification of pure ops. Floats change only where every bit is kept, or a sum is reordered."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import reduce
 from typing import Any
 
-from tilax.analysis.facts import INDEX_TYPES, Facts, through
+from tilax.analysis.facts import Facts, through
 from tilax.analysis.inequalities import tightened
 from tilax.analysis.windows import is_gather
-from tilax.ir import (
-    Affine,
-    Builder,
-    DType,
-    Op,
-    Shape,
-    Value,
-    Window,
-    broadcast_shapes,
-    dtypes,
-    lanes,
-    numerics,
-    ops,
-    traverse,
-)
+from tilax.ir import Affine, Builder, Op, Shape, Value, Window, dtypes, lanes, numerics, ops, traverse
 from tilax.ir.builder import extent
+from tilax.ir.dtypes import INDEX_TYPES, DType
 from tilax.ir.functions import Scalar
 from tilax.ir.rewrite import update
+from tilax.ir.values import broadcast_shapes, stretches_to
 
 _COMMUTATIVE = frozenset({"add", "mul", "max", "min", "and", "or", "xor", "eq", "ne"})
 
@@ -54,7 +40,8 @@ class Folder(Builder):
         simpler: Value | None = None
         match op:
             case ops.Index():
-                op = update(op, expression=self.facts.expand(op.expression, op.result.shape))
+                if (expression := self.facts.expand(op.expression, op.result.shape)) is not op.expression:
+                    op = replace(op, expression=expression)
                 simpler = self._fold_index(op)
             case ops.Elementwise():
                 simpler = self._fold_elementwise(op)
@@ -76,10 +63,10 @@ class Folder(Builder):
         if isinstance(op, ops.Constant):
             fields = [repr(op.value), math.copysign(1, op.value)]
         key: Any = (type(op), result.shape, result.dtype, *fields)
-        if key not in self._shared:
-            self.facts.set_in_scope(self._shared, key, result)
+        if (shared := self._shared.get(key)) is None:
+            self.facts.set_in_scope(self._shared, key, shared := result)
             self.emit(op)
-        return self._shared[key]
+        return shared
 
     def compact(self, value: Value) -> Value:
         """The tile of which `value` is a stretch."""
@@ -173,16 +160,14 @@ class Folder(Builder):
     def _fold_elementwise(self, op: ops.Elementwise) -> Value | None:
         facts, function, result = self.facts, op.function, op.result
         operands = tuple(map(self.compact, op.operands))
-        if function in _COMMUTATIVE and [facts.constant(x) is None for x in operands] == [False, True]:
+        if function in _COMMUTATIVE and facts.constant(operands[0]) is not None and facts.constant(operands[1]) is None:
             operands = operands[::-1]
         if operands != op.operands:
             shape = broadcast_shapes(*(x.shape for x in operands))
             return self._define(ops.Elementwise, shape, result.dtype, function, operands)
-        constants = [facts.constant(x) for x in operands]
+        constants: list[Any] = list(map(facts.constant, operands))
         if None not in constants:
-            arrays = [
-                numerics.from_scalar(c, x.dtype) for c, x in zip(constants, operands, strict=True) if c is not None
-            ]
+            arrays = list(map(numerics.from_scalar, constants, [x.dtype for x in operands]))
             folded = numerics.to_scalar(numerics.evaluate(function, arrays, result.dtype))
             if function != "bitcast" or not math.isnan(folded):  # A constant does not keep the payload of a NaN.
                 return self._define(ops.Constant, (), result.dtype, folded)
@@ -256,14 +241,21 @@ class Folder(Builder):
             when_set, when_clear = (tests.get(function, int.__ge__)(gap.constant + n * bit, 0) for bit in (1, 0))
             if when_set != when_clear:
                 return flag.operands[0] if when_set else self.apply("not", flag.operands[0])
-        if op.result.shape or not facts.fits(gap, (), dtypes.INDEX) or not facts.fits(-gap, (), dtypes.INDEX):
+        return None if op.result.shape else self._compare_with_zero(op, gap)
+
+    def _compare_with_zero(self, op: ops.Elementwise, gap: Affine) -> Value | None:
+        """In terms of exact expressions, a scalar comparison stays understood wherever it is moved."""
+        facts, function, first = self.facts, op.function, op.operands[0]
+        is_done = function == "le" and first.dtype == dtypes.INDEX and facts.constant(first) == 0
+        if is_done and tightened(gap) == gap:
             return None
-        # In terms of exact expressions, a scalar comparison stays understood wherever it is moved.
+        if not facts.is_evaluable(gap) and not all(facts.fits(x, (), dtypes.INDEX) for x in (gap, -gap)):
+            return None
         zero = self.constant(0, dtypes.INDEX)
         if function in ("lt", "le"):
             function, operands = "le", (zero, self.index(tightened(gap)))
         else:
-            operands = self.index(gap if n > 0 else -gap), zero
+            operands = self.index(gap if gap.terms[0][1] > 0 else -gap), zero
         return self._share(update(op, function=function, operands=operands))
 
     def _fold_integer(self, op: ops.Elementwise, constant: Scalar | None) -> Value | None:
@@ -289,15 +281,8 @@ def _wrapped(number: int, dtype: DType) -> int:
 
 
 def _is_stretch(op: ops.Reindex) -> bool:
-    source, window = op.source, op.window
-    if not window.is_total or not source.shape:
-        return window.is_total
-    same_rank = len(source.shape) == len(window.shape)
-    return same_rank and window.index == lanes(source.shape) and all(map(_stretches, source.shape, window.shape))
-
-
-def _stretches(size: int, target: int) -> bool:
-    return size in (1, target)
+    shape, window = op.source.shape, op.window
+    return window.is_total and stretches_to(shape, window.shape) and window.index == lanes(shape)
 
 
 def _is_zero(constant: Scalar | None) -> bool:

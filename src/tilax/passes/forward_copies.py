@@ -12,7 +12,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from tilax.analysis.copies import Chunks, copy_targets, is_multiple, lane_part
 from tilax.analysis.effects import accesses
@@ -37,14 +38,13 @@ def forward_copies(kernel: Kernel) -> Kernel:
     return _Forwarder(kernel, sources).run(kernel) if sources else kernel
 
 
-@dataclass(frozen=True, slots=True)
-class _Source:
+class _Source(NamedTuple):
     """What the copies into one buffer have in common."""
 
     chunks: Chunks
     grid: Shape
     operand: Buffer
-    index: tuple[Affine, ...]  # The lane parts of the window that they read.
+    steps: tuple[Affine, ...]  # The lane parts of the window that they read.
     guards: tuple[Affine, ...]
 
     @staticmethod
@@ -133,8 +133,8 @@ class _Forwarder(RewriterWithFacts):
         def seen(step: Affine) -> Affine:
             return step.substitute(lambda x: within[source.chunks.axes[x.axis]] if isinstance(x, Lane) else x)
 
-        parts = [seen(step) + start for step, start in zip(source.index + source.guards, starts, strict=True)]
-        rank = len(source.index)
+        parts = [seen(step) + start for step, start in zip(source.steps + source.guards, starts, strict=True)]
+        rank = len(source.steps)
         moved = replace(window, index=tuple(parts[:rank]), guards=(*window.guards, *parts[rank:], filled - 1))
         if load.other is None:
             self.emit(ops.Load(load.result, source.operand, moved))

@@ -40,7 +40,7 @@ class _Peeler(RewriterWithFacts):
         def peeled() -> Sequence[Value]:
             first = dict(zip(op.body.params, (self.index(op.lower), *op.inits), strict=True))
             for prologue in leading:
-                self.inline(prologue, first)
+                self.ops += traverse.clone(prologue, first).ops
             return self._finish(replace(op, body=replace(op.body, ops=tuple(body))), trailing)
 
         return ops.If(op.results, self.holds(op.trips - 1), self.block((), peeled), Block(yields=op.inits))
@@ -95,7 +95,7 @@ class _Peeler(RewriterWithFacts):
         body = Block((*loop.body.params, *like(lost)), loop.body.ops, (*loop.body.yields, *lost))
         inits = (*loop.inits, *(self.full(value.shape, 0, value.dtype) for value in lost))
         self.emit(replace(loop, results=(*results, *lost_results), inits=inits, body=body))
-        self.inline(Block(ops=(*recovered, *trailing)), last)
+        self.ops += traverse.clone(Block(ops=(*recovered, *trailing)), last).ops
         return results
 
 

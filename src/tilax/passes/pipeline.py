@@ -1,7 +1,5 @@
 """The passes, in order."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 from tilax.ir import Kernel, verify

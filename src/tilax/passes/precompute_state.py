@@ -17,15 +17,13 @@ Sound when the state follows from itself and from memory that the loop does not 
 the checks that accesses rely on. A loop that plainly hands state on is left alone: its declaration is a mistake.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from tilax.analysis.dependence import is_partitioned
-from tilax.analysis.effects import accesses, defined_in, effects
+from tilax.analysis.effects import accesses, defined_in, effects, facts_of
 from tilax.analysis.facts import Facts
 from tilax.analysis.windows import covers
 from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Op, Order, Value, Window, dtypes, lanes, ops, traverse
@@ -40,7 +38,7 @@ _MOST_SAVED = 1 << 20  # Elements, over all steps.
 def precompute_state(kernel: Kernel) -> Kernel:
     if not any(map(_is_declared, traverse.walk(kernel.body))):
         return kernel
-    facts, scratch = Facts.throughout(kernel.body), traverse.scratch(kernel.body)
+    facts, scratch = facts_of(kernel.body), traverse.scratch(kernel.body)
 
     @functools.cache
     def split(op: Op) -> list[Op] | None:

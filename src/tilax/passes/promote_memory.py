@@ -9,15 +9,14 @@ Sound when the window does not move and every other access there to its buffer i
 programs can see is promoted only where the loop was sure to write it, so that no race is added.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from tilax.analysis.effects import accesses, defined_in, effects, holds_parallel_loop, is_parallel
+from tilax.analysis.effects import accesses, defined_in, effects, holds_parallel_loop, impure_ops, is_parallel
 from tilax.analysis.windows import disjoint, injective, unproven_range_guards, window_values
 from tilax.ir import Block, Buffer, Kernel, Op, Value, Window, ops, traverse
 from tilax.ir.builder import like
-from tilax.ir.rewrite import Replacement
+from tilax.ir.rewrite import Replacement, Rewriter
 from tilax.passes.rewriter import RewriterWithFacts
 
 _Slot: TypeAlias = tuple[Buffer, Window]
@@ -42,10 +41,10 @@ class _Promoter(RewriterWithFacts):
         if not slots:
             return None
         outside = {slot: self._window_outside(op, *slot) for slot in slots}
-        state = {slot: self.load(slot[0], window) for slot, window in outside.items()}
-        self._thread_op(op, state, {})
+        threader = _Threader({slot: self.load(slot[0], window) for slot, window in outside.items()})
+        self.emit(*threader.run(Block(ops=(op,))).ops)
         for slot, window in outside.items():
-            self.store(slot[0], window, state[slot])
+            self.store(slot[0], window, threader.state[slot])
         return ()
 
     def _window_outside(self, region: Op, buffer: Buffer, window: Window) -> Window:
@@ -86,39 +85,35 @@ class _Promoter(RewriterWithFacts):
                     slots.append((buffer, window))
         return slots
 
-    def _thread_op(self, op: Op, state: dict[_Slot, Value], renamed: dict[Value, Value]) -> None:
-        """Emit `op` with its accesses to the slots of `state` turned into values."""
-        slot = (op.buffer, op.window) if isinstance(op, ops.Access) else None
-        op = traverse.map_operands(op, lambda value: renamed.get(value, value))
-        if isinstance(op, ops.Load | ops.Store) and slot in state:
-            if isinstance(op, ops.Store):
-                state[slot] = self.broadcast(op.value, op.window.shape)
-            else:
+
+class _Threader(Rewriter):
+    """Turns the accesses to some slots into values, which loops carry and branches yield."""
+
+    def __init__(self, state: dict[_Slot, Value]) -> None:
+        super().__init__()
+        self.state = state  # What each slot holds at the op at hand.
+        self._yielded: list[_Slot] = []  # By the block that was last left.
+
+    def rewrite_inner(self, op: Op, block: Block) -> Block:
+        written = {(x.buffer, x.window) for x in impure_ops([op]) if isinstance(x, ops.Store)}
+        outer, slots = self.state, [slot for slot in self.state if slot in written]
+        params = () if isinstance(op, ops.If) else like([outer[slot] for slot in slots])
+        self.state = outer | dict(zip(slots, params, strict=False))
+        body = self.rewrite_block(block)
+        last, self.state, self._yielded = self.state, outer, slots
+        return Block((*body.params, *params), body.ops, (*body.yields, *(last[slot] for slot in slots)))
+
+    def rewrite(self, op: Op) -> Replacement:
+        match op:
+            case ops.Store() if (op.buffer, op.window) in self.state:
+                self.state[op.buffer, op.window] = self.broadcast(op.value, op.window.shape)
+                return ()
+            case ops.Load() if (op.buffer, op.window) in self.state:
                 other = op.other or self.constant(0, op.buffer.dtype)
-                renamed[op.result] = self.select(self.active(op.window), state[slot], other)
-            return
-        if not isinstance(op, ops.For | ops.While | ops.If):
-            return self.emit(op)
-        written = {(x.buffer, x.window) for x in traverse.walk(op) if isinstance(x, ops.Store)}
-        slots = [slot for slot in state if slot in written]
-        before = tuple(state[slot] for slot in slots)
-
-        def thread_block(block: Block) -> Block:
-            params = () if isinstance(op, ops.If) else like(before)
-            current = state | dict(zip(slots, params or before, strict=True))
-
-            def body(*_: Value) -> Sequence[Value]:
-                for inner in block.ops:
-                    with self.at(inner.loc):
-                        self._thread_op(inner, current, renamed)
-                return *(renamed.get(value, value) for value in block.yields), *(current[slot] for slot in slots)
-
-            with self.facts.inside(op, block):
-                return self.block((*block.params, *params), body)
-
-        after = like(before)
-        widened = replace(op, results=(*op.results, *after))
-        if not isinstance(widened, ops.If):
-            widened = replace(widened, inits=(*widened.inits, *before))
-        self.emit(traverse.map_blocks(widened, thread_block))
-        state.update(zip(slots, after, strict=True))
+                return self.select(self.active(op.window), self.state[op.buffer, op.window], other)
+            case ops.For() | ops.While() | ops.If():
+                before = [self.state[slot] for slot in self._yielded]
+                self.state.update(zip(self._yielded, after := like(before), strict=True))
+                op = replace(op, results=(*op.results, *after))
+                return op if isinstance(op, ops.If) else replace(op, inits=(*op.inits, *before))
+        return None

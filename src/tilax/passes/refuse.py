@@ -1,28 +1,26 @@
 """Refusing, before launch, a kernel that is too long or is certain to index out of range."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from tilax.analysis.axes import space
 from tilax.analysis.facts import Facts
 from tilax.analysis.points import Points
 from tilax.errors import BoundsError, LimitError
-from tilax.ir import Block, Kernel, Op, Value, broadcast_shapes, numerics, ops, traverse
+from tilax.ir import Block, Kernel, Op, Value, numerics, ops, traverse
 from tilax.ir.ops import MOST_OPS
 from tilax.ir.rewrite import expand
 
 
 def refuse_long_kernel(kernel: Kernel) -> None:
     """Raise `LimitError`, at the line that made the most ops, if compiling would take many minutes."""
-    by_line = Counter(op.loc for op in traverse.walk(kernel.body))
-    if by_line.total() > MOST_OPS:
-        [(loc, count)] = by_line.most_common(1)
+    if (total := traverse.count_ops(kernel.body)) > MOST_OPS:
+        [(loc, count)] = Counter(op.loc for op in traverse.walk(kernel.body)).most_common(1)
         raise LimitError(
-            f"Kernel {kernel.name!r} has {by_line.total():,} operations, and the limit is {MOST_OPS:,}.",
+            f"Kernel {kernel.name!r} has {total:,} operations, and the limit is {MOST_OPS:,}.",
             loc or kernel.loc,
             cause=f"This line makes {count:,} of them. A Python loop repeats its body once for each step.",
             fix="Write long loops with pl.loop or lax.fori_loop, and do not unroll them.",
@@ -59,10 +57,10 @@ def _without_memory(block: Block, unknown: set[Value]) -> Block:
     kept = []
     for op in block.ops:
         if isinstance(op, ops.For):
-            deciding: Sequence[Value | None] = [*op.lower.values, *op.upper.values]
+            deciding: Sequence[Value | None] = traverse.deciding(op)
         else:
             deciding = [op.condition, op.where] if isinstance(op, ops.Assert) else traverse.operands(op)
-        if isinstance(op, ops.Access | ops.While) or not unknown.isdisjoint(deciding):
+        if isinstance(op, (ops.Load, ops.Store, ops.Atomic, ops.While)) or not unknown.isdisjoint(deciding):
             unknown.update(traverse.results(op))
         else:
             kept.append(traverse.map_blocks(op, lambda inner: _without_memory(inner, unknown)))
@@ -70,7 +68,7 @@ def _without_memory(block: Block, unknown: set[Value]) -> Block:
 
 
 def _check(op: ops.Assert, points: Points, grid: tuple[Value, ...]) -> None:
-    shape = broadcast_shapes(*(value.shape for value in traverse.operands(op)))
+    shape = space(op)
     holds = points.stretched(op.condition, shape)
     where = np.array(True) if op.where is None else points.stretched(op.where, shape)
     if holds is None or where is None or not (failed := where & ~holds).any():

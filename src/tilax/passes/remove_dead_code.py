@@ -69,6 +69,8 @@ def _sweep(block: Block, live: set[Node]) -> Block:
 
 
 def _trim(op: Op, live: set[Node]) -> Op:
+    if isinstance(op, ops.PURE):
+        return op
     if isinstance(op, ops.Atomic) and op.result and op.result not in live:
         return replace(op, result=None)
     if isinstance(op, ops.For | ops.While | ops.If):

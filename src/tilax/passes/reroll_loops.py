@@ -15,13 +15,14 @@ from __future__ import annotations
 import struct
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias, TypeGuard
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
-from tilax.analysis.facts import INDEX_TYPES
 from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Op, Order, Value, Window, dtypes, ops, traverse
 from tilax.ir.builder import like
 from tilax.ir.remarks import remark
+from tilax.ir.rewrite import update
 
 _LONG_KERNEL = 1500  # Ops. A shorter kernel compiles quickly as it is, and its scalars stay in registers.
 _LEAST_SAVED = 64  # Ops.
@@ -34,20 +35,19 @@ _Column: TypeAlias = tuple[Any, ...]  # What stands at one leaf in each iteratio
 
 
 def reroll_loops(kernel: Kernel) -> Kernel:
-    if sum(1 for _ in traverse.walk(kernel.body)) < _LONG_KERNEL:
+    if traverse.count_ops(kernel.body) < _LONG_KERNEL:
         return kernel
-    body = _Roller().block(kernel.body)
-    return kernel if body is kernel.body else replace(kernel, body=body)
+    return update(kernel, body=_Roller().block(kernel.body))
 
 
-@dataclass(slots=True)
 class _Form:
     """An op, apart from its leaves: its values, buffers and integer constants."""
 
-    number: int = 0  # Equal for ops that differ only in their leaves.
-    leaves: list[_Leaf] = field(default_factory=list)
-    defined: list[Value | Buffer] = field(default_factory=list)
-    size: int = 1
+    def __init__(self, op: Op) -> None:
+        self.number = 0  # Equal for ops that differ only in their leaves.
+        self.leaves: list[_Leaf] = []
+        self.defined: list[Value | Buffer] = list(traverse.results(op))
+        self.size = 1
 
 
 class _Roller:
@@ -72,13 +72,13 @@ class _Roller:
             else:
                 b.ops.append(traverse.map_blocks(block.ops[done], self.block))
                 done += 1
-        return block if tuple(b.ops) == block.ops else replace(block, ops=tuple(b.ops))
+        return update(block, ops=tuple(b.ops))
 
     def _form(self, op: Op) -> _Form:
         if op in self._forms:
             return self._forms[op]
-        form = self._forms[op] = _Form(defined=list(traverse.results(op)))
-        if isinstance(op, ops.Allocate | ops.Attach):
+        form = self._forms[op] = _Form(op)
+        if isinstance(op, (ops.Allocate, ops.Attach)):
             form.defined.append(op.buffer)
         if id(op.loc) not in self._lines:
             self._lines[id(op.loc)] = self._numbers.setdefault(op.loc, len(self._numbers))
@@ -120,7 +120,7 @@ class _Roller:
 
 
 def _is_number(op: Any) -> TypeGuard[ops.Constant]:
-    return type(op) is ops.Constant and op.result.dtype in INDEX_TYPES
+    return type(op) is ops.Constant and op.result.dtype in dtypes.INDEX_TYPES
 
 
 def _may_roll(op: Op) -> bool:
@@ -129,11 +129,10 @@ def _may_roll(op: Op) -> bool:
         return not (op.result.shape and dtypes.is_float(op.result.dtype)) or op.function in ("convert", "bitcast")
     if isinstance(op, ops.For):
         return op.order is Order.SEQUENTIAL and op.grid_axis is None
-    return not isinstance(op, ops.Dot | ops.Reduce | ops.Cumulative | ops.Assembly)
+    return not isinstance(op, (ops.Dot, ops.Reduce, ops.Cumulative, ops.Assembly))
 
 
-@dataclass(frozen=True, slots=True)
-class _Run:
+class _Run(NamedTuple):
     period: int  # In ops of the block.
     trips: int
     columns: list[_Column]
@@ -167,9 +166,7 @@ class _Search:
     """Finds tandem repeats among the ops of one block."""
 
     def __init__(self, forms: Sequence[_Form], yields: Sequence[Value]) -> None:
-        self._forms, self._numbers = forms, [form.number for form in forms]
-        self._last_use = {leaf: n for n, form in enumerate(forms) for leaf in form.leaves}
-        self._last_use.update(dict.fromkeys(yields, len(forms)))
+        self._forms, self._numbers, self._yields = forms, [form.number for form in forms], yields
         self._failed_until: defaultdict[int, int] = defaultdict(int)  # By period, so that no run is tried twice.
         self._next: list[int] = []  # The position of the next op of the same form.
         latest: dict[int, int] = {}
@@ -177,6 +174,11 @@ class _Search:
             self._next.append(latest.get(self._numbers[n], len(forms)))
             latest[self._numbers[n]] = n
         self._next.reverse()
+
+    @cached_property
+    def _last_use(self) -> dict[_Leaf, int]:
+        uses = {leaf: n for n, form in enumerate(self._forms) for leaf in form.leaves}
+        return uses | dict.fromkeys(self._yields, len(self._forms))
 
     def run_at(self, start: int) -> _Run | None:
         """The one with the shortest period. An unrolled nest has constants that step evenly only in its outer loop."""

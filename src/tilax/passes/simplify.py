@@ -9,13 +9,11 @@ No effect moves, and a guard or a check goes only on proof. An Assert is taken t
 stop. `fold.py` has the rules for pure ops.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import replace
 
 from tilax.analysis.effects import Effects, effects
-from tilax.analysis.facts import INDEX_TYPES, Facts, through
+from tilax.analysis.facts import Facts, through
 from tilax.analysis.windows import covers, disjoint, injective
 from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Op, Shape, Value, Window, dtypes, ops, traverse
 from tilax.ir.builder import like
@@ -64,7 +62,7 @@ class _Simplifier(Folder):
     def _inline(self, block: Block) -> tuple[Value, ...]:
         for op in block.ops:
             self.loc = op.loc
-            self._visit(traverse.map_operands(op, self._new))
+            self._visit(traverse.rename(op, self._renamed))
         return tuple(map(self._new, block.yields))
 
     def _visit(self, op: Op) -> None:
@@ -238,7 +236,7 @@ class _Simplifier(Folder):
 
     def _without_counters(self, op: ops.For) -> ops.For:
         """Compute each carried integer that steps by a constant from the loop's counter instead."""
-        scalars = [n for n, init in enumerate(op.inits) if not init.shape and init.dtype in INDEX_TYPES]
+        scalars = [n for n, init in enumerate(op.inits) if not init.shape and init.dtype in dtypes.INDEX_TYPES]
         if not scalars:
             return op
         definitions = {value: inner for inner in op.body.ops for value in traverse.results(inner)}

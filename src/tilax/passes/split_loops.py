@@ -45,7 +45,7 @@ class Splitter(RewriterWithFacts):
             return None
         if not (guards := self.changing_guards(op)):
             return None
-        size = sum(1 for _ in traverse.walk(op))
+        size = traverse.count_ops(op)
         if not (guards := guards[: self._room // size]):
             remark("budget", "A loop keeps a test of its counter, since it is too long to be split in two.", op.loc)
             return None
@@ -58,7 +58,7 @@ class Splitter(RewriterWithFacts):
         varying = defined_in(loop) - {loop.counter}
         flat = list(_outside_inner_loops(loop.body))
         branches = [op for op in flat if isinstance(op, ops.If)]
-        if len(list(traverse.walk(loop))) > _LONG_LOOP:
+        if traverse.count_ops(loop) > _LONG_LOOP:
             branches = [op for op in branches if any(map(space, traverse.walk(op)))]
         found = self.changing(loop, (x for op in branches for x in self._branch_guards(op, varying)))
         # Masks cost too little for a second copy of a short loop, or of one whose time goes into inner loops.

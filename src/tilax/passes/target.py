@@ -1,8 +1,7 @@
 """What the passes need to know about the machine."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True, slots=True)
-class Target:
+class Target(NamedTuple):
     can_stop: bool  # Whether a failed Assert can end the kernel. If not, Asserts are dropped and their masks remain.

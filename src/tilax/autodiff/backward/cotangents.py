@@ -40,7 +40,7 @@ class Cotangents(Builder):
         self.pending[value] = self.apply("add", self.pending[value], cotangent) if value in self.pending else cotangent
 
     def transpose_op(self, old: Op) -> None:
-        op = traverse.map_operands(old, lambda value: self.primals.get(value, value))
+        op = traverse.rename(old, self.primals)
         if isinstance(op, ops.Store | ops.Atomic):
             self._write(op)
             return

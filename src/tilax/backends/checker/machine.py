@@ -44,8 +44,7 @@ class Watcher(Machine):
         return results
 
     def control(self, op: ops.For | ops.While | ops.If) -> list[Array]:
-        deciding = [*op.lower.values, *op.upper.values] if isinstance(op, ops.For) else [op.condition]
-        for value in deciding:
+        for value in traverse.deciding(op):
             self._require_defined(value, op)
         self._carried = [] if isinstance(op, ops.If) else [self.marks.get(value, CLEAN) for value in op.inits]
         results = super().control(op)

@@ -1,8 +1,7 @@
 """Index expressions, and the elements that a window selects."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -89,8 +88,7 @@ def _check_range(lowest: int, highest: int, axis: int, shape: Shape) -> None:
         raise InternalError(f"an active lane is out of range: index {position} on axis {axis} of {list(shape)}")
 
 
-@dataclass(frozen=True, slots=True)
-class _Box:
+class _Box(NamedTuple):
     """The active lanes where they form a box, and a view of their elements."""
 
     lanes: tuple[slice, ...]

@@ -156,8 +156,7 @@ class _Screener:
     def _control(self, op: ops.For | ops.While | ops.If) -> None:
         """The marks of each value that crosses a block's edge go with it."""
         b, marks = self.b, self.marks
-        deciding = [*op.lower.values, *op.upper.values] if isinstance(op, ops.For) else [op.condition]
-        self.alarm(marks.either(map(marks.get, deciding)))
+        self.alarm(marks.either(map(marks.get, traverse.deciding(op))))
         new = replace(op, results=(*op.results, *self._receive(op.results)))
         if not isinstance(new, ops.If):
             new = replace(new, inits=(*new.inits, *map(marks.whole, new.inits)))
