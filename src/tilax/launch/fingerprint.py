@@ -26,9 +26,8 @@ def fingerprint(kernel: Kernel) -> bytes:
                 visit(part)
         elif dataclasses.is_dataclass(item):
             words.append(type(item).__name__)
-            for field in item.__dataclass_fields__.values():
-                if field.init:
-                    visit(getattr(item, field.name))
+            for field in dataclasses.fields(item):
+                visit(getattr(item, field.name))
         elif isinstance(item, float):  # The `repr` of a NaN leaves out its sign and its payload.
             words.append(f"float {struct.pack('d', item).hex()}")
         else:
