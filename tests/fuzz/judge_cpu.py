@@ -9,6 +9,7 @@ from tilax.backends.interpreter import tiles, windows
 from tilax.backends.interpreter.machine import Machine, poison
 from tilax.errors import InternalError
 from tilax.ir import Buffer, Lane, functions, numerics, ops
+from tilax.ir.numerics import COMBINERS
 
 
 class StatementMachine(Machine):
@@ -103,7 +104,7 @@ class _NestRun:
             offsets, dtype = np.concatenate(offsets), op.buffer.dtype
             memory = self.machine.flat(op.buffer, offsets)
             memory[offsets] = numerics.from_scalar(functions.identity(op.combiner, dtype), dtype)
-            tiles._COMBINERS[op.combiner].at(memory, offsets, np.concatenate(terms))
+            COMBINERS[op.combiner].at(memory, offsets, np.concatenate(terms))
 
     def serial_axes(self):
         rank, touched = len(self.nest.shape), list(accesses(self.nest))

@@ -32,11 +32,10 @@ MOST_OPS = 100_000  # In a kernel. With more, compiling would take many minutes.
 
 @dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(field,))
 class _Node:
-    """Each subclass in this file is a frozen dataclass that compares by identity. `to_text` prints it."""
+    """Each subclass is a frozen dataclass that compares by identity. `to_text` prints it."""
 
     def __init_subclass__(cls) -> None:
-        if cls.__module__ == __name__:
-            dataclass(frozen=True, eq=False, repr=False)(cls)
+        dataclass(frozen=True, eq=False, repr=False)(cls)
 
 
 class Op(_Node):

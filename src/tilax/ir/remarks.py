@@ -16,7 +16,6 @@ class Remark(NamedTuple):
     kind: RemarkKind
     text: str  # One sentence in the user's terms.
     loc: Location | None = None
-    grid_axis: int | None = None  # The axis of the user's grid that it concerns.
     counter: Value | None = None  # That of the loop which it keeps in order.
 
 
@@ -28,16 +27,9 @@ def wants_remarks() -> bool:
     return _remarks.get() is not None
 
 
-def remark(
-    kind: RemarkKind,
-    text: str,
-    loc: Location | None = None,
-    *,
-    grid_axis: int | None = None,
-    counter: Value | None = None,
-) -> None:
+def remark(kind: RemarkKind, text: str, loc: Location | None = None, *, counter: Value | None = None) -> None:
     if (remarks := _remarks.get()) is not None:
-        remarks.append(Remark(kind, text, loc, grid_axis, counter))
+        remarks.append(Remark(kind, text, loc, counter))
 
 
 @contextmanager

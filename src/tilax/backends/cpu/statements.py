@@ -43,7 +43,6 @@ class Extent:
         return () if self.limit is None else (self.limit - 1 - position,)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class LoopNest(Op):
     """Loops over `shape` in row-major order, skipping the points where a guard is negative.
 
@@ -57,7 +56,6 @@ class LoopNest(Op):
     scalar: bool = False
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Fold(Op):
     """Within a nest: combines `value` over every axis from `axis` on, and stores the result."""
 
@@ -68,7 +66,6 @@ class Fold(Op):
     axis: int
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Scan(Op):
     """Within a nest: combines `value` with its earlier elements along the last axis."""
 
@@ -77,7 +74,6 @@ class Scan(Op):
     combiner: Combiner
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Multiply(Op):
     """`out = lhs @ rhs`, or `out += lhs @ rhs`.
 
@@ -100,7 +96,6 @@ class Multiply(Op):
     finite: Buffer | None = None
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Transpose(Op):
     """`target[r // panel, c, r % panel] = source[r, c] ^ flip`, on 32-bit words. Both have contiguous rows."""
 
@@ -112,14 +107,12 @@ class Transpose(Op):
     flip: int = 0
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Show(Op):
     """Prints a line. Each tile in it is a whole buffer."""
 
     text: tuple[str | Value | Buffer, ...]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Strips(Op):
     """A strip-mined loop: runs all of `body` on each `step` rows in turn. `local` buffers hold only those rows."""
 

@@ -17,14 +17,12 @@ INSTRUCTIONS = {
 }
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Barrier(Op):
     """Wait until every thread of the program has made its earlier accesses."""
 
     buffers: tuple[Buffer, ...]  # Those that would race without it.
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class Stop(Op):
     """End this program."""
 
@@ -44,7 +42,6 @@ class Descriptor:
         return tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class BoxLoad(Op):
     """The box at `start`, as a matrix. What lies outside the view reads as zero."""
 
@@ -53,7 +50,6 @@ class BoxLoad(Op):
     start: tuple[Affine, ...]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class BoxStore(Op):
     descriptor: Descriptor
     start: tuple[Affine, ...]

@@ -4,10 +4,8 @@ import numpy as np
 
 from tilax.ir import DType, dtypes, numerics
 from tilax.ir.functions import Combiner
-from tilax.ir.numerics import Array
+from tilax.ir.numerics import COMBINERS, Array
 from tilax.ir.ops import AtomicKind
-
-_COMBINERS = numerics.COMBINERS
 
 
 def _accumulator(combiner: Combiner, dtype: DType) -> DType:
@@ -16,13 +14,13 @@ def _accumulator(combiner: Combiner, dtype: DType) -> DType:
 
 
 def reduce(combiner: Combiner, x: Array, axes: tuple[int, ...]) -> Array:
-    return np.asarray(_COMBINERS[combiner].reduce(x, axes, _accumulator(combiner, x.dtype), keepdims=True), x.dtype)
+    return np.asarray(COMBINERS[combiner].reduce(x, axes, _accumulator(combiner, x.dtype), keepdims=True), x.dtype)
 
 
 def cumulative(combiner: Combiner, x: Array, axis: int, reverse: bool) -> Array:
     if reverse:
         return np.flip(cumulative(combiner, np.flip(x, axis), axis, False), axis)
-    totals = _COMBINERS[combiner].accumulate(x, axis, _accumulator(combiner, x.dtype)).astype(x.dtype)
+    totals = COMBINERS[combiner].accumulate(x, axis, _accumulator(combiner, x.dtype)).astype(x.dtype)
     return totals + np.zeros((), x.dtype) if combiner == "add" else totals  # XLA's sum starts at +0.
 
 
