@@ -1,10 +1,10 @@
 """The block of a reshaped array that holds the same elements as a block of the original."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from tilax.fuser._blocks import Block, Span, whole
 from tilax.fuser._positions import is_multiple, quotient, remainder
+from tilax.ir.values import reshape_groups
 
 
 def reshaped(block: Block, old: Sequence[int], new: Sequence[int]) -> Block | None:
@@ -12,7 +12,7 @@ def reshaped(block: Block, old: Sequence[int], new: Sequence[int]) -> Block | No
     if 0 in old or any(length == 1 and not span.covers(1) for span, length in zip(block, old, strict=True)):
         return None
     result = list(whole(new))
-    for sources, targets in _groups(old, new):
+    for sources, targets in reshape_groups(old, new):
         spans: list[Span] | None = [block[sources[0]]]
         if len(sources) > 1 or len(targets) > 1:
             run = _merged([block[k] for k in sources], [old[k] for k in sources])
@@ -22,19 +22,6 @@ def reshaped(block: Block, old: Sequence[int], new: Sequence[int]) -> Block | No
         for axis, span in zip(targets, spans, strict=True):
             result[axis] = span
     return tuple(result)
-
-
-def _groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:
-    """The shortest runs of axes with equal numbers of elements. Axes of length 1 belong to none."""
-    left, right = (iter([k for k, length in enumerate(shape) if length > 1]) for shape in (old, new))
-    for first in left:
-        sources, targets = [first], [next(right)]
-        while excess := math.prod(old[k] for k in sources) - math.prod(new[k] for k in targets):
-            if excess > 0:
-                targets.append(next(right))
-            else:
-                sources.append(next(left))
-        yield sources, targets
 
 
 def _merged(spans: Sequence[Span], lengths: Sequence[int]) -> Span | None:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -61,3 +62,16 @@ def stretches_to(shape: Shape, target: Shape) -> bool:
     if not shape or shape == target:
         return True
     return len(shape) == len(target) and all(n in (1, m) for n, m in zip(shape, target, strict=True))
+
+
+def reshape_groups(source: Sequence[int], result: Sequence[int]) -> list[tuple[list[int], list[int]]]:
+    """The shortest runs of axes of each shape that hold the same elements, leaving out axes of size 1."""
+    old, new = ([axis for axis, n in enumerate(shape) if n > 1] for shape in (source, result))
+    groups = []
+    while old:
+        merged, split = [old.pop(0)], [new.pop(0)]
+        while excess := math.prod(source[axis] for axis in merged) - math.prod(result[axis] for axis in split):
+            shorter, remaining = (split, new) if excess > 0 else (merged, old)
+            shorter.append(remaining.pop(0))
+        groups.append((merged, split))
+    return groups

@@ -5,11 +5,10 @@
 Always sound. Axes that merge cost a division for each row.
 """
 
-import math
-
 from tilax.ir import Affine, Block, Builder, Op, Shape, Value, Window, lanes, linearize, ops
 from tilax.ir.builder import extent
 from tilax.ir.rewrite import rewrite
+from tilax.ir.values import reshape_groups
 
 
 def view_reshapes(body: Block) -> Block:
@@ -21,21 +20,8 @@ def view_reshapes(body: Block) -> Block:
     return rewrite(body, as_view)
 
 
-def _groups(source: Shape, result: Shape) -> list[tuple[list[int], list[int]]]:
-    """The shortest runs of axes of each shape that hold the same elements, leaving out axes of size 1."""
-    old, new = ([axis for axis, n in enumerate(shape) if n > 1] for shape in (source, result))
-    groups = []
-    while old:
-        merged, split = [old.pop(0)], [new.pop(0)]
-        while excess := math.prod(source[axis] for axis in merged) - math.prod(result[axis] for axis in split):
-            shorter, remaining = (split, new) if excess > 0 else (merged, old)
-            shorter.append(remaining.pop(0))
-        groups.append((merged, split))
-    return groups
-
-
 def _index(b: Builder, source: Value, result: Shape) -> tuple[Affine, ...] | None:
-    groups, index = _groups(source.shape, result), [Affine()] * len(source.shape)
+    groups, index = reshape_groups(source.shape, result), [Affine()] * len(source.shape)
     if groups and len(groups[-1][0]) > 1:
         return None  # It would take a division in every lane, where otherwise there is one for each row.
     for merged, split in groups:
