@@ -74,8 +74,9 @@ def add_to_snapshot(x_ref, o_ref):
 
 @pytest.mark.filterwarnings("error::tilax.errors.TilaxWarning")
 @pytest.mark.parametrize("kernel, moves", [(count_in_overhang, True), (count_in_input, False), (add_to_snapshot, True)])
-def test_parallel_axes_of_traced_size_stage_blocks_as_static_ones_do(backend, kernel, moves):
+def test_parallel_axes_of_traced_size_stage_blocks_as_static_ones_do(backend, monkeypatch, kernel, moves):
     """A block lasts from one step of the first axis to the next only if both parallel axes have one step."""
+    monkeypatch.setattr("tilax.backends.cuda.lower._RESIDENT_PROGRAMS", 6)  # Idle programs are slow to interpret.
     x, spec = floats(2, 2, 2, 3), pl.BlockSpec((None, None, None, 4), lambda t, i, j: (t // 2 if moves else 0, i, j, 0))
     params = tpu.CompilerParams(dimension_semantics=("arbitrary", "parallel", "parallel"))
     aliases = {} if kernel is count_in_input else {0: 0}
