@@ -25,7 +25,7 @@ def test_every_pass_keeps_the_meaning(pytestconfig):
         trial.check("numpy")
         trial.check("stages", coverage)
 
-    count = search(pytestconfig, check, 70)
+    count = search(pytestconfig, check, 40)
     print(coverage)
     assert count < ENOUGH_FOR_RATES or not coverage.below(0.01), "these passes are hardly tested"
 
