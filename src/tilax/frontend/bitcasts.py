@@ -48,7 +48,8 @@ class Bitcast(Derived):
                 mine = cx.apply("eq", shift, shift_by)
                 chosen = replace(words, mask=mine if window.mask is None else cx.apply("and", window.mask, mine))
                 others = (1 << parents) - 1 - (((1 << own) - 1) << shift_by)
-                kept = cx.apply("and", self._word(cx, self.parent.read(cx, chosen)), others)
+                with cx.updating():
+                    kept = cx.apply("and", self._word(cx, self.parent.read(cx, chosen)), others)
                 word = cx.apply("or", kept, cx.apply("shl", self._word(cx, value), shift_by))
                 self.parent.write(cx, chosen, _from_bits(cx, word, self.parent.dtype))
 

@@ -6,11 +6,14 @@ from tilax.frontend.converter import Converter
 from tilax.frontend.views import FAR, GridBlock, View, saturated, shown
 from tilax.ir import Affine
 from tilax.language.specs import BlockDim, Blocked, Element, Squeezed
-from tilax.tracing.program import Operand
+from tilax.tracing.program import ZERO_READS_FIX, Operand
 
 
-def block_index(cx: Converter, operand: Operand, prefetched: Sequence[View]) -> list[Affine]:
-    """Run the index map at `cx.point`, and assert that its block holds an element of the array."""
+def block_index(cx: Converter, operand: Operand, prefetched: Sequence[View], *, is_written: bool) -> list[Affine]:
+    """Run the index map at `cx.point`, and assert that its block holds an element of the array.
+
+    Where reads out of bounds give zero, a block of an array that is not written may be all padding.
+    """
     if operand.index_map is None:
         index = [Affine()] * len(operand.dims)
     else:
@@ -21,7 +24,8 @@ def block_index(cx: Converter, operand: Operand, prefetched: Sequence[View]) -> 
         first, last = _valid_indices(dim, size)
         limit = FAR // dim.block_size + 1 if isinstance(dim, Blocked) else FAR
         index[axis] = position = saturated(cx, given, limit)
-        if position.is_constant and first <= position.constant <= last:
+        is_inside = position.is_constant and first <= position.constant <= last
+        if is_inside or (cx.bounds == "zero" and not is_written):
             continue
         problem = f" for axis {axis}, but only {first} to {last} reach the array of shape {operand.shape}."
         cx.require(
@@ -29,7 +33,8 @@ def block_index(cx: Converter, operand: Operand, prefetched: Sequence[View]) -> 
             f"The block that the index_map of {operand.name} selects is out of bounds.",
             ("It returns ", shown(cx, given), problem),
             "Shrink the grid, or clamp the index."
-            + (" An index_map counts blocks, not elements." if isinstance(dim, Blocked) else ""),
+            + (" An index_map counts blocks, not elements." if isinstance(dim, Blocked) else "")
+            + ("" if is_written else ZERO_READS_FIX),
             loc=operand.loc,
         )
     return index

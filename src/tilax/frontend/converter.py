@@ -2,7 +2,8 @@
 
 import functools
 import typing
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar, get_args
 
@@ -37,9 +38,9 @@ _RULE_SETTINGS: _jax.Settings = (
 )
 
 Item: TypeAlias = Any  # What a variable of a jaxpr stands for: an `Array`, or a `views.View` for a Ref.
-# What an access out of bounds does if its Assert lets it by: nothing, or read the lanes that are inside. To learn only
-# which Refs a body touches, there need be no checks.
-Bounds: TypeAlias = typing.Literal["strict", "by lane", "unchecked"]
+# What a read out of bounds does: stop the kernel, give zero in the lanes that are outside, or stop it as a write would,
+# because it is part of one. To learn only which Refs a body touches, there need be no checks.
+Bounds: TypeAlias = typing.Literal["raise", "zero", "write", "unchecked"]
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -130,7 +131,7 @@ class Converter(Builder):
         self.outermost = self.ops  # What is appended here comes before any loop that is being emitted.
         self._lasting: dict[str, Buffer] = {}
         self.talks = False  # Whether other cores or devices may signal this one's semaphores.
-        self.bounds: Bounds = "strict"
+        self.bounds: Bounds = "raise"
         self.globals: list[ops.Allocate] = []  # Of the Refs that last for the whole call, and that its cores share.
         self._caller: Location | None = None
         self._length = 0
@@ -142,6 +143,15 @@ class Converter(Builder):
         self._length += not isinstance(op, _NO_CODE)
         if self._length > MOST_OPS:
             raise too_long(self.loc)
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """The reads of this block are of elements that are about to be written."""
+        outer, self.bounds = self.bounds, "unchecked" if self.bounds == "unchecked" else "write"
+        try:
+            yield
+        finally:
+            self.bounds = outer
 
     def undefined(self, item: Array, wanted: Window, defined: Window, kind: ops.UndefinedKind, name: str) -> Array:
         """`item`, of whose `wanted` lanes only the `defined` ones mean anything."""

@@ -158,7 +158,7 @@ class GridLoops:
 
     def _index(self, n: int) -> list[Affine]:
         prefetched = [self.staged.get(k, self.arrays[k]) for k in range(self.program.num_prefetch)]
-        return block_index(self.cx, self.program.operands[n], prefetched)
+        return block_index(self.cx, self.program.operands[n], prefetched, is_written=n in self.plan.written)
 
     def _block(self, n: int, index: list[Affine]) -> View:
         return block_view(self.program.operands[n], self.arrays[n], index)

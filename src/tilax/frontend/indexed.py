@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tilax.frontend.converter import Converter
+from tilax.frontend.converter import Converter, Item
 from tilax.frontend.views import Clipped, Derived, bounds, saturated, shown
 from tilax.ir import Affine, Shape, Value, Window, dtypes, lane, ops
 from tilax.ir.builder import extent
 from tilax.ir.values import broadcast_shapes
 from tilax.language.access import Slice
+from tilax.tracing.program import ZERO_READS_FIX
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,18 @@ class Indexed(Derived):
         lengths = self.arrange([i.size for i in self.indices if isinstance(i, Slice)])
         return tuple(saturated(cx, cx.affine(n)) for n in lengths)
 
+    def read(self, cx: Converter, window: Window, volatile: bool = False) -> Item:
+        place = self._place(cx, window)
+        if cx.bounds == "zero":
+            return self.read_inside(cx, window, place, volatile, "outside")
+        return self.parent.read(cx, place, volatile)
+
     def on_parent(self, cx: Converter, window: Window) -> Window:
+        with cx.updating():
+            return self._place(cx, window)
+
+    def _place(self, cx: Converter, window: Window) -> Window:
+        """The window on the parent, kept within it as `cx.bounds` says."""
         first, last = self.array_axis, self.array_axis + len(self.array_shape)
         offsets = iter(window.index[:first] + window.index[last:])
         positions, guards = [], list(window.guards)
@@ -68,14 +80,13 @@ class Indexed(Derived):
     def _check(
         self, cx: Converter, axis: int, given: Affine, position: Affine, window: Window, active: "_ActiveLanes"
     ) -> list[Affine]:
-        """Assert that `position` is on `axis` of the parent, and return guards that say the same."""
+        """Guards that keep `position` on `axis` of the parent. Unless a read may leave it, they are asserted too."""
         size = self.parent.shape[axis]
         guards = bounds(position, size, window.shape)
-        if not guards:
-            return []
+        if not guards or cx.bounds == "zero":
+            return guards
         text: ops.Text
         is_box = active.is_box and position.without_lanes().is_scalar
-        for_each_lane = guards
         if is_box and position.lanes:
             guards = list(map(active.least, guards))
         if is_box and given.lanes:
@@ -90,10 +101,11 @@ class Indexed(Derived):
                 None if window.is_total else active.any if is_box else cx.active(window),
                 f"An access to {target} is out of bounds.",
                 (f"Axis {axis} of its shape {self.parent.shape} has size {size}, and ", *text, "."),
-                "Keep the index in range, or mask off the lanes that leave it.",
+                "Keep the index in range, or mask off the lanes that leave it."
+                + ZERO_READS_FIX * (cx.bounds == "raise"),
             )
         )
-        return for_each_lane if cx.bounds == "by lane" else guards
+        return guards
 
 
 class _ActiveLanes:

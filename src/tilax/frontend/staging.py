@@ -43,6 +43,7 @@ class Staging:
 
     stages: dict[int, StagedBlock]
     shares: dict[int, int]  # Aliased inputs that use the staged block of their output.
+    written: frozenset[int]  # Those through whose blocks an array may change: outputs, and written aliased inputs.
     # Parallel axes of traced size whose steps share a staged block only because there might be just one of them.
     doubtful_axes: frozenset[int] = frozenset()
 
@@ -99,7 +100,8 @@ def plan_staging(
         if names & use.read and names & use.written and (is_alike or len(names) == 1):
             stage(n, writes_back=True, writes_through=not is_alike)
             shares.update(dict.fromkeys(names - {n}, n))
-    return Staging(stages, shares, frozenset(doubtful))
+    written = frozenset([*filter(use.writes, aliased), *range(len(program.inputs), len(program.operands))])
+    return Staging(stages, shares, written, frozenset(doubtful))
 
 
 class Use:

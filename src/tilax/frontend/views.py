@@ -162,6 +162,15 @@ class Derived(View):
     def read(self, cx: Converter, window: Window, volatile: bool = False) -> Item:
         return self.parent.read(cx, self.on_parent(cx, window), volatile)
 
+    def read_inside(
+        self, cx: Converter, window: Window, place: Window, volatile: bool, kind: ops.UndefinedKind
+    ) -> Item:
+        """Read `window`, which is `place` on the parent. The lanes that only `place` guards against are undefined."""
+        item = self.parent.read(cx, place, volatile)
+        if not (edges := place.guards[len(window.guards) :]):
+            return item
+        return cx.undefined(item, replace(window, index=()), Window(window.shape, (), edges), kind, self.name)
+
     def write(self, cx: Converter, window: Window, value: Item) -> None:
         self.parent.write(cx, self.on_parent(cx, window), value)
 
@@ -196,11 +205,7 @@ class GridBlock(Clipped):
     """A block of an operand. Pallas leaves the lanes outside the array undefined."""
 
     def read(self, cx: Converter, window: Window, volatile: bool = False) -> Item:
-        place = self.on_parent(cx, window)
-        item = self.parent.read(cx, place, volatile)
-        if not (edges := place.guards[len(window.guards) :]):
-            return item
-        return cx.undefined(item, replace(window, index=()), Window(window.shape, (), edges), "padding", self.name)
+        return self.read_inside(cx, window, self.on_parent(cx, window), volatile, "padding")
 
 
 @dataclass(frozen=True)

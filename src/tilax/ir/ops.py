@@ -24,7 +24,7 @@ Summation: TypeAlias = Literal["serial", "lanes", "swept", "streamed", "blocked"
 AtomicKind: TypeAlias = Literal["add", "max", "min", "and", "or", "xor", "xchg", "cas"]
 CopyKind: TypeAlias = Literal["async", "sync", "block"]
 CopyEnd: TypeAlias = Literal["landed", "sent"]
-UndefinedKind: TypeAlias = Literal["padding", "masked", "empty"]
+UndefinedKind: TypeAlias = Literal["padding", "masked", "empty", "outside"]
 Text: TypeAlias = tuple[str | Value, ...]  # Literal pieces, and values to format between them.
 
 MOST_OPS = 100_000  # In a kernel. With more, compiling would take many minutes.

@@ -13,6 +13,17 @@ def check() -> str:
     return os.environ.get("TILAX_CHECK") or "0"
 
 
+def reads_past_bounds() -> bool:
+    """Whether a read out of bounds gives zero in every kernel."""
+    text = os.environ.get("TILAX_OUT_OF_BOUNDS_READS") or "raise"
+    if text not in ("raise", "zero"):
+        raise SetupError(
+            f"the environment variable TILAX_OUT_OF_BOUNDS_READS is {text!r}.",
+            fix='set it to "raise" or "zero", or unset it.',
+        )
+    return text == "zero"
+
+
 def cpu_isa() -> str | None:
     return os.environ.get("TILAX_CPU_ISA") or None
 

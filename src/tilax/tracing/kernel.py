@@ -24,9 +24,10 @@ from tilax.errors import (
 )
 from tilax.language.grid import DynamicSize, current_grid
 from tilax.language.memory import ANY, MemoryRef, TpuMemorySpace, array_type, holds_semaphores, ref_type, scratch_type
-from tilax.language.params import CompilerParams
+from tilax.language.params import CompilerParams, TpuCompilerParams
 from tilax.language.specs import Blocked, BlockSpec, GridSpec
 from tilax.language.tpu.peers import RemoteEffect, current_cores
+from tilax.runtime import settings
 from tilax.tracing.arguments import check_static, match_specs, parse_aliases, parse_dims
 from tilax.tracing.program import Axis, Cores, Operand, Program
 
@@ -78,6 +79,9 @@ def trace_program(request: Request, args: tuple[Any, ...]) -> Program:
     leaves, tree = jax.tree.flatten(parameters)
     names = _ref_names(request, *parameters)
 
+    params = request.compiler_params
+    is_unchecked = isinstance(params, TpuCompilerParams) and bool(params.disable_bounds_checks)
+    reads_past_bounds = is_unchecked or settings.reads_past_bounds()
     tracer = _Tracer(request.grid, args[:split], request.cores)
     operands = list(map(tracer.operand, names, leaves, specs))
     count = len(jax.tree.leaves(args))
@@ -98,6 +102,7 @@ def trace_program(request: Request, args: tuple[Any, ...]) -> Program:
         debug=request.debug,
         loc=loc,
         outer_axes=tuple(sorted(tracer.outer_axes | {name for name, _ in mesh}, key=str)),
+        reads_past_bounds=reads_past_bounds,
         cores=request.cores,
         mesh=mesh,
     )

@@ -9,6 +9,12 @@ from tilax.errors import Location
 from tilax.language.params import CompilerParams
 from tilax.language.specs import BlockDim, Squeezed
 
+# It ends the fix of each error about a read out of bounds.
+ZERO_READS_FIX = (
+    " If the kernel discards what it reads there, such reads can give zero: set TILAX_OUT_OF_BOUNDS_READS=zero,"
+    " or pass disable_bounds_checks=True in pltpu.CompilerParams."
+)
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -80,6 +86,7 @@ class Program:
     loc: Location | None = None
     outer_axes: tuple[Hashable, ...] = ()  # Those of an enclosing `shard_map` or `vmap` that the kernel asks about.
     batches: tuple[Batch, ...] = ()  # The outermost first.
+    reads_past_bounds: bool = False  # Whether a read out of bounds gives zero.
     # These four are its `launch.options.Options`.
     checks: bool = False
     poison: bool = False

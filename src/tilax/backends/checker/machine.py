@@ -15,8 +15,8 @@ from tilax.backends.checker.shadow import UNWRITTEN, Shadow
 from tilax.backends.checker.undefined import CLEAN, Kind, Origin
 from tilax.backends.interpreter import windows
 from tilax.backends.interpreter.machine import Machine, Memory
-from tilax.errors import BoundsError, KernelError
-from tilax.ir import Block, Op, Order, Value, Window, dtypes, ops, traverse
+from tilax.errors import KernelError
+from tilax.ir import Block, Op, Order, Value, dtypes, ops, traverse
 from tilax.ir.numerics import Array
 
 
@@ -30,7 +30,6 @@ class Watcher(Machine):
         self.marks: dict[Value, Array] = {}  # Of the values that have any.
         self.memory_marks = dict(shadow.marks)
         self._carried: list[Array] = []  # The marks of what a block yields, or is about to be given.
-        self._overrun: BoundsError | None = None  # Forgiven if the access that it is about is a read.
         self._shuffler = None if self.checks.seed is None else random.Random(self.checks.seed)
         self._moves_block = False  # Whether the ops at hand are a copy that is not the user's.
         self._core = rank % team.cores if team else 0
@@ -114,9 +113,7 @@ class Watcher(Machine):
         except KernelError as fault:
             if self.place.steps:
                 fault.args = (f"{fault}\nThis happened at {replace(self.place, member='')}.",)
-            if not (isinstance(fault, BoundsError) and self.checks.reads_out_of_bounds):
-                raise
-            self._overrun = fault
+            raise
         match op:
             case ops.Allocate():
                 self.shadow.begin(op.buffer, self.memory, self.memory_marks, self.accesses.stamps, is_fresh=False)
@@ -139,9 +136,6 @@ class Watcher(Machine):
         self.timeline.copy, self._moves_block = None, False
 
     def _access(self, op: ops.Access) -> None:
-        overrun, self._overrun = self._overrun, None
-        if overrun and not isinstance(op, ops.Load):
-            raise overrun
         is_atomic = isinstance(op, ops.Atomic) or ops.synchronises(op)
         verb: Any = "update" if is_atomic else "read" if isinstance(op, ops.Load) else "write"
         event, leftover = Event(verb, op.loc, self.place, self.timeline.rank, self.timeline.copy), None
@@ -161,10 +155,6 @@ class Watcher(Machine):
         if isinstance(op, ops.Atomic):
             self._store(op, np.maximum(self.marks.get(op.value, CLEAN), CLEAN if op.kind == "xchg" else found))
             return
-        if overrun:
-            wanted = windows.active_lanes(Window(op.window.shape, (), (), op.window.mask), self.values)
-            inside = windows.active_lanes(op.window, self.values)
-            self._spoil(op, op.result, wanted & ~inside, "outside", op.buffer.name)
         if self.checks.nans and not self._moves_block:
             self._trace_nans(op, op.result, op.buffer.name)
 
@@ -211,9 +201,10 @@ class Watcher(Machine):
         windows.write(held, op.window, marks, self.values)
 
     def _spoil(self, op: Op, value: Value, lanes: Array, kind: Kind, what: str) -> None:
-        """Fill some lanes of a value with garbage."""
+        """Mark some lanes of a value, and fill them with garbage unless the kernel was promised zeros."""
         if lanes.any():
-            self.values[value] = np.where(lanes, self.shadow.garbage(value.dtype), self.values[value])
+            if kind != "outside" or self.checks.reads_out_of_bounds:
+                self.values[value] = np.where(lanes, self.shadow.garbage(value.dtype), self.values[value])
             self._set(value, np.where(lanes, self._new_mark(op, kind, what), self.marks.get(value, CLEAN)))
         self.values[value] = np.broadcast_to(self.values[value], value.shape)
 

@@ -19,7 +19,11 @@ _UNDEFINED: dict[Kind, tuple[str, str, str]] = {
         "reads {}, which was last written at another step of a parallel axis",
         'Write it again at each step of that axis, or declare the axis "arbitrary".',
     ),
-    "outside": ("Memory out of bounds", "reads past the edge of {}", "Keep the index in range."),
+    "outside": (
+        "Memory out of bounds",
+        "reads past the edge of {}, where a chip may find anything",
+        "Keep the index in range, or replace those lanes with jnp.where before they are used.",
+    ),
     "nan": ("A NaN", "meets the first NaN in {}", "Guard that operation, or mend what is given to it."),
 }
 

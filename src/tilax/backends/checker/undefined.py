@@ -18,7 +18,7 @@ from tilax.ir import Op, Value, Window, dtypes, ops, traverse
 from tilax.ir.numerics import Array
 
 Marks: TypeAlias = Mapping[Value, Array]
-Kind: TypeAlias = Literal["unwritten", "padding", "masked", "empty", "leftover", "outside", "nan"]
+Kind: TypeAlias = Literal["unwritten", "leftover", "nan"] | ops.UndefinedKind
 CLEAN: Array = np.zeros((), np.int32)
 
 

@@ -27,7 +27,8 @@ def _read(cx: Converter, view: View, mask: Value | None = None, volatile: bool =
 def _exchange(cx: Converter, eq: Equation, view: View, value: Array, mask: Value | None = None) -> Array | None:
     if 0 in view.shape:
         return Bundle()
-    old = _read(cx, view, mask) if eq.is_used else None
+    with cx.updating():
+        old = _read(cx, view, mask) if eq.is_used else None
     # JAX lets a Python number of the right kind through in its default type.
     view.write(cx, view.whole(mask), cx.convert(value, view.dtype) if isinstance(value, Value) else value)
     return old
@@ -86,7 +87,9 @@ def add_into(cx: Converter, view: View, window: Window, value: Array) -> None:
             place = window if isinstance(value, Value) else replace(window, index=(*window.index, Affine.of(n)))
             cx.emit(ops.Atomic(None, kind, buffer, place, cx.convert(part, buffer.dtype)))
     else:
-        totals = [cx.apply(kind, x, y) for x, y in zip(parts(view.read(cx, window)), parts(value), strict=True)]
+        with cx.updating():
+            old = view.read(cx, window)
+        totals = [cx.apply(kind, x, y) for x, y in zip(parts(old), parts(value), strict=True)]
         view.write(cx, window, totals[0] if isinstance(value, Value) else Bundle(tuple(totals)))
 
 
