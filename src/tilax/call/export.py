@@ -1,15 +1,23 @@
 """Lowering a function ahead of time."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
 
 from tilax.language.debug import Flag
+from tilax.language.keywords import formerly
+
+
+class _ExportFlag(Flag):
+    @formerly(dynamic_shapes="value")
+    def __call__(self, dynamic_shapes: bool = True) -> AbstractContextManager[Any]:
+        return super().__call__(dynamic_shapes)
+
 
 # It admits symbolic block sizes in Pallas. Tilax compiles for known sizes, and refuses symbolic ones either way.
-pallas_export_experimental = Flag("jax_pallas_export_experimental")
+pallas_export_experimental = _ExportFlag("jax_pallas_export_experimental")
 
 
 def lower_as_mlir(

@@ -19,7 +19,7 @@ from tilax.frontend import converter
 from tilax.frontend.staging import Use
 from tilax.language.debug import enable_debug_checks, enable_poison_buffers
 from tilax.language.params import CompilerParams, CostEstimate
-from tilax.language.specs import BlockSpec, GridSpec, no_block_spec
+from tilax.language.specs import BlockSpec, GridSpec, named_grid, no_block_spec
 from tilax.language.tpu.interpret import checks_promises
 from tilax.launch.options import Options
 from tilax.launch.primitive import call_p
@@ -84,7 +84,7 @@ def pallas_call(
         cause = "It is one BlockSpec."
         raise SpecError("in_specs must be a list or a tuple.", loc, cause=cause, fix="Write in_specs=[spec].")
     params = parse_params(compiler_params, backend)
-    axes, dynamic_sizes = parse_grid(grid_spec.grid, params)
+    axes, dynamic_sizes = parse_grid(named_grid(grid_spec), params)
     aliases = dict(input_output_aliases or {})
     outputs = tuple(out_shape) if isinstance(out_shape, list) else out_shape
     request = Request(kernel, outputs, grid_spec, axes, aliases, params, name, bool(debug), loc)

@@ -17,17 +17,22 @@ from tilax.fuser._marks import CUSTOM, Mark, is_marking, marked_call, split_oper
 from tilax.fuser._positions import MapArguments
 from tilax.fuser._refusals import Misfit, NoRule
 from tilax.language.grid import current_grid
+from tilax.language.keywords import formerly
 from tilax.language.specs import BlockSpec, no_block_spec
 
 Function = Callable[..., Any]
 
 
-@dataclass(frozen=True)
+def _no_index(*block_indices: Any) -> None:
+    """The transform of a block that has none."""
+
+
+@dataclass(unsafe_hash=True)
 class BlockIndexTransform:
     """A block whose index is a function of the block indices of the fusion's results, a tuple for each."""
 
     block_shape: Sequence[Any] | None
-    block_index_transform: Function
+    block_index_transform: Function = _no_index
     _: KW_ONLY
     memory_space: Any = None
     pipeline_mode: Any = None
@@ -51,36 +56,41 @@ class EvalContext:
 class custom_fusion:
     """Wraps a pure function so that it fuses as one op. Elsewhere it acts as `fun`."""
 
+    eval_rule: Function | None = None
+    pull_block_spec_rule: Function | None = None
+    push_block_spec_rule: Function | None = None
+    pallas_impl: Function | None = None
+
     def __init__(self, fun: Function) -> None:
         functools.update_wrapper(self, fun, updated=())
         self.fun = fun
-        self.eval_rule: Function | None = None
-        self.pull_rule: Function | None = None
-        self.push_rule: Function | None = None
-        self.pallas_impl: Function | None = None
 
-    def def_eval_rule(self, rule: Function) -> Function:
-        """`rule(ctx, *blocks)` returns the block of each result."""
-        self.eval_rule = rule
-        return rule
+    @formerly(eval_rule="rule")
+    def def_eval_rule(self, eval_rule: Function) -> Function:
+        """`eval_rule(ctx, *blocks)` returns the block of each result."""
+        self.eval_rule = eval_rule
+        return eval_rule
 
-    def def_pull_block_spec(self, rule: Function) -> Function:
+    @formerly(pull_block_spec_rule="rule")
+    def def_pull_block_spec(self, pull_block_spec_rule: Function) -> Function:
         """`rule(outs)` returns a `BlockIndexTransform` for each argument, given one for each result."""
-        self.pull_rule = rule
-        return rule
+        self.pull_block_spec_rule = pull_block_spec_rule
+        return pull_block_spec_rule
 
-    def def_push_block_spec(self, rule: Function) -> Function:
+    @formerly(push_block_spec_rule="rule")
+    def def_push_block_spec(self, push_block_spec_rule: Function) -> Function:
         """`rule(in_specs)` returns a `BlockSpec` for each result. Only an output fusion needs it."""
-        self.push_rule = rule
-        return rule
+        self.push_block_spec_rule = push_block_spec_rule
+        return push_block_spec_rule
 
-    def def_pallas_impl(self, function: Function) -> Function:
+    @formerly(pallas_impl="function")
+    def def_pallas_impl(self, pallas_impl: Function) -> Function:
         """Replaces `fun` inside kernels."""
-        self.pallas_impl = function
-        return function
+        self.pallas_impl = pallas_impl
+        return pallas_impl
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.eval_rule is None or self.pull_rule is None:
+        if self.eval_rule is None or self.pull_block_spec_rule is None:
             raise SpecError(
                 "A custom_fusion was called before it had its rules.",
                 caller_location(),
@@ -138,7 +148,7 @@ def pull_custom(
         return from_spec(BlockSpec(entry.block_shape, index_map), shape)
 
     given = tuple(BlockIndexTransform(block_dims(block), _Transform(block, finals)) for block in outs)
-    entries = _entries(custom.pull_rule, len(args), "argument", given)
+    entries = _entries(custom.pull_block_spec_rule, len(args), "argument", given)
     sources = [block_of(entry, atom.aval.shape) for entry, atom in zip(entries, args, strict=True)]
 
     def compute(point: MapArguments, *blocks: Any) -> list[Any]:
@@ -151,11 +161,11 @@ def pull_custom(
 
 
 def push_custom(eqn: _jax.Eqn, mark: Mark, blocks: Sequence[Block | None]) -> list[Block]:
-    if mark.owner.push_rule is None:
+    if mark.owner.push_block_spec_rule is None:
         raise NoRule(eqn, "It has no push rule.", "Call def_push_block_spec.")
     captured, _ = split_operands(eqn, mark)
     given = tuple(no_block_spec if block is None else to_spec(block) for block in blocks[len(captured) :])
-    specs = _entries(mark.owner.push_rule, len(eqn.outvars), "result", given)
+    specs = _entries(mark.owner.push_block_spec_rule, len(eqn.outvars), "result", given)
     return [from_spec(spec, var.aval.shape) for spec, var in zip(specs, eqn.outvars, strict=True)]
 
 

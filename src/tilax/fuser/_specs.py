@@ -14,6 +14,7 @@ from tilax.fuser._equations import trace_fusion
 from tilax.fuser._positions import Prefetch
 from tilax.fuser._propagate import Pull, push
 from tilax.fuser._refusals import Misfit
+from tilax.language.keywords import formerly
 from tilax.language.specs import BlockSpec, no_block_spec
 from tilax.tracing.jaxprs import variables
 
@@ -121,24 +122,27 @@ def make_scalar_prefetch_handler(*path: Any) -> Function:
     return lambda *args: functools.reduce(operator.getitem, path, args)
 
 
-def filter_no_block_specs(values: Any, specs: Any) -> tuple[Any, Any]:
+@formerly(block_specs="specs")
+def filter_no_block_specs(values: Any, block_specs: Any) -> tuple[Any, Any]:
     """Both trees, with None wherever the spec is `no_block_spec`."""
 
     def filtered(tree: Any) -> Any:
-        return jax.tree.map(lambda spec, x: None if spec is no_block_spec else x, specs, tree)
+        return jax.tree.map(lambda spec, x: None if spec is no_block_spec else x, block_specs, tree)
 
-    return filtered(values), filtered(specs)
+    return filtered(values), filtered(block_specs)
 
 
-def block_spec_with_prefetch(specs: Any, refs: Sequence[Any]) -> Any:
-    """Specs whose index maps get `refs` after their arguments, for a pipeline inside a kernel."""
+@formerly(block_specs="specs", scalar_prefetch_smem_refs="refs")
+def block_spec_with_prefetch(block_specs: Any, scalar_prefetch_smem_refs: Sequence[Any]) -> Any:
+    """Specs whose index maps get these Refs after their arguments, for a pipeline inside a kernel."""
+    refs = scalar_prefetch_smem_refs
 
     def bound(spec: Any) -> BlockSpec:
         if spec is no_block_spec:
             return BlockSpec()
         return spec.replace(index_map=lambda *ids: spec.index_map(*ids, *refs)) if spec.index_map else spec
 
-    return jax.tree.map(bound, specs)
+    return jax.tree.map(bound, block_specs)
 
 
 def _spread(specs: Any, arrays: Any, noun: str) -> list[Any]:

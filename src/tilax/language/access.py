@@ -21,8 +21,13 @@ swap_p = view_primitive("tilax_swap", writes=[0])  # Its values are the mask and
 def ds(start: Any, size: Any = None, stride: int | None = None) -> Any:
     """`size` elements from `start`, `stride` apart. `start` may be traced. `ds(n)` is `ds(0, n)`, `ds(None)` is `:`."""
     if size is None:
-        return slice(None) if start is None else jax.ds(0, start, stride)
-    return jax.ds(start, size, stride)
+        return slice(None) if start is None else jax.ds(0, _as_scalar(start), stride)
+    return jax.ds(_as_scalar(start), _as_scalar(size), stride)
+
+
+def _as_scalar(x: Any) -> Any:
+    """Triton takes an array of one element, such as `ref[ds(i, 1)]`, for that element."""
+    return x.reshape(()) if isinstance(x, jax.Array | np.ndarray) and x.ndim and x.size == 1 else x
 
 
 dslice = ds

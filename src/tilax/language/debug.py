@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from tilax import _jax
 from tilax.errors import ArgumentTypeError, SpecError
+from tilax.language.keywords import formerly
 
 
 class Flag:
@@ -26,8 +27,9 @@ class Flag:
         self.name = name
         self._override = jax.make_user_context(default_value=None)
 
-    def __call__(self, value: bool = True) -> AbstractContextManager[Any]:
-        return self._override(bool(value))
+    @formerly(new_val="value")
+    def __call__(self, new_val: bool = True) -> AbstractContextManager[Any]:
+        return self._override(bool(new_val))
 
     @property
     def value(self) -> bool:

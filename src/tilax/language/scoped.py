@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from tilax.errors import SpecError, UnsupportedError, function_location
 from tilax.language.debug import enable_poison_buffers, is_poisonable, poison_value
+from tilax.language.keywords import formerly
 from tilax.language.memory import (
     ANY,
     HOST,
@@ -101,9 +102,10 @@ def empty(shape: Sequence[int], dtype: DTypeLike, *, out_sharding: Any = None) -
     return jax.lax.empty(tuple(shape), jax.dtypes.canonicalize_dtype(dtype), out_sharding=out_sharding)
 
 
-def empty_like(tree: Any) -> Any:
+@formerly(x="tree")
+def empty_like(x: Any) -> Any:
     """`empty` for each leaf, which has a `shape` and a `dtype`."""
-    return jax.tree.map(lambda leaf: empty(leaf.shape, leaf.dtype), tree)
+    return jax.tree.map(lambda leaf: empty(leaf.shape, leaf.dtype), x)
 
 
 def run_state(f: Callable[[Any], object]) -> Callable[[T], T]:

@@ -100,12 +100,25 @@ no_block_spec = NoBlockSpec()
 
 @dataclass
 class GridSpec:
-    """The four arguments of `pallas_call` with these names, as one value."""
+    """The four arguments of `pallas_call` with these names, as one value.
+
+    It keeps lists of specs and of scratch as tuples. The names of the grid's axes move to `grid_names`.
+    """
 
     grid: Any = ()
     in_specs: Any = no_block_spec
     out_specs: Any = no_block_spec
     scratch_shapes: Any = ()
+    grid_names: tuple[Hashable, ...] | None = dataclasses.field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        for name in ("in_specs", "out_specs", "scratch_shapes"):
+            if isinstance(entries := getattr(self, name), list):
+                setattr(self, name, tuple(entries))
+        if not isinstance(self.grid, Sequence):
+            self.grid = () if self.grid is None else (self.grid,)
+        if self.grid and all(isinstance(axis, tuple) and len(axis) == 2 for axis in self.grid):
+            self.grid_names, self.grid = zip(*self.grid, strict=True)
 
 
 @dataclass(init=False)
@@ -121,6 +134,18 @@ class PrefetchScalarGridSpec(GridSpec):
         in_specs: Any = no_block_spec,
         out_specs: Any = no_block_spec,
         scratch_shapes: Any = (),
+        *,
+        grid_names: tuple[Hashable, ...] | None = None,
     ) -> None:
-        super().__init__(grid, in_specs, out_specs, scratch_shapes)
+        super().__init__(grid, in_specs, out_specs, scratch_shapes, grid_names=grid_names)
         self.num_scalar_prefetch = num_scalar_prefetch
+
+
+def named_grid(spec: GridSpec) -> Any:
+    """The grid as `pallas_call` takes it, with `(name, size)` for each axis if they have names."""
+    if spec.grid_names is None:
+        return spec.grid
+    if len(spec.grid_names) != len(spec.grid):
+        cause = f"The grid has {len(spec.grid)} axes, and the names are {spec.grid_names}."
+        raise SpecError.here("grid_names does not match the grid.", cause=cause, fix="Change both together.")
+    return tuple(zip(spec.grid_names, spec.grid, strict=True))

@@ -49,6 +49,7 @@ class BufferedRef(BufferedRefBase):
 
     current_copy_in_slot = current_wait_in_slot = current_copy_out_slot = current_wait_out_slot = property(lambda _: 0)
     current_ref = property(lambda self: self.window_ref.at[0])
+    is_buffered = property(lambda self: self.buffer_count > 0)
     block_shape = property(lambda self: self.spec.block_shape)
     is_input = property(lambda self: self.buffer_type in (BufferType.INPUT, BufferType.INPUT_OUTPUT))
     is_output = property(lambda self: self.buffer_type is not BufferType.INPUT)
