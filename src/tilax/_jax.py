@@ -434,7 +434,7 @@ def expected_platform() -> str:
     if importlib.util.find_spec("libtpu") and hardware_utils.num_available_tpu_chips_and_device_id()[0]:
         return "tpu"
     plugins = [plugin.name for plugin in importlib.metadata.entry_points(group="jax_plugins")]
-    if any("cuda" in name for name in plugins):
+    if any("cuda" in name for name in plugins) and hardware_utils.has_visible_nvidia_gpu():
         return "cuda"
     return next((kind for kind in ("rocm", "metal", "oneapi", "neuron") if any(kind in n for n in plugins)), "cpu")
 
@@ -442,6 +442,7 @@ def expected_platform() -> str:
 # What `compat/` wraps, each as an owner and a name.
 
 ADD_EQUATION = partial_eval.JaxprStackFrame, "add_eqn"  # It takes the frame of a trace, and the equation.
+FIND_BACKEND = xla_bridge, "_get_backend_uncached"  # It takes the name of a platform, or None.
 LOWER_TO_MODULE = _mlir, "lower_jaxpr_to_module"
 REGISTER_KEY_IMPL = prng, "register_prng"
 KEY_IMPLS = prng.prngs  # By name.

@@ -18,6 +18,7 @@ Frame: TypeAlias = tuple[CodeType, int]  # The code, and the offset of the instr
 JAX_FOLDER = str(importlib.resources.files("jax"))
 _PYTHON_FOLDER = os.path.dirname(functools.__file__)
 _TILAX_FOLDER = os.path.dirname(__file__)
+_OWN_FOLDERS = tuple(folder + os.sep for folder in (JAX_FOLDER, _TILAX_FOLDER, f"{_TILAX_FOLDER}_hook"))
 _KERNEL_FOLDERS = (os.path.join(JAX_FOLDER, "experimental", "pallas", "ops"), os.path.join(_TILAX_FOLDER, "ops"))
 
 
@@ -59,7 +60,7 @@ def is_user_file(path: str) -> bool:
     if path.startswith(_KERNEL_FOLDERS):
         return True
     in_python = os.path.dirname(path) == _PYTHON_FOLDER or path.startswith("<frozen")
-    return not (in_python or path.startswith((JAX_FOLDER + os.sep, _TILAX_FOLDER + os.sep)))
+    return not (in_python or path.startswith(_OWN_FOLDERS))
 
 
 @functools.lru_cache(maxsize=256)

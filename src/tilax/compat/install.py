@@ -5,38 +5,22 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
-from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
 from tilax import _jax
-from tilax.compat.patches import wrap
+from tilax.compat import stand_in
+from tilax.compat.patches import edit_on_import, wrap
+from tilax.compat.private_names import offer_private_names
 from tilax.errors import JAX_FOLDER, SetupError, caller_location, warn
 from tilax.language.tpu.random import KEY_IMPL
+from tilax_hook import devices
 
 _ROOTS = ("jax.experimental.pallas", "jax.pallas")
 _COMPUTE_ON = "jax.experimental.compute_on"
 _DIALECTS = ("tpu", "triton", "fuser", "mosaic_gpu", "tpu_sc")
 _PLATFORMS = ("cpu", "cuda")
 _TUNED_SIZES = f"{_ROOTS[0]}.ops.tpu.ragged_paged_attention.tuned_block_sizes"
-
-
-class _TunedSizesLoader(importlib.machinery.SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        vars(module)["get_tpu_version"] = lambda: 6
-
-
-class _TunedSizesFinder:
-    """JAX's ragged paged attention picks block sizes by the TPU's version, and raises on any other device."""
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        spec = importlib.machinery.PathFinder.find_spec(name, path) if name == _TUNED_SIZES else None
-        if spec and spec.origin:
-            spec.loader = _TunedSizesLoader(name, spec.origin)
-        return spec
 
 
 class _Alias(ModuleType):
@@ -52,14 +36,35 @@ class _Alias(ModuleType):
         vars(self).update({public: getattr(package, public) for public in names}, __all__=names)
 
 
-def install() -> bool:
+def install(device: str | None = None) -> bool:
     """Put Tilax in the place of JAX's Pallas and `compute_on`, for the rest of the process. Call it before they load.
 
-    It does not start JAX's backends, and calling it again does nothing. On a device that Tilax does not support,
+    It does not start JAX's backends, and it may be called again. On a device that Tilax does not support,
     such as a TPU, it warns and changes nothing. Returns whether Tilax is in place.
+
+    Args:
+        device: An accelerator for the CPU to stand in for: "tpu-v5e", "tpu-v5p", "tpu-v6e", "tpu-7x", "a100", "h100"
+            or "b200". Code that asks JAX about its devices then gets that one's answers, here and in the processes
+            that this one starts. The default is that of `TILAX_AS`, or none.
     """
-    if isinstance(sys.modules.get(_ROOTS[0]), _Alias):
-        return True
+    wanted = requested_device(device)
+    if wanted:
+        stand_in.require_cpu(wanted, _jax.expected_platform())
+    is_in_place = isinstance(sys.modules.get(_ROOTS[0]), _Alias) or _replace_pallas()
+    if wanted:
+        stand_in.stand_in_for(wanted)
+        devices.request(wanted)
+    return is_in_place
+
+
+def requested_device(name: str | None) -> devices.Device | None:
+    try:
+        return devices.requested(name)
+    except devices.UnknownDeviceError as error:
+        raise SetupError(str(error), caller_location(), fix=devices.CHOICES) from None
+
+
+def _replace_pallas() -> bool:
     if (platform := _jax.expected_platform()) not in _PLATFORMS:
         warn(
             f"tilax.install() left JAX's own Pallas in place, because JAX runs on {platform!r} here.",
@@ -89,7 +94,8 @@ def install() -> bool:
     _place(_COMPUTE_ON, importlib.import_module("tilax.compute_on"))
     _name_key_impl(_jax.key_impl(KEY_IMPL))
     _keep_shipped_kernels()
-    sys.meta_path.insert(0, _TunedSizesFinder())
+    edit_on_import(_TUNED_SIZES, _assume_tpu_version)
+    offer_private_names()
     return True
 
 
@@ -116,3 +122,8 @@ def _keep_shipped_kernels() -> None:
         module = importlib.util.module_from_spec(spec)
         _place(spec.name, module)
         spec.loader.exec_module(module)
+
+
+def _assume_tpu_version(tuned_sizes: ModuleType) -> None:
+    """JAX's ragged paged attention picks block sizes by the TPU's version, and raises on any other device."""
+    wrap(tuned_sizes, "get_tpu_version", lambda ask: ask() if stand_in.current("tpu") else 6)

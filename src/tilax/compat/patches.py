@@ -1,15 +1,18 @@
 """The functions of JAX that Tilax wraps, where JAX offers no hook. `_jax.py` says where the private ones are."""
 
 import functools
+import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
+from types import FrameType, ModuleType
 from typing import Any
 
 import jax
 from jaxlib import xla_client
 
 from tilax import _jax
+from tilax_hook.imports import after_import
 
 _MOST_TRACES = 4  # JAX traces some code several times, as when a loop's carry changes its weak type.
 _counting = threading.local()
@@ -24,6 +27,28 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         return wrapper(original, *args, **kwargs)
 
     setattr(owner, name, wrapped)
+
+
+def answer_users(
+    kind: type, names: Container[str], answer: Callable[[Any, str], Any], is_user: Callable[[FrameType], bool]
+) -> None:
+    """When the user's code reads one of `names` from an instance, it gets `answer(instance, name)`, unless None."""
+    original: Any = kind.__getattribute__
+
+    def read(instance: Any, name: str) -> Any:
+        if name in names and is_user(sys._getframe(1)) and (found := answer(instance, name)) is not None:
+            return found
+        return original(instance, name)
+
+    kind.__getattribute__ = read  # type: ignore[assignment]
+
+
+def edit_on_import(name: str, edit: Callable[[ModuleType], None]) -> None:
+    """Let `edit` change a module as soon as it has loaded, which it may have already."""
+    if name in sys.modules:
+        edit(sys.modules[name])
+    else:
+        after_import((name,), lambda: edit(sys.modules[name]))
 
 
 def supply_ref_method(name: str, method: Callable[..., Any]) -> None:

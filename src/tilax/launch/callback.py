@@ -21,6 +21,7 @@ from tilax.launch import faults
 from tilax.launch.options import INTERPRETER, Backend
 from tilax.launch.placed_effects import is_partitioned, lower_replicated
 from tilax.launch.prepared import PreparedKernel
+from tilax.runtime.calls import count_call
 
 callback_p = Primitive("tilax_callback")
 callback_p.multiple_results = True
@@ -72,6 +73,7 @@ def _lower_callback(
     run, result_types = _interpreter(prepared, backend), ctx.avals_out
 
     def callback(*words: np.ndarray) -> tuple[np.ndarray, ...]:
+        count_call()
         try:
             return tuple(map(_viewed, run(list(map(_viewed, words, prepared.header.inputs))), result_types))
         except BaseException as error:

@@ -51,9 +51,10 @@ def _offer_handlers() -> None:
 
 def local_gpus() -> list[Any]:
     try:
-        return jax.local_devices(backend="cuda")
+        devices = jax.local_devices(backend="cuda")
     except RuntimeError:
         return []
+    return [device for device in devices if device.platform != "cpu"]  # A CPU may stand in for a GPU.
 
 
 before_loading(b"tilax_c", _offer_handlers)  # The name of each target starts so.

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 
-from tilax.runtime import host, settings, toolchain
+from tilax.runtime import calls, host, settings, toolchain
 
 _MAGIC = b"TILAXCPU"
 _PAYLOAD_VERSION = 1
@@ -64,3 +64,4 @@ def configure() -> None:
     patience = settings.integer("TILAX_DEVICE_TIMEOUT", 40, lowest=1)
     offered = " ".join([host.system(), *host.cpu_features()]).encode()
     _library().tx_cpu_configure(offered, threads, huge_pages, patience)
+    calls.count_calls_of(_library())

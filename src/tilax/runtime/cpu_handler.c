@@ -244,6 +244,7 @@ static XLA_FFI_Error *run_kernel(XLA_FFI_CallFrame *frame, known_kernel *loaded)
 
 XLA_FFI_Error *tx_cpu_handler(XLA_FFI_CallFrame *frame) {
   if (tx_answer_metadata(frame, 0)) return NULL;
+  tx_count_call(frame);
   known_kernel *kernel = NULL;
   XLA_FFI_Error *error = use_kernel(frame, &kernel);
   if (!error) {

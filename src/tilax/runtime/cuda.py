@@ -12,6 +12,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tilax.runtime import cpu, cuda_log, host
+from tilax.runtime.calls import count_calls_of
 from tilax.runtime.toolchain import build_handler
 
 MAX_COUNTERS = 4
@@ -153,4 +154,5 @@ def _replay(sites: bytes, log: int, log_bytes: int, message: int, capacity: int)
 def _library() -> ctypes.CDLL:
     library = build_handler("cuda_handler.c")
     library.tx_cuda_set_replay(_replay)
+    count_calls_of(library)
     return library

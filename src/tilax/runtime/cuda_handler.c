@@ -220,6 +220,7 @@ static XLA_FFI_Error *damaged(const XLA_FFI_CallFrame *frame) {
 
 static XLA_FFI_Error *handle(XLA_FFI_CallFrame *frame, bool synchronous) {
   if (tx_answer_metadata(frame, synchronous ? 0 : XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE)) return NULL;
+  tx_count_call(frame);
   XLA_FFI_ByteSpan payload = tx_payload(frame);
   header head = {0};
   if (payload.len >= sizeof head) memcpy(&head, payload.ptr, sizeof head);

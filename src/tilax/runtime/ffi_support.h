@@ -64,6 +64,16 @@ static inline bool tx_answer_metadata(XLA_FFI_CallFrame *frame, XLA_FFI_Handler_
   return true;
 }
 
+/* Where the kernels that run are counted, if anywhere. See calls.py. */
+static uint64_t *tx_calls;
+
+void tx_count_calls_at(uint64_t *counter) { __atomic_store_n(&tx_calls, counter, __ATOMIC_RELEASE); }
+
+static inline void tx_count_call(const XLA_FFI_CallFrame *frame) {
+  uint64_t *counter = __atomic_load_n(&tx_calls, __ATOMIC_ACQUIRE);
+  if (counter && frame->stage == XLA_FFI_ExecutionStage_EXECUTE) __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED);
+}
+
 /* The bytes of the attribute `kernel`, or none. They need not be aligned. */
 static inline XLA_FFI_ByteSpan tx_payload(const XLA_FFI_CallFrame *frame) {
   for (int64_t i = 0; i < frame->attrs.size; i++) {

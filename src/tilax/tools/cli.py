@@ -9,6 +9,7 @@ from contextlib import suppress
 from tilax.errors import TilaxError
 from tilax.tools import bench, doctor, programs
 from tilax.tools.suite import KERNELS, SIZES
+from tilax_hook.devices import KNOWN
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -61,6 +62,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_program(add: Callable[..., object]) -> None:
+    add("--as", dest="device", help=f"let the CPU stand in for one of: {', '.join(KNOWN)}")
     add("-m", dest="is_module", action="store_true", help="the program is a module, as in `python -m`")
     add("program", nargs=argparse.PARSER, help="a script, and its arguments")
 

@@ -3,48 +3,35 @@
 It is started by path, and imports neither Tilax nor JAX before the program does, which may first set JAX's variables.
 """
 
-import importlib.util
-import runpy
 import sys
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any
 
-
-class _WatchOnImport:
-    calls: Any = None
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != "tilax":
-            return None
-        sys.meta_path.remove(self)
-        spec: Any = importlib.util.find_spec(name)
-        load = spec.loader.exec_module
-
-        def load_and_watch(module: ModuleType) -> None:
-            load(module)
-            from tilax.inspection.calls import watch_process
-
-            self.calls = watch_process()
-
-        spec.loader.exec_module = load_and_watch
-        return spec
+from tilax_hook.__main__ import run_program
+from tilax_hook.imports import after_import
 
 
 def _main() -> None:
     target, page, passes, code = sys.argv[1:5]
     del sys.argv[1:5]
-    watcher, status = _WatchOnImport(), None
-    sys.meta_path.insert(0, watcher)
+    calls: Any = None
+
+    def watch() -> None:
+        nonlocal calls
+        from tilax.inspection.calls import watch_process
+
+        calls = watch_process()
+
+    after_import(("tilax",), watch)
+    status = None
     try:
-        runpy.run_module("tilax_hook", run_name="__main__")
+        run_program()
     except SystemExit as stop:
         status = stop.code
     from tilax.errors import TilaxError
     from tilax.inspection.study import study_calls
 
     try:
-        report = study_calls(watcher.calls.finish(), target or None)
+        report = study_calls(calls.finish(), target or None)
     except TilaxError as error:
         sys.exit(f"tilax: {error}")
     print(report.text(passes=bool(passes), code=bool(code) or None))

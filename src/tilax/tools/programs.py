@@ -5,14 +5,15 @@ import os
 import sys
 from typing import NoReturn
 
-import tilax_hook
+from tilax.compat.install import requested_device
 from tilax.errors import SetupError
 from tilax.inspection import parse_target
+from tilax_hook import devices
 
 
 def run(arguments: argparse.Namespace) -> NoReturn:
     """Run a Python program with Tilax in the place of JAX's Pallas."""
-    _start([tilax_hook.__file__], arguments)
+    _start(["-m", "tilax_hook"], arguments)
 
 
 def check(arguments: argparse.Namespace) -> NoReturn:
@@ -36,4 +37,6 @@ def _start(starter: list[str], arguments: argparse.Namespace) -> NoReturn:
     script = arguments.program[0]
     if not (arguments.is_module or os.path.exists(script)):
         raise SetupError(f"There is no script named {script!r}.", fix="Give its path, or -m and the name of a module.")
+    if device := requested_device(arguments.device):
+        devices.request(device)
     os.execv(sys.executable, [sys.executable, "-P", *starter, *["-m"] * arguments.is_module, *arguments.program])

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from tilax.compat import stand_in
 from tilax.errors import SpecError
 
 _KIB, _MIB = 2**10, 2**20
@@ -172,19 +173,30 @@ def get_tpu_info_for_chip(chip_version: ChipVersion, num_tensor_cores_per_logica
 
 
 def get_tpu_info() -> TpuInfo:
-    """The TPU that the abstract mesh names. Without one, a v6e that has no SparseCore."""
-    if (chip := _named_chip()) is None:
-        return replace(get_tpu_info_for_chip(ChipVersion.TPU_V6E, 1), sparse_core=None)
-    cores = jax.sharding.get_abstract_mesh().abstract_device.num_cores
-    return get_tpu_info_for_chip(chip, cores if cores and chip.supports_megacore else 1)
+    """The TPU that the abstract mesh names, or else the one that the CPU stands in for, or else a v6e.
+
+    It has a SparseCore only in the first case, and never while the CPU stands in for a TPU.
+    """
+    chip, cores = _current_tpu() or (ChipVersion.TPU_V6E, 1)
+    info = get_tpu_info_for_chip(chip, cores if cores and chip.supports_megacore else 1)
+    return info if is_tpu_device() and not stand_in.current("tpu") else replace(info, sparse_core=None)
 
 
 def is_tpu_device() -> bool:
-    """Whether the abstract mesh names a TPU."""
-    return _named_chip() is not None
+    """Whether the abstract mesh names a TPU, or the CPU stands in for one."""
+    return _current_tpu() is not None
 
 
-def _named_chip() -> ChipVersion | None:
-    kind = getattr(jax.sharding.get_abstract_mesh().abstract_device, "device_kind", "")
+def _current_tpu() -> tuple[ChipVersion, int | None] | None:
+    """The chip, and the cores of one device."""
+    named = jax.sharding.get_abstract_mesh().abstract_device
+    if named and (chip := _chip(named.device_kind)):
+        return chip, named.num_cores
+    if (device := stand_in.current("tpu")) and (chip := _chip(device.kind)):
+        return chip, device.cores
+    return None
+
+
+def _chip(kind: str) -> ChipVersion | None:
     version = _OTHER_KINDS.get(kind, kind.removeprefix("TPU").strip())
     return ChipVersion(version) if kind.startswith("TPU") and version in _FIGURES else None

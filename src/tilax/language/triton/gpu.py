@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 
+from tilax.compat import stand_in
 from tilax.errors import ArgumentTypeError, SpecError, UnsupportedError
 
 CUSTOM_CALL_TARGET_NAME = "__gpu$xla.gpu.triton"  # JAX's own. Tilax does not emit it.
@@ -117,7 +118,7 @@ def get_gpu_info_from_version(gpu_version: GpuVersion) -> GpuInfo:
 
 
 def get_gpu_info() -> GpuInfo:
-    """The GPU that the abstract mesh names, or else the default device."""
+    """The GPU that the abstract mesh names, or else the default device or the GPU that it stands in for."""
     if (info := _current_gpu()) is None:
         raise UnsupportedError.here(
             "get_gpu_info found no NVIDIA GPU.",
@@ -134,7 +135,10 @@ def is_gpu_device() -> bool:
 
 def _current_gpu() -> GpuInfo | None:
     device = jax.sharding.get_abstract_mesh().abstract_device or jax.devices()[0]
-    versions = (version for version in GpuVersion if re.match(rf"{version.value}(?!\d)", device.device_kind))
+    kind = device.device_kind
+    if kind == "cpu" and (gpu := stand_in.current("gpu")):
+        kind = gpu.kind
+    versions = (version for version in GpuVersion if re.match(rf"{version.value}(?!\d)", kind))
     version = next(versions, None)
     if found := re.fullmatch(r"(\d+)\.(\d)", str(getattr(device, "compute_capability", ""))):
         return _info(version, int(found[1] + found[2]))
