@@ -187,6 +187,14 @@ def is_from_jax(closed: Any) -> bool:
     return JAX_FOLDER in (open_jaxpr(closed)[0].debug_info.func_src_info or "")
 
 
+@functools.cache
+def is_from_pallas(primitive: Any) -> bool:
+    """Whether JAX's own Pallas defines a primitive. Its name does not tell, as some of its names are JAX's too."""
+    rule = primitive.abstract_eval
+    wrapped = [cell.cell_contents for cell in getattr(rule, "__closure__", None) or ()]
+    return any(str(getattr(f, "__module__", "")).startswith("jax._src.pallas.") for f in (rule, *wrapped))
+
+
 def states_shardings(eqn: Eqn) -> bool:
     """Whether a `jit` was told how to shard an argument or a result."""
     shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
