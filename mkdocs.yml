@@ -35,6 +35,7 @@ nav:
   - Home: index.md
   - tutorial.md
   - differences.md
+  - libraries.md
   - limits.md
   - performance.md
   - Writing kernels:

@@ -1,24 +1,12 @@
-"""What needs a process of its own: several devices, JAX's persistent cache, exports, and the drop-in commands."""
-
-import os
-import subprocess
-import sys
-import textwrap
+"""What needs a process of its own: several devices, JAX's persistent cache and exports."""
 
 import jax
 import numpy as np
 import pytest
 from jax import export
+from support.processes import python
 
 import tilax as pl
-
-
-def python(*arguments, cwd=None, status=0, **variables):
-    environment = os.environ | {"JAX_PLATFORMS": "cpu"} | variables
-    command = [sys.executable, *map(textwrap.dedent, map(str, arguments))]
-    done = subprocess.run(command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=300)
-    assert done.returncode == status, done.stdout + done.stderr
-    return done.stdout
 
 
 def test_shard_map():
@@ -115,35 +103,3 @@ def test_the_persistent_cache_hits(tmp_path):
     settings = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     assert python("-c", script, **settings) == "[-1, -2] False\n"
     assert python("-c", script, **settings, TILAX_CACHE_DIR=str(tmp_path / "other")) == "[-1, -2] True\n"
-
-
-PROGRAM = """
-import os, sys
-os.environ["JAX_ENABLE_X64"] = "1"
-import numpy as np
-from jax.experimental.pallas import tpu
-from jax.experimental import pallas as pl
-
-def test_negation():
-    x = np.float64([1, 2])
-    result = pl.pallas_call(lambda x_ref, out_ref: out_ref.set(-x_ref[...]), x)(x)
-    assert result.tolist() == [-1, -2] and result.dtype == x.dtype and tpu.__name__ == "tilax.tpu"
-
-if __name__ == "__main__":
-    test_negation()
-    print(sys.argv[1:])
-    sys.exit(3)
-"""
-
-
-@pytest.mark.parametrize("program", [["program.py"], pytest.param(["-m", "program"], marks=pytest.mark.slow)])
-def test_tilax_run(tmp_path, program):
-    (tmp_path / "program.py").write_text(PROGRAM)
-    assert python("-m", "tilax", "run", *program, "-m", "--help", cwd=tmp_path, status=3) == "['-m', '--help']\n"
-
-
-def test_pytest_flag(tmp_path):
-    (tmp_path / "test_program.py").write_text(PROGRAM)
-    (tmp_path / "conftest.py").write_text(PROGRAM)
-    options = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
-    assert "1 passed" in python("-m", "pytest", "-p", "tilax_hook", "--tilax", cwd=tmp_path, **options)
