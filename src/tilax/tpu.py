@@ -4,7 +4,6 @@ import sys
 
 from tilax.call.pipeline import (
     PipelineStep,
-    Tiling,
     emit_pipeline,
     emit_pipeline_with_allocations,
     emit_pipeline_with_async_prefetch,
@@ -39,7 +38,7 @@ from tilax.language.tpu.bits import (
     unpack_elementwise,
     unpack_fp6,
 )
-from tilax.language.tpu.buffered import BufferedRef, BufferedRefBase, BufferType
+from tilax.language.tpu.buffered import BufferedRef, BufferedRefBase, BufferType, Tiling
 from tilax.language.tpu.copies import async_copy, async_remote_copy, make_async_copy, make_async_remote_copy, sync_copy
 from tilax.language.tpu.cores import TensorCoreMesh, core_barrier, create_tensorcore_mesh, run_on_first_core
 from tilax.language.tpu.hints import (

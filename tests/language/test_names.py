@@ -1,6 +1,10 @@
 """Tilax takes the calls that the installed JAX's Pallas takes, and its objects have the same members and containers."""
 
 import dataclasses
+import enum
+import importlib
+import inspect
+import warnings
 
 import jax
 import numpy as np
@@ -10,9 +14,99 @@ import tilax as pl
 from tilax import fuser
 from tilax import tpu as pltpu
 from tilax.errors import SpecError
+from tilax.language.refusals import Refused
 
 X = np.arange(16, dtype=np.float32).reshape(4, 4)
 ROWS = pl.BlockSpec((2, 4), lambda i: (i, 0))
+
+# These serve JAX's own lowering, or a scheduler that Tilax does not have.
+INTERNAL = {
+    "BlockSpec": {"to_block_mapping"},
+    "TensorCoreMesh": {"check_is_compatible_with", "discharges_effect", "tracing_context"},
+}
+# Of the scalar types only `dtype` is used, and of the base of buffers only `isinstance`.
+OPAQUE = {"semaphore", "dma_semaphore", "BufferedRefBase"}
+# Release 0.1.0 fixed these otherwise. Each default means what JAX's does.
+OTHER_DEFAULTS = {"input_output_aliases", "device_id_type", "input_output.buffer_count"}
+OTHER_ORDER = {"CompilerParams"}
+
+
+def parameters(function):
+    try:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return {}
+
+
+def call_faults(name, theirs, ours):
+    wanted, offered = parameters(theirs), parameters(ours)
+    takes_any = {x.kind for x in offered.values()}
+    for position, x in enumerate(wanted.values()):
+        if x.kind in (x.VAR_POSITIONAL, x.VAR_KEYWORD, x.POSITIONAL_ONLY):
+            continue
+        if (y := offered.get(x.name)) is None:
+            if x.VAR_KEYWORD not in takes_any:
+                yield f"{name} lacks {x.name}"
+            continue
+        if x.kind is x.POSITIONAL_OR_KEYWORD and list(offered).index(x.name) != position and name not in OTHER_ORDER:
+            yield f"{name} has {x.name} elsewhere"
+        is_plain = isinstance(x.default, int | str | tuple | enum.Enum | None)
+        is_excused = {x.name, f"{name}.{x.name}"} & OTHER_DEFAULTS
+        if x.default is not x.empty and y.default is y.empty:
+            yield f"{name} requires {x.name}"
+        elif is_plain and not is_excused and str(x.default) != str(y.default):
+            yield f"{name} has {x.name}={y.default}"
+
+
+def members(owner):
+    names = {name for base in owner.__mro__ for name in vars(base)} | set(getattr(owner, "__dataclass_fields__", ()))
+    return {name for name in names if not name.startswith("_")}
+
+
+def faults(name, theirs, ours):
+    if not isinstance(theirs, enum.EnumType):
+        yield from call_faults(name, theirs, ours)
+    if isinstance(theirs, type) and name not in OPAQUE:
+        yield from (f"{name} lacks {x}" for x in members(theirs) - members(ours) - INTERNAL.get(name, set()))
+        for member in members(theirs) & members(ours):
+            if inspect.isroutine(getattr(theirs, member, None)):
+                yield from call_faults(member, getattr(theirs, member), getattr(ours, member, None))
+
+
+@pytest.mark.parametrize("module", ["", ".tpu", ".triton", ".fuser"])
+def test_signatures_defaults_and_members_are_those_of_pallas(module):
+    with warnings.catch_warnings(action="ignore"):
+        theirs, ours = (importlib.import_module(root + module) for root in ("jax.experimental.pallas", "tilax"))
+    assert theirs is not ours
+    found = []
+    for name, thing in vars(theirs).items():
+        if not (name.startswith("_") or inspect.ismodule(thing) or isinstance(getattr(ours, name), Refused)):
+            found += faults(name, thing, getattr(ours, name))
+    assert found == []
+
+
+@pytest.mark.parametrize(
+    "look",
+    [
+        lambda pl, tpu: [pl.BlockSpec((2,), f).index_map(1) for f in (lambda i: i, lambda i: [i], lambda i: (i,))],
+        lambda pl, tpu: pl.BlockSpec((2,), abs) == pl.BlockSpec((2,), abs),
+        lambda pl, tpu: vars(pl.GridSpec(2, [None, [None]], [None], [1])),
+        lambda pl, tpu: vars(tpu.PrefetchScalarGridSpec(1, (("a", 2), ("b", 3)), [None], None, [[1]])),
+        lambda pl, tpu: tpu.CompilerParams(dimension_semantics=iter(["parallel"])).dimension_semantics,
+        lambda pl, tpu: tpu.VMEM([2, 4], np.int8).get_ref_aval().shape,
+        lambda pl, tpu: [(x.is_input, x.is_output) for x in (tpu.BufferType.OUTPUT, tpu.BufferType.MANUAL)],
+        lambda pl, tpu: [str(tpu.CoreType.TC), *(x.shape for x in tpu.Tiling)],
+        lambda pl, tpu: tpu.InterpretParams(num_cores_or_threads=2).get_vector_clock_size(3),
+        lambda pl, tpu: tpu.BufferedRef.input(pl.BlockSpec((None, 4), abs), np.int8, 3).window_ref.shape,
+        lambda pl, tpu: tpu.BufferedRef.input(pl.BlockSpec((2, 4), abs), np.int8, 3).window_ref.shape,
+        lambda pl, tpu: tpu.BufferedRef.output(pl.BlockSpec((2,)), np.int8, source_memory_space=tpu.VMEM).is_buffered,
+    ],
+)
+def test_values_and_containers_are_those_of_pallas(look):
+    from jax.experimental import pallas
+    from jax.experimental.pallas import tpu
+
+    assert look(pl, pltpu) == look(pallas, tpu)
 
 
 def test_a_parameter_keeps_its_former_name():

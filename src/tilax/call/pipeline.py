@@ -4,7 +4,6 @@ It is traced into a `Program` of its own, which the frontend turns into loops an
 Nothing is double-buffered. Blocks that a `Program` cannot describe are prepared in `pipeline_blocks.py`.
 """
 
-import enum
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,29 +12,24 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tilax.call.pipeline_blocks import Blocks, PipelineOperand, Share, mark_overwritten
+from tilax import _jax
+from tilax.call.pipeline_blocks import Blocks, PipelineOperand, Share, mark_overwritten, with_used_buffers
 from tilax.errors import SpecError, UnsupportedError, caller_location, function_location
 from tilax.language.grid import num_programs, program_id
 from tilax.language.memory import stays_in_place
 from tilax.language.params import GridDimensionSemantics
 from tilax.language.specs import BlockSpec, no_block_spec
-from tilax.language.tpu.buffered import BufferedRef, BufferedRefBase, BufferType, makes_own_copies
+from tilax.language.tpu.buffered import BufferedRef, BufferedRefBase, BufferType, Tiling, makes_own_copies, spec_of
 from tilax.language.views import require_ref, with_chosen
 from tilax.tracing.arguments import parse_grid
 from tilax.tracing.nested import BlockedRef, run_nested
 
 
-class Tiling(enum.Enum):
-    """How a TPU would lay out the buffers. It is a hint."""
-
-    COMPACT = "compact"
-    SPARSE_CORE = "sparse_core"
-
-
+@jax.tree_util.register_pytree_node_class
 class PipelineStep(tuple[Any, ...]):
     """The grid indices of a step. `local_index` is the number of steps that this core has made before it."""
 
-    local_index: Any
+    local_index: Any = None
 
     def __new__(cls, index: Sequence[Any], local_index: Any) -> "PipelineStep":
         step = super().__new__(cls, index)
@@ -45,6 +39,13 @@ class PipelineStep(tuple[Any, ...]):
     @property
     def index(self) -> tuple[Any, ...]:  # type: ignore[override]
         return tuple(self)
+
+    def tree_flatten(self) -> tuple[tuple[Any, Any], None]:
+        return (self.index, self.local_index), None
+
+    @classmethod
+    def tree_unflatten(cls, aux: None, children: Sequence[Any]) -> "PipelineStep":
+        return cls(*children)
 
 
 def emit_pipeline(
@@ -100,6 +101,24 @@ def emit_pipeline(
         share = _share(sizes, core_axis, core_axis_name, dimension_semantics)
         nested = _match(refs, _as_tuple(in_specs), _as_tuple(out_specs), allocations, should_accumulate_out)
         operands, tree = jax.tree.flatten(nested)
+        emit = functools.partial(walk, tree, share, scratches, body_prologue, init_accumulators)
+        if any(x.unused_buffer for x in operands):
+            traced = _jax.trace(functools.partial(emit, operands), [])
+            revised = with_used_buffers(operands, traced.consts)
+            if revised == operands:
+                _jax.run_jaxpr(traced, traced.consts, [])
+                return
+            operands = revised
+        emit(operands)
+
+    def walk(
+        tree: Any,
+        share: Share,
+        scratches: Any,
+        body_prologue: Callable[[], None] | None,
+        init_accumulators: Any,
+        operands: Sequence[PipelineOperand],
+    ) -> None:
         operands = mark_overwritten(operands)
         blocks = Blocks(operands, share)
         windows = [x for x in operands if x.is_window]
@@ -156,9 +175,11 @@ def _match(
 
     def match(kind: BufferType, spec: Any, buffer: Any, ref: Any) -> Any:
         if isinstance(buffer, BufferedRef):
-            spec, kind = spec or buffer.spec, kind if kind is BufferType.ACCUMULATOR else buffer.buffer_type
+            spec, kind = spec_of(buffer), kind if kind is BufferType.ACCUMULATOR else buffer.buffer_type
             if makes_own_copies(buffer):
                 return PipelineOperand(ref, spec, kind, buffer)
+            if _jax.is_ref(ref):
+                return PipelineOperand(ref, spec, kind, None, unused_buffer=buffer)
             buffer = None
         elif isinstance(buffer, BufferedRefBase):
             fix = "Subclass BufferedRef, and override its copy and wait methods."
@@ -224,7 +245,10 @@ def make_pipeline_allocations(
     """A `BufferedRef` for each of `refs`, to pass through `run_scoped` as `allocations`."""
 
     def describe(x: PipelineOperand) -> BufferedRef | None:
-        return None if x.spec is None else BufferedRef.create(x.spec, x.ref, x.kind)
+        if x.spec is None:
+            return None
+        count = x.spec.pipeline_mode.buffer_count if x.spec.pipeline_mode else 2
+        return BufferedRef.create(x.spec, x.ref, x.kind, count)
 
     nested = _match(refs, _as_tuple(in_specs), _as_tuple(out_specs), None, should_accumulate_out)
     return tuple(jax.tree.map(describe, nested))

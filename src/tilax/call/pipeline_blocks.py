@@ -7,14 +7,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from tilax import _jax
 from tilax.language.control import when
-from tilax.language.memory import TpuMemorySpace, stays_in_place
+from tilax.language.memory import TpuMemorySpace, array_type, stays_in_place
 from tilax.language.scoped import empty_ref_like
 from tilax.language.specs import BlockSpec, BoundedSlice, Indirect
-from tilax.language.tpu.buffered import BufferType, block_index, block_of, block_shape, makes_own_copies
+from tilax.language.tpu.blocks import block_index, block_of, block_shape
+from tilax.language.tpu.buffered import BufferedRef, BufferType
 from tilax.language.views import Choice, mirror_ref
 
 
@@ -25,11 +27,12 @@ class PipelineOperand:
     kind: BufferType
     buffer: Any  # A `BufferedRef` that makes its own copies, or None.
     is_overwritten: bool = False  # Whether it is an input in the memory of an output that is not a window.
+    unused_buffer: BufferedRef | None = None  # A plain one that was allocated for it.
 
     @property
     def is_irregular(self) -> bool:
         """Whether its block is kept in a buffer by `Blocks`, as one with a `BoundedSlice` or `Indirect` axis is."""
-        if self.spec is None or makes_own_copies(self.buffer):
+        if self.spec is None or self.buffer is not None:
             return False
         dims = self.spec.block_shape or ()
         return self.is_overwritten or any(isinstance(dim, BoundedSlice | Indirect) for dim in dims)
@@ -37,7 +40,16 @@ class PipelineOperand:
     @property
     def is_window(self) -> bool:
         """Whether `pallas_call` could select this block."""
-        return not (self.spec is None or makes_own_copies(self.buffer) or self.is_irregular)
+        return not (self.spec is None or self.buffer is not None or self.is_irregular)
+
+
+def with_used_buffers(operands: Sequence[PipelineOperand], captured: Sequence[Any]) -> list[PipelineOperand]:
+    """A block has to pass through its plain buffer after all if the pipeline reaches the window some other way."""
+
+    def is_reached(buffer: BufferedRef | None) -> bool:
+        return buffer is not None and any(ref is other for ref in _roots(buffer.window_ref) for other in captured)
+
+    return [replace(x, buffer=x.unused_buffer) if is_reached(x.unused_buffer) else x for x in operands]
 
 
 def mark_overwritten(operands: Sequence[PipelineOperand]) -> list[PipelineOperand]:
@@ -94,6 +106,12 @@ class Blocks:
             for x in operands
             if x.is_irregular or x.kind is BufferType.ACCUMULATOR
         }
+        # How many blocks came before the present one, where the grid point does not tell.
+        self.counters = {
+            x: jax.new_ref(jnp.int32(0), memory_space=TpuMemorySpace.SMEM)
+            for x in operands
+            if x.buffer is not None and not _moves_at_each_step(x.spec, len(share.sizes))
+        }
 
     def run_step(
         self,
@@ -103,8 +121,11 @@ class Blocks:
         overwrites: Any,
     ) -> None:
         """Call `body` on a Ref for each operand. An accumulator replaces its block if `overwrites`."""
-        homes = {x: windows[x] if x in windows else self._home(x, point) for x in self.operands}
+        custom = {x: self._positioned(x, point) for x in self.operands if x.buffer is not None}
+        homes = {x: windows[x] if x in windows else self._home(x, custom.get(x), point) for x in self.operands}
         given = [self._enter(x, homes[x], point) for x in self.operands]
+        # The slot of a buffer is a view, and libraries assert as much.
+        given = [ref.at[...] if x.unused_buffer else ref for x, ref in zip(self.operands, given, strict=True)]
         inputs = [x for x in self.buffers if x.kind is BufferType.INPUT]
         if inputs:
             # Loading again what has not changed is harmless, and lets the passes remove the buffer.
@@ -124,17 +145,32 @@ class Blocks:
             if x.kind is BufferType.ACCUMULATOR:
                 add = functools.partial(_add, homes[x], self.buffers[x], overwrites)
                 when(self.share.is_edge(x.spec, point, 1))(add)
-            if makes_own_copies(x.buffer) and x.buffer.is_output:
-                self._run_hooks(x, x.buffer.copy_out, x.buffer.wait_out, point, 1)
+            if x in self.counters or (x in custom and x.buffer.is_output):
+                when(self.share.is_edge(x.spec, point, 1))(functools.partial(self._leave, x, custom[x], point))
 
-    def _home(self, x: PipelineOperand, point: Sequence[Any]) -> Any:
+    def _positioned(self, x: PipelineOperand, point: Sequence[Any]) -> BufferedRef:
+        """A custom buffer at the slot that a TPU would give this block. Kernels do work that slot out themselves."""
+        count = jnp.uint32(self.counters[x][...] if x in self.counters else self.share.steps_before(point))
+        buffer = x.buffer.with_slot_index(count, count, count, count)
+        if buffer.use_lookahead:
+            buffer = buffer.with_next_fetch(tuple(point))
+        return buffer.bind_existing_ref(x.ref, point)
+
+    def _leave(self, x: PipelineOperand, buffer: BufferedRef, point: Sequence[Any]) -> None:
+        if buffer.is_output:
+            buffer.copy_out(x.ref, point)
+            buffer.wait_out(x.ref, point)
+        if x in self.counters:
+            self.counters[x][...] += 1
+
+    def _home(self, x: PipelineOperand, buffer: BufferedRef | None, point: Sequence[Any]) -> Any:
         if x.spec is None:
             return x.ref
-        if not makes_own_copies(x.buffer):
+        if buffer is None:
             return block_of(x.ref, x.spec, point)
-        if x.buffer.is_input:
-            self._run_hooks(x, x.buffer.copy_in, x.buffer.wait_in, point, -1)
-        return x.buffer.current_ref
+        if buffer.is_input:
+            when(self.share.is_edge(x.spec, point, -1))(functools.partial(_fetch, x.ref, buffer, point))
+        return buffer.current_ref
 
     def _enter(self, x: PipelineOperand, home: Any, point: Sequence[Any]) -> Any:
         """The Ref that the body gets."""
@@ -150,11 +186,18 @@ class Blocks:
         on_arrival(functools.partial(_assign, buffer, home))
         return mirror_ref(home, buffer)
 
-    def _run_hooks(self, x: PipelineOperand, start: Any, wait: Any, point: Sequence[Any], direction: int) -> None:
-        @when(self.share.is_edge(x.spec, point, direction))
-        def _() -> None:
-            start(x.ref, point)
-            wait(x.ref, point)
+
+def _moves_at_each_step(spec: BlockSpec, rank: int) -> bool:
+    """Whether the index map returns each index of the grid as it is, so that no two steps have one block."""
+    traced = _jax.trace(lambda *point: jax.tree.leaves(block_index(spec, point, 0)), [array_type((), np.int32)] * rank)
+    jaxpr, _ = _jax.open_jaxpr(traced)
+    return all(any(index is result for result in jaxpr.outvars) for index in jaxpr.invars)
+
+
+def _fetch(ref: Any, buffer: BufferedRef, point: Sequence[Any]) -> None:
+    is_due = buffer.prefetched_count == 0 or buffer.cumulative_copy_in >= buffer.prefetched_count
+    when(is_due)(lambda: buffer.copy_in(ref, point))
+    when(buffer.await_prefetch or is_due)(lambda: buffer.wait_in(ref, point))
 
 
 def _assign(destination: Any, source: Any) -> None:

@@ -103,8 +103,9 @@ def from_spec(spec: Any, shape: Sequence[int]) -> Block:
     if len(dims) != len(shape):
         cause = f"Its block_shape is {dims}, and the array has shape {tuple(shape)}."
         raise SpecError("A block spec has the wrong rank.", spec._loc, cause=cause, fix="Give an entry for each axis.")
-    if isinstance(spec.index_map, IndexMap) and block_dims(spec.index_map.block) == dims:
-        return spec.index_map.block
+    given = getattr(spec.index_map, "index_map", None)
+    if isinstance(given, IndexMap) and block_dims(given.block) == dims:
+        return given.block
     return tuple(
         _span(dim, length, spec.index_map, axis) for axis, (dim, length) in enumerate(zip(dims, shape, strict=True))
     )

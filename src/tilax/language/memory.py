@@ -29,6 +29,14 @@ class MemoryRef:
     def dtype(self) -> Any:
         return self.inner_aval.dtype
 
+    def get_array_aval(self) -> _jax.Aval:
+        """The type of its contents."""
+        return array_type(self.shape, self.dtype)
+
+    def get_ref_aval(self) -> _jax.Aval:
+        """The type of the Ref that it describes."""
+        return scratch_type(self)
+
 
 class semaphore:
     """The scalar type of a regular semaphore. Like the scalar types of `jnp`, it stands for its `dtype`."""
@@ -61,6 +69,12 @@ class SemaphoreType(enum.Enum):
     def dtype(self) -> Any:
         return np.dtype(np.int32)
 
+    def get_array_aval(self) -> _jax.Aval:
+        return self().get_array_aval()
+
+    def get_ref_aval(self) -> _jax.Aval:
+        return self().get_ref_aval()
+
 
 @dataclass(frozen=True)
 class CoreMemorySpace:
@@ -68,6 +82,12 @@ class CoreMemorySpace:
 
     memory_space: Hashable
     mesh: Hashable
+
+    memory_kind = "device"
+
+    @property
+    def name(self) -> str:
+        return f"{self.memory_space}@TC"
 
     def __call__(self, shape: Sequence[int], dtype: DTypeLike) -> MemoryRef:
         return MemoryRef(array_type(shape, dtype), self.memory_space)
@@ -85,6 +105,11 @@ class _Space(enum.Enum):
 
     def like(self, x: Any) -> MemoryRef:
         return self(x.shape, x.dtype)
+
+    @property
+    def memory_kind(self) -> str:
+        """The `memory_kind` of a sharding in this space."""
+        return "pinned_host" if self is HOST else "device"
 
     def __matmul__(self, mesh: Hashable) -> CoreMemorySpace:
         return CoreMemorySpace(self, mesh)

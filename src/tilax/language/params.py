@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -24,9 +24,12 @@ class SideEffectType(enum.Enum):
 
 
 class CoreType(enum.Enum):
-    TC = 0
-    SC_SCALAR_SUBCORE = 1
-    SC_VECTOR_SUBCORE = 2
+    TC = "tc"
+    SC_SCALAR_SUBCORE = "sc_scalar_subcore"
+    SC_VECTOR_SUBCORE = "sc_vector_subcore"
+
+    def __str__(self) -> str:
+        return self.value
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ class TpuCompilerParams(CompilerParams):
 
     def __post_init__(self) -> None:
         for name in ("dimension_semantics", "allow_input_fusion"):
-            if isinstance(entries := getattr(self, name), list):
+            if isinstance(entries := getattr(self, name), Iterable) and not isinstance(entries, str):
                 object.__setattr__(self, name, tuple(entries))
 
 

@@ -32,7 +32,7 @@ def semaphore_signal(
     inc: ArrayLike = 1,
     *,
     device_id: Any = None,
-    device_id_type: DeviceIdType = DeviceIdType.MESH,
+    device_id_type: DeviceIdType | None = DeviceIdType.MESH,
     core_index: ArrayLike | None = None,
 ) -> None:
     """Add `inc` to a semaphore: this core's own, or the same one on another device or core."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
@@ -70,12 +71,37 @@ class Buffered:
             raise SpecError.here("Lookahead needs two input buffers.", cause=cause, fix=fix)
 
 
+class TupleIndexMap:
+    """An index map that returns a tuple, where the user's `index_map` may return a list or a lone index."""
+
+    def __init__(self, index_map: Callable[..., Any]) -> None:
+        self.index_map = self.__wrapped__ = index_map
+
+    def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        result = self.index_map(*args, **kwargs)
+        return result if isinstance(result, tuple) else tuple(result) if isinstance(result, list) else (result,)
+
+    def __eq__(self, other: object) -> bool:
+        return self.index_map == (other.index_map if isinstance(other, TupleIndexMap) else other)
+
+    def __hash__(self) -> int:
+        return hash(self.index_map)
+
+    def __repr__(self) -> str:
+        return repr(self.index_map)
+
+
+# By the id of the function. Specs that share a function share its wrapper, and so its trace.
+_tuple_maps: weakref.WeakValueDictionary[int, TupleIndexMap] = weakref.WeakValueDictionary()
+
+
 @dataclass(unsafe_hash=True)
 class BlockSpec:
     """The part of an array that each grid point sees.
 
     `block_shape` has an int, `None` or a `BlockDim` for each axis, and by default is the whole array. `index_map`
     takes the grid indices, then any prefetched Refs, and returns an index for each axis: by default, zeros.
+    The attribute `index_map` always returns a tuple.
     """
 
     block_shape: Sequence[BlockDim | int | None] | None = None
@@ -83,6 +109,10 @@ class BlockSpec:
     pipeline_mode: Buffered | None = None
     memory_space: Hashable = dataclasses.field(default=None, kw_only=True)
     _loc: Location | None = dataclasses.field(default_factory=caller_location, init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if callable(self.index_map) and not isinstance(self.index_map, TupleIndexMap):
+            self.index_map = _tuple_maps.setdefault(id(self.index_map), TupleIndexMap(self.index_map))
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

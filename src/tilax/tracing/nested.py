@@ -15,7 +15,7 @@ from tilax.errors import Location
 from tilax.language.grid import current_grid, num_programs, pipeline_grid, program_id, program_id_p
 from tilax.language.memory import TpuMemorySpace, array_type, ref_type
 from tilax.language.specs import BlockSpec
-from tilax.language.tpu.buffered import checked_block_index
+from tilax.language.tpu.blocks import checked_block_index
 from tilax.language.views import bind_views
 from tilax.tracing.arguments import narrow_size, parse_dims
 from tilax.tracing.program import Axis, Operand, Program

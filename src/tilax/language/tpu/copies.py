@@ -27,7 +27,13 @@ class AsyncCopy:
     dst_ref: Any
     dst_sem: Any
     src_sem: Any = None
+    device_id: Any = None
+    device_id_type: DeviceIdType = DeviceIdType.MESH
     _peer: Peer | None = None  # Who holds the destination and its semaphore.
+
+    @property
+    def is_remote(self) -> bool:
+        return self._peer is not None
 
     def start(self, priority: int = 0, *, add: bool = False) -> None:
         """Begin the copy. With `add` it adds into the destination. `priority` is a hint."""
@@ -59,7 +65,7 @@ class AsyncCopy:
 
     def wait_send(self) -> None:
         """`wait_read`, for a remote copy."""
-        if self._peer is None:
+        if not self.is_remote:
             raise RuntimeError("wait_send is for remote copies. Call wait or wait_read on a local one.")
         self.wait_read()
 
@@ -80,7 +86,14 @@ def make_async_copy(
 
 
 def async_copy(
-    src_ref: Any, dst_ref: Any, sem: Any = None, *, src_sem: Any = None, priority: int = 0, add: bool = False
+    src_ref: Any,
+    dst_ref: Any,
+    sem: Any = None,
+    *,
+    src_sem: Any = None,
+    priority: int = 0,
+    add: bool = False,
+    _unsafe_no_write_effect: bool = False,
 ) -> AsyncCopy:
     """Start a copy, and return its description to wait on."""
     copy = make_async_copy(src_ref, dst_ref, sem, src_sem=src_sem)
@@ -110,14 +123,15 @@ def make_async_remote_copy(
     send_sem: Any,
     recv_sem: Any,
     device_id: Any,
-    device_id_type: DeviceIdType = DeviceIdType.MESH,
+    device_id_type: DeviceIdType | None = DeviceIdType.MESH,
 ) -> AsyncCopy:
     """Describe a copy into `dst_ref` on another device or core. It counts on `recv_sem` there, and `send_sem` here."""
     if device_id is None:
         cause, fix = "It is None.", "Name the target, or use make_async_copy."
         raise SpecError.here("A remote copy needs a device_id.", cause=cause, fix=fix)
     local = make_async_copy(src_ref, dst_ref, recv_sem, src_sem=send_sem)
-    return replace(local, _peer=find_peer(device_id, device_id_type))
+    kind = device_id_type or DeviceIdType.MESH
+    return replace(local, device_id=device_id, device_id_type=kind, _peer=find_peer(device_id, kind))
 
 
 def async_remote_copy(
@@ -126,7 +140,7 @@ def async_remote_copy(
     send_sem: Any,
     recv_sem: Any,
     device_id: Any,
-    device_id_type: DeviceIdType = DeviceIdType.MESH,
+    device_id_type: DeviceIdType | None = DeviceIdType.MESH,
 ) -> AsyncCopy:
     """Start a remote copy, and return its description to wait on."""
     copy = make_async_remote_copy(src_ref, dst_ref, send_sem, recv_sem, device_id, device_id_type)

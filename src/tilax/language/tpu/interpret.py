@@ -46,6 +46,14 @@ class InterpretParams:
                     fix=f"Choose {choices[0]!r} or {choices[1]!r}.",
                 )
 
+    @property
+    def num_cores_per_device(self) -> int:
+        return self.num_cores_or_threads
+
+    def get_vector_clock_size(self, num_devices: int) -> int:
+        """`vector_clock_size`, or by default two entries for each core. The checker's own clocks grow as needed."""
+        return self.vector_clock_size or 2 * num_devices * self.num_cores_or_threads
+
 
 _DEFAULTS = InterpretParams()
 _forced = jax.make_user_context(default_value=None)  # It is part of JAX's cache keys.

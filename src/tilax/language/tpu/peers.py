@@ -46,7 +46,7 @@ class Peer:
     mesh: tuple[tuple[Hashable, int], ...] = field(metadata={"static": True})
 
 
-def find_peer(device_id: Any, device_id_type: DeviceIdType, core_index: Any = None) -> Peer:
+def find_peer(device_id: Any, device_id_type: DeviceIdType | None, core_index: Any = None) -> Peer:
     mesh = jax.sharding.get_abstract_mesh()
     axes = {name: size for name, size in mesh.shape.items() if name in mesh.manual_axes}
     cores: dict[Hashable, int] = dict(current_cores.value)
@@ -59,7 +59,8 @@ def find_peer(device_id: Any, device_id_type: DeviceIdType, core_index: Any = No
         limits.append((what, size))
         return indices[-1]
 
-    given = {} if device_id is None else _by_axis(device_id, DeviceIdType(device_id_type), axes, cores)
+    kind = DeviceIdType(device_id_type or DeviceIdType.MESH)
+    given = {} if device_id is None else _by_axis(device_id, kind, axes, cores)
     places: dict[Hashable, Any] = {}
     for key, index in given.items():
         names, sizes = key if isinstance(key, tuple) else (key,), axes | cores
