@@ -79,10 +79,10 @@ def test_name_and_metadata_reach_the_module():
     [
         (lambda: pl.core_map(None), NotImplementedError, "must be a mesh of TensorCores"),
         (lambda: pl.kernel(double, X, mesh=None), NotImplementedError, "mesh of TensorCores"),
-        (lambda: pl.mosaic_gpu.SMEM((2,), np.int32), NotImplementedError, "Triton dialect"),
-        (lambda: pl.tpu_sc.VectorSubcoreMesh(), NotImplementedError, "SparseCore"),
+        (lambda: pl.pallas_call(double, pl.mosaic_gpu.SMEM((2,), np.int32))(X), NotImplementedError, "Triton dialect"),
+        (lambda: pl.kernel(double, X, mesh=pl.tpu_sc.VectorSubcoreMesh())(X), NotImplementedError, "SparseCore"),
         (
-            lambda: pl.pallas_call(double, X, compiler_params=pl.mosaic_gpu.CompilerParams()),
+            lambda: pl.pallas_call(double, X, compiler_params=pl.mosaic_gpu.CompilerParams())(X),
             NotImplementedError,
             "mosaic_gpu.CompilerParams",
         ),
@@ -99,6 +99,20 @@ def test_name_and_metadata_reach_the_module():
 def test_refusals(use, error, message):
     with pytest.raises(error, match=message):
         use()
+
+
+def test_a_call_may_be_built_from_refused_names_but_not_run():
+    mesh = pl.tpu_sc.ScalarSubcoreMesh(axis_name="core", num_cores=2)
+    calls = [
+        pl.kernel(double, X, mesh=mesh),
+        pl.kernel(out_type=X, mesh=mesh)(double),
+        pl.pallas_call(double, X, grid_spec=pl.GridSpec(scratch_shapes=[pl.mosaic_gpu.SMEM((1,), np.int32)])),
+        pl.pallas_call(double, X, in_specs=[pl.BlockSpec(memory_space=pl.mosaic_gpu.GMEM)]),
+        lambda _: pl.core_map(mesh)(lambda: None),
+    ]
+    for call in calls:
+        with pytest.raises(pl.UnsupportedError, match=r"tpu_sc|mosaic_gpu"):
+            call(X)
 
 
 @pytest.mark.slow

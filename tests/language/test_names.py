@@ -4,7 +4,6 @@ import dataclasses
 import enum
 import importlib
 import inspect
-import warnings
 
 import jax
 import numpy as np
@@ -15,6 +14,8 @@ from tilax import fuser
 from tilax import tpu as pltpu
 from tilax.errors import SpecError
 from tilax.language.refusals import Refused
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Of the names that JAX is retiring.
 
 X = np.arange(16, dtype=np.float32).reshape(4, 4)
 ROWS = pl.BlockSpec((2, 4), lambda i: (i, 0))
@@ -75,8 +76,7 @@ def faults(name, theirs, ours):
 
 @pytest.mark.parametrize("module", ["", ".tpu", ".triton", ".fuser"])
 def test_signatures_defaults_and_members_are_those_of_pallas(module):
-    with warnings.catch_warnings(action="ignore"):
-        theirs, ours = (importlib.import_module(root + module) for root in ("jax.experimental.pallas", "tilax"))
+    theirs, ours = (importlib.import_module(root + module) for root in ("jax.experimental.pallas", "tilax"))
     assert theirs is not ours
     found = []
     for name, thing in vars(theirs).items():

@@ -4,7 +4,7 @@ import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from tilax.frontend import converter
 from tilax.frontend.staging import Use
 from tilax.language.debug import enable_debug_checks, enable_poison_buffers
 from tilax.language.params import CompilerParams, CostEstimate
+from tilax.language.refusals import Refused, refused_among
 from tilax.language.specs import BlockSpec, GridSpec, named_grid, no_block_spec
 from tilax.language.tpu.interpret import checks_promises
 from tilax.launch.options import Options
@@ -75,6 +76,9 @@ def pallas_call(
         metadata: Kept as JSON on the call in the lowered program.
     """
     loc = caller_location()
+    fields = vars(grid_spec) if isinstance(grid_spec, GridSpec) else grid_spec
+    if (refused := refused_among(compiler_params, out_shape, in_specs, out_specs, scratch_shapes, fields)) is not None:
+        return refusing_call(refused)
     if grid_spec is None:
         grid_spec = GridSpec(grid, in_specs, out_specs, scratch_shapes)
     elif given := _given(grid, in_specs, out_specs, scratch_shapes):
@@ -89,6 +93,15 @@ def pallas_call(
     outputs = tuple(out_shape) if isinstance(out_shape, list) else out_shape
     request = Request(kernel, outputs, grid_spec, axes, aliases, params, name, bool(debug), loc)
     return make_call(request, dynamic_sizes, interpret, metadata)
+
+
+def refusing_call(refused: Refused) -> Callable[..., NoReturn]:
+    """A module may build a call from refused names as it is imported. Only running it is an error."""
+
+    def call(*args: Any, **kwargs: Any) -> NoReturn:
+        raise refused.error()
+
+    return call
 
 
 def make_call(

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from tilax import _jax
 from tilax.errors import SpecError, UnsupportedError
+from tilax.language.keywords import formerly
 
 
 @dataclass(frozen=True)
@@ -100,11 +101,12 @@ class _Space(enum.Enum):
             return (SemaphoreType.REGULAR if dtype is semaphore else SemaphoreType.DMA)(shape)
         return self.from_type(array_type(shape, dtype))
 
-    def from_type(self, aval: _jax.Aval) -> MemoryRef:
-        return MemoryRef(aval, self)
+    @formerly(ty="type")  # Pallas has both names, one in each dialect.
+    def from_type(self, ty: _jax.Aval) -> MemoryRef:
+        return MemoryRef(ty, self)
 
-    def like(self, x: Any) -> MemoryRef:
-        return self(x.shape, x.dtype)
+    def like(self, shape_dtype_like: Any) -> MemoryRef:
+        return self(shape_dtype_like.shape, shape_dtype_like.dtype)
 
     @property
     def memory_kind(self) -> str:
