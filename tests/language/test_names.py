@@ -147,3 +147,11 @@ def test_a_slice_may_start_at_an_array_of_one_element():
         out_ref[...] = x_ref[pl.ds(starts_ref[pl.ds(1, 1)], 2), :]
 
     np.testing.assert_array_equal(pl.pallas_call(kernel, X[:2])(np.int32([0, 1]), X), X[1:3])
+
+
+def test_a_tracer_serves_as_the_type_of_an_output():
+    def copy(x):
+        x = pl.pallas_call(pltpu.sync_copy, x)(x)
+        return pl.kernel(pltpu.sync_copy, x, mesh=pltpu.TensorCoreMesh(axis_name="core"))(x)
+
+    assert jax.eval_shape(copy, X).shape == X.shape

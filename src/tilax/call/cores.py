@@ -14,7 +14,6 @@ from tilax.errors import ArgumentTypeError, SpecError, UnsupportedError, caller_
 from tilax.language.control import when
 from tilax.language.memory import MemoryRef, TpuMemorySpace, holds_semaphores
 from tilax.language.params import CostEstimate
-from tilax.language.refusals import refused_among
 from tilax.language.specs import BlockSpec, GridSpec
 from tilax.language.tpu.cores import TensorCoreMesh
 from tilax.language.views import memory_space_of
@@ -47,8 +46,7 @@ def kernel(
     out_type = out_type if out_shape is None else out_shape
     outputs = tuple(out_type) if isinstance(out_type, list) else out_type
     scratch = scratch_types if scratch_shapes is None else scratch_shapes
-    if (refused := refused_among(mesh, outputs, scratch, compiler_params)) is not None:
-        refusing = refusing_call(refused)
+    if refusing := refusing_call(mesh, outputs, scratch, compiler_params):
         return (lambda body: refusing) if body is None else refusing
     meshes = _parse_meshes(mesh)
     cores = Cores(tuple((x.axis_name, int(x.num_cores)) for x in meshes), all(x._is_whole_device for x in meshes))

@@ -19,7 +19,7 @@ from tilax.frontend import converter
 from tilax.frontend.staging import Use
 from tilax.language.debug import enable_debug_checks, enable_poison_buffers
 from tilax.language.params import CompilerParams, CostEstimate
-from tilax.language.refusals import Refused, refused_among
+from tilax.language.refusals import refused_among
 from tilax.language.specs import BlockSpec, GridSpec, named_grid, no_block_spec
 from tilax.language.tpu.interpret import checks_promises
 from tilax.launch.options import Options
@@ -77,8 +77,8 @@ def pallas_call(
     """
     loc = caller_location()
     fields = vars(grid_spec) if isinstance(grid_spec, GridSpec) else grid_spec
-    if (refused := refused_among(compiler_params, out_shape, in_specs, out_specs, scratch_shapes, fields)) is not None:
-        return refusing_call(refused)
+    if refusing := refusing_call(compiler_params, out_shape, in_specs, out_specs, scratch_shapes, fields):
+        return refusing
     if grid_spec is None:
         grid_spec = GridSpec(grid, in_specs, out_specs, scratch_shapes)
     elif given := _given(grid, in_specs, out_specs, scratch_shapes):
@@ -95,8 +95,12 @@ def pallas_call(
     return make_call(request, dynamic_sizes, interpret, metadata)
 
 
-def refusing_call(refused: Refused) -> Callable[..., NoReturn]:
-    """A module may build a call from refused names as it is imported. Only running it is an error."""
+def refusing_call(*arguments: Any) -> Callable[..., NoReturn] | None:
+    """A call that raises, if a refused name is among these. A module may build such a call as it is imported."""
+    # A tracer may serve as an output's type, and raises if it is asked for its memory space.
+    refused = refused_among([x for x in jax.tree.leaves(arguments) if not isinstance(x, jax.core.Tracer)])
+    if refused is None:
+        return None
 
     def call(*args: Any, **kwargs: Any) -> NoReturn:
         raise refused.error()
