@@ -53,6 +53,38 @@ def test_interpreters_play_every_device(backend, name):
     np.testing.assert_array_equal(*(over_devices(3, function)(shards(3)) for function in PAIRS[name]))
 
 
+def swaps_in_scopes(signals):
+    """Each step but the first trades shards through a buffer and semaphores that live in a branch of a loop."""
+
+    def kernel(x_ref, out_ref):
+        other = 1 - lax.axis_index("x")
+
+        def trade(inbox, ready, sent, received):
+            pl.semaphore_signal(ready, signals, device_id=other)
+            pl.semaphore_wait(ready)
+            pltpu.async_remote_copy(out_ref, inbox, sent, received, other).wait()
+            out_ref[...] = 2 * inbox[...]
+
+        scoped = pltpu.VMEM(x_ref.shape, x_ref.dtype), REGULAR, DMA, DMA
+        lax.cond(pl.program_id(0) == 0, lambda: out_ref.set(x_ref[...]), lambda: pl.run_scoped(trade, *scoped))
+
+    return over_devices(2, lambda x: pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), grid=4)(x))
+
+
+@on_cpu
+def test_a_peer_signals_a_semaphore_that_is_scoped_in_a_branch(backend):
+    x = shards(2)[:2, 0]
+    np.testing.assert_array_equal(swaps_in_scopes(1)(x), 8 * x[::-1])
+    with pl.checked():
+        np.testing.assert_array_equal(swaps_in_scopes(1)(x), 8 * x[::-1])
+
+
+@on_cpu
+def test_a_signal_left_in_a_scoped_semaphore_is_reported(backend):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?s)count of a local semaphore is not 0.*It is 3"):
+        jax.block_until_ready(swaps_in_scopes(2)(shards(2)[:2, 0]))
+
+
 @pytest.mark.parametrize("runs", [5, pytest.param(1000, marks=pytest.mark.slow)])
 def test_the_all_gather_that_jax_ships(runs):
     script = f"""
