@@ -199,6 +199,13 @@ class Converter(Builder):
 
     def dispatch(self, eq: Equation, operands: Sequence[Item]) -> Sequence[Item]:
         """Emit one equation, by its rule."""
+        if _jax.is_from_pallas(eq.primitive):  # Some share a name with a primitive that has a rule.
+            raise UnsupportedError(
+                f"`{eq.name}` is a private primitive of JAX's own Pallas.",
+                self.loc,
+                cause="Tilax has the public names of Pallas, and not what jax._src.pallas builds them from.",
+                fix="Use a public name, and call tilax.install() before importing Pallas.",
+            )
         if eq.is_pure and all(0 in aval.shape and not isinstance(aval, jax.ref.AbstractRef) for aval in eq.outputs):
             return [Bundle()] * len(eq.outputs)
         kind = next((kind for kind in map(kind_of, eq.outputs + eq.inputs) if kind != "plain"), EVERY_KIND[0])
