@@ -1,17 +1,34 @@
 """Reads out of bounds give zero under `disable_bounds_checks` or TILAX_OUT_OF_BOUNDS_READS=zero."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from backends.checker.screening import outcome
 
 import tilax as pl
+from tilax import fuser
 from tilax import tpu as pltpu
+from tilax.launch.options import use_backend
+from tilax.tracing.jaxprs import all_equations
+from tilax.tracing.program import Fused
 
 SETTING = "TILAX_OUT_OF_BOUNDS_READS"
 UNCHECKED = pltpu.CompilerParams(disable_bounds_checks=True)
 SMEM, WHOLE = pl.BlockSpec(memory_space=pltpu.SMEM), pl.BlockSpec()
 X = np.arange(1, 33, dtype=np.float32).reshape(8, 4)
+
+
+@pytest.fixture
+def interpreted():
+    with use_backend("interpreter"):
+        yield
+
+
+def slow(*backends):
+    return [pytest.param(name, marks=pytest.mark.slow) for name in backends]
 
 
 def rows(x, positions):
@@ -93,6 +110,7 @@ READS = {
 POSITIONS = np.int32([-(2**29), -10, -2, 0, 2, 6, 7, 8, 2**29])
 
 
+@pytest.mark.parametrize("backend", ["cpu", "interpreter", *slow("triton-interpreter", "ptx", "cuda")], indirect=True)
 def test_every_way_to_read_gives_zero_in_just_the_lanes_outside(backend):
     def kernel(n_ref, x_ref, o_ref):
         for k, (read, _) in enumerate(READS.values()):
@@ -145,3 +163,108 @@ def test_a_write_is_an_error_that_does_not_offer_the_setting(name, params):
     with pytest.raises(pl.BoundsError, match="o_ref is out of bounds") as caught, pl.checked():
         at(body, 4, params=params)
     assert SETTING not in str(caught.value)
+
+
+def _block_of(index_map, **options):
+    """Copies blocks of two rows of X, for four steps. The index map also gets a table of three entries."""
+    grid = pltpu.PrefetchScalarGridSpec(
+        1, 4, [pl.BlockSpec((2, 4), index_map)], pl.BlockSpec((2, 4), lambda i, _: (i, 0))
+    )
+    call = pl.pallas_call(lambda _, x_ref, o_ref: o_ref.set(x_ref[...]), X, grid_spec=grid, **options)
+    return call(np.int32([3, 4, -1]), X)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "triton-interpreter"], indirect=True)
+def test_an_index_map_may_read_past_its_table_and_select_a_block_outside(backend):
+    found = _block_of(lambda i, table: (table[i], 0), compiler_params=UNCHECKED)
+    np.testing.assert_array_equal(found, rows(X, [6, 7, 8, 9, -2, -1, 0, 1]))
+
+
+@pytest.mark.usefixtures("interpreted")
+def test_only_the_error_for_an_input_block_offers_the_setting():
+    with pytest.raises(pl.BoundsError, match=f"(?s)index_map of x_ref.*{SETTING}"):
+        _block_of(lambda i, _: (i + 1, 0))
+
+    def write(position):
+        return lambda *refs: refs[position].set(jnp.ones((2, 4)))
+
+    inside, outside = (pl.BlockSpec((2, 4), lambda i, n=n: (i + n, 0)) for n in (0, 1))
+    options = {"grid": 4, "compiler_params": UNCHECKED, "input_output_aliases": {0: 0}}
+    for position, specs in enumerate([(outside, inside), (inside, outside)]):
+        with pytest.raises(pl.BoundsError, match="index_map") as caught:
+            pl.pallas_call(write(position), X, in_specs=specs[:1], out_specs=specs[1], **options)(X)
+        assert SETTING not in str(caught.value)
+
+
+@pytest.mark.usefixtures("interpreted")
+def test_a_pipeline_on_a_core_reads_blocks_and_slices_outside():
+    @pl.kernel(out_type=X, mesh=pltpu.create_tensorcore_mesh("core", num_cores=1), compiler_params=UNCHECKED)
+    def call(x_ref, o_ref):
+        in_specs = [
+            pl.BlockSpec((2, 4), lambda i: (i + 2, 0)),
+            pl.BlockSpec((pl.BoundedSlice(2), 4), lambda i: (pl.ds(2 * i + 1, 2), 0)),
+        ]
+        out_specs = pl.BlockSpec((2, 4), lambda i: (i, 0))
+        run = pltpu.emit_pipeline(
+            lambda a, b, o: o.set(a[...] + 100 * b[...]), grid=4, in_specs=in_specs, out_specs=out_specs
+        )
+        run(x_ref, x_ref, o_ref)
+
+    np.testing.assert_array_equal(call(X), rows(X, span(4, 8)) + 100 * rows(X, span(1, 8)))
+
+
+@pytest.mark.parametrize("backend", ["interpreter", *slow("cpu", "triton-interpreter", "ptx", "cuda")], indirect=True)
+def test_no_derivative_flows_through_a_lane_outside_even_in_a_batch(backend):
+    def body(n, x_ref, o_ref):
+        o_ref[...] = x_ref[pl.ds(n, 4)] * x_ref[pl.ds(5, 4)] + x_ref[n + jnp.arange(4) * 2]
+
+    def model(x):
+        padded = jnp.pad(x, ((0, 8), (0, 0)))
+        return padded[6:10] * padded[5:9] + padded[6:14:2]
+
+    def results(f):
+        y, pull = jax.vjp(jax.vmap(f), batch)
+        return y, *pull(y + 1), jax.jvp(jax.vmap(f), [batch], [batch + 1])[1]
+
+    batch = np.stack([X, -2 * X])
+    np.testing.assert_array_equal(*(np.concatenate(results(f), 1) for f in (lambda x: at(body, 6, x), model)))
+
+
+@pytest.mark.usefixtures("interpreted")
+def test_a_fused_producer_is_not_applied_to_the_zeros():
+    f = fuser.fuse(lambda x: at(_slice, 6, x + 1) * 2)
+    (program,) = [eqn.params["program"] for eqn in all_equations(jax.make_jaxpr(f)(X)) if "program" in eqn.params][:1]
+    assert isinstance(program, Fused)
+    np.testing.assert_array_equal(f(X), 2 * rows(X + 1, span(6)))
+
+
+def _kept(n, x_ref, o_ref):
+    late = x_ref[pl.ds(n, 4)]
+    o_ref[...] = jnp.real(late)
+
+
+def _discarded(n, x_ref, o_ref):
+    inside = n + jnp.arange(4)[:, None] < 8
+    o_ref[...] = jnp.where(inside, _copied(x_ref.at[pl.ds(n, 4)]), -1)
+    pl.store(o_ref, ..., x_ref[n + jnp.arange(4)], mask=inside)
+
+
+@pytest.mark.parametrize("screened", [False, True])
+def test_the_checker_reports_a_read_only_if_it_reaches_an_output(screened):
+    report, _ = outcome(lambda: at(_kept, 6), screened=screened)
+    assert re.match(r"(?s)Memory out of bounds reaches o_ref\[2:4, 0:4\].*late = x_ref.*Cause.*edge of x_ref", report)
+    found, was_interpreted = outcome(lambda: at(_discarded, 6), screened=screened)
+    np.testing.assert_array_equal(found, np.concatenate([X[6:], np.full((2, 4), -1)]))
+    assert was_interpreted != screened
+
+
+def test_the_checker_follows_complex_reads_and_those_of_index_maps():
+    with pytest.raises(pl.KernelError, match="Memory out of bounds reaches"), pl.checked():
+        at(_kept, 6, X.astype(np.complex64))
+    with pytest.raises(pl.KernelError, match=r"(?s)reaches o_ref\[6:8, 0:4\].*table\[i\] % 4"), pl.checked():
+        _block_of(lambda i, table: (table[i] % 4, 0), compiler_params=UNCHECKED)
+
+
+def test_interpret_params_warn_of_the_zeros():
+    with pytest.warns(pl.TilaxWarning, match="Memory out of bounds"):
+        np.testing.assert_array_equal(at(_slice, 6, interpret=pltpu.InterpretParams()), rows(X, span(6)))

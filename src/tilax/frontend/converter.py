@@ -156,7 +156,15 @@ class Converter(Builder):
     def undefined(self, item: Array, wanted: Window, defined: Window, kind: ops.UndefinedKind, name: str) -> Array:
         """`item`, of whose `wanted` lanes only the `defined` ones mean anything."""
         if isinstance(item, Bundle):
-            return item
+            is_complex = len(item.parts) == 2  # The data of a key has more axes than its lanes.
+            return (
+                Bundle(tuple(self._undefined(x, wanted, defined, kind, name) for x in item.parts))
+                if is_complex
+                else item
+            )
+        return self._undefined(item, wanted, defined, kind, name)
+
+    def _undefined(self, item: Value, wanted: Window, defined: Window, kind: ops.UndefinedKind, name: str) -> Value:
         source = self.broadcast(item, wanted.shape)
         return self._define(ops.Undefined, source.shape, source.dtype, source, wanted, defined, kind, name)
 

@@ -101,6 +101,7 @@ def _starts(
     if not len(points) or not operand.shape:
         return [[] for _ in points]
     cx = Converter(operand.loc)
+    cx.bounds = "zero" if program.reads_past_bounds else "raise"
     grid = Buffer("grid", (len(points), len(sizes) + 1), dtypes.INT32)
     result = Buffer("starts", (len(points), len(operand.shape)), dtypes.INDEX)
     scalars = [Buffer("axis_index", (), dtypes.INT32) for _ in program.outer_axes]
