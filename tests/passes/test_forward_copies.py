@@ -167,6 +167,21 @@ def test_copies_at_traced_offsets_keep_their_edges(starts):
     np.testing.assert_array_equal(interpret(optimized, inputs), interpret(plain, inputs))
 
 
+@pytest.mark.parametrize("starts", [(0, 0, 4), (10, 1, 9), (3, 3, -2), (-3, -1, 11)])
+def test_a_copy_keeps_the_edges_of_both_its_view_and_its_operand(starts):
+    """The first copy has two guards at each end of its rows, and the second has one."""
+
+    def kernel(starts_ref, x_ref, out_ref, buffer):
+        pltpu.sync_copy(x_ref.at[pl.ds(starts_ref[0], 5), 1].at[pl.ds(starts_ref[1], 4)], buffer.at[:4])
+        pltpu.sync_copy(x_ref.at[pl.ds(starts_ref[2], 4), 1], buffer.at[4:])
+        out_ref[...] = buffer[1:7]
+
+    options = {"in_specs": [ANY] * 2, "compiler_params": pltpu.CompilerParams(disable_bounds_checks=True)}
+    call = pl.pallas_call(kernel, X[:6, 0], scratch_shapes=[pltpu.VMEM((2 * 4, WIDTH), jnp.int32)], **options)
+    inputs = [np.int32(starts), X]
+    assert scratch(checked(traced(call, *inputs), CPU, inputs)) == []
+
+
 def test_stacked_pages_are_read_as_rows():
     def kernel(table_ref, x_ref, out_ref, buffer):
         for n in range(6):

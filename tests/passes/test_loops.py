@@ -52,6 +52,31 @@ def test_ragged_last_step_is_split_off():
     assert [load.window.is_total for load in find(kernel, ops.Load)] == [True, True, False, False]
 
 
+@pytest.mark.parametrize(
+    ("shape", "offset", "use", "is_split"),
+    [
+        (TILE, "data", "add", False),
+        (TILE, "data", "dot", True),
+        (TILE, "none", "add", True),
+        ((), "none", "add", False),
+    ],
+)
+def test_a_loop_is_not_split_for_the_edge_of_a_scalar_load_or_of_one_at_an_offset_from_data(
+    shape, offset, use, is_split
+):
+    def body(b, numbers, x, out):
+        trips, start = (Affine.of(b.load(numbers, Window((), (Affine.of(n),)))) for n in range(2))
+
+        def step(k, total):
+            row = Affine.of(k) * 4 + (start if offset == "data" else 0) + (lane(0) if shape else 0)
+            tile = b.load(x, Window(shape, (row, lane(1) if shape else Affine()), (row, 13 - row)))
+            return [b.dot(tile, total, INT32) if use == "dot" else b.apply("add", total, tile)]
+
+        b.store(out, None, *b.loop(0, trips + 3, step, [b.load(out)]))
+
+    assert (len(find(checked(build(body, (2,), (14, 4), TILE)), ops.For)) > 1) == is_split
+
+
 def test_triangular_guards_become_bounds():
     def body(b, x, out):
         acc = b.allocate("acc", TILE, INT32)

@@ -10,7 +10,10 @@ If one block fills every chunk of the buffer before any read, the positions stay
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -51,19 +54,26 @@ class _Source(NamedTuple):
     def of(buffer: Buffer, chunks: Chunks) -> _Source | None:
         loads = chunks.sources.values()
         forms = {(load.buffer, tuple(map(lane_part, load.window.index))) for load in loads}
-        guards = [[lane_part(x) for x in load.window.guards if x.lanes] for load in loads]
-        if len(forms) > 1 or math.prod(chunks.extents) < _LEAST_CHUNK or any(len(set(x)) < len(x) for x in guards):
+        if len(forms) > 1 or math.prod(chunks.extents) < _LEAST_CHUNK:
             return None
+        # A lane part comes as often as one copy has it, as a slice's size and the operand's edge may both end an axis.
+        guards = functools.reduce(
+            operator.or_, (Counter(lane_part(x) for x in y.window.guards if x.lanes) for y in loads)
+        )
         [(operand, index)] = forms
         grid = tuple(-(-size // n) for size, n in zip(buffer.shape, chunks.extents, strict=True))
-        return _Source(chunks, grid, operand, index, tuple(dict.fromkeys(x for some in guards for x in some)))
+        return _Source(chunks, grid, operand, index, tuple(guards.elements()))
 
     def starts(self, store: ops.Store) -> tuple[Affine, ...]:
         window = self.chunks.sources[store].window
-        # A copy that lacks one of the guards gets a start with which it always holds.
-        guards = {x: Affine.of(sum(abs(n) * window.shape[axis] for axis, n in x.lanes.items())) for x in self.guards}
-        guards.update((lane_part(x), x.without_lanes()) for x in window.guards if x.lanes)
-        return *(x.without_lanes() for x in window.index), *guards.values()
+        starts, unmatched = [x.without_lanes() for x in window.index], list(window.guards)
+        for step in self.guards:
+            if guard := next((x for x in unmatched if lane_part(x) == step), None):
+                unmatched.remove(guard)
+                starts.append(guard.without_lanes())
+            else:  # A copy that lacks one of the guards gets a start with which it always holds.
+                starts.append(Affine.of(sum(abs(n) * window.shape[axis] for axis, n in step.lanes.items())))
+        return tuple(starts)
 
 
 def _fills_before_reads(block: Block, buffer: Buffer, source: _Source, uses: int) -> bool:

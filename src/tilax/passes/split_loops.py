@@ -64,7 +64,8 @@ class Splitter(RewriterWithFacts):
         # Masks cost too little for a second copy of a short loop, or of one whose time goes into inner loops.
         if found or any(isinstance(op, ops.For | ops.While) for op in flat) or self.facts.proves(2 - loop.trips):
             return found
-        return self.changing(loop, (x for op in flat for x in self._lane_guards(op)))
+        has_dot = any(isinstance(op, ops.Dot) for op in flat)
+        return self.changing(loop, (x for op in flat for x in self._lane_guards(op, has_dot)))
 
     def changing(self, loop: ops.For, guards: Iterable[Affine]) -> list[Affine]:
         """Those of `guards` that change once in the loop, each negated if it holds first."""
@@ -99,11 +100,25 @@ class Splitter(RewriterWithFacts):
         else:
             yield condition
 
-    def _lane_guards(self, op: Op) -> Iterator[Affine]:
+    def _lane_guards(self, op: Op, has_dot: bool) -> Iterator[Affine]:
         if isinstance(op, ops.Elementwise) and op.function == "select" and op.result.shape:
             yield from (in_worst_lane(guard, op.result.shape) for guard in self.facts.implied(op.operands[0]))
         elif isinstance(op, ops.Access):
-            yield from (in_worst_lane(guard, op.window.shape) for guard in op.window.guards)
+            for guard in op.window.guards:
+                if not (isinstance(op, ops.Load) and self._is_cheap(guard, op, has_dot)):
+                    yield in_worst_lane(guard, op.window.shape)
+
+    def _is_cheap(self, guard: Affine, load: ops.Load, has_dot: bool) -> bool:
+        """Whether it guards a scalar, or a buffer's edge from an offset that is data.
+
+        Where reads out of bounds give zero, nearly every load has such guards, and cuts would multiply each loop.
+        A dot repays them, as it reads only an unguarded operand in place.
+        """
+        if not load.result.shape:
+            return True
+        offsets = {value for position in load.window.index for value in position.values}
+        is_data = any(value in self.facts.definitions for value in guard.values)  # A counter has no definition.
+        return not has_dot and is_data and offsets.issuperset(guard.values)
 
     def _first_to_hold(self, guard: Affine, counter: Value) -> Affine:
         step = guard.coefficient(counter)
