@@ -55,6 +55,40 @@ def test_a_barrier_on_every_backend(backend):
     np.testing.assert_array_equal(relay(3, rounds=2)(x), np.roll(x, -2, 0) + 2)
 
 
+def scoped_relay(signals=1, **options):
+    """Two of three rounds pass a row to the next core, through memory and semaphores that a branch allocates."""
+
+    @pl.kernel(out_type=ints(3, 8), mesh=mesh(3), **options)
+    def run(x_ref, out_ref):
+        core = lax.axis_index("core")
+        out_ref[core] = x_ref[core]
+
+        def send(inbox, ready, sent, landed):
+            pl.semaphore_signal(ready, signals, core_index=(core + 2) % 3)
+            pl.semaphore_wait(ready)
+            pltpu.async_remote_copy(out_ref.at[core], inbox, sent, landed, {"core": (core + 1) % 3}).wait()
+            out_ref[core] = inbox[...]
+
+        @pl.loop(0, 3)
+        def _(step):
+            pl.when(step != 1)(lambda: pl.run_scoped(send, pltpu.VMEM((8,), np.int32), REGULAR, DMA, DMA))
+
+    return run
+
+
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+@pytest.mark.parametrize("interpret", [False, pltpu.InterpretParams(detect_races=True)])
+def test_cores_talk_through_what_a_branch_in_a_loop_allocates(backend, interpret):
+    x = np.arange(24, dtype=np.int32).reshape(3, 8)
+    np.testing.assert_array_equal(scoped_relay(interpret=interpret)(x), np.roll(x, 2, 0))
+
+
+@pytest.mark.parametrize("backend", ["interpreter"], indirect=True)
+def test_a_semaphore_that_a_branch_allocates_must_end_at_zero(backend):
+    with pytest.raises(Exception, match="count of a local semaphore is not 0"):
+        jax.block_until_ready(scoped_relay(signals=2)(np.zeros((3, 8), np.int32)))
+
+
 @pytest.mark.parametrize("capability", [80, 90])
 def test_cores_that_wait_are_resident_together_on_a_gpu(capability):
     built = build(*trace_kernels(relay(4), ints(4, 40)), capability)

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from tilax.frontend.converter import Converter
 from tilax.frontend.semaphores import assert_drained
-from tilax.ir import Block, Buffer, Value, Window, dtypes, ops, traverse
+from tilax.ir import Block, Buffer, Op, Value, Window, dtypes, ops, traverse
+from tilax.ir.rewrite import replace_ops
 from tilax.language.memory import holds_semaphores
 from tilax.language.scoped import Global
 from tilax.language.tpu.peers import RemoteEffect
@@ -36,12 +37,20 @@ def emit_teams(cx: Converter, program: Program, body: Callable[["Member"], None]
     def core(index: Value) -> None:
         cx.outermost = cx.ops
         body(Member(cx, program, index, devices * cores))
+        if cx.talks:
+            cx.ops[:] = _with_lasting_semaphores(Block(ops=tuple(cx.ops)))
 
     def device(_: Value) -> None:
         cx.team("core", cores, core, talks=cx.talks)
         cx.ops[:0] = cx.globals
 
     cx.team("device", devices, device, talks=cx.talks)
+
+
+def _with_lasting_semaphores(body: Block) -> list[Op]:
+    """Allocate every semaphore first. A peer may signal it before its owner enters the scope, or again after."""
+    found = [op for op in traverse.walk(body) if isinstance(op, ops.Allocate) and op.buffer.space == "semaphore"]
+    return [*found, *replace_ops(body, dict.fromkeys(found, ())).ops]
 
 
 class Member:
