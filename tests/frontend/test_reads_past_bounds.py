@@ -197,6 +197,22 @@ def test_only_the_error_for_an_input_block_offers_the_setting():
 
 
 @pytest.mark.usefixtures("interpreted")
+def test_static_indices_may_overrun_in_a_read_alone():
+    def read(n, x_ref, o_ref):
+        o_ref[...] = x_ref[pl.ds(6, 4)] + x_ref.at[pl.ds(9, 4)][...] + x_ref[8] + x_ref[-9]
+
+    np.testing.assert_array_equal(at(read, 0), rows(X, span(6)))
+    with pytest.raises(pl.BoundsError, match=SETTING):
+        at(read, 0, params=None)
+    for params in None, UNCHECKED:
+        with pytest.raises(pl.BoundsError) as caught:
+            at(lambda n, x_ref, o_ref: o_ref.set(x_ref[:4], pl.ds(1, 4)), 0, params=params)
+        assert SETTING not in str(caught.value)
+    with pytest.raises(ValueError, match="Out of bound"):  # Outside a kernel, JAX's own Refs are as they were.
+        jax.new_ref(X)[pl.ds(6, 4)]
+
+
+@pytest.mark.usefixtures("interpreted")
 def test_a_pipeline_on_a_core_reads_blocks_and_slices_outside():
     @pl.kernel(out_type=X, mesh=pltpu.create_tensorcore_mesh("core", num_cores=1), compiler_params=UNCHECKED)
     def call(x_ref, o_ref):

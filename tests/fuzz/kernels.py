@@ -19,6 +19,7 @@ PLAIN = frozenset(
 )
 FEATURES = PLAIN | {
     "zeros",  # Reads of edge padding and of fresh scratch, which Tilax defines and Pallas does not.
+    "overruns",  # Reads out of bounds, under `disable_bounds_checks`.
     "state",  # Scratch that passes from step to step of a declared axis.
     "extremes",  # Integers from the ends of their types.
     "packed",
@@ -131,10 +132,12 @@ def _operand(s, name, *, is_output):
             index = (forms | {"mixed": f"({g} + g0) % {count}", "table": f"table[{g}] % {count}"})[kind]
             axes |= {axis} if kind in ("plain", "reversed") else set()
             is_regular &= kind in ("plain", "reversed")
+            if s.overruns and not is_output and s.one_in(3):
+                index = f"{index} + {s.pick([1, -1, 2])}"
         extent = count * (size or 1) - (s.number(0, size - 1) if size and s.may("zeros", 3) else 0)
         if size and kind == "plain" and not is_output and s.may("zeros", 6):
             step, low = s.number(1, size), s.number(0, size - 1)
-            entry, index, extent = f"pl.Element({size}, ({low}, {size}))", f"{index} * {step}", count * step
+            entry, index, extent = f"pl.Element({size}, ({low}, {size}))", f"({index}) * {step}", count * step
         shape, entries, indices = [*shape, extent], [*entries, entry], [*indices, index]
     return Operand(Memory(name, block, dtype, is_output), tuple(shape), s.spec(entries, indices), axes, is_regular)
 
@@ -207,6 +210,7 @@ def cases(draw, dtypes=DTYPES, features=FEATURES):
     rank = s.pick(_IDIOMS[idioms[0]][1] if idioms else (0, 1, 2) if is_large else (0, 1, 1, 2, 2, 3))
     s.grid = [s.pick([2, 3, 1] if is_large else [2, 3, 2, 4, 1]) for _ in range(rank)]
     s.has_table, s.repeats = s.may("prefetch", 4), math.prod(s.grid) * (8 if is_large else 1)
+    s.overruns = s.may("overruns", 4)
     for axis, n in enumerate(s.grid):
         s.emit(f"g{axis} = pl.program_id({axis})")
         s.counters.append(Counter(f"g{axis}", n))
@@ -228,6 +232,7 @@ def _source(s):
     names = ["table"] * s.has_table + [x.memory.name for x in s.inputs + s.outputs] + list(s.scratch)
     aliases = {s.has_table + n: s.outputs.index(x.alias) for n, x in enumerate(s.inputs) if x.alias}
     semantics = tuple("parallel" if axis in s.parallel else "arbitrary" for axis in range(len(s.grid)))
+    params = [f"dimension_semantics={semantics}"] * bool(s.parallel) + ["disable_bounds_checks=True"] * s.overruns
     body = "\n".join(s.lines)
     return f"""\
 def kernel({", ".join(names)}):
@@ -244,7 +249,7 @@ call = pl.pallas_call(
         scratch_shapes=[{", ".join(s.scratch.values())}],
     ),
     input_output_aliases={aliases},
-    compiler_params={f"pltpu.CompilerParams(dimension_semantics={semantics})" if s.parallel else None},
+    compiler_params={f"pltpu.CompilerParams({', '.join(params)})" if params else None},
 )
 {f"call = jax.vmap(call, {tuple(in_axes)})" if in_axes else ""}
 rng = np.random.default_rng(0)

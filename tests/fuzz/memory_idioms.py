@@ -76,7 +76,10 @@ def prefetching(s):
     source, table = s.input((steps * pages, *page), dtype).name, s.input((steps * pages,), "i32").name
     ref, semaphores, copies = s.buffer((slots, pages, *page), dtype).name, s.semaphores(slots), s.fresh("copies")
     number = s.pick([f"n * {pages} + p", f"{table}[n * {pages} + p] % {steps * pages}"])
-    ends = f"{source}.at[{number}], {ref}.at[n % {slots}, p], {semaphores}.at[n % {slots}]"
+    view = f"{source}.at[{number}{s.skew(pages)}]"
+    while s.overruns and s.one_in(2):  # Each view has its own edges.
+        view += f".at[pl.ds({table}[n] % 3 - {s.number(0, 2)}, {page[0]})]"
+    ends = f"{view}, {ref}.at[n % {slots}, p], {semaphores}.at[n % {slots}]"
     s.emit(f"{copies} = lambda n: [pltpu.make_async_copy({ends}) for p in range({pages})]")
     prologue = f"for n in range({ahead}): [copy.start() for copy in {copies}(n)]"
     shape = s.pick([(pages, *page), (pages * page[0], page[1])])
@@ -222,7 +225,8 @@ def pipeline(s):
         with s.when("pl.program_id(1) == 0"):
             s.emit(f"b[...] = jnp.zeros({block}, {dtype})")
         s.emit(f"b[...] = b[...] * 2 + a[...] + pl.program_id(0).astype({dtype})")
-    specs = [f"[pl.BlockSpec({block}, lambda i, j: {index})]" for index in (s.pick(["(i, j)", "(i, 0)"]), "(i, 0)")]
+    read = s.pick(["(i, j)", "(i, 0)", *["(i + 1, j - 1)"] * 2 * s.overruns])
+    specs = [f"[pl.BlockSpec({block}, lambda i, j: {index})]" for index in (read, "(i, 0)")]
     s.emit(f"pltpu.emit_pipeline({name}, grid={grid}, in_specs={specs[0]}, out_specs={specs[1]})({x}, {out})")
 
 

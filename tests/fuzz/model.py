@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 
-_OUTSIDE = -1
+_OUTSIDE = -1  # Any negative address is. It reads as zero.
 
 
 @dataclass
@@ -48,17 +48,14 @@ class Ref:
             addresses = addresses.reshape(*addresses.shape[:-3], -1, addresses.shape[-1])
         return Ref(self.memory.view(dtype), addresses, self.wrap)
 
-    def _active(self, mask):
-        active = np.broadcast_to(np.asarray(mask), self.addresses.shape)
-        assert not (self.addresses[active] == _OUTSIDE).any(), "the kernel indexes out of range"
-        return active
-
     def read(self, mask=True, other=0):
         other = np.asarray(other).astype(self.memory.dtype)
-        return self.wrap(np.where(self._active(mask), self.memory[self.addresses], other))
+        held = np.where(self.addresses < 0, np.zeros_like(other), self.memory[np.maximum(self.addresses, 0)])
+        return self.wrap(np.where(np.broadcast_to(mask, self.addresses.shape), held, other))
 
     def write(self, value, mask=True, combine=None):
-        value, active, old = np.asarray(value), self._active(mask), self.read(mask)
+        value, active, old = np.asarray(value), np.broadcast_to(mask, self.addresses.shape), self.read(mask)
+        assert (self.addresses[active] >= 0).all(), "the kernel writes out of range"
         assert (value.shape, value.dtype) == (self.addresses.shape, self.memory.dtype)
         if combine:
             combine.at(self.memory, self.addresses[active], value[active])
@@ -82,7 +79,9 @@ class _Indexer:
         for axis, entry in enumerate(index if isinstance(index, tuple) else (index,)):
             if isinstance(entry, Slice):
                 places = int(entry.start) + entry.stride * np.arange(entry.size)
-                inside = np.expand_dims(places < addresses.shape[axis], tuple(range(1, addresses.ndim - axis)))
+                inside = np.expand_dims(
+                    (places >= 0) & (places < addresses.shape[axis]), tuple(range(1, addresses.ndim - axis))
+                )
                 addresses = np.where(inside, addresses.take(places, axis, mode="clip"), _OUTSIDE)
                 plain.append(slice(None))
             elif entry is ... or isinstance(entry, slice):
@@ -122,7 +121,8 @@ class _Blocks:
             for entry, position, extent in zip(self.spec.shape, index, self.array.shape, strict=True):
                 size = entry.size if isinstance(entry, Element) else entry or 1
                 start = position - entry.padding[0] if isinstance(entry, Element) else position * size
-                low, high = max(start, 0), min(start + size, extent)
+                low = max(start, 0)
+                high = max(low, min(start + size, extent))
                 shape.append(size)
                 self.window.append(slice(low, high))
                 self.inside.append(slice(low - start, high - start))

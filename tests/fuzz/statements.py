@@ -39,20 +39,30 @@ class Statements(Values):
     def __init__(self, *arguments, features):
         super().__init__(*arguments)
         self.features, self.memories, self.repeats = features, [], 1
+        self.overruns = False  # Whether reads may leave their Refs.
 
     def may(self, feature, odds):
         return feature in self.features and self.one_in(odds)
 
     # Memory.
 
-    def _view(self, memory):
+    def skew(self, extent):
+        """Text that may move an index of a read off either end of its axis."""
+        if not (self.overruns and self.one_in(2)):
+            return ""
+        if self.one_in(2):
+            return f" + {self.number(-extent - 1, extent)}"
+        return f" + ({self.value((), 'i32', 0)} % {2 * extent + 1} - {extent})"
+
+    def _view(self, memory, is_read):
         """A chain of views on a Ref."""
         ref, shape, dtype = memory.name, memory.shape, memory.dtype
         while shape and self.may("views", 5):
             kind = self.pick(["at", "reshape", "transpose", "bitcast"])
             if kind == "at":
                 sizes = tuple(self.number(1, n) for n in shape)
-                ref, shape = f"{ref}.at[{', '.join(map(self._range, sizes, shape))}]", sizes
+                ranges = [self._range(size, n, is_read) for size, n in zip(sizes, shape, strict=True)]
+                ref, shape = f"{ref}.at[{', '.join(ranges)}]", sizes
             elif kind == "reshape":
                 shape = self.pick(
                     [(math.prod(shape),), shape[::-1], (math.prod(shape[:-1]), 1, shape[-1])][: 5 - len(shape)]
@@ -67,15 +77,16 @@ class Statements(Values):
                 ref, dtype = f"{ref}.bitcast({narrow})", narrow
         return ref, shape, dtype
 
-    def _range(self, size, extent):
-        if size == extent:
+    def _range(self, size, extent, is_read):
+        skew = self.skew(extent) if is_read else ""
+        if size == extent and not skew:
             return ":"
         stride = 2 if 2 * size <= extent and self.one_in(4) else 1
-        return f"pl.ds({self.index(extent - (size - 1) * stride)}, {size}, {stride})"
+        return f"pl.ds({self.index(extent - (size - 1) * stride)}{skew}, {size}, {stride})"
 
-    def _access(self, memory, wanted=None, *, plain=False):
+    def _access(self, memory, wanted=None, *, plain=False, is_read=False):
         """Part of a Ref. Its axes are as many of those in `wanted`, in order, as fit."""
-        ref, extents, dtype = self._view(memory)
+        ref, extents, dtype = self._view(memory, is_read)
         if wanted is None:
             whole = not self.one_in(2)
             wanted = [n if whole else self.pick([n, 0, 0, max(n // 2, 1), self.number(1, n)]) for n in extents]
@@ -85,17 +96,17 @@ class Statements(Values):
         entries, gathers, in_range, axis = [], False, "", 0
         for size, n in zip(wanted, extents, strict=True):
             if not 0 < size <= n:
-                entries.append(self.index(n) + f" - {n}" * self.one_in(8))
+                entries.append(self.index(n) + f" - {n}" * self.one_in(8) + (self.skew(n) if is_read else ""))
                 continue
             if not plain and len(shape) == len(extents) and not gathers and not in_range and self.may("gathers", 12):
                 gathers = True
-                entries.append(f"{self.value((size,), 'i32', 0)} % {n}")
+                entries.append(f"{self.value((size,), 'i32', 0)} % {n}" + (self.skew(n) if is_read else ""))
             elif not plain and not gathers and not in_range and self.may("masks", 12):
                 start = self.let(f"jnp.asarray({self.index(n)}, i32)", (), "i32")
                 in_range = f"{start} + lax.broadcasted_iota(i32, {shape}, {axis}) < {n}"
                 entries.append(f"pl.ds({start} + {self.value((), 'i32', 0)} * 0, {size})")
             else:
-                entries.append(self._range(size, n))
+                entries.append(self._range(size, n, is_read))
             axis += 1
         return Access(ref, ", ".join(entries) or "...", shape, dtype, gathers, in_range)
 
@@ -112,7 +123,7 @@ class Statements(Values):
 
         ranked = sorted(self.memories, key=fit)
         memory = self.pick(ranked if self.one_in(6) else [x for x in ranked if fit(x) == fit(ranked[0])])
-        access = self._access(memory, shape)
+        access = self._access(memory, shape, is_read=True)
         text = f"{access.ref}[{access.index}]"
         if mask := self._mask(access):
             text = (

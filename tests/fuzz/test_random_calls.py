@@ -48,13 +48,18 @@ def test_triton_source_agrees(pytestconfig):
     search(pytestconfig, lambda trial: trial.check("triton"), 12)
 
 
-@pytest.mark.parametrize(("name", "features"), [("checker", PLAIN), ("races", PLAIN | {"zeros"})])
+@pytest.mark.parametrize(("name", "features"), [("checker", PLAIN), ("races", PLAIN | {"zeros", "overruns"})])
 def test_the_checker_reports_nothing(pytestconfig, name, features):
     search(pytestconfig, lambda trial: trial.check(name), 8, cases(features=features))
 
 
 def test_the_checkers_screen_misses_nothing(pytestconfig):
-    search(pytestconfig, lambda trial: trial.check("screen"), 4, cases(features=PLAIN - {"atomics"} | {"zeros"}))
+    search(
+        pytestconfig,
+        lambda trial: trial.check("screen"),
+        4,
+        cases(features=PLAIN - {"atomics"} | {"zeros", "overruns"}),
+    )
 
 
 def test_interpreter_agrees_with_jax(pytestconfig):
@@ -63,7 +68,7 @@ def test_interpreter_agrees_with_jax(pytestconfig):
 
 @pytest.mark.parametrize(("runner", "count"), [("interpreter", 6), ("compiled", 3)])
 def test_derivatives_agree_with_differences_and_each_other(pytestconfig, runner, count):
-    smooth = cases(dtypes=["f64"] * 7 + ["i32"], features=PLAIN - {"bitcasts", "while"} | {"zeros"})
+    smooth = cases(dtypes=["f64"] * 7 + ["i32"], features=PLAIN - {"bitcasts", "while"} | {"zeros", "overruns"})
     search(pytestconfig, lambda trial: trial.check("derivatives", runner), count, smooth)
 
 

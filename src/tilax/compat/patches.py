@@ -1,5 +1,6 @@
 """The functions of JAX that Tilax wraps, where JAX offers no hook. `_jax.py` says where the private ones are."""
 
+import copy
 import functools
 import sys
 import threading
@@ -16,6 +17,7 @@ from tilax_hook.imports import after_import
 
 _MOST_TRACES = 4  # JAX traces some code several times, as when a loop's carry changes its weak type.
 _counting = threading.local()
+_slicing = threading.local()
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -89,6 +91,28 @@ def _watch_equations() -> None:
             count(frame, eqn)
 
     wrap(*_jax.ADD_EQUATION, add_and_count)
+
+
+@contextmanager
+def allowing_overruns() -> Iterator[None]:
+    """In this block, JAX's Refs take a static index or slice that leaves its axis, as they take a traced one."""
+    _watch_indexers()
+    outer, _slicing.may_overrun = getattr(_slicing, "may_overrun", False), True
+    try:
+        yield
+    finally:
+        _slicing.may_overrun = outer
+
+
+@functools.cache
+def _watch_indexers() -> None:
+    def validate_on_long_axes(validate: Callable[..., None], indexer: Any) -> None:
+        if getattr(_slicing, "may_overrun", False):
+            indexer = copy.copy(indexer)
+            object.__setattr__(indexer, "shape", (sys.maxsize,) * len(indexer.shape))
+        validate(indexer)
+
+    wrap(_jax.NDIndexer, "__post_init__", validate_on_long_axes)
 
 
 def edit_lowered_modules(edit: Callable[[Any, Sequence[str]], None]) -> None:

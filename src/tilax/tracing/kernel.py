@@ -2,8 +2,9 @@
 
 import inspect
 import re
+import traceback
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tilax import _jax
+from tilax.compat.patches import allowing_overruns
 from tilax.errors import (
     ArgumentTypeError,
     BoundsError,
@@ -22,6 +24,7 @@ from tilax.errors import (
     error_location,
     function_location,
 )
+from tilax.language.access import load
 from tilax.language.grid import DynamicSize, current_grid
 from tilax.language.memory import ANY, MemoryRef, TpuMemorySpace, array_type, holds_semaphores, ref_type, scratch_type
 from tilax.language.params import CompilerParams, TpuCompilerParams
@@ -29,7 +32,7 @@ from tilax.language.specs import Blocked, BlockSpec, GridSpec
 from tilax.language.tpu.peers import RemoteEffect, current_cores
 from tilax.runtime import settings
 from tilax.tracing.arguments import check_static, match_specs, parse_aliases, parse_dims
-from tilax.tracing.program import Axis, Cores, Operand, Program
+from tilax.tracing.program import ZERO_READS_FIX, Axis, Cores, Operand, Program
 
 
 @dataclass(frozen=True)
@@ -83,11 +86,14 @@ def trace_program(request: Request, args: tuple[Any, ...]) -> Program:
     is_unchecked = isinstance(params, TpuCompilerParams) and bool(params.disable_bounds_checks)
     reads_past_bounds = is_unchecked or settings.reads_past_bounds()
     tracer = _Tracer(request.grid, args[:split], request.cores)
-    operands = list(map(tracer.operand, names, leaves, specs))
+    slicing = allowing_overruns if reads_past_bounds else nullcontext
+    with slicing():
+        operands = list(map(tracer.operand, names, leaves, specs))
     count = len(jax.tree.leaves(args))
     aliases = parse_aliases(request.aliases, operands[:count], operands[count:], loc)
     refs = [ref_type(x.block_shape, x.dtype, x.memory_space) for x in operands]
-    body = tracer.body(request.kernel, tree, [*refs, *map(scratch_type, leaves[len(operands) :])])
+    with slicing():
+        body = tracer.body(request.kernel, tree, [*refs, *map(scratch_type, leaves[len(operands) :])])
     mesh = max((effect.mesh for effect in body.effects if isinstance(effect, RemoteEffect)), key=len, default=())
     return Program(
         name=request.name or function_name(request.kernel),
@@ -322,5 +328,8 @@ def _explained() -> Iterator[None]:
             raise SpecError(summary, loc, cause=found[2], fix=fixes[found[1]]) from None
         if text.startswith("Out of bound"):
             fix = "Keep a static slice inside the Ref. To mask an overhang, index with jnp.arange."
+            readers = [inspect.unwrap(jax.ref.get).__code__, load.__code__]  # A view alone may yet be written.
+            if any(frame.f_code in readers for frame, _ in traceback.walk_tb(error.__traceback__)):
+                fix += ZERO_READS_FIX
             raise BoundsError("A slice of a Ref is out of bounds.", loc, cause=text, fix=fix) from None
         raise
