@@ -149,6 +149,9 @@ WRITES = {
     "addupdate": lambda o, n: jax.ref.addupdate(o, n, jnp.ones(4)),
     "atomic": lambda o, n: pl.atomic_add(o, n, jnp.ones(4)),
     "narrowed": lambda o, n: o.at[pl.ds(n, 1)].bitcast(jnp.uint16).__setitem__(0, jnp.ones(4, jnp.uint16)),
+    "staged block of a pipeline": lambda o, n: pltpu.emit_pipeline(
+        lambda block: block.set(block[...] + 1), grid=1, out_specs=pl.BlockSpec((2, 4), lambda i: (i, 0))
+    )(o.at[pl.ds(n, 1)]),
     "copy": lambda o, n: pltpu.sync_copy(o.at[0], o.at[n]),
 }
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 from tilax.frontend.blocks import block_index, block_view
@@ -102,7 +103,7 @@ class GridLoops:
                 self.last_index[n] = cx.allocate(f"{operand.name} index", (len(operand.dims) + 1,), dtypes.INDEX)
             else:
                 homes[n] = self._block(n, self._index(n))
-                self._copy(homes[n], self.staged[n])
+                self._fill(n, homes[n])
 
         def iteration(counter: Value) -> None:
             ids = cx.point.ids
@@ -150,7 +151,7 @@ class GridLoops:
         differences = [cx.apply("ne", cx.load(last, place), entry) for place, entry in entries.items()]
 
         def fill() -> None:
-            self._copy(self._block(n, index), self.staged[n])
+            self._fill(n, self._block(n, index))
             for place, entry in entries.items():
                 cx.store(last, place, entry)
 
@@ -162,6 +163,10 @@ class GridLoops:
 
     def _block(self, n: int, index: list[Affine]) -> View:
         return block_view(self.program.operands[n], self.arrays[n], index)
+
+    def _fill(self, n: int, home: View) -> None:
+        with self.cx.updating() if n in self.plan.written else nullcontext():
+            self._copy(home, self.staged[n])
 
     def _copy(self, source: View, destination: View) -> None:
         cx = self.cx
