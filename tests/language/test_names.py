@@ -68,10 +68,14 @@ def faults(name, theirs, ours):
     if not isinstance(theirs, enum.EnumType):
         yield from call_faults(name, theirs, ours)
     if isinstance(theirs, type) and name not in OPAQUE:
-        yield from (f"{name} lacks {x}" for x in members(theirs) - members(ours) - INTERNAL.get(name, set()))
-        for member in members(theirs) & members(ours):
-            if inspect.isroutine(getattr(theirs, member, None)):
-                yield from call_faults(member, getattr(theirs, member), getattr(ours, member, None))
+        yield from member_faults(name, theirs, ours)
+
+
+def member_faults(name, theirs, ours):
+    yield from (f"{name} lacks {x}" for x in members(theirs) - members(ours) - INTERNAL.get(name, set()))
+    for member in members(theirs) & members(ours):
+        if inspect.isroutine(getattr(theirs, member, None)):
+            yield from call_faults(member, getattr(theirs, member), getattr(ours, member, None))
 
 
 @pytest.mark.parametrize("module", ["", ".tpu", ".triton", ".fuser"])
@@ -107,6 +111,25 @@ def test_values_and_containers_are_those_of_pallas(look):
     from jax.experimental.pallas import tpu
 
     assert look(pl, pltpu) == look(pallas, tpu)
+
+
+def test_objects_that_calls_return_have_the_members_of_pallas():
+    from jax.experimental import pallas
+    from jax.experimental.pallas import tpu
+
+    def objects(pl, tpu):
+        mesh = tpu.TensorCoreMesh if hasattr(tpu, "TensorCoreMesh") else tpu.create_tensorcore_mesh
+        cores, chip = mesh(axis_name="core", num_cores=2), tpu.get_tpu_info_for_chip(tpu.ChipVersion.TPU_V6E, 1)
+        found = [cores, tpu.VMEM @ cores, chip, chip.sparse_core]
+
+        def kernel(x_ref, out_ref, sem):
+            found.append(tpu.async_copy(x_ref, out_ref, sem))
+
+        jax.eval_shape(pl.pallas_call(kernel, X, scratch_shapes=[tpu.SemaphoreType.DMA]), X)
+        return found
+
+    for theirs, ours in zip(objects(pallas, tpu), objects(pl, pltpu), strict=True):
+        assert list(member_faults(type(ours).__name__, type(theirs), type(ours))) == []
 
 
 def test_a_parameter_keeps_its_former_name():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import inspect
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -75,7 +76,11 @@ class TupleIndexMap:
     """An index map that returns a tuple, where the user's `index_map` may return a list or a lone index."""
 
     def __init__(self, index_map: Callable[..., Any]) -> None:
-        self.index_map = self.__wrapped__ = index_map
+        self.index_map = index_map
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.index_map, follow_wrapped=False)
 
     def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         result = self.index_map(*args, **kwargs)
