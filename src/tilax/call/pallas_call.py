@@ -117,7 +117,7 @@ def make_call(
         """The results, and by position the new values of the arguments that the kernel updates."""
         backend, checks, poison = options.backend, options.checks, options.poison
         with enable_debug_checks(checks), enable_poison_buffers(poison), checks_promises(not isinstance(backend, str)):
-            traced, captured, updated = _trace(request, args)
+            traced, captured, updated = _trace(replace(request, reads_past_bounds=options.reads_past_bounds), args)
         program = replace(
             traced, checks=checks, poison=poison, choices=options.choices, may_interpret=options.may_interpret
         )

@@ -14,13 +14,9 @@ from tilax.language.memory import holds_semaphores
 from tilax.tracing.program import Batch, Fused, Program
 
 
-def build_kernel(program: Program, *, reads_past_bounds: bool = False) -> Kernel:
-    """The kernel's operands are the call's in their storage types, and widened where sub-byte ones may be written.
-
-    With `reads_past_bounds`, a read out of bounds gives zero even if the program does not ask for that.
-    """
+def build_kernel(program: Program) -> Kernel:
+    """The kernel's operands are the call's in their storage types, and widened where sub-byte ones may be written."""
     cx, arrays = Converter(program.loc), _arrays(program)
-    cx.bounds = "zero" if reads_past_bounds else "raise"
     count = program.num_scalars + len(program.inputs)
     inputs, outputs = (tuple(array.buffer for array in some) for some in (arrays[:count], arrays[count:]))
 
@@ -88,8 +84,7 @@ def _element(array: View, axis: int | None, position: Value) -> View:
 
 
 def _emit_grid(cx: Converter, program: Program, arrays: Sequence[View], member: Member | None) -> None:
-    if program.reads_past_bounds:  # Of a fused call, only the call within knows.
-        cx.bounds = "zero"
+    cx.bounds = "zero" if program.reads_past_bounds else "raise"  # Of a fused call, only the call within knows.
     scalars = iter([x.read(cx, x.whole()) for x in arrays[: program.num_scalars]])
     sizes = [next(scalars) if axis.size is None else cx.constant(axis.size, dtypes.INT32) for axis in program.grid]
     first_core = {name: cx.constant(0, dtypes.INT32) for name, _ in (program.cores.meshes if program.cores else ())}

@@ -31,7 +31,7 @@ class Options:
     may_interpret: bool  # Whether the interpreter may run what no backend can.
     checks: bool  # Whether `debug_check` has an effect.
     poison: bool
-    reads_past_bounds: bool  # Whether reads out of bounds give zero, whatever the call's own parameters say.
+    reads_past_bounds: bool  # Whether reads out of bounds are allowed, whatever the call's own parameters say.
     choices: tuple[tuple[str, int], ...]  # The compiler's, where `autotune` departs from the defaults.
 
     @staticmethod
@@ -42,7 +42,7 @@ class Options:
             may_interpret=bool(interpret),
             checks=checker is not None or enable_debug_checks.value,
             poison=enable_poison_buffers.value,
-            reads_past_bounds=settings.reads_past_bounds(),
+            reads_past_bounds=settings.reads_past_bounds() or (checker is not None and checker.reads_out_of_bounds),
             choices=compiler_choices.value,
         )
 

@@ -42,21 +42,20 @@ from tilax.tracing.program import Fused, Program
 call_p = Primitive("tilax_call")
 call_p.multiple_results = True
 
-_prepared: weakref.WeakKeyDictionary[Program, dict[tuple[bool, bool], PreparedKernel]] = weakref.WeakKeyDictionary()
+_prepared: weakref.WeakKeyDictionary[Program, dict[bool, PreparedKernel]] = weakref.WeakKeyDictionary()
 
 
 def prepare(program: Program, backend: Backend = INTERPRETER) -> PreparedKernel:
     """For compiled code, the disk cache maps the program's digest to the header of its kernel, as in ccache."""
     checking, known = isinstance(backend, Checks), _prepared.setdefault(program, {})
-    reads_past_bounds = isinstance(backend, Checks) and backend.reads_out_of_bounds
-    if (key := (checking, reads_past_bounds)) not in known:
+    if checking not in known:
         # It gets a copy, because a value that held its own key would never leave `_prepared`.
-        build = functools.cache(functools.partial(_build, replace(program), reads_past_bounds))
+        build = functools.cache(functools.partial(_build, replace(program)))
         is_stored = backend == COMPILED and not program.debug
         digest = program_digest(replace(program, name="")) if is_stored else None
         header = digest and stored(["program", digest, program.name], functools.partial(_compilable_header, build))
         is_pure = side_effects(program.compiler_params) is SideEffectType.PURE and not _is_kept(program)
-        known[key] = PreparedKernel(
+        known[checking] = PreparedKernel(
             program.name,
             digest.encode() if digest and header else fingerprint(build()),
             header or header_of(build()),
@@ -68,7 +67,7 @@ def prepare(program: Program, backend: Backend = INTERPRETER) -> PreparedKernel:
             choices=_choices(program),
             refusal=None if header else refusal(build()),
         )
-    return known[key]
+    return known[checking]
 
 
 def _compilable_header(build: Callable[[], Kernel]) -> Kernel | None:
@@ -77,13 +76,13 @@ def _compilable_header(build: Callable[[], Kernel]) -> Kernel | None:
     return None if refusal(build()) else header_of(build())
 
 
-def _build(program: Program, reads_past_bounds: bool) -> Kernel:
+def _build(program: Program) -> Kernel:
     from tilax.passes.lower_teams import lower_teams
 
     if program.debug:
         print(f"The jaxpr of {program.name}:\n{program.body}\n")
     with _jax.using(program.settings):
-        kernel = build_kernel(program, reads_past_bounds=reads_past_bounds)
+        kernel = build_kernel(program)
     if program.debug:
         print(f"The IR of {program.name}:\n{to_text(kernel)}\n")
     return lower_teams(kernel)  # The launch needs the operands that this adds.

@@ -30,7 +30,6 @@ from tilax.language.memory import ANY, MemoryRef, TpuMemorySpace, array_type, ho
 from tilax.language.params import CompilerParams, TpuCompilerParams
 from tilax.language.specs import Blocked, BlockSpec, GridSpec
 from tilax.language.tpu.peers import RemoteEffect, current_cores
-from tilax.runtime import settings
 from tilax.tracing.arguments import check_static, match_specs, parse_aliases, parse_dims
 from tilax.tracing.program import ZERO_READS_FIX, Axis, Cores, Operand, Program
 
@@ -49,6 +48,7 @@ class Request:
     debug: bool
     loc: Location | None
     cores: Cores | None = None
+    reads_past_bounds: bool = False  # From `launch.options.Options`.
 
 
 def trace_program(request: Request, args: tuple[Any, ...]) -> Program:
@@ -84,7 +84,7 @@ def trace_program(request: Request, args: tuple[Any, ...]) -> Program:
 
     params = request.compiler_params
     is_unchecked = isinstance(params, TpuCompilerParams) and bool(params.disable_bounds_checks)
-    reads_past_bounds = is_unchecked or settings.reads_past_bounds()
+    reads_past_bounds = is_unchecked or request.reads_past_bounds
     tracer = _Tracer(request.grid, args[:split], request.cores)
     slicing = allowing_overruns if reads_past_bounds else nullcontext
     with slicing():

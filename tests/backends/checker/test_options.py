@@ -69,6 +69,8 @@ def test_reads_out_of_bounds_may_give_garbage_but_writes_raise():
             np.testing.assert_array_equal(call(kernel, (2,), grid=1), [24, np.nan])
         with pytest.raises(pl.BoundsError):
             bugs.write_of_a_slice_past_the_end(True)
+        _, pull = jax.vjp(lambda x: call(lambda x_ref, o_ref: o_ref.set(x_ref[pl.ds(3, 2), 0][:1]), (1,), x=x), X)
+        np.testing.assert_array_equal(np.argwhere(*pull(np.ones(1, np.float32))), [[3, 0]])
 
 
 def test_a_seed_shuffles_parallel_axes_and_the_recorder_sees_it():
