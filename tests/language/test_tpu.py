@@ -205,7 +205,7 @@ def test_device_queries():
 
 def test_the_matrix_unit_is_refused():
     with pytest.raises(NotImplementedError, match=r"jnp\.dot"):
-        pltpu.ACC((8, 128), jnp.float32)
+        pl.pallas_call(lambda *refs: None, (), scratch_shapes=[pltpu.ACC((8, 128), jnp.float32)])()
 
 
 @pytest.mark.parametrize("backend", ["cpu"], indirect=True)
