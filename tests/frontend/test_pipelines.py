@@ -28,6 +28,7 @@ pytestmark = pytest.mark.parametrize(
 
 X = np.arange(20 * 12, dtype=np.float32).reshape(20, 12) % 17
 ROWS = pl.BlockSpec((4, 12), lambda i: (i, 0))
+BOUNDED_ROWS = pl.BlockSpec((pl.BoundedSlice(4), 12), lambda i: (pl.ds(4 * i, 4), 0))
 
 
 def call(kernel, out, *args, **options):
@@ -301,7 +302,78 @@ def test_a_plain_input_does_not_see_writes_to_a_bounded_output_in_its_memory(bac
         out_ref[...] += x_ref[...]
 
     def kernel(_, out_ref):
-        bounded = pl.BlockSpec((pl.BoundedSlice(4), 12), lambda i: (pl.ds(4 * i, 4), 0))
-        pltpu.emit_pipeline(step, grid=(5,), in_specs=ROWS, out_specs=bounded)(out_ref, out_ref)
+        pltpu.emit_pipeline(step, grid=(5,), in_specs=ROWS, out_specs=BOUNDED_ROWS)(out_ref, out_ref)
 
     np.testing.assert_array_equal(call(kernel, X), X + 1)
+
+
+@pytest.mark.parametrize("second", [ROWS, BOUNDED_ROWS])
+def test_two_output_blocks_of_one_ref_do_not_see_each_other(backend, second):
+    def step(x_ref, a_ref, b_ref):
+        a_ref[...], b_ref[...] = x_ref[...], 2 * x_ref[...]
+        a_ref[...] = b_ref[...] = a_ref[...] + b_ref[...]
+
+    def kernel(_, x_ref, out_ref):
+        pltpu.emit_pipeline(step, grid=(5,), in_specs=ROWS, out_specs=[ROWS, second])(x_ref, out_ref, out_ref)
+
+    np.testing.assert_array_equal(call(kernel, X, X), 3 * X)
+
+
+@pytest.mark.parametrize("dim", [4, pl.BoundedSlice(4)])
+@pytest.mark.parametrize("as_input", [False, True])
+def test_an_output_block_reaches_its_ref_only_when_it_is_left(backend, dim, as_input):
+    """Each of a block's two steps adds the old rows, and the finished rows of the block before."""
+
+    def step(whole_ref, block_ref):
+        i = pl.program_id(0)
+        pl.when(pl.program_id(1) == 0)(lambda: block_ref.set(jnp.ones((4, 12))))
+        block_ref[...] += whole_ref[pl.ds(4 * i, 4)] + (i > 0) * whole_ref[pl.ds(4 * jnp.maximum(i - 1, 0), 4)]
+
+    def kernel(_, out_ref):
+        spec = pl.BlockSpec((dim, 12), lambda i, k: (i if dim == 4 else pl.ds(4 * i, 4), 0))
+        if as_input:
+            whole = pl.BlockSpec(memory_space=pl.ANY)
+            pltpu.emit_pipeline(step, grid=(5, 2), in_specs=whole, out_specs=spec)(out_ref, out_ref)
+        else:
+            pltpu.emit_pipeline(functools.partial(step, out_ref), grid=(5, 2), out_specs=spec)(out_ref)
+
+    expected = 1 + 2 * X.reshape(5, 4, 12)
+    for i in range(1, 5):
+        expected[i] += 2 * expected[i - 1]
+    np.testing.assert_array_equal(call(kernel, X), expected.reshape(X.shape))
+
+
+def test_an_input_block_does_not_see_what_the_body_writes_to_its_ref(backend):
+    def kernel(_, out_ref):
+        def step(block_ref):
+            rows = out_ref.at[pl.ds(4 * pl.program_id(0), 4)]
+            rows[...] = jnp.ones((4, 12))
+            rows[...] += block_ref[...]
+
+        pltpu.emit_pipeline(step, grid=(5,), in_specs=ROWS)(out_ref)
+
+    np.testing.assert_array_equal(call(kernel, X), X + 1)
+
+
+def test_a_body_that_only_reads_the_ref_of_an_input_costs_no_copy(backend):
+    def kernel(_, x_ref, out_ref):
+        def step(block_ref, result_ref):
+            result_ref[...] = block_ref[...] + x_ref[:4]
+
+        pltpu.emit_pipeline(step, grid=(5,), in_specs=ROWS, out_specs=ROWS)(x_ref, out_ref)
+
+    (built,) = trace_kernels(functools.partial(call, kernel), X, X)
+    assert not any(isinstance(op, ops.Allocate) for op in traverse.walk(built.body))
+
+
+@pytest.mark.parametrize(("space", "expected"), [(pltpu.VMEM, 0 * X + 2), (None, X + 1)])
+def test_the_blocks_of_a_ref_in_vmem_are_views(backend, space, expected):
+    def step(x_ref, out_ref):
+        out_ref[...] = jnp.ones(out_ref.shape)
+        out_ref[...] += x_ref[...]
+
+    def kernel(x_ref, out_ref):
+        out_ref[...] = x_ref[...]
+        pltpu.emit_pipeline(step, grid=(5,), in_specs=ROWS, out_specs=ROWS)(out_ref, out_ref)
+
+    np.testing.assert_array_equal(pl.pallas_call(kernel, X, out_specs=pl.BlockSpec(memory_space=space))(X), expected)

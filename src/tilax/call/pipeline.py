@@ -13,10 +13,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from tilax import _jax
-from tilax.call.pipeline_blocks import Blocks, PipelineOperand, Share, mark_overwritten, with_used_buffers
+from tilax.call.pipeline_blocks import (
+    Blocks,
+    PipelineOperand,
+    Reach,
+    Share,
+    with_reached_arrays,
+    with_shared_arrays,
+    with_used_buffers,
+)
 from tilax.errors import SpecError, UnsupportedError, caller_location, function_location
 from tilax.language.grid import num_programs, program_id
-from tilax.language.memory import stays_in_place
 from tilax.language.params import GridDimensionSemantics
 from tilax.language.specs import BlockSpec, no_block_spec
 from tilax.language.tpu.buffered import BufferedRef, BufferedRefBase, BufferType, Tiling, makes_own_copies, spec_of
@@ -102,14 +109,14 @@ def emit_pipeline(
         nested = _match(refs, _as_tuple(in_specs), _as_tuple(out_specs), allocations, should_accumulate_out)
         operands, tree = jax.tree.flatten(nested)
         emit = functools.partial(walk, tree, share, scratches, body_prologue, init_accumulators)
-        if any(x.unused_buffer for x in operands):
-            traced = _jax.trace(functools.partial(emit, operands), [])
-            revised = with_used_buffers(operands, traced.consts)
-            if revised == operands:
-                _jax.run_jaxpr(traced, traced.consts, [])
-                return
-            operands = revised
-        emit(operands)
+        reach = Reach()
+        traced = _jax.trace(functools.partial(emit, operands, reach), [])
+        # Only the traced body tells which blocks need a buffer. Most need none, and are traced just once.
+        revised = with_reached_arrays(with_used_buffers(operands, traced.consts), reach)
+        if revised == operands:
+            _jax.run_jaxpr(traced, traced.consts, [])
+        else:
+            emit(revised, reach)
 
     def walk(
         tree: Any,
@@ -118,9 +125,10 @@ def emit_pipeline(
         body_prologue: Callable[[], None] | None,
         init_accumulators: Any,
         operands: Sequence[PipelineOperand],
+        reach: Reach,
     ) -> None:
-        operands = mark_overwritten(operands)
-        blocks = Blocks(operands, share)
+        operands = with_shared_arrays(operands)
+        blocks = Blocks(operands, share, reach)
         windows = [x for x in operands if x.is_window]
 
         def step(point: Sequence[Any], *of_windows: Any) -> None:
@@ -142,7 +150,7 @@ def emit_pipeline(
 
         def launch(*chosen: Any) -> None:
             given = [
-                BlockedRef(ref, x.spec, x.kind is not BufferType.INPUT or stays_in_place(x.spec.memory_space))
+                BlockedRef(ref, x.spec, x.kind is not BufferType.INPUT or x.is_in_place)
                 for x, ref in zip(windows, chosen, strict=True)
             ]
             run_nested(step, axes, sizes, share.starts, share.sizes, given, loc, keeps_grid=_explicit_indices)

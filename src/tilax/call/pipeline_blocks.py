@@ -1,8 +1,8 @@
 """The blocks of a pipeline that a `Program` cannot describe, as code around the body of each step."""
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from tilax.language.scoped import empty_ref_like
 from tilax.language.specs import BlockSpec, BoundedSlice, Indirect
 from tilax.language.tpu.blocks import block_index, block_of, block_shape
 from tilax.language.tpu.buffered import BufferedRef, BufferType
-from tilax.language.views import Choice, mirror_ref
+from tilax.language.views import Choice, memory_space_of, mirror_ref
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +26,8 @@ class PipelineOperand:
     spec: Any  # A `BlockSpec`, or None to hand the Ref to the body as it is.
     kind: BufferType
     buffer: Any  # A `BufferedRef` that makes its own copies, or None.
-    is_overwritten: bool = False  # Whether it is an input in the memory of an output that is not a window.
+    is_shared: bool = False  # Whether its array is written some other way, which its block must not show.
+    is_deferred: bool = False  # Whether it is an output that must not reach its array before the block is left.
     unused_buffer: BufferedRef | None = None  # A plain one that was allocated for it.
 
     @property
@@ -35,7 +36,27 @@ class PipelineOperand:
         if self.spec is None or self.buffer is not None:
             return False
         dims = self.spec.block_shape or ()
-        return self.is_overwritten or any(isinstance(dim, BoundedSlice | Indirect) for dim in dims)
+        return self.is_shared or any(isinstance(dim, BoundedSlice | Indirect) for dim in dims)
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether even a TPU makes no copy, as the Ref is already where its blocks are asked to be."""
+        if self.spec is None:
+            return True
+        space = self.spec.memory_space or TpuMemorySpace.VMEM
+        return stays_in_place(space) or memory_space_of(self.ref) == space
+
+    @property
+    def is_copied(self) -> bool:
+        """Whether a TPU would give it a plain copy of each block."""
+        return self.buffer is None and self.kind is not BufferType.ACCUMULATOR and not self.is_in_place
+
+    @property
+    def is_mirrored(self) -> bool:
+        """Whether each write goes to both its buffer and its array. If nothing reads the buffer, passes remove it."""
+        return (
+            self.is_irregular and not self.is_deferred and self.kind not in (BufferType.INPUT, BufferType.ACCUMULATOR)
+        )
 
     @property
     def is_window(self) -> bool:
@@ -43,25 +64,47 @@ class PipelineOperand:
         return not (self.spec is None or self.buffer is not None or self.is_irregular)
 
 
+@dataclass
+class Reach:
+    """The positions of the operands whose arrays a body uses other than through their blocks."""
+
+    used: set[int] = field(default_factory=set)
+    written: set[int] = field(default_factory=set)
+
+
 def with_used_buffers(operands: Sequence[PipelineOperand], captured: Sequence[Any]) -> list[PipelineOperand]:
     """A block has to pass through its plain buffer after all if the pipeline reaches the window some other way."""
+    return [
+        replace(x, buffer=x.unused_buffer) if x.unused_buffer and _is_among(x.unused_buffer.window_ref, captured) else x
+        for x in operands
+    ]
 
-    def is_reached(buffer: BufferedRef | None) -> bool:
-        return buffer is not None and any(ref is other for ref in _roots(buffer.window_ref) for other in captured)
 
-    return [replace(x, buffer=x.unused_buffer) if is_reached(x.unused_buffer) else x for x in operands]
+def with_reached_arrays(operands: Sequence[PipelineOperand], reach: Reach) -> list[PipelineOperand]:
+    """A copied block and its array are two memories, which a body that uses both can tell apart."""
+
+    def marked(n: int, x: PipelineOperand) -> PipelineOperand:
+        if x.kind is BufferType.INPUT:
+            return replace(x, is_shared=True) if n in reach.written and x.is_window else x
+        return replace(x, is_shared=True, is_deferred=True) if n in reach.used else x
+
+    return [marked(n, x) if x.is_copied else x for n, x in enumerate(operands)]
 
 
-def mark_overwritten(operands: Sequence[PipelineOperand]) -> list[PipelineOperand]:
-    """An input block reads as it was when it was loaded. The frontend sees to that only among windows."""
-    written = _roots([x.ref for x in operands if x.kind is not BufferType.INPUT and x.spec and not x.is_window])
+def with_shared_arrays(operands: Sequence[PipelineOperand]) -> list[PipelineOperand]:
+    """A copied block does not show the writes to another operand's block of its array.
 
-    def is_overwritten(x: PipelineOperand) -> bool:
-        if not (x.kind is BufferType.INPUT and x.is_window) or stays_in_place(x.spec.memory_space):
-            return False
-        return any(ref is other for ref in _roots(x.ref) for other in written)
+    The frontend sees to that only for an input beside an output, and only if both are windows.
+    """
 
-    return [replace(x, is_overwritten=is_overwritten(x)) for x in operands]
+    def marked(x: PipelineOperand, writers: Sequence[PipelineOperand]) -> PipelineOperand:
+        others = _roots([other.ref for other in writers if other is not x])
+        return replace(x, is_shared=True) if x.is_copied and _is_among(x.ref, others) else x
+
+    outputs = [x for x in operands if x.spec and x.kind is not BufferType.INPUT]
+    operands = [x if x.kind is BufferType.INPUT else marked(x, outputs) for x in operands]
+    buffered = [x for x in operands if x.spec and x.kind is not BufferType.INPUT and not x.is_window]
+    return [marked(x, buffered) if x.kind is BufferType.INPUT else x for x in operands]
 
 
 @dataclass(frozen=True)
@@ -99,8 +142,8 @@ class Share:
 class Blocks:
     """As on a TPU, a block is a whole buffer, which lasts while its index is unchanged."""
 
-    def __init__(self, operands: Sequence[PipelineOperand], share: Share) -> None:
-        self.operands, self.share = operands, share
+    def __init__(self, operands: Sequence[PipelineOperand], share: Share, reach: Reach) -> None:
+        self.operands, self.share, self.reach = operands, share, reach
         self.buffers = {
             x: empty_ref_like(TpuMemorySpace.VMEM(block_shape(x.spec, x.ref.shape), x.ref.dtype))
             for x in operands
@@ -126,27 +169,42 @@ class Blocks:
         given = [self._enter(x, homes[x], point) for x in self.operands]
         # The slot of a buffer is a view, and libraries assert as much.
         given = [ref.at[...] if x.unused_buffer else ref for x, ref in zip(self.operands, given, strict=True)]
-        inputs = [x for x in self.buffers if x.kind is BufferType.INPUT]
-        if inputs:
-            # Loading again what has not changed is harmless, and lets the passes remove the buffer.
-            traced = _jax.trace(lambda: body(given), [])
-            outputs = [x.ref for x in self.operands if x.kind is not BufferType.INPUT]
-            changed = [*_written_refs(traced), *_roots(outputs)]
-            for x in inputs:
+        traced, arrays = self._traced(body, given)
+        outputs = [x.ref for x in self.operands if x.kind is not BufferType.INPUT]
+        changed = [*_written_refs(traced), *_roots(outputs)]
+        for x in self.buffers:
+            if x.kind is BufferType.INPUT:
                 load = functools.partial(_assign, self.buffers[x], homes[x])
-                if any(ref is other for ref in (self.buffers[x], *_roots(x.ref)) for other in changed):
+                if _is_among([self.buffers[x], x.ref], changed):
                     when(self.share.is_edge(x.spec, point, -1))(load)
-                else:
+                else:  # Loading again what has not changed is harmless, and lets the passes remove the buffer.
                     load()
-            _jax.run_jaxpr(traced, traced.consts, [])
-        else:
-            body(given)
+        _jax.run_jaxpr(traced, traced.consts, arrays)
         for x in self.operands:
             if x.kind is BufferType.ACCUMULATOR:
                 add = functools.partial(_add, homes[x], self.buffers[x], overwrites)
                 when(self.share.is_edge(x.spec, point, 1))(add)
+            elif x.is_deferred and x in self.buffers:
+                when(self.share.is_edge(x.spec, point, 1))(functools.partial(_assign, homes[x], self.buffers[x]))
             if x in self.counters or (x in custom and x.buffer.is_output):
                 when(self.share.is_edge(x.spec, point, 1))(functools.partial(self._leave, x, custom[x], point))
+
+    def _traced(
+        self, body: Callable[[Sequence[Any]], None], given: Sequence[Any]
+    ) -> tuple[_jax.ClosedJaxpr, list[Any]]:
+        """The arrays behind mirrors become the body's arguments, so that it closes over only those that it names."""
+        pairs = list(zip(self.operands, given, strict=True))
+        arrays = _roots([view for x, view in pairs if x.is_mirrored])
+
+        def run(*roots: Any) -> None:
+            unused = iter(roots)
+            body([_with_roots(view, unused) if x.is_mirrored else view for x, view in pairs])
+
+        traced = _jax.trace(run, list(map(jax.typeof, arrays)))
+        views = _roots([x.ref for x in self.operands if x.is_window and x.is_in_place])
+        for found, refs in (self.reach.used, [*traced.consts, *views]), (self.reach.written, _written_refs(traced)):
+            found.update(n for n, x in enumerate(self.operands) if _is_among(x.ref, refs))
+        return traced, arrays
 
     def _positioned(self, x: PipelineOperand, point: Sequence[Any]) -> BufferedRef:
         """A custom buffer at the slot that a TPU would give this block. Kernels do work that slot out themselves."""
@@ -184,7 +242,7 @@ class Blocks:
             on_arrival(lambda: buffer.set(jnp.zeros(buffer.shape, buffer.dtype)))
             return buffer
         on_arrival(functools.partial(_assign, buffer, home))
-        return mirror_ref(home, buffer)
+        return mirror_ref(home, buffer) if x.is_mirrored else buffer
 
 
 def _moves_at_each_step(spec: BlockSpec, rank: int) -> bool:
@@ -216,8 +274,19 @@ def _roots(views: Any) -> list[Any]:
     return found
 
 
+def _is_among(views: Any, refs: Sequence[Any]) -> bool:
+    return any(root is ref for root in _roots(views) for ref in refs)
+
+
+def _with_roots(view: Any, roots: Iterator[Any]) -> Any:
+    """The same view of other Refs, which come in the order of `_roots`."""
+    if isinstance(view, Choice):
+        return view.map(lambda each: _with_roots(each, roots))
+    return _jax.TransformedRef(next(roots), _jax.split_view(view)[1])
+
+
 def _written_refs(traced: _jax.ClosedJaxpr) -> list[Any]:
-    """Those that a function without arguments closes over, and may write."""
+    """Those that a function closes over, and may write."""
     jaxpr, constants = _jax.open_jaxpr(traced)
     written = _jax.written_refs(jaxpr)
     return [ref for var, ref in zip(jaxpr.constvars, constants, strict=True) if var in written]
