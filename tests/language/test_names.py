@@ -140,6 +140,8 @@ def test_a_parameter_keeps_its_former_name():
             assert not pl.debug_checks_enabled() and not pl.pallas_export_experimental.value
     spec = pl.BlockSpec((1,), lambda i, ref: (i, ref))
     assert fuser.block_spec_with_prefetch(specs=spec, refs=[7]).index_map(1) == (1, 7)
+    assert pltpu.VMEM.like(x=X) == pltpu.VMEM.from_type(aval=jax.typeof(X)) == pltpu.VMEM(X.shape, X.dtype)
+    assert [pltpu.CoreType(number) for number in range(3)] == list(pltpu.CoreType)
     with pytest.raises(TypeError, match="both x and tree"):
         pl.empty_like(x=X, tree=X)
 

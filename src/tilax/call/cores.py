@@ -8,12 +8,13 @@ import jax
 from jax import lax
 
 from tilax import _jax
-from tilax.call.pallas_call import AlsoCapturedError, make_call, parse_params, refusing_call
+from tilax.call.pallas_call import AlsoCapturedError, make_call, parse_params
 from tilax.call.passed_refs import PassedView, distinct_refs, pack_views, unpacking_views
 from tilax.errors import ArgumentTypeError, SpecError, UnsupportedError, caller_location
 from tilax.language.control import when
 from tilax.language.memory import MemoryRef, TpuMemorySpace, holds_semaphores
 from tilax.language.params import CostEstimate
+from tilax.language.refusals import refusing_call
 from tilax.language.specs import BlockSpec, GridSpec
 from tilax.language.tpu.cores import TensorCoreMesh
 from tilax.language.views import memory_space_of

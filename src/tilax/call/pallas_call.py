@@ -4,7 +4,7 @@ import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from tilax.frontend import converter
 from tilax.frontend.staging import Use
 from tilax.language.debug import enable_debug_checks, enable_poison_buffers
 from tilax.language.params import CompilerParams, CostEstimate
-from tilax.language.refusals import refused_among
+from tilax.language.refusals import refusing_call
 from tilax.language.specs import BlockSpec, GridSpec, named_grid, no_block_spec
 from tilax.language.tpu.interpret import checks_promises
 from tilax.launch.options import Options
@@ -93,19 +93,6 @@ def pallas_call(
     outputs = tuple(out_shape) if isinstance(out_shape, list) else out_shape
     request = Request(kernel, outputs, grid_spec, axes, aliases, params, name, bool(debug), loc)
     return make_call(request, dynamic_sizes, interpret, metadata)
-
-
-def refusing_call(*arguments: Any) -> Callable[..., NoReturn] | None:
-    """A call that raises, if a refused name is among these. A module may build such a call as it is imported."""
-    # A tracer may serve as an output's type, and raises if it is asked for its memory space.
-    refused = refused_among([x for x in jax.tree.leaves(arguments) if not isinstance(x, jax.core.Tracer)])
-    if refused is None:
-        return None
-
-    def call(*args: Any, **kwargs: Any) -> NoReturn:
-        raise refused.error()
-
-    return call
 
 
 def make_call(

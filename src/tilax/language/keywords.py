@@ -11,12 +11,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def formerly(**old_names: str) -> Callable[[Function], Function]:
-    """`@formerly(x="tree")` lets callers go on passing the parameter `x` as `tree=`."""
+    """`@formerly(x="tree")` lets callers go on passing the parameter `x` as `tree=`. Spaces separate several names."""
+    renamings = [(new, old) for new, names in old_names.items() for old in names.split()]
 
     def decorate(function: Function) -> Function:
         @functools.wraps(function)
         def renaming(*args: Any, **kwargs: Any) -> Any:
-            for new, old in old_names.items():
+            for new, old in renamings:
                 if old not in kwargs:
                     continue
                 if new in kwargs:

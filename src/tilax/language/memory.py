@@ -101,10 +101,11 @@ class _Space(enum.Enum):
             return (SemaphoreType.REGULAR if dtype is semaphore else SemaphoreType.DMA)(shape)
         return self.from_type(array_type(shape, dtype))
 
-    @formerly(ty="type")  # Pallas has both names, one in each dialect.
+    @formerly(ty="aval type")  # Pallas has `ty` in one dialect and `type` in the other.
     def from_type(self, ty: _jax.Aval) -> MemoryRef:
         return MemoryRef(ty, self)
 
+    @formerly(shape_dtype_like="x")
     def like(self, shape_dtype_like: Any) -> MemoryRef:
         return self(shape_dtype_like.shape, shape_dtype_like.dtype)
 

@@ -31,6 +31,11 @@ class CoreType(enum.Enum):
     def __str__(self) -> str:
         return self.value
 
+    @classmethod
+    def _missing_(cls, value: object) -> "CoreType | None":
+        """JAX 0.9 and Tilax 0.1.0 number the members."""
+        return next((member for number, member in enumerate(cls) if value == number), None)
+
 
 @dataclass(frozen=True)
 class CompilerParams:
@@ -50,7 +55,10 @@ class TritonCompilerParams(CompilerParams):
 
 @dataclass(frozen=True)
 class TpuCompilerParams(CompilerParams):
-    """`dimension_semantics`, `has_side_effects` and `collective_id` have meaning. The other fields are hints."""
+    """`dimension_semantics`, `has_side_effects` and `collective_id` have meaning, and most other fields are hints.
+
+    With `disable_bounds_checks`, a read out of bounds gives zero.
+    """
 
     dimension_semantics: Sequence[str | GridDimensionSemantics] | None = None
     allow_input_fusion: Sequence[bool] | None = None

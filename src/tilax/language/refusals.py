@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import jax
@@ -10,6 +10,8 @@ import numpy as np
 
 from tilax.errors import UnsupportedError
 from tilax.language.grid import current_grid
+from tilax.language.memory import MemoryRef
+from tilax.language.specs import BlockSpec
 
 
 class Refused:
@@ -76,7 +78,10 @@ class Refused:
         return UnsupportedError.here(summary, cause=self._cause, fix=self._fix)
 
 
-def refused_among(*arguments: Any) -> Refused | None:
-    """The first refused name in the arguments of a call, such as its mesh or its scratch."""
-    found = (x for leaf in jax.tree.leaves(arguments) for x in (leaf, getattr(leaf, "memory_space", None)))
-    return next((x for x in found if isinstance(x, Refused)), None)
+def refusing_call(*arguments: Any) -> Callable[..., NoReturn] | None:
+    """A call that raises, if a refused name is among its mesh, specs or scratch. A module may build one on import."""
+    for leaf in jax.tree.leaves(arguments):
+        found = leaf.memory_space if isinstance(leaf, BlockSpec | MemoryRef) else leaf
+        if isinstance(found, Refused):
+            return found._refuse
+    return None
