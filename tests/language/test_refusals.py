@@ -17,7 +17,7 @@ X = np.float32([1, 2])
 # What portable libraries do at module level.
 ROWS = plgpu.Layout.WGMMA.reduce(1)
 LAYOUTS = {layout.name: layout for layout in plgpu.Layout}
-WIDTH = 2 * plsc.get_sparse_core_info().num_lanes + 1
+WIDTH = 2 * plsc.get_sparse_core_info().num_lanes / 4 + 1
 MESH = plsc.VectorSubcoreMesh(core_axis_name="core", subcore_axis_name="subcore")
 Barrier = plgpu.Barrier | None
 

@@ -45,6 +45,7 @@ class Refused:
 
     __or__ = __ror__ = __getitem__ = __matmul__ = __rmatmul__ = _derived
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __floordiv__ = __rfloordiv__ = _derived
+    __truediv__ = __rtruediv__ = __neg__ = _derived
 
     def __iter__(self) -> Iterator[Any]:
         """An enum has no members."""
