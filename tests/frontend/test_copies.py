@@ -223,3 +223,15 @@ def test_both_sides_of_a_branch_may_use_one_semaphore(backend):
 
     x = np.int32([[0, 1], [2, 3]])
     assert pl.pallas_call(kernel, x[0], scratch_shapes=[DMA])(x).tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("rows", [0, 3])
+def test_an_empty_copy_adds_nothing_to_a_regular_semaphore(rows):
+    def body(x_ref, out_ref, rows, sem):
+        for size in rows, 0, 2:
+            pltpu.async_copy(x_ref.at[pl.ds(0, size)], out_ref.at[pl.ds(0, size)], sem)
+        count = pl.semaphore_read(sem)
+        pl.semaphore_wait(sem, count)
+        out_ref[-1, 0] = count.astype(np.float32)
+
+    assert update(body, X, np.int32(rows), scratch=[REGULAR])[-1, 0] == (2 if rows else 1)

@@ -1,5 +1,7 @@
 """Copies between Refs. Each happens when it starts, and its semaphores count the bytes."""
 
+import functools
+import operator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -43,7 +45,8 @@ class AsyncCopy:
         _copy(self.src_ref, self.dst_ref, add, self._peer, signals)
         for sem, peer, ends in ((self.dst_sem, self._peer, "landed"), (self.src_sem, None, "sent")):
             if sem is not None and memory_space_of(sem) is SemaphoreType.REGULAR:
-                bind_remote(signal_p, [sem], jnp.int32(1), peer, ends=ends)
+                moves_any = functools.reduce(operator.and_, (size > 0 for size in self.dst_ref.shape), True)
+                bind_remote(signal_p, [sem], jnp.int32(moves_any), peer, ends=ends)
             elif sem is not None:
                 bind_remote(copy_signal_p, [sem, self.dst_ref], None, peer, ends=ends)
 
