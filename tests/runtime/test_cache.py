@@ -81,6 +81,18 @@ def test_the_least_recently_used_entries_go_first(folder, monkeypatch):
     assert [get(key) == large for key in "abcd"] == [True, False, True, True]
 
 
+def test_a_large_cache_is_trimmed_every_few_writes(folder, monkeypatch):
+    monkeypatch.setenv("TILAX_CACHE_MB", "1")
+    folder.mkdir(0o700, parents=True)
+    for n in range(3 * 256):
+        (folder / f"{n:064x}").touch()
+    fits = []
+    for key in "abcd":
+        get(key, bytes(600_000))
+        fits.append(sum(entry.stat().st_size for entry in folder.iterdir()) <= 2**20)
+    assert fits == [True, False, False, True]
+
+
 def test_a_size_of_zero_turns_it_off(folder, monkeypatch):
     monkeypatch.setenv("TILAX_CACHE_MB", "0")
     assert get("key") == b"made" and not folder.exists()

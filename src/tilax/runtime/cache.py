@@ -10,6 +10,7 @@ import os
 import re
 import secrets
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -25,8 +26,10 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _UNFINISHED = ".part"
 _OWN_NAME = re.compile(r"[0-9a-f]{64}|[0-9a-f]{32}\.part")
 _ABANDONED_AFTER_SECONDS = 3600
+_ENTRIES_PER_WRITE = 256  # Eviction looks at every entry, so a large cache gets it only every few writes.
 
 _reported: set[Path] = set()
+_writes_before_eviction: Counter[Path] = Counter()
 
 
 def directory() -> Path:
@@ -60,7 +63,9 @@ def cached(key_parts: Sequence[str | bytes], make: Callable[[], bytes]) -> bytes
             path.mkdir(0o700, parents=True, exist_ok=True)
             with _private_folder(path) as folder:
                 _write(folder, name, data)
-                _evict(folder, capacity)
+                _writes_before_eviction[path] -= 1
+                if _writes_before_eviction[path] <= 0:
+                    _writes_before_eviction[path] = _evict(folder, capacity) // _ENTRIES_PER_WRITE
     except OSError as error:
         _report_once(path, error)
     return data
@@ -109,8 +114,8 @@ def _write(folder: int, name: str, data: bytes) -> None:
             os.unlink(unfinished, dir_fd=folder)
 
 
-def _evict(folder: int, capacity: int) -> None:
-    """Drop what killed writers left, and the least recently used entries that do not fit."""
+def _evict(folder: int, capacity: int) -> int:
+    """Drop what killed writers left, and the least recently used entries that do not fit. Returns how many it saw."""
     files = []
     for name in os.listdir(folder):
         with suppress(OSError):  # Another process may be evicting too.
@@ -126,6 +131,7 @@ def _evict(folder: int, capacity: int) -> None:
         if drop:
             with suppress(OSError):
                 os.unlink(name, dir_fd=folder)
+    return len(files)
 
 
 def _report_once(path: Path, error: OSError) -> None:
