@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+import traceback
 from collections.abc import Callable, Collection
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -10,6 +11,9 @@ from typing import Any
 from tilax_hook import devices
 
 _REPLACED = ("jax.experimental.pallas", "jax.pallas", "jax.experimental.compute_on")
+_PRIVATE = (
+    "jax._src.pallas"  # Sorted imports put it first, and `from ... import` there must already give Tilax's names.
+)
 
 
 def install_when_needed() -> None:
@@ -31,6 +35,12 @@ def _install() -> bool:
     import tilax
 
     return tilax.install()
+
+
+def _is_program_importing() -> bool:
+    """Whether the import at hand is not JAX's own, in the midst of which Tilax could not load."""
+    packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in traceback.walk_stack(None))
+    return "jax" not in packages
 
 
 class _AfterImport:
@@ -68,12 +78,13 @@ class _InstallOnImport:
     """A finder that installs Tilax, and then completes the import with the module that this put in place."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name not in _REPLACED:
+        if name not in _REPLACED and not (name.startswith(_PRIVATE) and _is_program_importing()):
             return None
         sys.meta_path.remove(self)
         if not _install():
             return None
-        self._module = sys.modules.pop(name)
+        self._module = importlib.import_module(name)
+        del sys.modules[name]
         return ModuleSpec(name, self)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:

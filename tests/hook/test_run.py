@@ -9,6 +9,7 @@ PROGRAM = """
 import os, sys
 os.environ["JAX_ENABLE_X64"] = "1"
 import numpy as np
+{first_import}
 from jax.experimental.pallas import tpu
 from jax.experimental import pallas as pl
 import jax
@@ -16,6 +17,7 @@ import jax
 x = np.float64([1, 2])
 result = pl.pallas_call(lambda x_ref, out_ref: out_ref.set(-x_ref[...]), x)(x)
 assert result.tolist() == [-1, -2] and result.dtype == x.dtype and tpu.__name__ == "tilax.tpu"
+assert sync_copy is tpu.sync_copy
 assert jax.default_backend() == "cpu" and not tpu.is_tpu_device() and "TILAX_AS" not in os.environ
 print(sys.argv[1:])
 sys.exit(3)
@@ -32,9 +34,20 @@ subprocess.run([sys.executable, "-c", "import tilax, jax; print(jax.devices()[0]
 """
 
 
-@pytest.mark.parametrize("program", [["program.py"], pytest.param(["-m", "program"], marks=pytest.mark.slow)])
-def test_tilax_run(tmp_path, program):
-    (tmp_path / "program.py").write_text(PROGRAM)
+PRIVATE = "from jax._src.pallas.mosaic.helpers import sync_copy"
+
+
+@pytest.mark.parametrize(
+    ("program", "first_import"),
+    [
+        (["program.py"], PRIVATE),
+        pytest.param(["program.py"], f"import jax.extend; {PRIVATE}", marks=pytest.mark.slow),
+        pytest.param(["program.py"], f"import tilax; {PRIVATE}", marks=pytest.mark.slow),
+        pytest.param(["-m", "program"], "from jax.experimental.pallas.tpu import sync_copy", marks=pytest.mark.slow),
+    ],
+)
+def test_tilax_run(tmp_path, program, first_import):
+    (tmp_path / "program.py").write_text(PROGRAM.format(first_import=first_import))
     output = python("-m", "tilax", "run", *program, "-m", "--help", cwd=tmp_path, status=3)
     assert output == "['-m', '--help']\n"
 
