@@ -18,7 +18,13 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", PAGES[page].read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
+def with_examples():
+    """Each page takes a process, so only those that a new user meets first run by default."""
+    first = "README.md", "docs/tutorial.md", "docs/libraries.md"
+    return [pytest.param(page, marks=[] if page in first else pytest.mark.slow) for page in PAGES if examples(page)]
+
+
+@pytest.mark.parametrize("page", with_examples())
 def test_examples_run(page, tmp_path):
     (tmp_path / "example.py").write_text("\n".join(examples(page)))
     done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)

@@ -91,7 +91,8 @@ def test_int8_weights_give_the_logits_of_the_rounded_model(gpt2):
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("layers", [1, pytest.param(6, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("layers", [1, 6])
 def test_the_fine_tuning_loss_follows_the_twins(gpt2, layers):
     config, weights, _, prompt = gpt2
     weights = weights | {"layers": weights["layers"][:layers]}

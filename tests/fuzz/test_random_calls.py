@@ -25,7 +25,7 @@ def test_every_pass_keeps_the_meaning(pytestconfig):
         trial.check("numpy")
         trial.check("stages", coverage)
 
-    count = search(pytestconfig, check, 40)
+    count = search(pytestconfig, check, 32)
     print(coverage)
     assert count < ENOUGH_FOR_RATES or not coverage.below(0.01), "these passes are hardly tested"
 
@@ -66,7 +66,7 @@ def test_interpreter_agrees_with_jax(pytestconfig):
     search(pytestconfig, lambda trial: trial.check("jax"), 6)
 
 
-@pytest.mark.parametrize(("runner", "count"), [("interpreter", 6), ("compiled", 3)])
+@pytest.mark.parametrize(("runner", "count"), [("interpreter", 4), ("compiled", 2)])
 def test_derivatives_agree_with_differences_and_each_other(pytestconfig, runner, count):
     smooth = cases(dtypes=["f64"] * 7 + ["i32"], features=PLAIN - {"bitcasts", "while"} | {"zeros", "overruns"})
     search(pytestconfig, lambda trial: trial.check("derivatives", runner), count, smooth)

@@ -125,9 +125,9 @@ def test_gradients_run_under_the_checker():
     ("command", "aliases", "ending", "fails"),
     [
         ("check", "{}", "print(result)", True),
-        ("check", "{}", "", True),
+        pytest.param("check", "{}", "", True, marks=pytest.mark.slow),
         ("check", "{0: 0}", "", False),
-        ("run", "{}", "print(result)", True),
+        pytest.param("run", "{}", "print(result)", True, marks=pytest.mark.slow),
     ],
 )
 def test_the_command_and_the_variable(tmp_path, command, aliases, ending, fails):

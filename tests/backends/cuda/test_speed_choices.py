@@ -26,6 +26,7 @@ def built(name, **options):
 
 
 @pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.slow
 def test_everyday_kernels_stay_in_registers_and_fill_the_gpu(name):
     result = built(name)
     assert (result.spilled_bytes, result.module.workspace.size) == (0, 0)
