@@ -128,6 +128,49 @@ def test_a_load_under_a_condition_is_not_repeated_after_a_store(check_ptx):
     check_ptx(body, TABLE)
 
 
+def storing_in_one_arm(dtype, *, is_first=False, stores_it=True):
+    """A loop carries a column. One arm of a branch yields it, and the other stores it and computes with it."""
+
+    def body(b, x, flags):
+        stored, beside, chosen = (Buffer(name, (8, 1), dtype) for name in ("stored", "beside", "chosen"))
+        rows = b.load(x)
+        peak = b.convert(b.reduce("max", rows, (1,)), dtype)
+
+        def merged(x, y):
+            return b.select(b.apply("lt", b.convert(x, FLOAT32), b.convert(peak, FLOAT32)), x, y)
+
+        def step(n, column):
+            def store():
+                b.store(stored, None, column if stores_it else peak)
+                b.store(beside, None, peak)
+                return [merged(column, peak)]
+
+            arms = [lambda: [column], store]
+            wanted = b.apply("lt", 0, b.load(flags, Window((), (Affine.of(n),))))
+            (result,) = b.branch(wanted, *(arms if is_first else arms[::-1]))
+            b.store(chosen, None, result)
+            return [merged(merged(column, result), b.convert(b.reduce("min", rows, (1,)), dtype))]
+
+        b.loop(0, flags.size, step, [peak])
+        return [stored, beside, chosen]
+
+    return body
+
+
+STORED_ROWS, FLAGS = np.arange(128, dtype=np.float32).reshape(8, 16) % 7, np.array([1, 0, 0, 1, 0], np.int32)
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "int64", "bfloat16", "float8_e4m3fn", "int8", "bool"])
+def test_a_tile_that_one_arm_stores_and_the_other_yields(check_ptx, dtype, is_first):
+    check_ptx(storing_in_one_arm(np.dtype(dtype), is_first=is_first), STORED_ROWS, FLAGS)
+
+
+def test_a_yielded_tile_is_hidden_only_if_the_other_arm_takes_it_to_memory(kernel_of):
+    kernels = (kernel_of(storing_in_one_arm(FLOAT32, stores_it=x), (STORED_ROWS, FLAGS)) for x in (True, False))
+    assert [lower(kernel, 90).functions[0].source.count("mov.b32") for kernel in kernels] == [1, 0]
+
+
 @pytest.mark.parametrize(("inner", "outer"), [("max", "add"), ("min", "max"), ("max", "max"), ("mul", "sub")])
 def test_a_loop_that_combines_reductions_in_another_way(check_ptx, inner, outer):
     def body(b, x):

@@ -15,6 +15,9 @@ those it widens accesses, and computes one lane for all that it takes to be equa
 
 Its combiner also moves a masked load down to a branch that has the mask for its condition, past any store.
 
+If one arm of a branch gives a tile to a memory access and the other yields that tile, Triton may yield the first arm's
+copy in the access's layout. That copy does not dominate the yield, and compiling fails. So the yield is hidden.
+
 Hiding is always sound, and ptxas removes the move. It only costs what Triton would have learnt, so plain index
 arithmetic is left alone.
 """
@@ -27,7 +30,7 @@ from tilax.analysis.effects import effects
 from tilax.analysis.inequalities import Range
 from tilax.backends.cuda.ranges import Ranges
 from tilax.ir import Block, Builder, Lane, Op, Value, dtypes, ops, traverse
-from tilax.ir.rewrite import rewrite
+from tilax.ir.rewrite import rewrite, update
 
 
 def hide_from_triton(block: Block, known: Mapping[Value, Range]) -> Block:
@@ -49,9 +52,10 @@ def hide_from_triton(block: Block, known: Mapping[Value, Range]) -> Block:
                 return replace(op, operands=(_hidden(b, op.operands[0]), *op.operands[1:]))
             case ops.Reindex() | ops.Reshape() if op.source in runs.broken:
                 return replace(op, source=_hidden(b, op.source))
-            case ops.If() if loads_may_sink and any(value.shape for value in op.results):
-                hidden = _hidden(b, b.convert(op.condition, dtypes.INT32))
-                return replace(op, condition=b.apply("ne", hidden, 0))
+            case ops.If() if any(value.shape for value in op.results):
+                then, otherwise = _hide_yields(b, op.then, op.otherwise), _hide_yields(b, op.otherwise, op.then)
+                condition = _hidden(b, op.condition) if loads_may_sink else op.condition
+                return update(op, condition=condition, then=then, otherwise=otherwise)
         return None
 
     return rewrite(block, rule)
@@ -59,7 +63,22 @@ def hide_from_triton(block: Block, known: Mapping[Value, Range]) -> Block:
 
 def _hidden(b: Builder, x: Value) -> Value:
     """A bitcast to the same type, which is printed as the move. Unlike "opaque", it keeps the range of `x` known."""
-    return b.fold(ops.Elementwise(Value(x.shape, x.dtype), "bitcast", (x,)))
+    if x.dtype.itemsize >= 4:
+        return b.fold(ops.Elementwise(Value(x.shape, x.dtype), "bitcast", (x,)))
+    # The move takes whole registers.
+    if dtypes.is_float(x.dtype):
+        return b.bitcast(_hidden(b, b.bitcast(x, dtypes.integer(8 * x.dtype.itemsize, signed=False))), x.dtype)
+    word = _hidden(b, b.convert(x, dtypes.INT32))
+    return b.apply("ne", word, 0) if x.dtype == dtypes.BOOL else b.convert(word, x.dtype)
+
+
+def _hide_yields(b: Builder, arm: Block, other: Block) -> Block:
+    """`arm`, with each tile that it yields hidden if an access in `other` takes it too."""
+    taken = {x for op in traverse.walk(other) if isinstance(op, ops.Access) for x in traverse.operands(op) if x.shape}
+    if taken.isdisjoint(arm.yields):
+        return arm
+    end = b.block((), lambda: [_hidden(b, x) if x in taken else x for x in arm.yields])
+    return Block((), arm.ops + end.ops, end.yields)
 
 
 def _has_sinkable_load(block: Block) -> bool:
