@@ -48,6 +48,8 @@ _IDIOMS = {
     memory_idioms.state: (3, (1, 1, 2)),
     memory_idioms.bookkeeping: (3, (1, 1, 2)),
     memory_idioms.prefetching: (10, (0, 1, 1, 2)),
+    memory_idioms.staged_copies: (5, (0, 0, 1)),
+    memory_idioms.checkpoint: (2, (0, 1)),
     memory_idioms.unrolled: (4, (0, 0, 1)),
     memory_idioms.row_scan: (6, (0, 1)),
     memory_idioms.row_map: (9, (0, 0, 0, 1)),

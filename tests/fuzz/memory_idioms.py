@@ -104,6 +104,33 @@ def prefetching(s):
     s.result(s.let(call, shape, dtype, 2**10))
 
 
+def staged_copies(s):
+    """Runs of rows go through slots of scratch, and the data chooses slots and lengths. Some stay unwritten."""
+    slots, rows, width, steps, dtype = s.number(2, 5), s.number(2, 4), s.pick(SIDES), s.number(2, 3), _dtype(s)
+    x, table = s.input((rows, width), dtype).name, s.input((2 * steps,), "i32").name
+    out, ref = s.output((steps, rows, width), dtype, filled=False).name, s.buffer((slots, rows, width), dtype).name
+    if "zeros" not in s.features:
+        s.emit(f"{ref}[...] = jnp.ones({ref}.shape, {dtype})")
+    header, k, call = _loop(s, steps)
+    with s.function(header):
+        first, second = f"{table}[{k}]", f"{table}[{k} + {steps}]"
+        s.emit(f"wanted = jnp.arange({rows})[:, None] <= {second} % {rows}")
+        s.emit(f"pl.store({ref}, {first} % {slots}, {x}[...], mask=wanted)")
+        s.emit(f"{out}[{k}] = {ref}[{second} % {slots}{s.skew(slots)}]{s.pick(['', '', '', ' + 1'])}")
+    s.emit(call)
+
+
+def checkpoint(s):
+    """One arm of a branch passes a tile on. The other saves it, and computes with it."""
+    shape, dtype = (s.pick(SIDES), s.pick([1, 1, 16])), _dtype(s)
+    x, out, save = s.tile(shape, dtype), s.output(shape, dtype, filled=False).name, s.fresh("save")
+    with s.function(f"def {save}():"):
+        s.emit(f"{out}[...] = {x}")
+        s.emit(f"return {x} * 2")
+    arms = s.pick([f"{save}, lambda: {x}", f"lambda: {x}, {save}"])
+    s.result(s.let(f"lax.cond({s.loaded((), 'i32')} % 2 == 0, {arms})", shape, dtype, 16))
+
+
 def unrolled(s):
     """Python loops of copies and scalar code, whose numbers step evenly or not, and whose scalars outlive a step."""
     steps, width, dtype = s.number(2, 6), s.pick(SIDES), _dtype(s)

@@ -1,6 +1,7 @@
 """The thresholds of the CPU's code generator. `thresholds.py` says how each table is used."""
 
 SIZES = {
+    "backends.cpu.defer_zeroing": {"_LEAST_SLOTS": (1, 2), "_LEAST_SLOT_BYTES": (1,)},
     "backends.cpu.dot_operands": {"_CONFLICTING_BYTES": (4, 32)},
     "backends.cpu.fuse": {"_STRIP_BYTES": (1, 200, 2000)},
     "backends.cpu.lower_dot": {"_PACKED_BYTES": (4096, 8192), "_DEEPEST_WORDS": (16, 32), "_LONG_ROW": (8, 32)},

@@ -7,6 +7,7 @@ from tilax import passes
 from tilax.backends.choices import DEFAULTS, Choices
 from tilax.backends.compiled import Compiled
 from tilax.backends.cpu.c_program import prelude
+from tilax.backends.cpu.defer_zeroing import defer_zeroing
 from tilax.backends.cpu.isa import native
 from tilax.backends.cpu.library import FLAGS, build, generate, to_statements
 from tilax.backends.cpu.sum_order import fix_sum_orders
@@ -35,6 +36,7 @@ _OWN = (
     privatise_atomics,
     split_for_tasks,
     start_longest_first,
+    defer_zeroing,
 )
 OPTIONAL = (*pipeline.OPTIONAL, *(step.__name__ for step in _OWN))
 
@@ -61,6 +63,8 @@ def optimize(kernel: Kernel, threads: int, without: Collection[str] = ()) -> Ker
         manager.run(start_longest_first)
     if is_reshaped or manager.result is not uncut:
         manager.run(simplify, _TARGET)  # Not sooner: it unwraps loops of one trip.
+    if kernel.team is None:  # A peer may write to a member's scratch.
+        manager.run(defer_zeroing)
     return manager.finish()
 
 
