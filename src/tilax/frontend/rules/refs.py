@@ -120,9 +120,6 @@ def _new_ref(cx: Converter, eq: Equation, value: Array | None = None) -> View:
     if isinstance(space, Global) and ref.buffer.size:
         cx.ops.pop()
         cx.globals.append(ops.Allocate(ref.buffer, loc=cx.loc))
-    elif kind == "semaphore" and cx.talks and ref.buffer.size:
-        # A peer may signal it before this member enters the scope, so it lasts, and is checked, as scratch is.
-        cx.outermost.append(cx.ops.pop())
     if value is not None and ref.buffer.size:
         ref.write(cx, ref.whole(), value)
     return ref
