@@ -11,9 +11,8 @@ from typing import Any
 from tilax_hook import devices
 
 _REPLACED = ("jax.experimental.pallas", "jax.pallas", "jax.experimental.compute_on")
-_PRIVATE = (
-    "jax._src.pallas"  # Sorted imports put it first, and `from ... import` there must already give Tilax's names.
-)
+# Sorted imports put it first, and `from ... import` there must already give Tilax's names.
+_PRIVATE = "jax._src.pallas"
 
 
 def install_when_needed() -> None:

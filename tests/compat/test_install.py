@@ -1,16 +1,6 @@
 """`tilax.install()` changes the process, so each test starts one."""
 
-import os
-import subprocess
-import sys
-import textwrap
-
-
-def run(script, **variables):
-    command = [sys.executable, "-c", textwrap.dedent(script)]
-    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=120)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+from support.processes import python
 
 
 def test_jax_s_own_matmul_runs_and_backends_start_late():
@@ -28,7 +18,7 @@ def test_jax_s_own_matmul_runs_and_backends_start_late():
         np.testing.assert_array_equal(matmul(x, x, block_shape=(4, 4), block_k=2), x @ x)
         print(len(jax.devices("cpu")))
     """
-    assert run(script, TILAX_BACKEND="interpreter") == "3\n"
+    assert python("-c", script, TILAX_BACKEND="interpreter") == "3\n"
 
 
 def test_unsupported_device_is_left_alone_and_a_late_install_is_refused():
@@ -48,6 +38,6 @@ def test_unsupported_device_is_left_alone_and_a_late_install_is_refused():
         except tilax.TilaxError as error:
             print(error)
     """
-    output = run(script)
+    output = python("-c", script)
     assert "left JAX's own Pallas in place, because JAX runs on 'tpu'" in output
     assert "came too late" in output

@@ -234,7 +234,7 @@ class _Owners:
         for op in self.graph.position:
             match op:
                 case ops.For():
-                    yield from ((value, None) for value in op.lower.values + op.upper.values)
+                    yield from ((value, None) for value in traverse.deciding(op))
                 case ops.While():
                     yield from ((op.condition, None), (op.body.yields[0], None))
                 case ops.If():

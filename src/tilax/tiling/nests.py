@@ -19,7 +19,7 @@ def parallel_nest(op: Op) -> list[ops.For]:
 def rectangular(nest: list[ops.For]) -> list[ops.For]:
     """The outer loops of a nest, as far as no bound depends on a counter."""
     counters = {loop.counter for loop in nest}
-    return list(takewhile(lambda loop: counters.isdisjoint(loop.lower.values + loop.upper.values), nest))
+    return list(takewhile(lambda loop: counters.isdisjoint(traverse.deciding(loop)), nest))
 
 
 def nested(loops: Sequence[ops.For], body: Sequence[Op]) -> Op:

@@ -47,7 +47,7 @@ def _longest_first(op: Op) -> Op:
         return op
     spans = [inner.trips for inner in traverse.walk(nest[-1].body) if isinstance(inner, ops.For)]
     # A reversed counter is defined in the innermost body, where the nest's own bounds cannot see it.
-    in_bounds = {value for loop in nest for value in loop.lower.values + loop.upper.values}
+    in_bounds = {value for loop in nest for value in traverse.deciding(loop)}
     positions = []
     for n, loop in enumerate(nest):
         if loop.counter not in in_bounds and sum(span.coefficient(loop.counter) for span in spans) > 0:

@@ -35,7 +35,7 @@ class _Outliner:
         self._kernel = kernel
         self._policy = policy
         self._attempts = _MOST_ATTEMPTS
-        self._budget = _MOST_ANALYSED + len(list(traverse.walk(kernel.body)))
+        self._budget = _MOST_ANALYSED + traverse.count_ops(kernel.body)
 
     @property
     def _is_spent(self) -> bool:
@@ -64,7 +64,7 @@ class _Outliner:
         """Outline all of `stretch`, or else what lies on either side of its heaviest loop or reduction."""
         if self._is_spent or total_work(stretch) <= 4 * self._policy.least_part or effects(stretch).synchronises:
             return stretch
-        self._budget -= len(list(traverse.walk(Block(ops=tuple(stretch)))))
+        self._budget -= traverse.count_ops(Block(ops=tuple(stretch)))
         self._attempts -= 1
         if self._is_spent:
             remark("budget", "The search for serial code that can run in parallel ends here.", stretch[0].loc)
