@@ -92,7 +92,8 @@ class Watcher(Machine):
             self.values[op.result] = self.compute(op)
             if self.marks:
                 is_marked = not self.marks.keys().isdisjoint(traverse.operands(op))
-                self._set(op.result, undefined.of_result(op, self.values, self.marks) if is_marked else CLEAN)
+                found = undefined.of_result(op, self.values, self.marks) if is_marked else CLEAN
+                self._set(op.result, self._refined(op, found))
             if self.checks.nans:
                 self._trace_nans(op, op.result, getattr(op, "function", type(op).__name__.lower()))
         elif isinstance(op, ops.Access):
@@ -149,7 +150,7 @@ class Watcher(Machine):
         if isinstance(op, ops.Store):
             self._store(op, self.marks.get(op.value, CLEAN))
             return
-        found = self._load(op, leftover)
+        found = self._refined(op, self._load(op, leftover))
         if op.result is not None:
             self._set(op.result, found)
         if isinstance(op, ops.Atomic):
@@ -163,6 +164,9 @@ class Watcher(Machine):
     def _new_mark(self, op: Op, kind: Kind, what: str) -> np.int32:
         users_line = None if self._moves_block else op.loc
         return self.shadow.mark(Origin(kind, what, users_line, self.place))
+
+    def _refined(self, op: Op, found: Array) -> Array:
+        return self.shadow.bits.refine(op, found, self.values, self.marks)
 
     def _load(self, op: ops.Load | ops.Atomic, leftover: Array | None) -> Array:
         held = self.memory_marks.get(op.buffer)
@@ -188,7 +192,7 @@ class Watcher(Machine):
         if (held := self.memory_marks.get(op.buffer)) is None:
             return
         if self.marks:
-            marks = np.maximum(marks, undefined.of_window(op.window, self.marks))
+            marks = self._refined(op, np.maximum(marks, undefined.of_window(op.window, self.marks)))
         if not self._moves_block and marks.any():
             numbers, positions = np.unique(marks, return_inverse=True)
             stored = [

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tilax.backends.checker import places, reports
+from tilax.backends.checker.bits import Bits
 from tilax.backends.checker.order import EventLog
 from tilax.backends.checker.undefined import Origin
 from tilax.backends.checks import Checks, Response
@@ -49,6 +50,7 @@ class Shadow:
     def __init__(self, kernel: Kernel, checks: Checks, memory: Memory) -> None:
         self.kernel, self.checks, self.history = kernel, checks, EventLog()
         self.origins = [Origin("unwritten")] * 2
+        self.bits = Bits(self.origins)
         self.marks: dict[Buffer, Array] = {}
         self.stamps: dict[Buffer, Stamps] = {}
         self._reported: set[tuple[type, Location | None]] = set()

@@ -20,6 +20,7 @@ from tilax.ir.numerics import Array
 Marks: TypeAlias = Mapping[Value, Array]
 Kind: TypeAlias = Literal["unwritten", "leftover", "nan"] | ops.UndefinedKind
 CLEAN: Array = np.zeros((), np.int32)
+ALL_BITS = 2**64 - 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +31,7 @@ class Origin:
     place: Place = NOWHERE
     stored_by: Location | None = None  # The latest store that passed it on.
     stored_at: Place = NOWHERE
+    bits: int = ALL_BITS  # Those of the lane that mean nothing.
 
 
 def of_window(window: Window, marks: Marks) -> Array:
