@@ -78,3 +78,16 @@ def test_scratch_that_a_parallel_loop_shares_is_cleared_at_once():
 
     kernel = optimized(staging(), without=["defer_zeroing"])
     assert is_deferred(defer_zeroing(kernel)) and not is_deferred(defer_zeroing(rewrite(kernel, as_parallel)))
+
+
+@on_cpu
+def test_each_core_clears_its_own_slots(backend):
+    def kernel(steps_ref, x_ref, out_ref, scratch):
+        core = jax.lax.axis_index("core")
+        scratch[steps_ref[core, 0]] = -x_ref[...]
+        out_ref[core] = scratch[steps_ref[core, 2]]
+
+    out, scratch = jax.ShapeDtypeStruct((2, *ROWS.shape), np.float32), pltpu.VMEM((8, *ROWS.shape), np.float32)
+    call = pl.kernel(kernel, out, mesh=pltpu.create_tensorcore_mesh("core", num_cores=2), scratch_types=[scratch])
+    assert is_deferred(optimized(call))
+    np.testing.assert_array_equal(call(np.array([[3, 0, 3], [5, 0, 3]], np.int32), ROWS), [-ROWS, 0 * ROWS])

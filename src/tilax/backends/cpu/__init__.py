@@ -63,8 +63,7 @@ def optimize(kernel: Kernel, threads: int, without: Collection[str] = ()) -> Ker
         manager.run(start_longest_first)
     if is_reshaped or manager.result is not uncut:
         manager.run(simplify, _TARGET)  # Not sooner: it unwraps loops of one trip.
-    if kernel.team is None:  # A peer may write to a member's scratch.
-        manager.run(defer_zeroing)
+    manager.run(defer_zeroing)
     return manager.finish()
 
 
