@@ -128,7 +128,7 @@ def test_a_load_under_a_condition_is_not_repeated_after_a_store(check_ptx):
     check_ptx(body, TABLE)
 
 
-def storing_in_one_arm(dtype, *, is_first=False, stores_it=True):
+def storing_in_one_arm(dtype, is_first):
     """A loop carries a column. One arm of a branch yields it, and the other stores it and computes with it."""
 
     def body(b, x, flags):
@@ -141,7 +141,7 @@ def storing_in_one_arm(dtype, *, is_first=False, stores_it=True):
 
         def step(n, column):
             def store():
-                b.store(stored, None, column if stores_it else peak)
+                b.store(stored, None, column)
                 b.store(beside, None, peak)
                 return [merged(column, peak)]
 
@@ -157,18 +157,29 @@ def storing_in_one_arm(dtype, *, is_first=False, stores_it=True):
     return body
 
 
-STORED_ROWS, FLAGS = np.arange(128, dtype=np.float32).reshape(8, 16) % 7, np.array([1, 0, 0, 1, 0], np.int32)
-
-
 @pytest.mark.parametrize("is_first", [False, True])
 @pytest.mark.parametrize("dtype", ["float32", "int64", "bfloat16", "float8_e4m3fn", "int8", "bool"])
 def test_a_tile_that_one_arm_stores_and_the_other_yields(check_ptx, dtype, is_first):
-    check_ptx(storing_in_one_arm(np.dtype(dtype), is_first=is_first), STORED_ROWS, FLAGS)
+    rows, flags = np.arange(128, dtype=np.float32).reshape(8, 16) % 7, np.array([1, 0, 0, 1, 0], np.int32)
+    check_ptx(storing_in_one_arm(np.dtype(dtype), is_first), rows, flags)
 
 
-def test_a_yielded_tile_is_hidden_only_if_the_other_arm_takes_it_to_memory(kernel_of):
-    kernels = (kernel_of(storing_in_one_arm(FLOAT32, stores_it=x), (STORED_ROWS, FLAGS)) for x in (True, False))
-    assert [lower(kernel, 90).functions[0].source.count("mov.b32") for kernel in kernels] == [1, 0]
+@pytest.mark.parametrize(("yielded", "moves"), [("nothing", 0), ("the value", 1), ("the index", 2)])
+def test_what_a_store_in_a_branch_has_hidden(kernel_of, yielded, moves):
+    def body(b, table):
+        out, gathered = (Buffer(name, table.shape, INT32) for name in ("out", "gathered"))
+        value, index = b.load(table), b.apply("and", b.load(table), 4095)
+        results = {"nothing": [], "the value": [value], "the index": [index]}[yielded]
+
+        def store():
+            b.store(out, None, value)
+            b.store(gathered, None, gather(b, table, index))
+            return [b.apply("mul", x, x) for x in results]
+
+        wanted = b.apply("lt", 0, b.load(table, Window((), (Affine(),))))
+        return [out, gathered, *b.branch(wanted, store, lambda: results)]
+
+    assert lower(kernel_of(body, [TABLE]), 90).functions[0].source.count("mov.b32") == moves
 
 
 @pytest.mark.parametrize(("inner", "outer"), [("max", "add"), ("min", "max"), ("max", "max"), ("mul", "sub")])

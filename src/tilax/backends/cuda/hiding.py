@@ -15,19 +15,20 @@ those it widens accesses, and computes one lane for all that it takes to be equa
 
 Its combiner also moves a masked load down to a branch that has the mask for its condition, past any store.
 
-If one arm of a branch gives a tile to a memory access and the other yields that tile, Triton may yield the first arm's
-copy in the access's layout. That copy does not dominate the yield, and compiling fails. So the yield is hidden.
+When an arm of a branch gives a tile from outside to a memory access, Triton converts it there to the access's layout.
+If the branch yields tiles, it may use that copy outside the arm, and compiling fails. So the access gets its own tile.
 
 Hiding is always sound, and ptxas removes the move. It only costs what Triton would have learnt, so plain index
 arithmetic is left alone.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
 
 from tilax.analysis.effects import effects
 from tilax.analysis.inequalities import Range
+from tilax.analysis.windows import window_values
 from tilax.backends.cuda.ranges import Ranges
 from tilax.ir import Block, Builder, Lane, Op, Value, dtypes, ops, traverse
 from tilax.ir.rewrite import rewrite, update
@@ -53,7 +54,8 @@ def hide_from_triton(block: Block, known: Mapping[Value, Range]) -> Block:
             case ops.Reindex() | ops.Reshape() if op.source in runs.broken:
                 return replace(op, source=_hidden(b, op.source))
             case ops.If() if any(value.shape for value in op.results):
-                then, otherwise = _hide_yields(b, op.then, op.otherwise), _hide_yields(b, op.otherwise, op.then)
+                yields = op.then.yields + op.otherwise.yields
+                then, otherwise = (_hide_from_accesses(b, arm, yields) for arm in traverse.blocks(op))
                 condition = _hidden(b, op.condition) if loads_may_sink else op.condition
                 return update(op, condition=condition, then=then, otherwise=otherwise)
         return None
@@ -61,24 +63,33 @@ def hide_from_triton(block: Block, known: Mapping[Value, Range]) -> Block:
     return rewrite(block, rule)
 
 
-def _hidden(b: Builder, x: Value) -> Value:
-    """A bitcast to the same type, which is printed as the move. Unlike "opaque", it keeps the range of `x` known."""
+def _hidden(b: Builder, x: Value, widening: Builder | None = None) -> Value:
+    """A bitcast to the same type, which is printed as the move. Unlike "opaque", it keeps the range of `x` known.
+
+    The move takes whole registers. A narrower `x` is extended first, by `widening` if that is given.
+    """
     if x.dtype.itemsize >= 4:
         return b.fold(ops.Elementwise(Value(x.shape, x.dtype), "bitcast", (x,)))
-    # The move takes whole registers.
-    if dtypes.is_float(x.dtype):
-        return b.bitcast(_hidden(b, b.bitcast(x, dtypes.integer(8 * x.dtype.itemsize, signed=False))), x.dtype)
-    word = _hidden(b, b.convert(x, dtypes.INT32))
-    return b.apply("ne", word, 0) if x.dtype == dtypes.BOOL else b.convert(word, x.dtype)
+    early = widening or b
+    bits = early.bitcast(x, dtypes.integer(8 * x.dtype.itemsize, signed=False)) if dtypes.is_float(x.dtype) else x
+    word = _hidden(b, early.convert(bits, dtypes.INT32))
+    return b.apply("ne", word, 0) if x.dtype == dtypes.BOOL else b.bitcast(b.convert(word, bits.dtype), x.dtype)
 
 
-def _hide_yields(b: Builder, arm: Block, other: Block) -> Block:
-    """`arm`, with each tile that it yields hidden if an access in `other` takes it too."""
-    taken = {x for op in traverse.walk(other) if isinstance(op, ops.Access) for x in traverse.operands(op) if x.shape}
-    if taken.isdisjoint(arm.yields):
-        return arm
-    end = b.block((), lambda: [_hidden(b, x) if x in taken else x for x in arm.yields])
-    return Block((), arm.ops + end.ops, end.yields)
+def _hide_from_accesses(before: Builder, arm: Block, yields: Collection[Value]) -> Block:
+    """Hide the tiles from outside that accesses in `arm` take. An index or a mask stays, unless it is in `yields`.
+
+    Triton lifts a conversion of layout above an extension, so those come `before` the branch.
+    """
+    outer = {x for x in traverse.free_values(arm) if x.shape}
+
+    def rule(b: Builder, op: Op) -> Op | None:
+        if not isinstance(op, ops.Access):
+            return None
+        exposed = outer.difference(x for x in window_values(op.window) if x not in yields)
+        return traverse.rename(op, {x: _hidden(b, x, before) for x in traverse.operands(op) if x in exposed})
+
+    return rewrite(arm, rule)
 
 
 def _has_sinkable_load(block: Block) -> bool:
