@@ -61,10 +61,13 @@ class Bits:
     def _covering(self, found: Array, bits: Array) -> Array:
         found, bits = np.broadcast_arrays(found, bits)
         result = np.zeros(found.shape, np.int32)
-        for pattern in np.unique(bits[(bits > 0) & (found > 0)]).tolist():
-            lanes = (bits == pattern) & (found > 0)
-            numbers, positions = np.unique(found[lanes], return_inverse=True)
-            result[lanes] = np.array([self._variant(n, pattern) for n in numbers.tolist()])[positions]
+        lanes = (bits > 0) & (found > 0)
+        numbers, patterns = found[lanes], bits[lanes]
+        # A mask that is data gives each lane bits of its own, so each distinct pair is looked up once, in one pass.
+        pairs = np.unique(patterns, return_inverse=True)[1] * len(self._origins) + numbers
+        _, first, positions = np.unique(pairs, return_index=True, return_inverse=True)
+        variants = map(self._variant, numbers[first].tolist(), patterns[first].tolist())
+        result[lanes] = np.fromiter(variants, np.int32)[positions]
         return result
 
     def _variant(self, mark: int, bits: int) -> int:
