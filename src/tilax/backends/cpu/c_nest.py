@@ -118,7 +118,7 @@ class _NestPrinter:
     def _vector(self, axis: int, active: str | None, assumed: Sequence[Affine | Value]) -> None:
         if active:
             self.out.line(f"vmask active = {active};")
-        point = PointPrinter(self.out, axis, active and "active", assumed, self.indices)
+        point = PointPrinter(self.out, axis, active and "active", assumed, self.indices, self.levels[-1])
         for op in self.levels[-1]:
             if isinstance(op, ops.Load) and op in self.out.prefetches:
                 self._prefetch(op.buffer, self.out.prefetches[op])

@@ -1,6 +1,6 @@
 """Prints the ops of one point of a nest, or of one vector of points. Scalar ops outside nests print the same way."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from tilax.backends.cpu import c_reports
@@ -19,6 +19,7 @@ class PointPrinter:
     active: str | None = None  # The mask of the lanes that are within the loop, unless all are.
     assumed: Collection[Affine | Value] = ()  # The guards and masks that hold here.
     indices: dict[Value, Affine] = field(default_factory=dict)
+    body: Sequence[Op] = ()  # All the ops of the vector loop, in the order in which they are emitted.
 
     def is_vector(self, atom: Atom) -> bool:
         if self.axis is None:
