@@ -3,6 +3,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "kernel_abi.h"
 
@@ -26,6 +28,21 @@ static int parallel(tx_call *call, tx_task *task, const void *closure, int64_t c
 static int fail(tx_call *call, const char *report) { return fputs(report, stderr), 1; }
 static void print(tx_call *call, const char *text, size_t size) { fprintf(stderr, "%.*s\n", (int)size, text); }
 
+#ifdef GUARD_PAGES
+/* Moves each buffer so that its start or its end touches a page that faults. Sanitizers do not see into `asm`. */
+static void guard(void **moved, void **buffers, const int64_t *sizes, int count, int at_end) {
+  int64_t page = sysconf(_SC_PAGESIZE);
+  for (int n = 0; n < count; n++) {
+    int first = 0;
+    while (buffers[first] != buffers[n]) first++;
+    int64_t room = (sizes[n] + page - 1) / page * page;
+    char *start = (char *)mmap(NULL, room + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) + page;
+    if (mprotect(start, room, PROT_READ | PROT_WRITE)) abort();
+    moved[n] = first < n ? moved[first] : memcpy(start + at_end * (room - sizes[n]), buffers[n], sizes[n]);
+  }
+}
+#endif
+
 int main(void) {
   static void *buffers[1024];
   static int64_t sizes[1024];
@@ -40,9 +57,16 @@ int main(void) {
   }
   char *scratch = arena(tx_kernel.main_bytes);
   tx_call call = {buffers, parallel, fail, print};
+#ifdef GUARD_PAGES
+  static void *moved[1024];
+  call.buffers = moved;
+  guard(moved, buffers, sizes, count, 0);
+  tx_kernel.main(&call, scratch);
+  guard(moved, buffers, sizes, count, 1);
+#endif
   int failed = tx_kernel.main(&call, scratch);
   free(scratch);
   if (failed) return 3;
-  for (int n = 0; n < count; n++) fwrite(buffers[n], sizes[n], 1, stdout);
+  for (int n = 0; n < count; n++) fwrite(call.buffers[n], sizes[n], 1, stdout);
   return 0;
 }

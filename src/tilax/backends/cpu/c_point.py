@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 
-from tilax.backends.cpu import c_reports
+from tilax.backends.cpu import c_access, c_reports
+from tilax.backends.cpu.access_patterns import find_table, interleaved_stores
+from tilax.backends.cpu.c_access import Address
 from tilax.backends.cpu.c_elementwise import apply, convert, is_long, splat
 from tilax.backends.cpu.c_writer import Writer, memory_type, register_type, total
 from tilax.errors import InternalError
-from tilax.ir import Affine, Atom, Buffer, DType, Lane, Op, Value, Window, dtypes, linearize, ops
-
-_ALL = "splat_mask(-1)"
+from tilax.ir import Affine, Atom, DType, Lane, Op, Value, Window, dtypes, linearize, ops
 
 
 @dataclass
@@ -130,40 +131,20 @@ class PointPrinter:
             tests.append(self.operand(window.mask))
         return " & ".join(tests) or None
 
-    def _address(self, buffer: Buffer, window: Window, far: bool = False) -> tuple[str, str, str | None]:
-        """A prefix if offsets need 64 bits, the offset of the first lane, and of all unless they are adjacent."""
-        offset = linearize(window.index, buffer.shape)
+    def _address(self, op: ops.Access) -> Address:
+        offset = linearize(op.window.index, op.buffer.shape)
         first, varying = self._split(offset)
-        if self.axis is None or (varying == [(Lane(self.axis), 1)] and not far):
-            return "", self.out.affine(first, buffer), None
-        far = far or buffer.size >= 2**31
-        return "far_" * far, self.out.affine(first), self._index(offset, dtypes.INT64 if far else dtypes.INT32)
-
-    def _short_stride(self, op: ops.Load | ops.Store) -> int | None:
-        """The distance between lanes, if masked vectors and shuffles beat a gather."""
-        match self._split(linearize(op.window.index, op.buffer.shape))[1]:
-            case [(Lane(), 2 | 3 | 4 as stride)] if 8 * op.buffer.dtype.itemsize in self.out.isa.masked_widths:
-                return stride
-        return None
+        stride = None if any(isinstance(atom, Value) for atom, _ in varying) else sum(n for _, n in varying)
+        return Address(op.buffer, first, stride, partial(self._index, offset))
 
     def _load(self, op: ops.Load) -> str:
-        buffer, dtype, mask = self.out.name(op.buffer), op.buffer.dtype, self._mask(op.window)
-        vector, width = self.axis is not None, 8 * dtype.itemsize
-        reach, first, offsets = self._address(op.buffer, op.window)
-        if op.buffer in self.out.packed:
-            if vector and (mask or offsets):
-                offsets = self._address(op.buffer, op.window, far=True)[2]
-                bits = f"gather_packed({buffer}, {offsets}, {mask or _ALL}, {dtypes.bits(dtype)})"
-            else:
-                bits = f"{'load' if vector else 'read'}_packed({buffer}, {first}, {dtypes.bits(dtype)})"
-        elif not vector:
-            bits = f"{buffer}[{first}]"
-        elif stride := self._short_stride(op):
-            bits = f"LOAD_STRIDED({width}, &{buffer}[{first}], {stride}, {mask or _ALL})"
-        elif offsets:
-            bits = f"gather_{reach}{width}({buffer}, {offsets}, {mask or _ALL})"
+        dtype, mask, address = op.buffer.dtype, self._mask(op.window), self._address(op)
+        vector = self.axis is not None
+        if not vector:
+            bits = c_access.element(self.out, address)
         else:
-            bits = f"load_if_{width}(&{buffer}[{first}], {mask})" if mask else f"load_{width}(&{buffer}[{first}])"
+            mask = mask and self.out.let("vmask", mask)
+            bits = self._look_up(op, address, mask) or c_access.load(self.out, address, mask)
         if dtype == dtypes.BOOL:
             loaded = convert(bits, dtypes.UINT32, dtype, vector)
         else:
@@ -174,42 +155,51 @@ class PointPrinter:
             return apply("select", [mask, loaded, self.operand(op.other)], dtype, dtype, True)
         return loaded
 
+    def _look_up(self, op: ops.Load, address: Address, mask: str | None) -> str | None:
+        if address.stride is not None or op.buffer in self.out.packed or op.buffer.dtype.itemsize > 4:
+            return None
+        table = find_table(op, self.is_vector, self.body, self.out.constants, self.out.isa.longest_table)
+        return table and c_access.look_up(self.out, address, table, self._index(table.index, dtypes.INT32), mask)
+
     def _store(self, op: ops.Store) -> None:
-        buffer, dtype, mask = self.out.name(op.buffer), op.buffer.dtype, self._mask(op.window)
-        value = f"({self.operand(op.value)} & 1)" if dtype == dtypes.BOOL else self.operand(op.value)
-        reach, first, offsets = self._address(op.buffer, op.window)
-        width = 8 * dtype.itemsize
-        bits = f"(vu{max(width, 32)}){value}"
+        out, address = self.out, self._address(op)
         if self.axis is None:
-            self.out.line(f"{f'if ({mask}) ' if mask else ''}{buffer}[{first}] = {value};")
-        elif stride := self._short_stride(op):
-            self.out.line(f"STORE_STRIDED({width}, &{buffer}[{first}], {stride}, {bits}, {mask or _ALL});")
-        elif offsets:
-            self.out.line(f"scatter_{reach}{width}({buffer}, {offsets}, {bits}, {mask or _ALL});")
-        elif mask:
-            self.out.line(f"store_if_{width}(&{buffer}[{first}], {bits}, {mask});")
-        else:
-            self.out.line(f"store_{width}(&{buffer}[{first}], {bits});")
+            mask = self._mask(op.window)
+            out.line(f"{f'if ({mask}) ' if mask else ''}{c_access.element(out, address)} = {self._bits(op)};")
+            return
+        slots = self._interleaved.get(op, (op,))
+        if slots:
+            mask, kind = self._mask(op.window), c_access.bits_type(op.buffer)
+            values = [out.let(kind, f"({kind}){self._bits(store)}") for store in slots]
+            c_access.store(out, self._address(slots[0]), values, mask and out.let("vmask", mask))
+
+    @cached_property
+    def _interleaved(self) -> dict[ops.Store, tuple[ops.Store, ...]]:
+        return interleaved_stores(self.body, lambda op: self._address(op).stride)
+
+    def _bits(self, op: ops.Store) -> str:
+        return f"({self.operand(op.value)} & 1)" if op.buffer.dtype == dtypes.BOOL else self.operand(op.value)
 
     def _in_lane(self, lane: str) -> Callable[[Value], str]:
         return lambda value: self.out.name(value) + (f"[{lane}]" if self.is_vector(value) else "")
 
     def _atomic(self, op: ops.Atomic) -> None:
-        out, mask = self.out, self._mask(op.window)
-        _, first, offsets = self._address(op.buffer, op.window)
+        out, mask, address = self.out, self._mask(op.window), self._address(op)
+        offset = out.affine(address.first, op.buffer)
         if op.result:
             self._define(op.result, "{0}")
         with out.braces():
             if self.axis is not None:
-                if mask:
-                    out.line(f"vmask on = {mask};")
-                if offsets:
-                    out.line(f"__auto_type offsets = {offsets};")
-                out.line("FOR_LANES(l)")
-                mask, first = mask and "on[l]", "offsets[l]" if offsets else f"{first} + l"
-            update = _update(op, f"&{out.name(op.buffer)}[{first}]", self._in_lane("l"), op.buffer in out.shared)
+                if address.stride is None:
+                    offset = f"{out.let('__auto_type', address.offsets(address.offset_type))}[l]"
+                else:
+                    offset = total([(offset, 1), ("(i64)l", address.stride)])
+                out.line(f"EACH_ACTIVE(l, {mask})" if mask else "FOR_LANES(l)")
+            elif mask:
+                out.line(f"if ({mask})")
+            update = _update(op, f"&{out.name(op.buffer)}[{offset}]", self._in_lane("l"), op.buffer in out.shared)
             old = f"{self._in_lane('l')(op.result)} = " if op.result else ""
-            out.line(f"{f'if ({mask}) ' if mask else ''}{old}{update};")
+            out.line(f"{old}{update};")
 
     def _assert(self, op: ops.Assert) -> None:
         tests = [f"~{self.operand(op.condition)}", op.where and self.operand(op.where), self.active]

@@ -10,6 +10,7 @@ import numpy as np
 
 from tilax.backends.cpu.isa import Isa
 from tilax.backends.cpu.prefetch import plan_prefetches
+from tilax.backends.cpu.statements import Strips, walk
 from tilax.errors import Location
 from tilax.ir import Affine, Atom, Buffer, DType, Kernel, Lane, Value, dtypes, numerics, ops
 from tilax.ir.functions import Scalar
@@ -104,12 +105,15 @@ class Writer:
         self.compact = compact  # Whether the kernel is so long that less code is worth some speed.
         self.packed = {buffer for buffer in kernel.inputs if dtypes.bits(buffer.dtype) <= 4}
         self.prefetches = plan_prefetches(kernel)
+        self.scratch = {op.buffer for op in walk(kernel.body) if isinstance(op, ops.Allocate)}
+        self.in_strips = {buffer for op in walk(kernel.body) if isinstance(op, Strips) for buffer in op.local}
+        self.constants: dict[Value, ops.Constant] = {}
         self.functions: list[str] = []
         self.shared: set[Buffer] = set()  # The buffers that other threads may touch meanwhile.
         self.rows: tuple[str, str] | None = None  # The range of lane 0 within strips.
         self._routines: dict[str, str] = {}
         self._call: _Call | None = None
-        self._constants: dict[Value | Buffer, str] = {}
+        self._literals: dict[Value | Buffer, str] = {}
         self._lines: list[str] = []
         self._indent = 0
         self._names: dict[Value | Buffer, str] = {}
@@ -117,14 +121,35 @@ class Writer:
 
     def constant(self, op: ops.Constant) -> None:
         text = literal(op.value, op.result.dtype)
-        self._constants[op.result] = f"({text})" if text.startswith("-") else text
+        self.constants[op.result] = op
+        self._literals[op.result] = f"({text})" if text.startswith("-") else text
+
+    def let(self, kind: str, expression: str) -> str:
+        """A name for the value of `expression`."""
+        if expression.isidentifier():
+            return expression
+        name = self.name(Value((), dtypes.INT32))
+        self.line(f"{kind} {name} = {expression};")
+        return name
+
+    def extent(self, buffer: Buffer) -> tuple[str, str]:
+        """The range of the offsets in `buffer` that have memory here."""
+        if buffer not in self.in_strips:
+            return "0", str(buffer.size)
+        assert self.rows is not None
+        top, bottom = (total([(row, buffer.size // buffer.shape[0])]) for row in self.rows)
+        return top, bottom
+
+    def is_private(self, buffer: Buffer) -> bool:
+        """Whether no other thread can touch `buffer` meanwhile."""
+        return buffer in self.in_strips or (buffer in self.scratch and buffer not in self.shared)
 
     def is_declared(self, item: Value | Buffer) -> bool:
         return item in self._names
 
     def name(self, item: Value | Buffer) -> str:
         call = self._call
-        if number := self._constants.get(item):
+        if number := self._literals.get(item):
             return call.parameter("f32", number) if call and self.compact and item.dtype == dtypes.FLOAT32 else number
         if item not in self._names:
             stem = "v" if isinstance(item, Value) else "b" if call and self.compact else f"{identifier(item.name)}_b"

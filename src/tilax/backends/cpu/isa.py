@@ -29,6 +29,16 @@ class Isa:
         """The widths of element for which a masked load or store is one instruction."""
         return (8, 16, 32) if "avx512bw" in self.features else (32,) if "avx2" in self.features else ()
 
+    @property
+    def has_mask_registers(self) -> bool:
+        """Whether a masked store costs no more than a plain one, and a gather of words less than scalar loads."""
+        return "avx512f" in self.features
+
+    @property
+    def longest_table(self) -> int:
+        """The most entries for which permutes find a lane's entry sooner than a gather does."""
+        return 0 if self.name == "portable" else 4 * self.lanes
+
     def extended(self, available: frozenset[str]) -> "Isa":
         return replace(self, features=self.features + tuple(name for name in self.extensions if name in available))
 

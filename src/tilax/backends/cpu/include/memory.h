@@ -1,42 +1,22 @@
 /* Loads and stores of raw bits, by element width. A lane whose mask is 0 touches no memory, and loads 0. */
 
 #define UNALIGNED(T, p) (((struct __attribute__((packed, may_alias)) { T value; } *)(p))->value)
+#define MEMORY(WIDTH, p) (*(char(*)[LANES * WIDTH / 8])(p))
+#define ANY_ELEMENT(WIDTH, p, offset) UNALIGNED(u##WIDTH, (const u##WIDTH *)(p) + (offset))
+#define EACH_ACTIVE(l, m) for (u32 todo = lane_bits(m), l; todo && (l = __builtin_ctz(todo), 1); todo &= todo - 1)
 
-/* `offsets` is a vector of element counts, of either width. Lanes store in order, so the last one wins. */
-#define GATHER(R, T, base, offsets, m)                       \
-  ({                                                         \
-    __typeof__(offsets) at = (offsets);                      \
-    vmask on = (m);                                          \
-    R got = {0};                                             \
-    FOR_LANES(l) if (on[l]) got[l] = UNALIGNED(T, (const T *)(base) + at[l]); \
-    got;                                                     \
-  })
-#define SCATTER(T, base, offsets, x, m)                      \
-  ({                                                         \
-    __typeof__(offsets) at = (offsets);                      \
-    __typeof__(x) put = (x);                                 \
-    vmask on = (m);                                          \
-    FOR_LANES(l) if (on[l]) UNALIGNED(T, (T *)(base) + at[l]) = (T)put[l]; \
-  })
+/* Whether `count` elements from `start` lie in [low, high). If so, lanes that are off may be read all the same. */
+#define WITHIN(start, count, low, high) __builtin_expect((start) >= (low) && (start) <= (high) - (count), 1)
 
-#define DEFINE_GATHER(WIDTH, R) \
-  OUTLINE R gather_##WIDTH(const void *p, vi32 offsets, vmask m) { return GATHER(R, u##WIDTH, p, offsets, m); }
-#define DEFINE_LANEWISE(WIDTH, R)                                                                                \
-  OUTLINE R gather_far_##WIDTH(const void *p, vi64 offsets, vmask m) { return GATHER(R, u##WIDTH, p, offsets, m); } \
-  OUTLINE void scatter_##WIDTH(void *p, vi32 offsets, R x, vmask m) { SCATTER(u##WIDTH, p, offsets, x, m); }     \
-  OUTLINE void scatter_far_##WIDTH(void *p, vi64 offsets, R x, vmask m) { SCATTER(u##WIDTH, p, offsets, x, m); }
-DEFINE_LANEWISE(8, vu32) DEFINE_LANEWISE(16, vu32) DEFINE_LANEWISE(32, vu32) DEFINE_LANEWISE(64, vu64)
-DEFINE_GATHER(8, vu32) DEFINE_GATHER(16, vu32) DEFINE_GATHER(64, vu64)
+/* Whole vectors. */
 
 #define DEFINE_LOAD(WIDTH, R) INLINE R load_##WIDTH(const void *p) { return CONVERT(UNALIGNED(vu##WIDTH, p), R); }
-#define DEFINE_STORE(WIDTH, R) INLINE void store_##WIDTH(void *p, R x) { UNALIGNED(vu##WIDTH, p) = CONVERT(x, vu##WIDTH); }
-#define DEFINE_MASKED(WIDTH, R)                                                          \
-  INLINE R load_if_##WIDTH(const void *p, vmask m) { return gather_##WIDTH(p, IOTA, m); } \
-  INLINE void store_if_##WIDTH(void *p, R x, vmask m) { scatter_##WIDTH(p, IOTA, x, m); }
+#define DEFINE_STORE(WIDTH, R) INLINE void store_##WIDTH(void *p, R x) { UNALIGNED(vu##WIDTH, p) = narrow_##WIDTH(x); }
+#define narrow_32(x) (x)
+#define narrow_64(x) (x)
 DEFINE_LOAD(32, vu32) DEFINE_STORE(32, vu32) DEFINE_LOAD(64, vu64) DEFINE_STORE(64, vu64)
 
-#define MEMORY(WIDTH, p) (*(char(*)[LANES * WIDTH / 8])(p))
-#if defined(__AVX2__) && LANES >= 8 /* GCC widens in two halves. */
+#if defined(HAS_AVX512) || defined(HAS_AVX2) /* GCC widens in two halves. */
 #define DEFINE_WIDENING_LOAD(WIDTH, instruction)                          \
   INLINE vu32 load_##WIDTH(const void *p) {                               \
     vu32 x;                                                               \
@@ -44,13 +24,148 @@ DEFINE_LOAD(32, vu32) DEFINE_STORE(32, vu32) DEFINE_LOAD(64, vu64) DEFINE_STORE(
     return x;                                                             \
   }
 DEFINE_WIDENING_LOAD(8, "vpmovzxbd") DEFINE_WIDENING_LOAD(16, "vpmovzxwd")
+#elif defined(__aarch64__)
+#define DEFINE_WIDENING_LOAD(WIDTH, instructions)                         \
+  INLINE vu32 load_##WIDTH(const void *p) {                               \
+    vu32 x = (vu32)(hu64){UNALIGNED(NARROW_BITS_##WIDTH, p)};             \
+    __asm__(instructions "uxtl %0.4s, %0.4h" : "+w"(x));                  \
+    return x;                                                             \
+  }
+#define NARROW_BITS_8 u32
+#define NARROW_BITS_16 u64
+DEFINE_WIDENING_LOAD(8, "uxtl %0.8h, %0.8b\n\t") DEFINE_WIDENING_LOAD(16, "")
 #else
 DEFINE_LOAD(8, vu32) DEFINE_LOAD(16, vu32)
+#endif
+
+/* Each lane must fit in the narrow type. GCC would mask them first, and make bytes one at a time. */
+#if defined(HAS_AVX2)
+INLINE vu16 narrow_16(vu32 x) {
+  vu16 packed;
+  __asm__("vextracti128 $1, %1, %0\n\tvpackusdw %0, %x1, %0" : "=&x"(packed) : "x"(x));
+  return packed;
+}
+INLINE vu8 narrow_8(vu32 x) {
+  typedef u64 pair __attribute__((vector_size(16)));
+  pair packed = (pair)narrow_16(x);
+  __asm__("vpackuswb %0, %0, %0" : "+x"(packed));
+  return (vu8)packed[0];
+}
+#else
+INLINE vu16 narrow_16(vu32 x) { return CONVERT(x, vu16); }
+INLINE vu8 narrow_8(vu32 x) {
+#ifdef __aarch64__
+  __asm__("xtn %0.4h, %0.4s\n\txtn %0.8b, %0.8h" : "+w"(x));
+  return (vu8)x[0];
+#else
+  return CONVERT(x, vu8);
+#endif
+}
 #endif
 
 #if defined(HAS_AVX512)
 #define DEFINE_NARROWING_STORE(WIDTH, instruction) \
   INLINE void store_##WIDTH(void *p, vu32 x) { __asm__(instruction " %1, %0" : "=m"(MEMORY(WIDTH, p)) : "v"(x)); }
+DEFINE_NARROWING_STORE(8, "vpmovdb") DEFINE_NARROWING_STORE(16, "vpmovdw")
+#else
+DEFINE_STORE(8, vu32) DEFINE_STORE(16, vu32)
+#endif
+
+#define LANE_BACKWARDS(l, x) ((LANES - 1 - (l)) ^ (x))
+#define REVERSE_32(x) ({ vu32 forwards = (vu32)(x); SHUFFLE(forwards, forwards, LANE_BACKWARDS, 0); })
+#define REVERSE_64(x)                                                                    \
+  ({                                                                                     \
+    union { vu64 whole; vu32 half[2]; } from = {x}, to;                                  \
+    to.half[0] = SHUFFLE(from.half[1], from.half[1], LANE_BACKWARDS, 1);                 \
+    to.half[1] = SHUFFLE(from.half[0], from.half[0], LANE_BACKWARDS, 1);                 \
+    to.whole;                                                                            \
+  })
+
+/* Gathers and scatters of every lane, by scalar accesses. Lanes store in order, so the last one wins.
+
+   `offsets` count elements, and none is negative. They leave their register two at a time, which on AVX2 is faster
+   than `vpgatherdd`. `R` is the type of the vector. */
+
+#define LANE_OFFSET(l, pairs) ((u32)((pairs)[(l) / 2] >> (l) % 2 * 32))
+#define LANE_GATHERED(l, WIDTH) ANY_ELEMENT(WIDTH, base, LANE_OFFSET(l, pairs))
+#define LANE_SCATTERED(l, WIDTH) (LANE_GATHERED(l, WIDTH) = put[l])
+#define LANE_STRIDED(l, WIDTH) ANY_ELEMENT(WIDTH, base, (l) * apart)
+#define LANE_SPREAD(l, WIDTH) (LANE_STRIDED(l, WIDTH) = put[l])
+#define gather_all(WIDTH, R, p, offsets) \
+  ({ const void *base = (p); hu64 pairs = (hu64)(offsets); (R){EACH_LANE(LANE_GATHERED, WIDTH)}; })
+#define scatter_all(WIDTH, R, p, offsets, x) \
+  ({ void *base = (p); hu64 pairs = (hu64)(offsets); R put = (x); EACH_LANE(LANE_SCATTERED, WIDTH); })
+#define gather_every(WIDTH, R, p, stride) \
+  ({ const void *base = (p); i64 apart = (stride); (R){EACH_LANE(LANE_STRIDED, WIDTH)}; })
+#define scatter_every(WIDTH, R, p, stride, x) \
+  ({ void *base = (p); i64 apart = (stride); R put = (x); EACH_LANE(LANE_SPREAD, WIDTH); })
+
+/* The same under a mask, with offsets of any sign. */
+
+#define DEFINE_GATHER(name, WIDTH, R, Offsets)                    \
+  OUTLINE R name##WIDTH(const void *p, Offsets offsets, vmask m) { \
+    R got = {0};                                                  \
+    EACH_ACTIVE(l, m) got[l] = ANY_ELEMENT(WIDTH, p, offsets[l]); \
+    return got;                                                   \
+  }
+#define DEFINE_SCATTER(name, WIDTH, R, Offsets)                   \
+  OUTLINE void name##WIDTH(void *p, Offsets offsets, R x, vmask m) { EACH_ACTIVE(l, m) ANY_ELEMENT(WIDTH, p, offsets[l]) = x[l]; }
+#define DEFINE_LANEWISE(WIDTH, R) \
+  DEFINE_GATHER(gather_far_, WIDTH, R, vi64) DEFINE_SCATTER(scatter_, WIDTH, R, vi32) DEFINE_SCATTER(scatter_far_, WIDTH, R, vi64)
+DEFINE_LANEWISE(8, vu32) DEFINE_LANEWISE(16, vu32) DEFINE_LANEWISE(32, vu32) DEFINE_LANEWISE(64, vu64)
+DEFINE_GATHER(gather_, 8, vu32, vi32) DEFINE_GATHER(gather_, 16, vu32, vi32) DEFINE_GATHER(gather_, 64, vu64, vi32)
+
+#if defined(HAS_AVX512)
+INLINE vu32 gather_32(const void *p, vi32 offsets, vmask m) {
+  vu32 x = {0};
+  u16 bits = lane_bits(m);
+  /* Volatile, since a clobber says only that memory is written, and GCC would reuse an earlier result. */
+  __asm__ volatile("vpgatherdd (%2,%3,4), %0%{%1%}" : "+&v"(x), "+Yk"(bits) : "r"(p), "v"(offsets) : "memory");
+  return x;
+}
+#else
+DEFINE_GATHER(gather_, 32, vu32, vi32)
+#endif
+
+#define load_apart_if(WIDTH, p, stride, m) gather_##WIDTH(p, IOTA * (stride), m)
+
+/* Lane l is lane `index[l] % LANES` of `table`. */
+#if defined(HAS_AVX512) || defined(HAS_AVX2)
+#define LOOK_UP(table, index) \
+  ({ vu32 found; __asm__("vpermd %1, %2, %0" : "=v"(found) : "v"(table), "v"(index)); found; })
+#elif defined(__aarch64__)
+#define LOOK_UP(table, index)                                                                           \
+  ({                                                                                                    \
+    vu32 found, bytes = ((vu32)(index) & 3) * 0x04040404 + 0x03020100;                                  \
+    __asm__("tbl %0.16b, {%1.16b}, %2.16b" : "=w"(found) : "w"(table), "w"(bytes));                     \
+    found;                                                                                              \
+  })
+#else
+#define LOOK_UP(table, index) \
+  ({ vu32 found, entries = (table), places = (vu32)(index); FOR_LANES(l) found[l] = entries[places[l] % LANES]; found; })
+#endif
+
+/* Adjacent elements under a mask. */
+
+#define DEFINE_MASKED_LOAD(WIDTH, R) \
+  INLINE R load_if_##WIDTH(const void *p, vmask m) { return all_lanes(m) ? load_##WIDTH(p) : gather_##WIDTH(p, IOTA, m); }
+/* The first few lanes, if the compiler knows how many, are a few plain stores. */
+#define DEFINE_MASKED_STORE(WIDTH, R, some_lanes)                              \
+  INLINE void store_if_##WIDTH(void *p, R x, vmask m) {                        \
+    u32 bits = lane_bits(m);                                                   \
+    if (__builtin_constant_p(bits) && !(bits & (bits + 1))) {                  \
+      vu##WIDTH narrow = narrow_##WIDTH(x);                                    \
+      __builtin_memcpy(p, &narrow, __builtin_popcount(bits) * (WIDTH / 8));    \
+    } else if (all_lanes(m)) {                                                 \
+      store_##WIDTH(p, x);                                                     \
+    } else if (any_lane(m)) {                                                  \
+      some_lanes;                                                              \
+    }                                                                          \
+  }
+#define DEFINE_MASKED(WIDTH, R) DEFINE_MASKED_LOAD(WIDTH, R) DEFINE_MASKED_STORE(WIDTH, R, scatter_##WIDTH(p, IOTA, x, m))
+DEFINE_MASKED(64, vu64)
+
+#if defined(HAS_AVX512)
 #define DEFINE_PREDICATED(WIDTH, load, store)                                                    \
   INLINE vu32 load_if_##WIDTH(const void *p, vmask m) {                                          \
     vu32 x;                                                                                      \
@@ -60,51 +175,20 @@ DEFINE_LOAD(8, vu32) DEFINE_LOAD(16, vu32)
   INLINE void store_if_##WIDTH(void *p, vu32 x, vmask m) {                                       \
     __asm__(store " %1, %0%{%2%}" : "+m"(MEMORY(WIDTH, p)) : "v"(x), "Yk"(lane_bits(m)));        \
   }
-DEFINE_NARROWING_STORE(8, "vpmovdb") DEFINE_NARROWING_STORE(16, "vpmovdw")
 DEFINE_PREDICATED(8, "vpmovzxbd", "vpmovdb") DEFINE_PREDICATED(16, "vpmovzxwd", "vpmovdw")
-DEFINE_PREDICATED(32, "vmovdqu32", "vmovdqu32") DEFINE_MASKED(64, vu64)
-INLINE vu32 gather_32(const void *p, vi32 offsets, vmask m) {
-  vu32 x = {0};
-  u16 bits = lane_bits(m);
-  /* Volatile, since a clobber says only that memory is written, and GCC would reuse an earlier result. */
-  __asm__ volatile("vpgatherdd (%2,%3,4), %0%{%1%}" : "+&v"(x), "+Yk"(bits) : "r"(p), "v"(offsets) : "memory");
-  return x;
-}
-#else
-DEFINE_STORE(8, vu32) DEFINE_STORE(16, vu32) DEFINE_GATHER(32, vu32)
-DEFINE_MASKED(8, vu32) DEFINE_MASKED(16, vu32) DEFINE_MASKED(64, vu64)
-#if defined(__AVX2__) && LANES == 8
+DEFINE_PREDICATED(32, "vmovdqu32", "vmovdqu32")
+#elif defined(HAS_AVX2)
+DEFINE_MASKED(8, vu32) DEFINE_MASKED(16, vu32)
 INLINE vu32 load_if_32(const void *p, vmask m) {
   vu32 x;
   __asm__("vpmaskmovd %1, %2, %0" : "=x"(x) : "m"(MEMORY(32, p)), "x"(m));
   return x;
 }
-INLINE void store_if_32(void *p, vu32 x, vmask m) {
-  __asm__("vpmaskmovd %1, %2, %0" : "+m"(MEMORY(32, p)) : "x"(x), "x"(m));
-}
+/* On AMD's cores this store takes as long as a dozen plain ones. */
+DEFINE_MASKED_STORE(32, vu32, __asm__("vpmaskmovd %1, %2, %0" : "+m"(MEMORY(32, p)) : "x"(x), "x"(m)))
 #else
-DEFINE_MASKED(32, vu32)
+DEFINE_MASKED(8, vu32) DEFINE_MASKED(16, vu32) DEFINE_MASKED(32, vu32)
 #endif
-#endif
-
-/* Elements 2 to 4 apart, as that many masked vectors and shuffles. `stride` is a literal. */
-
-#define LANE_TIMES(l, stride) ((l) * (stride) % LANES)
-#define LANE_OWNER(l, code) (((l) + (code) / 8 * LANES) / ((code) % 8) % LANES)
-#define SPREAD(x, stride, part) SHUFFLE((vu32)(x), (vu32)(x), LANE_OWNER, (part) * 8 + (stride))
-#define SPREAD_MASK(m, stride, part) ((vmask)SPREAD(m, stride, part) & ((IOTA + (part) * LANES) % (stride) == 0))
-#define LOAD_PART(WIDTH, stride, part)                                                        \
-  if (part < stride) {                                                                        \
-    vu32 loaded = load_if_##WIDTH(start + part * LANES, SPREAD_MASK(on, stride, part));       \
-    got |= SHUFFLE(loaded, loaded, LANE_TIMES, stride) & (vu32)(IOTA * stride / LANES == part); \
-  }
-#define STORE_PART(WIDTH, stride, part) \
-  if (part < stride) store_if_##WIDTH(start + part * LANES, SPREAD(put, stride, part), SPREAD_MASK(on, stride, part));
-#define EACH_PART(PART, WIDTH, stride) PART(WIDTH, stride, 0) PART(WIDTH, stride, 1) PART(WIDTH, stride, 2) PART(WIDTH, stride, 3)
-#define LOAD_STRIDED(WIDTH, p, stride, m) \
-  ({ const u##WIDTH *start = (const void *)(p); vmask on = (m); vu32 got = {0}; EACH_PART(LOAD_PART, WIDTH, stride) got; })
-#define STORE_STRIDED(WIDTH, p, stride, x, m) \
-  ({ u##WIDTH *start = (void *)(p); vmask on = (m); vu32 put = (x); EACH_PART(STORE_PART, WIDTH, stride) })
 
 /* Operands of 2 or 4 bits an element, packed low bits first. Offsets count elements. */
 

@@ -44,11 +44,22 @@ typedef f64 hf64 __attribute__((vector_size(LANES * 4)));
 #define CONVERT(x, T) __builtin_convertvector(x, T)
 #define BITS_AS(T, x) (((union { __typeof__(x) from; T to; }){.from = (x)}).to)
 
-/* Lane l of the result is lane f(l, x) of a followed by b. Both are vu32. */
+/* Lane l of SHUFFLE is lane f(l, x) of a followed by b. Both are vu32. PICK and PERMUTE list the lanes. */
 #ifdef __clang__
 #define SHUFFLE(a, b, f, x) __builtin_shufflevector(a, b, EACH_LANE(f, x))
+#define PICK(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#define PERMUTE(a, ...) __builtin_shufflevector(a, (vu32){0}, __VA_ARGS__)
 #else
 #define SHUFFLE(a, b, f, x) __builtin_shuffle(a, b, (vi32){EACH_LANE(f, x)})
+/* As floats, for which x86 has more shuffles. */
+#define PICK(a, b, ...) ((vu32)__builtin_shuffle((vf32)(a), (vf32)(b), (vi32){__VA_ARGS__}))
+#define PERMUTE(a, ...) __builtin_shuffle(a, (vi32){__VA_ARGS__})
+#endif
+
+#if defined(__AVX512F__) && LANES == 16
+#define HAS_AVX512 1
+#elif defined(__AVX2__) && LANES == 8
+#define HAS_AVX2 1
 #endif
 
 /* Selection and comparison. */
@@ -132,8 +143,7 @@ DEFINE_INTEGERS(u32, i32, 32) DEFINE_INTEGERS(vu32, vi32, 32) DEFINE_INTEGERS(u6
   INLINE T min_##T(T a, T b) { return select_##T(lt_##T(b, a) | ne_##T(b, b), b, a); }
 DEFINE_FLOAT_ORDER(f32) DEFINE_FLOAT_ORDER(f64) DEFINE_FLOAT_ORDER(vf64)
 
-#if defined(__AVX512F__) && LANES == 16
-#define HAS_AVX512 1
+#if defined(HAS_AVX512)
 /* The instruction returns `a` if either is NaN, so only a NaN in `b` needs care. */
 #define DEFINE_EXTREME(name)                                                                           \
   INLINE vf32 name##_vf32(vf32 a, vf32 b) {                                                            \
@@ -212,13 +222,28 @@ DEFINE_FMA(vf32, a * b + c) DEFINE_FMA(hf64, a * b + c)
 #define OR(a, b) ((a) | (b))
 #define XOR(a, b) ((a) ^ (b))
 
-#ifdef HAS_AVX512
+/* A mask as a bit for each lane. */
+#if defined(HAS_AVX512)
 INLINE u16 lane_bits(vmask m) {
   u16 bits;
   __asm__("vpmovd2m %1, %0" : "=k"(bits) : "v"(m));
   return bits;
 }
-INLINE int any_lane(vmask m) { return lane_bits(m) != 0; }
+#elif defined(HAS_AVX2)
+INLINE u32 lane_bits(vmask m) { return __builtin_ia32_movmskps256((vf32)m); }
+#elif defined(__SSE__) && LANES == 4
+INLINE u32 lane_bits(vmask m) { return __builtin_ia32_movmskps((vf32)m); }
 #else
-INLINE int any_lane(vmask m) { return FOLD_32(OR, m) != 0; }
+INLINE u32 lane_bits(vmask m) { return FOLD_32(OR, m & (1 << IOTA)); }
+#endif
+
+#ifdef __aarch64__
+INLINE int any_lane(vmask m) {
+  __asm__("umaxv %s0, %0.4s" : "+w"(m));
+  return m[0] != 0;
+}
+INLINE int all_lanes(vmask m) { return !any_lane(~m); }
+#else
+INLINE int any_lane(vmask m) { return lane_bits(m) != 0; }
+INLINE int all_lanes(vmask m) { return lane_bits(m) == (1 << LANES) - 1; }
 #endif

@@ -1,0 +1,104 @@
+"""Finds the accesses of a vector loop that shuffles can serve: interleaved stores, and lookups in a small table."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+from tilax.analysis.facts import Facts
+from tilax.ir import Affine, Atom, Op, Value, linearize, ops, traverse
+
+LONGEST_SHUFFLED = 4  # The longest stride, in vectors, at which whole accesses and shuffles beat scalar ones.
+
+
+def words_apart(stride: int, itemsize: int) -> int | None:
+    """A stride of narrow elements as a number of 32-bit words, if it is one."""
+    words, rest = divmod(abs(stride) * itemsize, 4)
+    return words if itemsize < 4 and not rest else None
+
+
+def is_short(stride: int, itemsize: int) -> bool:
+    return itemsize <= 4 and 0 < (words_apart(stride, itemsize) or abs(stride)) <= LONGEST_SHUFFLED
+
+
+def interleaved_stores(
+    body: Sequence[Op], stride_of: Callable[[ops.Access], int | None]
+) -> dict[ops.Store, tuple[ops.Store, ...]]:
+    """Groups of stores that together fill a range. The last to run maps to them all, by address, and the rest to none.
+
+        store @out[2*l0], %a
+        store @out[2*l0 + 1], %b       =>      two whole vectors: a0 b0 a1 b1 ...
+
+    The earlier ones are put off until the last. That is sound if nothing between them touches their elements or talks
+    to another thread.
+    """
+    found: dict[ops.Store, tuple[ops.Store, ...]] = {}
+    waiting: dict[Hashable, dict[int, ops.Store]] = defaultdict(dict)  # For each buffer, by constant offset.
+    for op in body:
+        if ops.synchronises(op) or isinstance(op, ops.Atomic):
+            waiting.clear()
+        if not isinstance(op, ops.Load | ops.Store):
+            continue
+        group, offset, stride = waiting[op.buffer], _offset(op), abs(stride_of(op) or 0)
+        for constant, store in list(group.items()):
+            if _offset(store).terms != offset.terms or (offset.constant - constant) % stride == 0:
+                del group[constant]
+        if not isinstance(op, ops.Store) or stride < 2 or not is_short(stride, op.buffer.dtype.itemsize):
+            continue
+        group[offset.constant] = op
+        members = tuple(group[constant] for constant in sorted(group))
+        are_alike = all((x.window.guards, x.window.mask) == (op.window.guards, op.window.mask) for x in members)
+        if are_alike and len(group) == stride == max(group) - min(group) + 1:
+            found |= dict.fromkeys(members, ()) | {op: members}
+            group.clear()
+    return found
+
+
+def _offset(op: ops.Access) -> Affine:
+    return linearize(op.window.index, op.buffer.shape)
+
+
+class Table(NamedTuple):
+    """The `size` elements from `start`, among which each active lane of a gather reads that at `index`."""
+
+    start: Affine
+    size: int
+    index: Affine
+    is_row: bool  # Whether the whole table is in the buffer, given that some lane is active.
+
+
+def find_table(
+    load: ops.Load,
+    is_vector: Callable[[Atom], bool],
+    body: Sequence[Op],
+    constants: Mapping[Value, ops.Constant],
+    longest: int,
+) -> Table | None:
+    """The table of a gather, if its buffer's shape or the range of its index shows one of at most `longest` entries."""
+    index, shape, offset = load.window.index, load.buffer.shape, _offset(load)
+    axis = min(n for n, x in enumerate(index) if any(is_vector(atom) for atom, _ in x.terms))
+    while axis and index[axis - 1] == Affine():  # A flattened tile has its whole offset in the last axis.
+        axis -= 1
+    size, within = math.prod(shape[axis:]), linearize(index[axis:], shape[axis:])
+    if 0 < size <= longest:
+        return Table(offset - within, size, within, is_row=True)
+    varying = Affine(tuple(term for term in offset.terms if is_vector(term[0])))
+    if not longest or varying.lanes:
+        return None
+    facts = Facts(trust_asserts=False)
+    for op in _feeding(varying.values, body, constants):
+        facts.learn(op)
+    low, high = facts.range(facts.expand(varying, load.window.shape), load.window.shape)
+    if high - low >= longest:
+        return None
+    return Table(offset - varying + int(low), int(high - low) + 1, varying - int(low), is_row=False)
+
+
+def _feeding(values: Sequence[Value], body: Sequence[Op], constants: Mapping[Value, ops.Constant]) -> list[Op]:
+    """The arithmetic that computes `values`, in order."""
+    wanted, found = dict.fromkeys(values), []
+    for op in reversed(body):
+        if isinstance(op, ops.Elementwise) and op.result in wanted:
+            wanted |= dict.fromkeys(traverse.operands(op))
+            found.append(op)
+    return [*(constants[value] for value in wanted if value in constants), *reversed(found)]
