@@ -6,24 +6,28 @@
 
 Statements run strip by strip if, wherever one writes what another touches, both index some axis of that buffer by the
 same expression of the row alone. Two nests merge if each such pair of accesses is one region that no two points share.
-A statement moves past only those that it has no such pair with, and never past a fence.
+A statement moves past only those that it has no such pair with, and never past a fence. Accesses that cannot meet, as
+those of even and of odd elements, are no pair. Nests that are left over merge too if they share a buffer, and a merged
+nest does equal loads and arithmetic once.
 """
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
-from tilax.analysis.windows import clashing_axes
+from tilax.analysis.windows import clashing_axes, injective
 from tilax.backends.cpu import statements
 from tilax.backends.cpu.statements import Fold, LoopNest, Multiply, Region, Scan, Show, Strips, accesses
-from tilax.ir import Affine, Block, Buffer, Builder, Op, Value, Window, lane, ops, traverse
+from tilax.ir import Affine, Block, Buffer, Builder, Op, Shape, Value, Window, lane, ops, traverse
 from tilax.ir.remarks import remark
 from tilax.ir.rewrite import Rewriter, rewrite
 
 _STRIP_BYTES = 32 << 10
 _MOST_PASSED = _MOST_JOINED = 64  # These keep the search linear.
+_MOST_PASSED_BY_NESTS = 8
 _LONGEST_NEST = 400
+_LONGEST_RECORD = 16
 
 
 def fuse_rows(body: Block) -> Block:
@@ -42,27 +46,48 @@ def _is_fence(statement: Op) -> bool:
     )
 
 
+def _never_meet(a: Region, b: Region) -> bool:
+    """Whether two regions of nests are different fields of short records, whatever their lanes."""
+    if not (a.index and b.index):
+        return False
+    gap = a.start - b.start
+    if not (gap.is_constant and gap.constant and a.start.is_scalar):
+        return False
+    step = math.gcd(*a.offset.lanes.values(), *b.offset.lanes.values())
+    return 0 < step <= _LONGEST_RECORD and gap.constant % step != 0
+
+
+def _are_side_by_side(a: Region, b: Region, shape: Shape) -> bool:
+    """Whether `b` is `a` moved so far that they do not meet within `shape`, as the two halves of each row."""
+    gap = b.offset - a.offset
+    both = Window((*shape, 2), (a.offset + lane(len(shape)) * gap.constant,))
+    return gap.is_constant and gap.constant != 0 and injective(both)
+
+
+def _touches(statement: Op) -> list[tuple[Region, bool, bool]]:
+    """Each region, whether it is written, and whether no more is touched than its index says."""
+    return [(region, writes, isinstance(statement, LoopNest)) for region, writes in accesses(statement)]
+
+
 class _Group:
     """Statements, and what they touch."""
 
     def __init__(self, *members: Op) -> None:
         self.members: list[Op] = []
-        self.touched: dict[Buffer, set[tuple[Region, bool]]] = defaultdict(set)
+        self.touched: dict[Buffer, set[tuple[Region, bool, bool]]] = defaultdict(set)
         for member in members:
             self.add(member)
 
     def add(self, statement: Op) -> None:
         self.members.append(statement)
-        for region, writes in accesses(statement):
-            self.touched[region.buffer].add((region, writes))
+        for touch in _touches(statement):
+            self.touched[touch[0].buffer].add(touch)
 
-    def conflicts(self, statement: Op) -> list[tuple[Region, Region]]:
-        return [
-            (region, other)
-            for region, writes in accesses(statement)
-            for other, other_writes in self.touched.get(region.buffer, ())
-            if writes or other_writes
-        ]
+    def conflicts(self, statement: Op) -> Iterator[tuple[Region, Region]]:
+        for region, writes, is_exact in _touches(statement):
+            for other, other_writes, other_is_exact in self.touched.get(region.buffer, ()):
+                if (writes or other_writes) and not (is_exact and other_is_exact and _never_meet(region, other)):
+                    yield region, other
 
 
 def _rows(statement: Op) -> int | None:
@@ -83,7 +108,7 @@ def _take_group(todo: list[Op], rows: int) -> list[Op]:
     group, passed = _Group(todo.pop()), _Group()
     while todo and len(passed.members) < _MOST_PASSED and len(group.members) < _MOST_JOINED and not _is_fence(todo[-1]):
         statement = todo.pop()
-        joins = _rows(statement) == rows and not passed.conflicts(statement)
+        joins = _rows(statement) == rows and not any(passed.conflicts(statement))
         aligned = joins and all(_row_keys(a) & _row_keys(b) for a, b in group.conflicts(statement))
         (group if aligned else passed).add(statement)
     todo += reversed(passed.members)
@@ -102,7 +127,18 @@ class _Fuser(Rewriter):
         while rest:
             rows = _rows(rest[-1])
             fused += reversed(self.strips(_take_group(rest, rows), rows, scratch)) if rows else [rest.pop()]
-        return replace(block, ops=(*(ops.Allocate(buffer, zeroed=False) for buffer in scratch), *reversed(fused)))
+        merged = self.merge_neighbours(fused[::-1], scratch)
+        return replace(block, ops=(*(ops.Allocate(buffer, zeroed=False) for buffer in scratch), *merged))
+
+    def merge_neighbours(self, todo: list[Op], scratch: dict[Buffer, None]) -> list[Op]:
+        """Move each nest down into a later one that shares a buffer with it. These may fold their rows."""
+        done: list[Op] = []
+        for statement in todo:
+            if found := _find_partner(done, statement):
+                del done[found[0]]
+                statement = self.forward(found[1], scratch)
+            done.append(statement)
+        return done
 
     def strips(self, group: list[Op], rows: int, scratch: dict[Buffer, None]) -> list[Op]:
         members: list[Op] = []
@@ -125,22 +161,60 @@ class _Fuser(Rewriter):
         return [Strips(rows, step, local, body, loc=members[0].loc)]
 
     def forward(self, nest: LoopNest, scratch: dict[Buffer, None]) -> LoopNest:
-        """Keep in a register what the nest stores and loads again, and drop the store if nothing else reads it."""
-        held: dict[Buffer, ops.Store] = {}
+        """Value numbering: keep in a register what the nest has stored, loaded or computed.
 
-        def stored_value(_: Builder, op: Op) -> Value | None:
-            if isinstance(op, ops.Store):
-                held[op.buffer] = op
-            elif isinstance(op, ops.Load) and op.buffer in held:
-                store = held[op.buffer]
-                if op.window.is_total and store.window == op.window and store.value.shape == op.result.shape:
-                    self.uses[op.buffer] -= 1
-                    return store.value
-            return None
+        A store to scratch is dropped if nothing else reads it.
+        """
+        known: dict[Hashable, Value] = {}
+        held: dict[Buffer, dict[tuple[Window, Value | None, Shape], Value]] = defaultdict(dict)
 
-        kept = rewrite(Block(ops=nest.ops), stored_value).ops
+        def earlier_value(_: Builder, op: Op) -> Value | None:
+            match op:
+                case ops.Store():
+                    region, kept = Region(op.buffer, op.window.index), held[op.buffer].items()
+                    held[op.buffer] = {k: x for k, x in kept if _never_meet(Region(op.buffer, k[0].index), region)}
+                    if op.window.is_total and not clashing_axes(op.window):
+                        held[op.buffer][op.window, None, op.value.shape] = op.value
+                    return None
+                case ops.Load() if not op.volatile:
+                    first = held[op.buffer].setdefault((op.window, op.other, op.result.shape), op.result)
+                    self.uses[op.buffer] -= first is not op.result
+                case ops.Elementwise():
+                    first = known.setdefault((op.function, op.operands, op.result.dtype), op.result)
+                case ops.Constant():  # Zeros differ by their sign.
+                    first = known.setdefault((abs(op.value), math.copysign(1, op.value), op.result.dtype), op.result)
+                case ops.Index():
+                    first = known.setdefault((op.expression, op.result.shape, op.result.dtype), op.result)
+                case _:
+                    return None
+            return None if first is op.result else first
+
+        kept = rewrite(Block(ops=nest.ops), earlier_value).ops
         dead = {buffer for buffer in held if buffer in scratch and self.uses[buffer] == 1}
         return replace(nest, ops=tuple(op for op in kept if not (isinstance(op, ops.Store) and op.buffer in dead)))
+
+
+def _is_movable(statement: Op) -> bool:
+    """An Assert must see all its lanes before the accesses that it covers."""
+    if not isinstance(statement, LoopNest) or not statement.shape:
+        return False
+    return not _is_fence(statement) and not any(isinstance(op, ops.Assert) for op in statement.ops)
+
+
+def _find_partner(earlier: Sequence[Op], nest: Op) -> tuple[int, LoopNest] | None:
+    """The position of a nest that can move down into `nest` and shares a buffer with it, and the two merged."""
+    if not _is_movable(nest):
+        return None
+    buffers, passed = {region.buffer for region, _ in accesses(nest)}, _Group()
+    for n in reversed(range(max(0, len(earlier) - _MOST_PASSED_BY_NESTS), len(earlier))):
+        candidate = earlier[n]
+        if _is_fence(candidate):
+            break
+        shares = _is_movable(candidate) and any(region.buffer in buffers for region, _ in accesses(candidate))
+        if shares and not any(passed.conflicts(candidate)) and (merged := _merge(candidate, nest)):
+            return n, merged
+        passed.add(candidate)
+    return None
 
 
 def _merge(first: Op, second: Op) -> LoopNest | None:
@@ -149,13 +223,22 @@ def _merge(first: Op, second: Op) -> LoopNest | None:
         return None
     if (first.shape, first.guards, first.scalar) != (second.shape, second.guards, second.scalar):
         return None
-    conflicts = _Group(first).conflicts(second)
-    if any(a != b or clashing_axes(Window(first.shape, a.index)) for a, b in conflicts):
-        return None
+    for a, b in _Group(first).conflicts(second):
+        if a == b and not clashing_axes(Window(first.shape, a.index)):
+            continue
+        # Without a load to share, unrolled steps are better left as calls of one routine.
+        if not _are_side_by_side(a, b, first.shape) or _loaded(first).isdisjoint(_loaded(second)):
+            return None
     if len(first.ops) + len(second.ops) > _LONGEST_NEST:
         remark("budget", f"Two loop nests stay apart, as one would have over {_LONGEST_NEST} ops.", second.loc)
         return None
     return replace(first, ops=first.ops + second.ops)
+
+
+def _loaded(nest: LoopNest) -> set[Region]:
+    """The regions that it reads a new element of at each point."""
+    loads = (op for op in nest.ops if isinstance(op, ops.Load) and op.window.shape == nest.shape)
+    return {Region(op.buffer, op.window.index) for op in loads}
 
 
 def _strip_rows(members: Sequence[Op]) -> int:
