@@ -4,7 +4,18 @@ import itertools
 
 import numpy as np
 
-from tilax.backends.cpu.statements import Fold, LoopNest, Multiply, Region, Scan, Strips, Transpose, accesses
+from tilax.backends.cpu.statements import (
+    BeginRun,
+    EndRun,
+    Fold,
+    LoopNest,
+    Multiply,
+    Region,
+    Scan,
+    Strips,
+    Transpose,
+    accesses,
+)
 from tilax.backends.interpreter import tiles, windows
 from tilax.backends.interpreter.machine import Machine, poison
 from tilax.errors import InternalError
@@ -81,30 +92,57 @@ class _NestRun:
     def __init__(self, machine, nest):
         self.machine, self.nest, self.values = machine, nest, machine.values
         self.points = []  # For each axis, the position of each point at hand.
+        self.folds = {op: ([], []) for op in nest.ops if isinstance(op, Fold)}
 
     def run(self):
         nest = self.nest
         spans = [range(n) for n in nest.shape]
         if self.machine.rows and spans:
             spans[0] = self.machine.rows
-        folds = {op: ([], []) for op in nest.ops if isinstance(op, Fold)}
-        serial = self.serial_axes()
+        marks = [n for n, op in enumerate(nest.ops) if isinstance(op, BeginRun | EndRun)]
+        serial = set(range(len(spans) - 1)) if marks else self.serial_axes()
         for box in itertools.product(*([[n] for n in x] if axis in serial else [x] for axis, x in enumerate(spans))):
             self.points = [x.reshape(-1) for x in np.meshgrid(*box, indexing="ij")]
             self.count = len(self.points[0]) if self.points else 1
             live = self.holds(nest.guards)
             self.points, self.count = [x[live] for x in self.points], np.count_nonzero(live)
-            for op in nest.ops if self.count else ():
-                if op in folds:
-                    folds[op][0].append(self.each(self.offset(op)))
-                    folds[op][1].append(self.each(self.values[op.value]))
-                else:
-                    self.execute(op)
-        for op, (offsets, terms) in folds.items():
+            if self.count and marks:
+                self.in_runs(*marks)
+            elif self.count:
+                self.execute_all(nest.ops)
+        for op, (offsets, terms) in self.folds.items():
             offsets, dtype = np.concatenate(offsets), op.buffer.dtype
             memory = self.machine.flat(op.buffer, offsets)
             memory[offsets] = numerics.from_scalar(functions.identity(op.combiner, dtype), dtype)
             COMBINERS[op.combiner].at(memory, offsets, np.concatenate(terms))
+
+    def in_runs(self, begin, end):
+        row, body, closing = self.points, self.nest.ops, self.nest.ops[end]
+        first, limit = int(row[-1][0]), int(row[-1][-1]) + 1
+
+        def execute(body, stop):
+            chosen = (row[-1] >= first) & (row[-1] < stop)
+            self.points, self.count = [x[chosen] for x in row], np.count_nonzero(chosen)
+            self.execute_all(body)
+
+        execute(body[:begin], first + 1)
+        while first < limit:
+            self.values[body[begin].result] = np.array(first)
+            execute(body[begin + 1 : end], first + 1)
+            stop = int(self.values[closing.end])
+            assert stop > first, "a run is empty"
+            is_general = closing.general is not None and stop - first < 3 and first % 3
+            stop += 5 * bool(is_general)
+            execute(closing.general.ops if is_general else body[end + 1 :], stop)
+            first = stop
+
+    def execute_all(self, body):
+        for op in body:
+            if isinstance(op, Fold):
+                self.folds[op][0].append(self.each(self.offset(op)))
+                self.folds[op][1].append(self.each(self.values[op.value]))
+            else:
+                self.execute(op)
 
     def serial_axes(self):
         rank, touched = len(self.nest.shape), list(accesses(self.nest))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
-from fuzz import arithmetic_idioms, memory_idioms, tensor_idioms
+from fuzz import arithmetic_idioms, index_idioms, memory_idioms, tensor_idioms
 from fuzz.operands import Operand, Operands
 from fuzz.statements import Memory
 from fuzz.values import Counter, is_float, listed
@@ -59,6 +59,7 @@ _IDIOMS = {
     memory_idioms.triangle: (5, (1, 1, 2)),
     memory_idioms.pipeline: (1, (0, 1)),
     memory_idioms.wild_indices: (4, (0, 0, 1)),
+    index_idioms.regular_indices: (12, (0, 1, 1)),
 }
 DTYPES = ("f32", "i32", "f32", "i32", "bf16", "i8", "bool", "u32", "f16", "u8", "i16", "f8", "i4", "f64", "i64", "u64")
 _SMALL_SIZES = (2, 1, 3, 4, 5, 7, 8, 9, 16, 17, 24, 33)

@@ -102,7 +102,7 @@ class Facts(Inequalities):
                 return b * a.constant if a.is_constant else a * b.constant
             case "shl" if b.is_constant and 0 <= b.constant < 32:
                 return a * (1 << b.constant)
-            case "div" | "shr" | "sar" | "rem" if divisor := self._divisor(op):
+            case "div" | "shr" | "sar" | "rem" if divisor := self.divisor(op):
                 whole = Affine(tuple((atom, n // divisor) for atom, n in a.terms if n % divisor == 0))
                 low, high = self.range(a - whole * divisor, shape)
                 if low // divisor == high // divisor:
@@ -110,7 +110,7 @@ class Facts(Inequalities):
                     return a - quotient * divisor if op.function == "rem" else quotient
         return None
 
-    def _divisor(self, op: ops.Elementwise) -> int | None:
+    def divisor(self, op: ops.Elementwise) -> int | None:
         """The positive constant by which `op` divides a number that is not negative."""
         a, b = map(self.form, op.operands)
         if not b.is_constant or not self.proves(a, op.result.shape):
@@ -192,7 +192,7 @@ class Facts(Inequalities):
             case "mul":
                 corners = [x * y for x in (a_low, a_high) for y in (b_low, b_high)]
                 self.declare(result, (min(corners), max(corners)))
-            case "div" | "shr" | "sar" if divisor := self._divisor(op):
+            case "div" | "shr" | "sar" if divisor := self.divisor(op):
                 left = a - it * divisor
                 self.declare(result, (max(a_low, 0) // divisor, a_high // divisor), (left, divisor - 1 - left))
             case "div" if b_low > 0:
@@ -302,6 +302,8 @@ class Facts(Inequalities):
                     with self.scope():
                         self.suppose(op.operands[1], neutral)
                         first = self.decide(op.operands[0], shape, 1)
+                    if first is None and neutral and self._exclude_each_other(op.operands[0], op.operands[1], shape):
+                        return False
                 return not neutral if (not neutral) in (first, second) else first if first == second else None
             case ops.Elementwise() if (gap := self.difference(op)) is not None:
                 if op.function in ("lt", "le"):
@@ -315,6 +317,13 @@ class Facts(Inequalities):
                 if not others and all(self.proves(guard, shape) for guard in guards):
                     return True
         return None
+
+    def _exclude_each_other(self, first: Value, second: Value, shape: Shape) -> bool:
+        """Whether their guards add up to something negative, as those of `x < 1` and `x % n != 0` do for `x >= 0`."""
+        op = self.definitions.get(second)
+        if not isinstance(op, ops.Elementwise) or op.function != "ne":
+            return False
+        return any(self.refutes(a + b, shape) for a in self._implied(first, True) for b in self._implied(second, True))
 
 
 def _hull(*ranges: Range) -> Range:

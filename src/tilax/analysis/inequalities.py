@@ -145,6 +145,15 @@ class Inequalities:
     def refutes(self, guard: Affine, shape: Shape = ()) -> bool:
         return self.proves(-guard - 1, shape)
 
+    def has_cases(self, atom: Value) -> bool:
+        return bool(self._known.get(atom, _NOTHING).cases)
+
+    def only_case(self, atom: Value, shape: Shape) -> Affine | None:
+        """What a `min`, `max` or `select` equals, if only one of its cases can arise."""
+        cases = self._known.get(atom, _NOTHING).cases
+        possible = [value for given, value in cases if not any(self.refutes(guard, shape) for guard in given)]
+        return possible[0] if len(possible) == 1 else None
+
     def _by_rank(self, atoms: Iterable[Atom]) -> list[Atom]:
         return sorted(atoms, key=self._ranks.__getitem__)
 

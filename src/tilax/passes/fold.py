@@ -90,6 +90,8 @@ class Folder(Builder):
             guards += found
             parts = [x if truth else self.apply("not", x) for x, truth in others if facts.decide(x) is not truth]
             mask = self.compact(reduce(lambda a, b: self.apply("and", a, b), parts)) if parts else None
+        if guards:
+            index, guards = self._without_choices(index, guards, shape)
         guards = [x for x in dict.fromkeys(map(tightened, guards)) if not facts.proves(x, shape)]
         if any(facts.refutes(x, shape) for x in guards) or (mask is not None and facts.decide(mask) is False):
             return Window(shape, index, (Affine.of(-1),))
@@ -102,6 +104,24 @@ class Folder(Builder):
                 if facts.proves(guard, shape):
                     guards.remove(guard)
         return Window(shape, index, tuple(guards), mask)
+
+    def _without_choices(
+        self, index: tuple[Affine, ...], guards: list[Affine], shape: Shape
+    ) -> tuple[tuple[Affine, ...], list[Affine]]:
+        """Resolve a clamp or a wrap in an index that changes only lanes which the other guards switch off."""
+        facts = self.facts
+        for choice in [value for x in index for value in x.values if value.shape and facts.has_cases(value)]:
+            with facts.scope():
+                for guard in guards:
+                    if choice not in guard.values and facts.is_evaluable(guard, shape):
+                        facts.assume(guard)
+                chosen = facts.only_case(choice, shape)
+            if chosen is not None:
+                new = [x + (chosen - choice) * x.coefficient(choice) for x in (*index, *guards)]
+                changed = [x for x, old in zip(new[len(index) :], guards, strict=True) if x != old]
+                if all(facts.is_evaluable(x, shape) for x in changed):
+                    return self._without_choices(tuple(new[: len(index)]), new[len(index) :], shape)
+        return index, guards
 
     def _fold_reindex(self, op: ops.Reindex) -> Value | None:
         window, source = op.window, op.source
@@ -232,6 +252,8 @@ class Folder(Builder):
             return b if facts.decide(a, depth=0) is neutral else None
         if a.dtype == dtypes.BOOL and constant is not None:
             return a if constant == (function == "eq") else self.apply("not", a)
+        if function in ("eq", "ne") and a.dtype in INDEX_TYPES and (simpler := self._compare_clamp(op, constant)):
+            return simpler
         if (gap := facts.difference(op)) is None or len(gap.terms) == 0:
             return None
         atom, n = gap.terms[0]
@@ -242,6 +264,18 @@ class Folder(Builder):
             if when_set != when_clear:
                 return flag.operands[0] if when_set else self.apply("not", flag.operands[0])
         return None if op.result.shape else self._compare_with_zero(op, gap)
+
+    def _compare_clamp(self, op: ops.Elementwise, constant: Scalar | None) -> Value | None:
+        """`sign(x) != 1`, which JAX's floored division tests, is `x < 1`."""
+        clamp = self.facts.definitions.get(op.operands[0])
+        if constant is None or not isinstance(clamp, ops.Elementwise) or clamp.function not in ("min", "max"):
+            return None
+        x, bound = clamp.operands[0], self.facts.constant(clamp.operands[1])
+        if clamp.function == "max":
+            return self.apply(op.function, x, constant) if bound is not None and bound < constant else None
+        if bound != constant:
+            return None
+        return self.apply("le", constant, x) if op.function == "eq" else self.apply("lt", x, constant)
 
     def _compare_with_zero(self, op: ops.Elementwise, gap: Affine) -> Value | None:
         """In terms of exact expressions, a scalar comparison stays understood wherever it is moved."""
@@ -265,9 +299,25 @@ class Folder(Builder):
             for lesser, greater, excess in ((a, b, gap), (b, a, -gap)):
                 if self.facts.proves(excess, op.result.shape):
                     return lesser if function == "min" else greater
+        if function in ("div", "rem", "shr", "sar") and a.shape and (simpler := self._divide_once(op)):
+            return simpler
         if constant == 0 and function in ("add", "sub", "or", "xor", "shl", "shr", "sar"):
             return a
         return a if constant == 1 and function in ("mul", "div") else None
+
+    def _divide_once(self, op: ops.Elementwise) -> Value | None:
+        """Divide a scalar, where no lane carries: `(512*i + l0) % 1536` is `512*i % 1536 + l0` for 512 lanes."""
+        form, shape, dtype = self.facts.form(op.operands[0]), op.result.shape, op.result.dtype
+        scalars = form.without_lanes()
+        if not form.lanes or not scalars.terms or not scalars.is_scalar or not (divisor := self.facts.divisor(op)):
+            return None
+        grain, spread = math.gcd(divisor, *(n for _, n in scalars.terms)), form - scalars + form.constant
+        low, high = self.facts.range(spread, shape)
+        if low // grain != high // grain:
+            return None
+        spread -= low // grain * grain
+        once = self.apply(op.function, self.index(form - spread, (), dtype), op.operands[1])
+        return self.index(spread + once, shape, dtype) if op.function == "rem" else once
 
 
 def is_empty(window: Window) -> bool:

@@ -48,6 +48,7 @@ class _Simplifier(Folder):
         self._renamed: dict[Value, Value] = {}
         self._memory: dict[Buffer, _Contents] = {}  # Set within the scopes of `facts`.
         self._checked: dict[Affine, tuple[Value, Shape]] = {}  # Guards, and the lanes where an Assert tested them.
+        self._asserted: dict[tuple[Value, Value], bool] = {}  # The conditions and lanes of those Asserts.
 
     def _new(self, value: Value) -> Value:
         return self._renamed.get(value, value)
@@ -102,7 +103,7 @@ class _Simplifier(Folder):
     def _assert(self, op: ops.Assert) -> None:
         facts = self.facts
         where = None if op.where is None or facts.decide(op.where) else op.where
-        if where is not None and facts.decide(where) is False:
+        if where is not None and (facts.decide(where) is False or (op.condition, where) in self._asserted):
             return
         with facts.scope():
             if where is not None:
@@ -114,6 +115,7 @@ class _Simplifier(Folder):
                 return
         self.emit(update(op, where=where))
         if where is not None and self._can_stop:
+            facts.set_in_scope(self._asserted, (op.condition, where), True)
             for guard in facts.implied(op.condition):
                 facts.set_in_scope(self._checked, guard, (where, shape))
 
@@ -236,12 +238,12 @@ class _Simplifier(Folder):
 
     def _without_counters(self, op: ops.For) -> ops.For:
         """Compute each carried integer that steps by a constant from the loop's counter instead."""
-        scalars = [n for n, init in enumerate(op.inits) if not init.shape and init.dtype in dtypes.INDEX_TYPES]
-        if not scalars:
+        integers = [n for n, init in enumerate(op.inits) if init.dtype in dtypes.INDEX_TYPES]
+        if not integers:
             return op
         definitions = {value: inner for inner in op.body.ops for value in traverse.results(inner)}
         params, results, start = list(op.body.params), list(op.results), Builder(op.loc)
-        for n in scalars:
+        for n in integers:
             param, init = op.carried[n], op.inits[n]
             if step := self._step(param, definitions.get(op.body.yields[n]), definitions):
                 _stepped(start, init, step, Affine.of(op.counter) - op.lower)
@@ -279,6 +281,8 @@ class _Simplifier(Folder):
 
 def _stepped(b: Builder, init: Value, step: int, trips: Affine) -> Value:
     """`init + step * trips`, wrapped. In 64 bits it becomes an index only once it is known to be small."""
+    if init.shape:
+        return b.apply("add", init, b.index(trips * step, (), init.dtype))
     if dtypes.bits(init.dtype) < 64:
         return b.index(trips * step + init, (), init.dtype)
     factor = b.index(step, (), init.dtype)

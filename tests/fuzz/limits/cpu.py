@@ -6,6 +6,8 @@ SIZES = {
     "backends.cpu.fuse": {"_STRIP_BYTES": (1, 200, 2000)},
     "backends.cpu.lower_dot": {"_PACKED_BYTES": (4096, 8192), "_DEEPEST_WORDS": (16, 32), "_LONG_ROW": (8, 32)},
     "backends.cpu.lower_transpose": {"_NARROWEST": (2, 8)},
+    "backends.cpu.c_nest": {"_LONG_FOLD": (2, 20)},
+    "backends.cpu.strides": {"SHORTEST_RUN": (2, 4)},
     "backends.cpu.prefetch": {"_UNCACHED_BYTES": (1,), "_AHEAD_BYTES": (128, 4096)},
 }
 EAGER = {}

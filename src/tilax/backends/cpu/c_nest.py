@@ -5,8 +5,11 @@ from collections.abc import Iterable, Sequence
 from tilax.backends.cpu.c_elementwise import apply, splat
 from tilax.backends.cpu.c_point import PointPrinter
 from tilax.backends.cpu.c_writer import Writer, literal, register_type
-from tilax.backends.cpu.statements import Fold, LoopNest, Scan
+from tilax.backends.cpu.statements import BeginRun, EndRun, Fold, LoopNest, Scan, is_effect
 from tilax.ir import Affine, Buffer, Lane, Op, Value, dtypes, functions, ops, traverse
+
+_FEW_LANES = 4  # A run that is shorter gives way to the general loop.
+_LONG_FOLD = 128  # From this many lanes in a row, two accumulators take turns, which halves the wait for each sum.
 
 
 def print_nest(out: Writer, nest: LoopNest) -> None:
@@ -36,13 +39,17 @@ class _NestPrinter:
         self.rank = len(nest.shape)
         self.indices: dict[Value, Affine] = {}
         self.folds = {op: f"fold{n}" for n, op in enumerate(nest.ops) if isinstance(op, Fold | Scan)}
+        self.paired = [op for op in self.folds if isinstance(op, Fold) and nest.shape[-1] >= _LONG_FOLD]
+        marks = [n for n, op in enumerate(nest.ops) if isinstance(op, BeginRun | EndRun)]
+        begin, end = marks or (0, -1)
+        self.run = nest.ops[begin : end + 1]
         self.levels: list[list[Op]] = [[] for _ in range(self.rank + 1)]
-        for op in nest.ops:
+        for op in (*nest.ops[:begin], *nest.ops[end + 1 :]):
             self.levels[self._depth(op)].append(op)
 
     def _depth(self, op: Op) -> int:
         """How many loops enclose `op`."""
-        if isinstance(op, ops.Store | ops.Atomic | ops.Assert | Fold | Scan):
+        if is_effect(op):
             return self.rank
         return max((axis + 1 for axis, n in enumerate(traverse.results(op)[0].shape) if n > 1), default=0)
 
@@ -54,85 +61,118 @@ class _NestPrinter:
             return
         folds = [fold for fold in self.folds if axis == (fold.axis if isinstance(fold, Fold) else self.rank - 1)]
         for fold in folds:
-            out.line(f"{register_type(fold.value.dtype, True)} {self.folds[fold]} = {_identity(fold)};")
+            for name in (self.folds[fold], *[f"other_{self.folds[fold]}"] * (fold in self.paired)):
+                out.line(f"{register_type(fold.value.dtype, True)} {name} = {_identity(fold)};")
         whole = out.rows if axis == 0 and out.rows else ("0", str(self.nest.shape[axis]))
         guards = [guard for guard in self.nest.guards if max(guard.lanes, default=None) == axis]
         start, stop = _bounds(out, guards, axis, *whole)
-        if axis == self.rank - 1 and not self.nest.scalar:
-            self._vector_loop(axis, start, stop)
-        else:
+        if axis < self.rank - 1 or self.nest.scalar:
             with out.braces(f"for (i64 i{axis} = {start}, stop{axis} = {stop}; i{axis} < stop{axis}; i{axis}++)"):
                 self.level(axis + 1)
+        elif self.run:
+            self._runs(start, stop)
+        else:
+            self._vector_loop(self.levels[-1], start, stop)
         for fold in (fold for fold in folds if isinstance(fold, Fold)):
-            dtype, folded = fold.value.dtype, Value((), fold.value.dtype)
-            across = f"FOLD_{max(32, dtypes.bits(dtype))}({_combine(fold)}, {self.folds[fold]})"
+            dtype, folded, name = fold.value.dtype, Value((), fold.value.dtype), self.folds[fold]
+            lanes = apply(fold.combiner, [name, f"other_{name}"], dtype, dtype, True) if fold in self.paired else name
+            across = f"FOLD_{max(32, dtypes.bits(dtype))}({_combine(fold)}, {lanes})"
             out.line(f"{register_type(dtype)} {out.name(folded)} = {across};")
             scalars.emit(ops.Store(fold.buffer, fold.window, folded))
 
-    def _vector_loop(self, axis: int, start: str, stop: str) -> None:
-        """Whole vectors in which every simple guard holds run without masks. The others run a masked copy."""
-        out, i, lanes = self.out, f"i{axis}", self.out.isa.lanes
-        point = PointPrinter(out, axis)
-        windows = [op.window for op in self.levels[-1] if isinstance(op, ops.Access)]
+    def _runs(self, start: str, stop: str) -> None:
+        out, (begin, *setup, end) = self.out, self.run
+        assert isinstance(begin, BeginRun) and isinstance(end, EndRun)
+        first = out.name(begin.result)
+        with out.braces(f"for (i64 row = {start}, limit = {stop}, {first} = row, end; {first} < limit; {first} = end)"):
+            for op in setup:
+                PointPrinter(out).emit(op)
+            out.line(f"end = min_i64({out.name(end.end)}, limit);")
+            # A term of a sum keeps its place in a vector wherever the runs end, and so the sum keeps its bits.
+            origin, skipped = (f"row + (({first} - row) & -LANES)", first) if self.folds else (first, None)
+            if end.general:
+                with out.braces(f"if (end - {first} < {_FEW_LANES})"):
+                    out.line(f"end = min_i64({origin} + 2 * LANES, limit);")
+                    self._vector_loop(end.general.ops, origin, "end", skipped, is_rare=True)
+                    out.line("continue;")
+            if self.levels[-1]:
+                self._vector_loop(self.levels[-1], origin, "end", skipped)
+
+    def _vector_loop(
+        self, body: Sequence[Op], start: str, stop: str, first: str | None = None, *, is_rare: bool = False
+    ) -> None:
+        """Whole vectors in which every simple guard holds run without masks. The others run a masked copy.
+
+        If there is a `first`, the lanes before it are left out.
+        """
+        out, axis, lanes = self.out, self.rank - 1, self.out.isa.lanes
+        i, point = f"i{axis}", PointPrinter(out, axis)
+        windows = [op.window for op in body if isinstance(op, ops.Access)]
         guards = [
             g for g in dict.fromkeys(g for w in windows for g in w.guards) if not any(map(point.is_vector, g.values))
         ]
         masks = [m for m in dict.fromkeys(w.mask for w in windows) if m is not None and not point.is_vector(m)]
         static = not guards and not masks and start == "0" and stop.isdigit()
-        masked_only = out.compact and 8 in out.isa.masked_widths
+        masked_only = is_rare or (out.compact and 8 in out.isa.masked_widths)
         if static and not (masked_only and int(stop) % lanes):
             whole, rest = divmod(int(stop), lanes)
             if whole:
                 with out.braces(f"for (i64 {i} = 0; {i} < {whole * lanes}; {i} += LANES)"):
-                    self._vector(axis, None, ())
+                    self._vector(body, None, ())
             if rest:
                 with out.braces():
                     out.line(f"i64 {i} = {whole * lanes};")
-                    self._vector(axis, f"first_lanes({rest})", ())
+                    self._vector(body, f"first_lanes({rest})", ())
             return
-        low, high = _bounds(out, guards, axis, "0", "stop")
+        low, high = _bounds(out, guards, axis, first or "0", "stop")
         for mask in masks:
             high = f"({out.name(mask)} ? {high} : 0)"
 
         def whole_vectors(entry: str) -> None:
             with out.braces(f"if ({entry}) for (i64 last = {high} - LANES; {i} <= last; {i} += LANES)"):
-                self._vector(axis, None, [*guards, *masks])
+                self._vector(body, None, [*guards, *masks])
 
         has_whole = self.nest.shape[axis] >= lanes and not masked_only
         out.line(f"i64 {i} = {start}, stop = {stop};")
         if has_whole and low == "0":
             whole_vectors(f"{i} < stop")
-        with out.braces(
-            f"if ({i} < stop)" if has_whole and not (guards or masks) else f"for (; {i} < stop; {i} += LANES)"
-        ):
+        is_last = has_whole and not (guards or masks or first)
+        with out.braces(f"if ({i} < stop)" if is_last else f"for (; {i} < stop; {i} += LANES)"):
             if has_whole and low != "0":
                 whole_vectors(f"{i} >= {low}")
                 out.line(f"if ({i} >= stop) break;")
-            self._vector(axis, f"first_lanes(stop - {i})", ())
+            self._vector(body, f"first_lanes(stop - {i})" + (f" & ~first_lanes({first} - {i})" if first else ""), ())
 
     def _prefetch(self, buffer: Buffer, offset: Affine) -> None:
         ahead = self.out.affine(offset, buffer)
         ahead = f"({ahead}) * {dtypes.bits(buffer.dtype)} >> 3" if buffer in self.out.packed else ahead
         self.out.line(f"__builtin_prefetch(&{self.out.name(buffer)}[{ahead}]);")
 
-    def _vector(self, axis: int, active: str | None, assumed: Sequence[Affine | Value]) -> None:
+    def _vector(self, body: Sequence[Op], active: str | None, assumed: Sequence[Affine | Value]) -> None:
         if active:
             self.out.line(f"vmask active = {active};")
-        point = PointPrinter(self.out, axis, active and "active", assumed, self.indices, self.levels[-1])
-        for op in self.levels[-1]:
+        point = PointPrinter(self.out, self.rank - 1, active and "active", assumed, dict(self.indices), body)
+        for op in body:
             if isinstance(op, ops.Load) and op in self.out.prefetches:
                 self._prefetch(op.buffer, self.out.prefetches[op])
-            if not isinstance(op, Fold | Scan):
+            if isinstance(op, Fold | Scan):
+                self._combine(op, point.operand(op.value), is_masked=active is not None)
+            else:
                 point.emit(op)
-                continue
-            dtype, name, term = op.value.dtype, self.folds[op], point.operand(op.value)
-            if isinstance(op, Scan):
-                scanned = f"SCAN({_combine(op)}, {term}, {_identity(op)}, {name})"
-                self.out.line(f"{register_type(dtype, True)} {self.out.name(op.result)} = {scanned};")
-                continue
-            if active:
-                term = apply("select", ["active", term, _identity(op)], dtype, dtype, True)
-            self.out.line(f"{name} = {apply(op.combiner, [name, term], dtype, dtype, True)};")
+
+    def _combine(self, op: Fold | Scan, term: str, *, is_masked: bool) -> None:
+        out, dtype, name = self.out, op.value.dtype, self.folds[op]
+        if isinstance(op, Scan):
+            scanned = f"SCAN({_combine(op)}, {term}, {_identity(op)}, {name})"
+            out.line(f"{register_type(dtype, True)} {out.name(op.result)} = {scanned};")
+            return
+        if is_masked:
+            term = apply("select", ["active", term, _identity(op)], dtype, dtype, True)
+        out.line(f"{name} = {apply(op.combiner, [name, term], dtype, dtype, True)};")
+        if op in self.paired:
+            # A vector that two runs share counts once: when its last lane, or the row's, is done.
+            is_done = f"if (i{self.rank - 1} + LANES <= stop || stop == limit) " if is_masked and self.run else ""
+            out.line(f"{is_done}EXCHANGE({name}, other_{name});")
 
 
 def _combine(fold: Fold | Scan) -> str:

@@ -30,7 +30,8 @@ def prelude(isa: Isa) -> str:
     """The definitions that printed code relies on."""
     folder = resources.files(__package__) / "include"
     math = sorted(path.name for path in folder.iterdir() if path.name.startswith("math"))
-    headers = [(folder / name).read_text() for name in ("vector.h", "memory.h", "convert.h", "dot.h", *math, "text.h")]
+    names = "vector.h", "memory.h", "loops.h", "convert.h", "dot.h", *math, "text.h"
+    headers = [(folder / name).read_text() for name in names]
     return "\n".join([f'#define LANES {isa.lanes}\n#include "kernel_abi.h"', *headers])
 
 

@@ -11,6 +11,7 @@ from tilax.backends.cpu.hoist import hoist_packing
 from tilax.backends.cpu.isa import Isa
 from tilax.backends.cpu.lower import lower
 from tilax.backends.cpu.reshapes import view_reshapes
+from tilax.backends.cpu.runs import split_into_runs
 from tilax.ir import Kernel
 from tilax.passes.manager import PassManager
 from tilax.runtime import cpu, host, toolchain
@@ -35,6 +36,7 @@ def to_statements(kernel: Kernel, isa: Isa) -> Kernel:
     manager.run(lower, isa)
     manager.run(hoist_packing)
     manager.run(fuse_rows)
+    manager.run(split_into_runs)
     lowered = replace(kernel, body=manager.result)
     statements.verify(lowered)
     return lowered

@@ -7,7 +7,9 @@ import math
 from collections import defaultdict
 
 from tilax.analysis.effects import effects
-from tilax.ir import Block, Op, Value, dtypes, ops, traverse
+from tilax.analysis.windows import window_values
+from tilax.backends.cpu.strides import SHORT_STRIDE, SHORTEST_RUN, Strides, integer_constants, is_vector
+from tilax.ir import Block, Op, Value, dtypes, linearize, ops, traverse
 
 _CHEAP = 4  # Up to this cost, computing a tile again beats storing and loading it.
 _DEEPEST = 64  # The longest chain of ops in one expression.
@@ -33,9 +35,15 @@ class Placement:
         self._readers: dict[Value, set[object]] = defaultdict(set)
         self._depths: dict[Value, int] = defaultdict(int)
         self._read_in_loop: set[Value] = set()
-        for op in traverse.walk(body):
-            if is_expression(op):
-                self._costs[traverse.results(op)[0]] = _own_cost(op) + sum(map(self._cost, set(traverse.operands(op))))
+        self._gathered: set[Value] = set()  # Unless these are stored, each load in them is a gather.
+        everything = list(traverse.walk(body))
+        self._strides = Strides(integer_constants(everything))
+        for op in everything:
+            self._strides.learn(op)
+        self._linear = self._linear_indices(everything)
+        for op in everything:
+            if is_expression(op) and (result := traverse.results(op)[0]) not in self._linear:
+                self._costs[result] = self._own_cost(op) + sum(map(self._cost, set(traverse.operands(op))))
             if isinstance(op, ops.Elementwise):
                 tiles = [value for value in op.operands if value.shape == op.result.shape]
                 if (op.function == "select" and op.operands[0].shape) or not self.masked.isdisjoint(tiles):
@@ -46,7 +54,43 @@ class Placement:
         return self._cost(value) <= _CHEAP
 
     def _cost(self, value: Value) -> int:
-        return min(self._costs.get(value, 1), _CHEAP + 1) if value.shape else 0
+        return min(self._costs.get(value, 1), _CHEAP + 1) if value.shape and value not in self._linear else 0
+
+    def _linear_indices(self, everything: list[Op]) -> set[Value]:
+        """The tiles that make up indices which are linear in runs. They cost nothing, unless they are stored."""
+        found: set[Value] = set()
+        for op in reversed(everything):
+            if isinstance(op, ops.Access | ops.Reindex) and (used := window_values(op.window)):
+                found.update(filter(self._is_linear, used))
+            if isinstance(op, ops.Assert) or not found.isdisjoint(traverse.results(op)):
+                found.update(filter(self._is_linear, traverse.operands(op)))
+        return found
+
+    def _is_linear(self, value: Value) -> bool:
+        return is_vector(value) and value.shape[-1] >= SHORTEST_RUN and self._strides.of(value) is not None
+
+    def _own_cost(self, op: Op) -> int:
+        match op:
+            case ops.Elementwise(function="convert") if dtypes.is_float(op.operands[0].dtype):
+                return 1 if dtypes.bits(op.result.dtype) >= 32 and dtypes.is_float(op.result.dtype) else _CHEAP
+            case ops.Elementwise():
+                return 1 if op.function in _FAST else _CHEAP + 1
+            case ops.Load() | ops.Reindex():
+                return isinstance(op, ops.Load) + (not op.window.is_total) + _CHEAP * self._looks_up(op)
+        return 0
+
+    def _looks_up(self, op: ops.Load | ops.Reindex) -> bool:
+        indices = (value for expression in op.window.index for value in expression.values)
+        return not self._linear.issuperset(filter(is_vector, indices))
+
+    def _gathers(self, op: Op) -> bool:
+        """Whether it picks its lanes one by one. A dot reads a long stride in its own way."""
+        if not isinstance(op, ops.Load | ops.Reindex) or not is_vector(op.result) or op.result in self._linear:
+            return False
+        source = op.buffer if isinstance(op, ops.Load) else op.source
+        stride = self._strides.of_sum(linearize(op.window.index, source.shape), len(op.result.shape))
+        is_strided = stride is None or abs(stride) > SHORT_STRIDE
+        return self._looks_up(op) or (is_strided and op.result in self.read_by_lanes)
 
     def _place(self, block: Block) -> None:
         for slot, value in enumerate(block.yields):
@@ -73,16 +117,19 @@ class Placement:
     def _place_expression(self, op: Op) -> None:
         (result,) = traverse.results(op)
         readers, depth = self._readers[result], self._depths[result] + 1
+        is_reread, gathers = len(readers) > 1 or result in self._read_in_loop, self._gathers(op)
         repeated = len(readers) > 1 and not self.is_cheap(result)
         looped = result in self._read_in_loop and self._cost(result) > 1
-        if isinstance(op, ops.Reindex) and depth <= _DEEPEST:
+        if isinstance(op, ops.Reindex) and depth <= _DEEPEST and not (gathers and is_reread):
             # A view costs nothing, so its source is what may be worth storing.
             readers = {(op, reader) for reader in readers}
             if looped:
                 self._read_in_loop.add(op.source)
-        elif repeated or looped or depth > _DEEPEST:
+        elif repeated or looped or depth > _DEEPEST or (gathers and is_reread) or result in self._gathered:
             self.stored.add(result)
             readers, depth = {op}, 0
+        if isinstance(op, ops.Reindex) and self._looks_up(op) and op.source.size <= _CHEAP * result.size:
+            self._gathered.update([op.source] if self._cost(op.source) > 1 else [])
         for value in traverse.operands(op):
             self._read(value, {op, None} if value.size < result.size else readers, depth)
 
@@ -90,16 +137,3 @@ class Placement:
         if len(self._readers[value]) < 2:
             self._readers[value] |= readers
         self._depths[value] = max(self._depths[value], depth)
-
-
-def _own_cost(op: Op) -> int:
-    match op:
-        case ops.Elementwise(function="convert") if dtypes.is_float(op.operands[0].dtype):
-            return 1 if dtypes.bits(op.result.dtype) >= 32 and dtypes.is_float(op.result.dtype) else _CHEAP
-        case ops.Elementwise():
-            return 1 if op.function in _FAST else _CHEAP + 1
-        case ops.Load() | ops.Reindex():
-            indices = (value for expression in op.window.index for value in expression.values)
-            gathers = any(value.shape and value.shape[-1] > 1 for value in indices)
-            return isinstance(op, ops.Load) + (not op.window.is_total) + _CHEAP * gathers
-    return 0

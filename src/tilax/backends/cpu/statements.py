@@ -74,6 +74,25 @@ class Scan(Op):
     combiner: Combiner
 
 
+class BeginRun(Op):
+    """Within a nest: each row is cut into runs of lanes, and `result` is the first lane of one.
+
+    The ops from here to `EndRun` are scalar, and happen once for each run. Those after it are the vector loop.
+    """
+
+    result: Value
+
+
+class EndRun(Op):
+    """The run stops at lane `end`, or with the row.
+
+    `general` does what the vector loop does, in any lanes. It may be used in place of runs that are too short.
+    """
+
+    end: Value
+    general: Block | None
+
+
 class Multiply(Op):
     """`out = lhs @ rhs`, or `out += lhs @ rhs`.
 
@@ -123,7 +142,14 @@ class Strips(Op):
 
 
 def blocks(statement: Op) -> tuple[Block, ...]:
+    if isinstance(statement, EndRun):
+        return (statement.general,) if statement.general else ()
     return (statement.body,) if isinstance(statement, Strips) else traverse.blocks(statement)
+
+
+def is_effect(op: Op) -> bool:
+    """Whether an op of a nest happens at every point, and not just in the loops that its result depends on."""
+    return isinstance(op, ops.Store | ops.Atomic | ops.Assert | Fold | Scan)
 
 
 def walk(root: Block | Op) -> Iterator[Op]:
@@ -131,7 +157,7 @@ def walk(root: Block | Op) -> Iterator[Op]:
     for statement in root.ops if isinstance(root, Block) else (root,):
         yield statement
         if isinstance(statement, LoopNest):
-            yield from statement.ops
+            yield from walk(Block(ops=statement.ops))
         for block in blocks(statement):
             yield from walk(block)
 

@@ -1,0 +1,52 @@
+"""Indices made from an iota, as kernels in the Triton style write them."""
+
+_LENGTHS = (16, 17, 24, 33, 48, 64, 70)
+
+
+def _offsets(s, count):
+    """An integer tile that is linear in pieces, which wrap, change sign and carry at any lane."""
+    dtype = s.pick(["i32"] * 5 + ["u32", "i64"])
+    s.x64 |= dtype == "i64"
+    starts = [s.loaded((), dtype), s.loaded((), dtype, extreme=s.one_in(2)), f"{dtype}({s.number(0, 9)})"]
+    starts += [f"(g{axis} * {s.pick([count, count, 8])}).astype({dtype})" for axis in range(len(s.grid))]
+    step = s.pick(["+", "+", "+", "-", "+ 2 *"])
+    x = s.let(f"{s.pick(starts[::-1])} {step} jnp.arange({count}, dtype={dtype})", (count,), dtype)
+    for _ in range(s.pick([0, 1, 1, 2, 3])):
+        n = f"{dtype}({s.pick([16, 19, 32, count, 2 * count, 3 * count, 5])})"
+        if s.one_in(4):
+            n = f"({starts[0]} % {dtype}(40) + {dtype}(1))"
+        forms = [f"{x} % {n}", f"{x} // {n}", f"{x} // {n} * {dtype}(3) + {x} % {n}", f"lax.rem({x}, {n})"]
+        forms += [f"jnp.minimum({x}, {n})", f"jnp.maximum({x}, {n})", f"{x} & {dtype}(31)", f"{x} >> {dtype}(4)"]
+        forms += [f"jnp.where({x} {s.pick(['<', '==', '>='])} {n}, {x} - {n}, {s.pick([x, n])})", f"{n} - {x}"]
+        x = s.let(s.pick(forms), (count,), dtype)
+    return x
+
+
+def regular_indices(s):
+    """They read, write and add, under a mask or wrapped into range. A negative one counts from the end."""
+    count, size, rows = s.pick(_LENGTHS), s.pick([40, 64, 100]), s.pick([(), (), (2,)])
+    at, shape, dtype = _offsets(s, count), (*rows, count), s.pick(["f32", "i32", "bf16"])
+    lowest = -size * s.number(0, 1) * (at.dtype != "u32")
+    mask = f"jnp.broadcast_to(({at} >= {lowest}) & ({at} < {size}), {shape})"
+    if s.one_in(3):
+        at, mask = s.let(f"{at} % {at.dtype}({size})", at.shape, at.dtype), f"jnp.ones({shape}, bool)"
+    if s.one_in(6):
+        table = s.input((size,), "i32").name
+        page = f"pl.load({table}.at[{at} // {at.dtype}(16)], ..., mask=({at} >= 0) & ({at} < {size}), other=i32(0))"
+        at = s.let(f"{page} % {size - 16} + ({at} % {at.dtype}(16)).astype(i32)", at.shape, "i32")
+    index, kind = f"{':, ' * len(rows)}{at}", s.pick(["load", "load", "sum", "store", "add", "carry"])
+    if kind in ("store", "add"):
+        dtype = "i32" if kind == "add" else dtype
+        out, x = s.output((*rows, size), dtype, filled=False).name, s.loaded(shape, dtype)
+        s.emit(f"pl.{'store' if kind == 'store' else 'atomic_add'}({out}.at[{index}], ..., {x}, mask={mask})")
+        return
+    ref = s.input((*rows, size), dtype).name
+    if kind == "carry":
+        body, inside = s.fresh("body"), f"jnp.broadcast_to((c[0] >= 0) & (c[0] < {size}), {shape})"
+        with s.function(f"def {body}(k, c):"):
+            loaded = f"pl.load({ref}.at[{':, ' * len(rows)}c[0]], ..., mask={inside}, other={dtype}(1))"
+            s.emit(f"return c[0] + {at.dtype}({s.number(1, count)}), c[1] + {loaded}")
+        s.result(s.let(f"lax.fori_loop(0, 3, {body}, ({at}, jnp.zeros({shape}, {dtype})))[1]", shape, dtype, 24))
+        return
+    x = s.let(f"pl.load({ref}.at[{index}], ..., mask={mask}, other={dtype}({s.number(0, 1)}))", shape, dtype, 8)
+    s.result(s.let(f"jnp.sum({x}.astype(i32), axis=-1, dtype=i32)", rows, "i32") if kind == "sum" else x)

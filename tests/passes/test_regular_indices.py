@@ -1,0 +1,86 @@
+"""Indices that only look irregular become affine, for every target."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support.passes import CPU, GPU, checked_call, find
+
+import tilax as pl
+from tilax.analysis.windows import is_gather
+from tilax.ir import ops
+
+X = np.arange(200, dtype=np.int32) ** 2
+each_target = pytest.mark.parametrize("target", [CPU, GPU], ids=["cpu", "gpu"])
+
+
+def loading(index, target, mask=None):
+    """The optimised kernel, which is checked against the unoptimised one."""
+
+    def kernel(x_ref, out_ref):
+        at = pl.program_id(0) * 16 + jnp.arange(16)
+        out_ref[pl.program_id(0)] = pl.load(x_ref.at[index(at)], ..., mask=mask and mask(at))
+
+    return checked_call(pl.pallas_call(kernel, np.zeros((9, 16), np.int32), grid=9), X, target=target)[0]
+
+
+def is_gathered(kernel):
+    return any(is_gather(load.window) for load in find(kernel, ops.Load))
+
+
+@each_target
+@pytest.mark.parametrize(
+    ("index", "mask", "is_affine"),
+    [
+        (lambda at: at - 5, lambda at: at >= 5, True),
+        (lambda at: at - 5, lambda at: at >= 4, False),
+        (lambda at: at - 5, lambda at: at < 5, True),
+        (lambda at: jnp.minimum(at, 100), lambda at: at <= 100, True),
+        (lambda at: jnp.minimum(at, 100), lambda at: at <= 101, False),
+        (lambda at: jnp.where(at < 70, at, 0), lambda at: at < 70, True),
+        (lambda at: jnp.where(at < 70, at, 0), lambda at: at < 71, False),
+    ],
+)
+def test_a_mask_settles_a_wrap_or_a_clamp(index, mask, is_affine, target):
+    assert is_gathered(loading(index, target, mask)) != is_affine
+
+
+@each_target
+@pytest.mark.parametrize(
+    ("index", "is_affine"),
+    [
+        (lambda at: at % 48, True),
+        (lambda at: (at + 32) % 48, True),
+        (lambda at: at // 48 * 50 + at % 48, True),
+        (lambda at: (at + 1) % 48, False),
+        (lambda at: at % 40, False),
+        (lambda at: lax.rem(at - 16, 48), False),
+    ],
+)
+def test_a_division_is_scalar_where_no_lane_carries(index, is_affine, target):
+    assert is_gathered(loading(index, target)) != is_affine
+
+
+@pytest.mark.parametrize(("shift", "is_floored"), [(0, False), (1, True)])
+def test_a_floored_division_of_what_is_not_negative_needs_no_correction(shift, is_floored):
+    kernel = loading(lambda at: (at - shift) // 7 + 1, CPU)
+    assert any(op.function == "select" for op in find(kernel, ops.Elementwise)) == is_floored
+
+
+@pytest.mark.parametrize(("advance", "is_affine"), [(lambda at: at + 16, True), (lambda at: at + at % 2, False)])
+def test_carried_offsets_follow_the_counter(advance, is_affine):
+    def kernel(x_ref, out_ref):
+        state = jnp.arange(16), jnp.zeros(16, np.int32)
+        at, total = lax.fori_loop(0, 9, lambda _, c: (advance(c[0]), c[1] + x_ref[c[0]]), state)
+        out_ref[...] = total + at
+
+    assert is_gathered(checked_call(pl.pallas_call(kernel, X[:16]), X)[0]) != is_affine
+
+
+@pytest.mark.parametrize(("second", "checks"), [(100, 1), (101, 2)])
+def test_a_masked_check_is_made_once(second, checks):
+    def kernel(x_ref, y_ref, out_ref):
+        at = x_ref[1] + jnp.arange(16)
+        out_ref[...] = pl.load(x_ref.at[at], ..., mask=at < 100) + pl.load(y_ref.at[at], ..., mask=at < second)
+
+    assert len(find(checked_call(pl.pallas_call(kernel, X[:16]), X, X)[0], ops.Assert)) == checks
