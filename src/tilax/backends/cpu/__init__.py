@@ -6,10 +6,13 @@ from dataclasses import replace
 from tilax import passes
 from tilax.backends.choices import DEFAULTS, Choices
 from tilax.backends.compiled import Compiled
+from tilax.backends.cpu.assign_layouts import assign_layouts
 from tilax.backends.cpu.c_program import prelude
 from tilax.backends.cpu.defer_zeroing import defer_zeroing
 from tilax.backends.cpu.isa import native
+from tilax.backends.cpu.join_programs import join_programs
 from tilax.backends.cpu.library import FLAGS, build, generate, to_statements
+from tilax.backends.cpu.stage_columns import stage_columns
 from tilax.backends.cpu.sum_order import fix_sum_orders
 from tilax.backends.cpu.tiling import fit_products, sharing, split_for_tasks
 from tilax.ir import Kernel
@@ -29,10 +32,13 @@ __all__ = ["FLAGS", "OPTIONAL", "compile_kernel", "generate", "native", "optimiz
 
 _TARGET = Target(can_stop=True)
 _OWN = (
+    join_programs,
     join_dot_steps,
     outline_programs,
     share_reductions,
     fit_products,
+    stage_columns,
+    assign_layouts,
     privatise_atomics,
     split_for_tasks,
     start_longest_first,
@@ -49,11 +55,15 @@ def optimize(kernel: Kernel, threads: int, without: Collection[str] = ()) -> Ker
     refuse_assembly(kernel)
     whole = passes.optimize(kernel, _TARGET, without=set(without) - {step.__name__ for step in _OWN})
     manager = PassManager("tasks", whole, without=without)
+    if manager.run(join_programs):
+        manager.run(simplify, _TARGET)
     manager.run(join_dot_steps)
     if kernel.team is None:  # These make tasks, and a core is one thread.
         manager.run(outline_programs, sharing())
         manager.run(share_reductions, sharing())
         manager.run(fit_products)
+    manager.run(stage_columns)
+    manager.run(assign_layouts)
     is_reshaped = manager.result is not whole
     manager.run(fix_sum_orders)  # Before anything that knows the number of threads.
     uncut = manager.result
