@@ -15,7 +15,7 @@ _Item = TypeVar("_Item")
 
 LANES = 8
 _PART_VECTOR = 1.5  # The last vector of a row, if it needs a mask.
-_ACROSS_LANES = 12  # Combining the lanes of one vector, and storing the result.
+_ACROSS_LANES = 12  # Combining the floats of one vector, and storing the result. Integers take half.
 _SCAN = 10
 _TRANSPOSE = 6
 _GATHER = 20
@@ -93,7 +93,7 @@ def arithmetic_cost(op: Op, last: int | None = None) -> float:
             is_double = axis is not None and 64 in (dtypes.bits(op.result.dtype), dtypes.bits(op.operands[-1].dtype))
             return count * each * (1 + is_double)
         case ops.Reduce() if axis in op.axes:
-            return count + op.result.size * _ACROSS_LANES
+            return count + op.result.size * _ACROSS_LANES / (1 if dtypes.is_float(op.result.dtype) else 2)
         case ops.Cumulative() if axis == op.axis:
             return math.prod(shape) * _ATOMIC_LANE if op.reverse else count * _SCAN
         case ops.Reduce() | ops.Cumulative() | ops.Concatenate() | ops.Assert():
