@@ -28,7 +28,7 @@ def under_pallas(name, size):
     from jax.experimental import pallas
     from jax.experimental.pallas import tpu, triton
 
-    for module in (suite.attention, suite.matmuls, suite.rows, suite.streams, suite.workload):
+    for module in {sys.modules[f.__module__] for f in (*suite.KERNELS.values(), suite.Workload)}:
         vars(module).update(pl=pallas, pltpu=tpu, plgpu=triton)
     return prepared(name, size)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from tilax.timing.measure import Case
-from tilax.tools.suite import attention, matmuls, rows, streams
+from tilax.tools.suite import attention, matmuls, offsets, rows, small_tiles, streams
 from tilax.tools.suite.workload import SIZES, Workload
 
 __all__ = ["KERNELS", "SIZES", "Workload"]
@@ -22,4 +22,9 @@ KERNELS: dict[str, Callable[[Workload], Case]] = {
     "scan": streams.scan,
     "stencil": streams.stencil,
     "histogram": streams.histogram,
+    "dequantise": offsets.dequantise,
+    "ragged-softmax": offsets.ragged_softmax,
+    "swiglu": offsets.swiglu,
+    "n-body": small_tiles.n_body,
+    "cholesky": small_tiles.cholesky,
 }
