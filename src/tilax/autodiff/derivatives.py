@@ -9,7 +9,7 @@ import math
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from tilax import _jax
+from tilax.autodiff.residuals import choose_residuals, recording, replaying
 from tilax.autodiff.tangents import tangent_program
 from tilax.errors import no_derivative
 from tilax.ir import to_text
@@ -37,34 +38,53 @@ from tilax.tracing.program import Fused, Program
 
 _GPU_PROCESSORS = 128
 
-_tangent_programs: weakref.WeakKeyDictionary[Program, dict[Any, Any]] = weakref.WeakKeyDictionary()
+# Set where the tangent will be transposed in operands of the call itself. A tape would then pass for a linear operand.
+_is_tapeless = jax.make_user_context(default_value=False)
 
 
-def _tangent_program(program: Program, given: Sequence[int]) -> tuple[Program, list[int]]:
+class _Derivative(NamedTuple):
+    recording: Program | None  # What stands in for the call, if it keeps residuals.
+    tangent: Program  # It takes the inputs, the residuals, and then the tangents.
+    live: list[int]  # The positions of those that have tangents, among the inputs, the residuals and the outputs.
+
+
+_derivatives: weakref.WeakKeyDictionary[Program, dict[Any, _Derivative]] = weakref.WeakKeyDictionary()
+
+
+def _derivative(program: Program, given: Sequence[int], may_keep: bool) -> _Derivative:
     """Trace with the settings of the kernel's own trace. A scope within it may have turned on 64-bit types as well."""
     eqns = list(all_equations(program.body))
     if on_hi_types := next(filter(_jax.has_hi_types, eqns), None):
         raise no_derivative("Within a kernel, a value of a hijax type", _jax.equation_location(on_hi_types, None))
     needs_x64 = any(_jax.has_64_bits(var.aval) for eqn in eqns for var in eqn.outvars)
     with _jax.using(program.settings), jax.enable_x64(needs_x64 or _jax.option("jax_enable_x64")):
-        return tangent_program(program, given)
+        if may_keep and (sites := choose_residuals(program, given)):
+            return _Derivative(recording(program, sites), *tangent_program(replaying(program, sites), given))
+        return _Derivative(None, *tangent_program(program, given))
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, program: Program, backend: str, varying: Any) -> Any:
     if isinstance(program, Fused):
         raise no_derivative("A fused function that uses Refs", program.loc, "Differentiate it before fusing")
-    first, count = program.num_scalars, len(program.inputs)
+    first = program.num_scalars
     given = tuple(n for n, tangent in enumerate(tangents[first:]) if type(tangent) is not ad.Zero)
-    known = _tangent_programs.setdefault(program, {})
-    if given not in known:
-        known[given] = _tangent_program(program, given)
-    widened, live = known[given]
-    results = call_p.bind(*primals, program=program, backend=backend, varying=varying)
+    # A GPU multiplies so fast beside its memory that it computes everything again.
+    may_keep = backend == COMPILED and jax.default_backend() == "cpu" and not _is_tapeless.value
+    known = _derivatives.setdefault(program, {})
+    if (given, may_keep) not in known:
+        known[given, may_keep] = _derivative(program, given, may_keep)
+    recorder, widened, live = known[given, may_keep]
+    forward, kept = recorder or program, len(program.outputs)
+    axes = frozenset().union(*varying, *(jax.typeof(x).manual_axis_type.varying for x in primals))
+    types = (*varying, *[axes] * (len(forward.outputs) - kept))
+    results = call_p.bind(*primals, program=forward, backend=backend, varying=types)
+    results, residuals = results[:kept], results[kept:]
+    count = len(program.inputs) + len(residuals)
     pushed = {}
     if outputs := [n - count for n in live if n >= count]:
         slopes = [ad.instantiate_zeros(tangents[first + n]) for n in live if n < count]
         types = (*varying, *(varying[n] for n in outputs))
-        both = call_p.bind(*fresh_keys(primals), *slopes, program=widened, backend=backend, varying=types)
+        both = call_p.bind(*fresh_keys(primals), *residuals, *slopes, program=widened, backend=backend, varying=types)
         pushed = dict(zip(outputs, both[len(results) :], strict=True))
     return results, [pushed.get(n, ad.Zero(jax.typeof(x).to_tangent_aval())) for n, x in enumerate(results)]
 
@@ -234,7 +254,8 @@ def _transposed_jvp(operands: Sequence[Any], tangents: Sequence[Any], *, map: _M
             def at(given: dict[int, Any]) -> list[Any]:
                 return map.apply([given.get(n, x) for n, x in enumerate(primals)], values)
 
-            return jax.jvp(at, ({n: primals[n] for n in varied},), (varied,))[1]
+            with _is_tapeless(True):
+                return jax.jvp(at, ({n: primals[n] for n in varied},), (varied,))[1]
 
         terms.append(jax.linear_transpose(change, *map.types)(seeds))
     return transposed_p.bind(*operands, map=map), [functools.reduce(lax.add, each) for each in zip(*terms, strict=True)]

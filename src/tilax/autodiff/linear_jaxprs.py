@@ -28,7 +28,7 @@ class _Term(enum.Flag):
 
 
 _PRODUCTS = {"mul", "dot_general", "conv_general_dilated", "ragged_dot_general"}
-_KEEP_ZERO = {
+KEEP_ZERO = {
     *("add", "add_any", "sub", "neg", "reduce_sum", "convert_element_type", "copy", "stop_gradient"),
     *("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "concatenate", "pad", "rev"),
 }
@@ -91,7 +91,7 @@ def _primitive(eqn: _jax.Eqn, given: list[_Term], outputs: Collection[Any]) -> _
     if name == "select_n" and not _varies(given[0]):
         return _join(given[1:])
     if not _varies(*given):
-        return _join(given) if name in _KEEP_ZERO else _Term.CONSTANT
+        return _join(given) if name in KEEP_ZERO else _Term.CONSTANT
     if name in _PRODUCTS or not all(_keeps_values(var.aval.dtype, outputs) for var in eqn.outvars):
         return _Term.OTHER
     # Integers that do not vary are positions. A gather's filler is a term too, unless it is the NaN of a bad index.
