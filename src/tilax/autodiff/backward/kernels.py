@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from tilax.analysis.effects import accesses, effects
 from tilax.analysis.influence import Node, influenced
 from tilax.analysis.windows import window_values
+from tilax.autodiff.backward.defer_sums import defer_sums
 from tilax.autodiff.backward.first_touch import is_stored_once, start_from_zero
 from tilax.autodiff.backward.reversal import Reverser
 from tilax.errors import no_derivative
@@ -49,15 +50,18 @@ def backward_kernels(kernel: Kernel, linear: Sequence[int], seeded: Sequence[int
     def arrange(inputs: Sequence[int]) -> list[Backward]:
         whole = transposed.only(inputs)
         totals = [x for x in whole.outputs if x not in whole.inputs]
-        best = _settled(whole, atomic=())
-        small = [x for x in totals if x.size * _SMALL_SHARE <= max(y.size for y in whole.operands)]
-        if _programs(best) < goal and small:
-            best = max(best, privatise_atomics(_settled(whole, small), 1, least_updates=1), key=_programs)
+        best = _without_atomics(whole, totals, goal)
         apart = (_work(transposed.only([n])) for n in inputs)
         if _programs(best) < goal and len(inputs) > 1 and sum(apart) <= _MOST_ADDED_WORK * _work(whole):
             return [backward for n in inputs for backward in arrange([n])]
-        if _programs(best) < min(goal, processors):
-            best = max(best, _settled(whole, totals), key=_programs)
+        if _programs(best) < goal:
+            atomic = _settled(whole, totals)
+            deferred = defer_sums(atomic, totals)
+            plain = best if deferred is atomic else _without_atomics(deferred, totals, goal)
+            if plain is not best and _programs(plain) > _programs(best, may_repeat=False):
+                best = plain
+            elif _programs(best) < min(goal, processors):
+                best = max(best, atomic, key=_programs)
         for n, total in zip(inputs, whole.outputs, strict=False):
             best = start_from_zero(best, total, _held(kernel.inputs[n])) if total in totals else best
         return [Backward(best, tuple(inputs))]
@@ -189,16 +193,25 @@ def _settled(kernel: Kernel, atomic: Collection[Buffer]) -> Kernel:
     return optimize(replace(kernel, body=without_atomics(kernel.body, own)), _UNCHECKED)
 
 
+def _without_atomics(kernel: Kernel, totals: Sequence[Buffer], goal: int) -> Kernel:
+    """Optimised, with private tables for the small totals if there are otherwise fewer programs than `goal`."""
+    best = _settled(kernel, atomic=())
+    small = [x for x in totals if x.size * _SMALL_SHARE <= max(y.size for y in kernel.operands)]
+    if _programs(best) < goal and small:
+        return max(best, privatise_atomics(_settled(kernel, small), 1, least_updates=1), key=_programs)
+    return best
+
+
 def _work(kernel: Kernel) -> float:
     return sum(op_costs(kernel.body).values())
 
 
-def _programs(kernel: Kernel) -> int:
-    """How many programs share the bulk of the work."""
+def _programs(kernel: Kernel, *, may_repeat: bool = True) -> int:
+    """How many programs share the bulk of the work. With `may_repeat`, their nest may lie in a sequential loop."""
     block = kernel.body
     while block.ops:
         heaviest = max(block.ops, key=lambda op: sum(op_costs(Block(ops=(op,))).values()))
         if nest := parallel_nest(heaviest):
             return math.prod(map(trip_count, nest))
-        block = (*traverse.blocks(heaviest), Block())[0]
+        block = (*traverse.blocks(heaviest), Block())[0] if may_repeat else Block()
     return 1
