@@ -8,6 +8,7 @@ Sound if no element is stored twice, and each load comes before the store to its
 stores cover the buffer.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import combinations, product
@@ -31,10 +32,13 @@ def is_stored_once(body: Block, buffer: Buffer) -> bool:
     def writes(root: Op) -> list[ops.Access]:
         return [op for op in accesses([root]).get(buffer, ()) if not isinstance(op, ops.Load)]
 
+    def are_apart(a: Window, b: Window) -> bool:
+        return _interleave(a, b) or disjoint(a, b, facts)
+
     def check(block: Block) -> bool:
         groups = {op: group for op in block.ops if (group := writes(op))}
         pairs = (pair for two in combinations(groups.values(), 2) for pair in product(*two))
-        if len(groups) > _MOST_COMPARED or not all(disjoint(a.window, b.window, facts) for a, b in pairs):
+        if len(groups) > _MOST_COMPARED or not all(are_apart(a.window, b.window) for a, b in pairs):
             return False
         return all(map(check_op, groups, groups.values()))
 
@@ -48,6 +52,12 @@ def is_stored_once(body: Block, buffer: Buffer) -> bool:
     return check(body)
 
 
+def _interleave(a: Window, b: Window) -> bool:
+    """The GCD test: along some axis their indices leave different remainders, as even and odd channels do."""
+    steps = (math.gcd(*(n for _, n in (*x.terms, *y.terms))) for x, y in zip(a.index, b.index, strict=True))
+    return any(step and (x.constant - y.constant) % step for step, x, y in zip(steps, a.index, b.index, strict=True))
+
+
 def start_from_zero(kernel: Kernel, total: Buffer, dtype: DType) -> Kernel:
     """Make the output `total` start as zeros. If no sum passes through it, it takes the narrower type `dtype`."""
     group = accesses(kernel.body.ops).get(total, [])
@@ -56,7 +66,7 @@ def start_from_zero(kernel: Kernel, total: Buffer, dtype: DType) -> Kernel:
         body = replace_ops(kernel.body, {op: _first_touch(op, narrow) for op in group})
         kernel = replace(kernel, outputs=tuple(narrow if x is total else x for x in kernel.outputs), body=body)
         total = narrow
-        if _is_covered(body, total):
+        if _sure_stores(body, total) == total.size or _is_covered(body, total):
             return kernel
     return replace(kernel, body=Block(ops=(*_clearing(total), *kernel.body.ops))) if total.size else kernel
 
@@ -81,6 +91,17 @@ def _first_touch(op: ops.Access, buffer: Buffer) -> list[Op]:
     else:
         b.store(buffer, op.window, b.convert(op.value, buffer.dtype))
     return b.ops
+
+
+def _sure_stores(block: Block, buffer: Buffer) -> int:
+    """How many lanes are stored at the least. If no two meet and they are as many as its elements, they cover it."""
+    count = 0
+    for op in block.ops:
+        if isinstance(op, ops.Store) and op.buffer is buffer and op.window.is_total:
+            count += math.prod(op.window.shape)
+        elif isinstance(op, ops.For) and op.trips.is_constant:
+            count += max(op.trips.constant, 0) * _sure_stores(op.body, buffer)
+    return count
 
 
 def _is_covered(body: Block, buffer: Buffer) -> bool:

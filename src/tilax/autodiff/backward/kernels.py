@@ -1,8 +1,9 @@
 """From a linear kernel to the kernels of its transpose, kept as parallel as it was."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tilax.analysis.effects import accesses, effects
 from tilax.analysis.influence import Node, influenced
@@ -52,19 +53,18 @@ def backward_kernels(kernel: Kernel, linear: Sequence[int], seeded: Sequence[int
         totals = [x for x in whole.outputs if x not in whole.inputs]
         best = _without_atomics(whole, totals, goal)
         apart = (_work(transposed.only([n])) for n in inputs)
-        if _programs(best) < goal and len(inputs) > 1 and sum(apart) <= _MOST_ADDED_WORK * _work(whole):
+        if best.programs < goal and len(inputs) > 1 and sum(apart) <= _MOST_ADDED_WORK * _work(whole):
             return [backward for n in inputs for backward in arrange([n])]
-        if _programs(best) < goal:
+        if best.programs < goal:
             atomic = _settled(whole, totals)
             deferred = defer_sums(atomic, totals)
-            plain = best if deferred is atomic else _without_atomics(deferred, totals, goal)
-            if plain is not best and _programs(plain) > _programs(best, may_repeat=False):
+            plain = None if deferred is atomic else _without_atomics(deferred, totals, goal)
+            if plain and plain.programs > _programs(best.merged, may_repeat=False):
                 best = plain
-            elif _programs(best) < min(goal, processors):
-                best = max(best, atomic, key=_programs)
-        for n, total in zip(inputs, whole.outputs, strict=False):
-            best = start_from_zero(best, total, _held(kernel.inputs[n])) if total in totals else best
-        return [Backward(best, tuple(inputs))]
+            elif best.programs < min(goal, processors, _programs(atomic)):
+                best = _Layout(atomic)
+        held = {x: _held(kernel.inputs[n]) for n, x in zip(inputs, whole.outputs, strict=False) if x in totals}
+        return [Backward(best.from_zero(held), tuple(inputs))]
 
     first, *rest = arrange(linear)
     return [replace(first, kernel=_checked(first.kernel, kernel, checks)), *rest]
@@ -193,12 +193,38 @@ def _settled(kernel: Kernel, atomic: Collection[Buffer]) -> Kernel:
     return optimize(replace(kernel, body=without_atomics(kernel.body, own)), _UNCHECKED)
 
 
-def _without_atomics(kernel: Kernel, totals: Sequence[Buffer], goal: int) -> Kernel:
-    """Optimised, with private tables for the small totals if there are otherwise fewer programs than `goal`."""
-    best = _settled(kernel, atomic=())
+@dataclass(frozen=True)
+class _Layout:
+    """A backward kernel whose atomics on `tabled` are to become sums in private tables."""
+
+    kernel: Kernel
+    tabled: Sequence[Buffer] = ()
+
+    @cached_property
+    def merged(self) -> Kernel:
+        return privatise_atomics(self.kernel, 1, least_updates=1) if self.tabled else self.kernel
+
+    @cached_property
+    def programs(self) -> int:
+        return _programs(self.merged)
+
+    def from_zero(self, totals: Mapping[Buffer, dtypes.DType]) -> Kernel:
+        """The tables come second, as programs in groups hide which elements each one stores."""
+        kernel = self.kernel
+        for total in (x for x in totals if x not in self.tabled):
+            kernel = start_from_zero(kernel, total, totals[total])
+        kernel = replace(self, kernel=kernel).merged
+        for total in self.tabled:
+            kernel = start_from_zero(kernel, total, totals[total])
+        return kernel
+
+
+def _without_atomics(kernel: Kernel, totals: Sequence[Buffer], goal: int) -> _Layout:
+    """With private tables for the small totals, if there are otherwise fewer programs than `goal`."""
+    best = _Layout(_settled(kernel, atomic=()))
     small = [x for x in totals if x.size * _SMALL_SHARE <= max(y.size for y in kernel.operands)]
-    if _programs(best) < goal and small:
-        return max(best, privatise_atomics(_settled(kernel, small), 1, least_updates=1), key=_programs)
+    if best.programs < goal and small:
+        return max(best, _Layout(_settled(kernel, small), small), key=lambda layout: layout.programs)
     return best
 
 
