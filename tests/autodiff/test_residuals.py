@@ -59,6 +59,8 @@ FUNCTIONS = {
     "an accumulator": (lambda x, w: jnp.sin(steps(lambda y, s: y + (x * s) @ w, x)), [(2, 4, 8)]),
     "a test of the product": (lambda x, w: jnp.where(x @ w > 0, x, 0), [(2, 4, 8)]),
     "a factor with no tangent": (lambda x, w: x * (lax.stop_gradient(x) @ w), [(2, 4, 8)]),
+    "the largest two": (lambda x, w: jnp.tile(jnp.sin(lax.top_k(x * w[0], 2)[0]), 4), [(2, 4, 2)]),
+    "the largest with no tangent": (lambda x, w: x * lax.top_k(w[:1], 1)[0], []),
     "a linear use": (lambda x, w: x @ w * 2 + x, []),
     "a shallow dot": (lambda x, w: layer(x[:, :7], w[:7]), []),
     "a branch": (lambda x, w: lax.cond(w[0, 0] > 0, layer, lambda x, w: x, x, w), []),
@@ -68,7 +70,7 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_only_what_the_derivative_needs_of_deep_dots_is_kept(eager, name):
+def test_only_costly_values_that_the_derivative_needs_are_kept(eager, name):
     function, shapes = FUNCTIONS[name]
     assert tapes(by_rows(function), X, W) == shapes
 

@@ -1,7 +1,7 @@
 """Which values of a kernel its derivative needs, and would take longer to compute again than to read back.
 
-They are the results of deep dots, and of loops that only accumulate them. This is the field's "to be recorded"
-analysis. It only advises: a derivative is right whichever values are kept.
+They are the results of deep dots and of loops that only accumulate them, and the positions that `top_k` finds. This is
+the field's "to be recorded" analysis. It only advises: a derivative is right whichever values are kept.
 """
 
 import math
@@ -22,6 +22,7 @@ Path: TypeAlias = tuple[int, ...]  # The position of an equation, after those of
 _Marks: TypeAlias = set[Hashable]  # The sites that a value or a Ref comes from, and `_VARIED` if it has a tangent.
 
 _VARIED = "varied"
+_LANE_PRODUCTS = 32  # Comparing an element takes about as long as this many products of a dot.
 _READS = {"get", "tilax_load"}
 _LINEAR = {*KEEP_ZERO, "select_n", "cumsum", "gather", "dynamic_slice", "dynamic_update_slice", "split"}
 
@@ -34,7 +35,7 @@ class Site:
     result: int
     shape: tuple[int, ...]  # The lengths of the loops around, and then its own.
     dtype: Any
-    depth: float  # The products that are added up for each element.
+    depth: float  # The work for each element, in products of a dot.
 
 
 def costly_values(program: Program, given: Collection[int]) -> list[Site]:
@@ -94,6 +95,8 @@ class _Flow:
             results = self._equation(eqn, marks_of(eqn.invars), (*path, n), lengths)
             if lengths is not None and (eqn.primitive.name == "dot_general" or is_counted_loop(eqn)):
                 results = self._from_sites(eqn, results, (*path, n), lengths)
+            elif lengths is not None and eqn.primitive.name == "top_k" and _VARIED in results[0]:
+                self._add_positions(eqn, (*path, n), lengths)
             known.update(zip(eqn.outvars, results, strict=True))
         return marks_of(jaxpr.outvars)
 
@@ -106,6 +109,13 @@ class _Flow:
                 self.sites[site] = None
                 found[n] = {site} | (results[n] & {_VARIED})
         return found
+
+    def _add_positions(self, eqn: _jax.Eqn, path: Path, lengths: tuple[int, ...]) -> None:
+        source, positions = eqn.invars[0].aval, eqn.outvars[1].aval
+        depth = _LANE_PRODUCTS * source.size / max(1, positions.size)
+        site = Site(path, 1, (*lengths, *positions.shape), positions.dtype, depth)
+        self.sites[site] = None
+        self.needed.add(site)
 
     def _equation(self, eqn: _jax.Eqn, xs: list[_Marks], path: Path, lengths: tuple[int, ...] | None) -> list[_Marks]:
         name, params = eqn.primitive.name, eqn.params

@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -25,7 +26,7 @@ from tilax.tracing.jaxprs import all_equations, arguments, called_jaxpr, read
 from tilax.tracing.program import Batch, Operand, Program
 
 _LEAST_DEPTH = 256  # A CPU adds up fewer products than this as fast as it writes and reads an element of fresh memory.
-_LEAST_PRODUCTS = 2**26
+_LEAST_PRODUCTS = 2**24
 _BUDGET = 4  # The tapes take at most this many times the bytes of the operands, so memory stays linear in those.
 
 
@@ -33,7 +34,7 @@ def choose_residuals(program: Program, given: Collection[int]) -> list[Site]:
     """What is worth keeping for the tangent in the inputs at `given`."""
     if program.cores or program.mesh or any(axis.size is None for axis in program.grid):
         return []
-    if not any(eqn.primitive.name == "dot_general" for eqn in all_equations(program.body)):
+    if not any(eqn.primitive.name in ("dot_general", "top_k") for eqn in all_equations(program.body)):
         return []
     shapes = (program.batched_shape(n, x.shape) for n, x in enumerate(program.operands, program.num_scalars))
     room = _BUDGET * sum(math.prod(shape) * x.dtype.itemsize for shape, x in zip(shapes, program.operands, strict=True))
@@ -117,11 +118,16 @@ class _Taper:
                 results = self._scan(eqn, xs, here, step)
             for k, (var, result) in enumerate(zip(eqn.outvars, results, strict=True)):
                 values[var] = self._taped(self._tapes[here, k], step, result) if (here, k) in self._tapes else result
+            if eqn.primitive.name == "top_k" and (here, 1) in self._tapes and not self._is_recording:
+                # JAX's rule for the tangent would search again.
+                positions, axis = values[eqn.outvars[1]], eqn.params.get("axis", -1)
+                values[eqn.outvars[0]] = jnp.take_along_axis(xs[0], positions, axis, mode="promise_in_bounds")
         return read(values, jaxpr.outvars)
 
     def _taped(self, tape: Any, step: tuple[Any, ...], value: jax.Array) -> jax.Array:
         if not self._is_recording:
-            return _recalled(value, tape[*step, ...])
+            kept = tape[*step, ...]
+            return _recalled(value, kept) if jnp.issubdtype(value.dtype, jnp.floating) else kept
         tape[*step, ...] = value
         return value
 
