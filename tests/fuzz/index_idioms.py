@@ -50,3 +50,58 @@ def regular_indices(s):
         return
     x = s.let(f"pl.load({ref}.at[{index}], ..., mask={mask}, other={dtype}({s.number(0, 1)}))", shape, dtype, 8)
     s.result(s.let(f"jnp.sum({x}.astype(i32), axis=-1, dtype=i32)", rows, "i32") if kind == "sum" else x)
+
+
+def one_hot(s):
+    """Rows and columns of a value are read and written through a comparison with an iota."""
+    shape, dtype, trips = (s.pick([4, 9, 16]), s.pick([8, 17, 3])), s.pick(["f32", "i32"]), s.number(1, 3)
+    x, body = s.loaded(shape, dtype), s.fresh("body")
+    labels = s.loaded((shape[0], 1), "i32")
+
+    def hot(axis):
+        iota = f"lax.broadcasted_iota(i32, {shape}, {axis})"
+        place = s.pick(["k", "k", f"k * 5 - {s.number(0, 2)}", f"{labels}[0, 0] % 20", *[f"{labels} % 20"] * axis])
+        test = f"({iota} {s.pick(['==', '==', '==', '>', '<='])} {place})"
+        return test + s.pick(["", "", "", " & (c > 0)", f" & (lax.broadcasted_iota(i32, {shape}, {1 - axis}) > k)"])
+
+    with s.function(f"def {body}(k, c):"):
+        axis, name = s.number(0, 1), s.pick(["sum", "sum", "max", "min"])
+        kept = f"jnp.where({hot(axis)}, c, {dtype}({s.pick([0, 0, 0, 1])}))"
+        s.emit(f"line = jnp.fmod(jnp.{name}({kept}, axis={axis}, keepdims=True).astype({dtype}), {dtype}(9))")
+        new = s.pick(["line", "line - c", "jnp.flip(c, 0)", "jnp.roll(c, 1, 1)"])
+        s.emit(f"return jnp.where({s.pick([f'{hot(s.number(0, 1))}, {new}, c', f'~({hot(axis)}), c, {new}'])})")
+    s.result(s.let(f"lax.fori_loop(0, {trips}, {body}, {x})", shape, dtype, 64))
+
+
+def rotating_carries(s):
+    """Tiles trade places from step to step, and are shifted or padded on the way."""
+    shape, dtype = s.pick([(130,), (40,), (20, 8), (13, 5), (2, 120)]), s.pick(["f32", "i32"])
+    tiles, body = [s.loaded(shape, dtype) for _ in range(s.number(1, 3))], s.fresh("body")
+
+    def shifted():
+        x, y = (f"c[{s.number(0, len(tiles) - 1)}]" for _ in range(2))
+        axis, n = s.number(0, len(shape) - 1), s.number(1, 2)
+        if shape[axis] <= n:
+            return x
+        before, kept = ":, " * axis, f"{':, ' * axis}:{-n}"
+        widths = [(n, 0) if k == axis else (0, 0) for k in range(len(shape))]
+        joined = f"jnp.concatenate([{y}[{before}{-n}:], -{x}[{kept}]], {axis})"
+        return s.pick([x, x, f"jnp.roll({x}, {s.pick([n, -n])}, {axis})", joined, f"jnp.pad(-{x}, {widths})[{kept}]"])
+
+    with s.function(f"def {body}(k, c):"):
+        steps = [s.pick([shifted(), shifted(), f"{shifted()} - {shifted()}"]) for _ in tiles]
+        s.emit(f"d = {', '.join(steps)},")
+        s.emit(s.pick(["return d", "return d", "return lax.cond(k % 2 == 0, lambda: d, lambda: c[::-1])"]))
+    s.emit(f"{body} = lax.fori_loop(0, {s.pick(['3', '4', s.index(4)])}, {body}, ({', '.join(map(str, tiles))},))")
+    for n in range(len(tiles)):
+        s.result(s.let(f"{body}[{n}]", shape, dtype, 128))
+
+
+def gathered_rows(s):
+    """Loaded indices choose rows of a table, all at once or one in each step."""
+    count, rows, width, body = s.number(2, 5), s.number(2, 6), s.pick([16, 9]), s.fresh("body")
+    ids, table = s.input((count,), "i32").name, s.input((rows, width), "i32").name
+    with s.function(f"def {body}(k, c):"):
+        s.emit(f"return c * 2 + {table}[{ids}[k] % {rows}]")
+    forms = [f"lax.fori_loop(0, {count}, {body}, jnp.zeros({width}, i32))"]
+    s.result(s.let(s.pick([*forms, f"jnp.sum({table}[{ids}[...] % {rows}], 0, dtype=i32)"]), (width,), "i32"))

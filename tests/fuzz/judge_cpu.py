@@ -10,9 +10,11 @@ from tilax.backends.cpu.statements import (
     Fold,
     LoopNest,
     Multiply,
+    Prefetch,
     Region,
     Scan,
     Strips,
+    Swap,
     Transpose,
     accesses,
 )
@@ -34,6 +36,8 @@ class StatementMachine(Machine):
                 self.multiply(op)
             case Transpose():
                 self.transpose(op)
+            case Swap():
+                self.memory[op.first], self.memory[op.second] = self.memory[op.second], self.memory[op.first]
             case Strips():
                 for top in range(0, op.rows, op.step):
                     self.memory.update({buffer: poison(buffer) for buffer in op.local})
@@ -141,7 +145,7 @@ class _NestRun:
             if isinstance(op, Fold):
                 self.folds[op][0].append(self.each(self.offset(op)))
                 self.folds[op][1].append(self.each(self.values[op.value]))
-            else:
+            elif not isinstance(op, Prefetch):
                 self.execute(op)
 
     def serial_axes(self):

@@ -60,6 +60,9 @@ _IDIOMS = {
     memory_idioms.pipeline: (1, (0, 1)),
     memory_idioms.wild_indices: (4, (0, 0, 1)),
     index_idioms.regular_indices: (12, (0, 1, 1)),
+    index_idioms.one_hot: (6, (0, 1)),
+    index_idioms.rotating_carries: (6, (0, 1)),
+    index_idioms.gathered_rows: (3, (0, 1)),
 }
 DTYPES = ("f32", "i32", "f32", "i32", "bf16", "i8", "bool", "u32", "f16", "u8", "i16", "f8", "i4", "f64", "i64", "u64")
 _SMALL_SIZES = (2, 1, 3, 4, 5, 7, 8, 9, 16, 17, 24, 33)

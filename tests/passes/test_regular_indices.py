@@ -84,3 +84,12 @@ def test_a_masked_check_is_made_once(second, checks):
         out_ref[...] = pl.load(x_ref.at[at], ..., mask=at < 100) + pl.load(y_ref.at[at], ..., mask=at < second)
 
     assert len(find(checked_call(pl.pallas_call(kernel, X[:16]), X, X)[0], ops.Assert)) == checks
+
+
+@pytest.mark.parametrize(("test", "copies"), [(jnp.equal, 1), (jnp.less_equal, 2)])
+def test_a_loop_is_not_split_where_an_iota_equals_its_counter(test, copies):
+    def kernel(x_ref, out_ref):
+        out_ref[...] = lax.fori_loop(0, 16, lambda n, x: jnp.where(test(jnp.arange(8), n), x * 3, x + 1), x_ref[:8])
+
+    optimized, _ = checked_call(pl.pallas_call(kernel, X[:8]), X)
+    assert sum(op.function == "mul" for op in find(optimized, ops.Elementwise)) == copies

@@ -102,7 +102,9 @@ class Splitter(RewriterWithFacts):
 
     def _lane_guards(self, op: Op, has_dot: bool) -> Iterator[Affine]:
         if isinstance(op, ops.Elementwise) and op.function == "select" and op.result.shape:
-            yield from (in_worst_lane(guard, op.result.shape) for guard in self.facts.implied(op.operands[0]))
+            guards = self.facts.implied(op.operands[0])
+            # An equation, as in `iota == counter`, holds in all lanes on no trip.
+            yield from (in_worst_lane(x, op.result.shape) for x in guards if not (x.lanes and -x in guards))
         elif isinstance(op, ops.Access):
             for guard in op.window.guards:
                 if not (isinstance(op, ops.Load) and self._is_cheap(guard, op, has_dot)):

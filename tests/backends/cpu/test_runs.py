@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from backends.cpu.standalone import Machine, every_machine
 from jax import lax
+from support.statements import find, optimized
 
 import tilax as pl
 from tilax.backends import cpu
 from tilax.backends.cpu import statements
 from tilax.backends.cpu.strides import is_vector
 from tilax.ir import ops
-from tilax.launch.primitive import trace_kernels
 
 N, SIZE = 75, 200
 X = np.random.default_rng(0).standard_normal(SIZE, np.float32)
@@ -39,15 +39,9 @@ IRREGULAR = {
 }
 
 
-def optimized(call, *args):
-    (kernel,) = trace_kernels(call, *args)
-    return cpu.optimize(kernel, 1)
-
-
 def vector_loops(kernel):
     """The ops that run in the usual case, which leaves out the general loops."""
-    nests = statements.walk(cpu.to_statements(kernel, cpu.native()).body)
-    return [op for nest in nests if isinstance(nest, statements.LoopNest) for op in nest.ops]
+    return [op for nest in find(kernel, statements.LoopNest) for op in nest.ops]
 
 
 def gathers(kernel):
@@ -146,7 +140,6 @@ def test_a_gather_that_many_rows_read_is_made_once():
 
     args = np.arange(32, dtype=np.int32)[::-1].copy(), np.resize(X, (32, 32))
     call = pl.pallas_call(kernel, args[1])
-    nests = statements.walk(cpu.to_statements(optimized(call, *args), cpu.native()).body)
-    (product,) = [nest for nest in nests if isinstance(nest, statements.LoopNest) and nest.shape == (32, 32)]
+    (product,) = [nest for nest in find(optimized(call, *args), statements.LoopNest) if nest.shape == (32, 32)]
     assert all(region.stride(1) == 1 for region, _ in statements.accesses(product))
     np.testing.assert_array_equal(call(*args), args[1] * args[1][:, 31] + args[1][0, ::-1])

@@ -7,8 +7,12 @@ SIZES = {
     "backends.cpu.lower_dot": {"_PACKED_BYTES": (4096, 8192), "_DEEPEST_WORDS": (16, 32), "_LONG_ROW": (8, 32)},
     "backends.cpu.lower_transpose": {"_NARROWEST": (2, 8)},
     "backends.cpu.c_nest": {"_LONG_FOLD": (2, 20)},
+    "backends.cpu.placement": {"_MAIN_SHARE": (1, 2), "_EDGE_LANES": (0,)},
+    "backends.cpu.regimes": {"_LONG_STRETCH": (2, 8)},
+    "backends.cpu.rows": {"_LEAST_GATHERED": (2,)},
+    "backends.cpu.scope": {"_LEAST_SWAPPED": (1,)},
     "backends.cpu.strides": {"SHORTEST_RUN": (2, 4)},
-    "backends.cpu.prefetch": {"_UNCACHED_BYTES": (1,), "_AHEAD_BYTES": (128, 4096)},
+    "backends.cpu.prefetch": {"_UNCACHED_BYTES": (1,), "AHEAD_BYTES": (128, 4096)},
 }
 EAGER = {}
 BUDGETS = {

@@ -30,6 +30,8 @@ def lay_out(block: Block, runs_elsewhere: Callable[[Op], bool], strips: Strips |
     if strips:
         sizes |= {buffer: buffer.size // buffer.shape[0] * strips.step for buffer in strips.local}
     touched = [dict.fromkeys(r.buffer for r, _ in statements.accesses(op) if r.buffer in sizes) for op in block.ops]
+    groups = statements.swapped_groups(block)  # Each may be at the address of any other.
+    touched = [dict.fromkeys(x for buffer in buffers for x in groups.get(buffer, [buffer])) for buffers in touched]
     last_use = {buffer: n for n, buffers in enumerate(touched) for buffer in buffers}
     layout = Layout()
     busy: dict[Buffer, tuple[int, int]] = {}

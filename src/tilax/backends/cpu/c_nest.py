@@ -5,7 +5,9 @@ from collections.abc import Iterable, Sequence
 from tilax.backends.cpu.c_elementwise import apply, splat
 from tilax.backends.cpu.c_point import PointPrinter
 from tilax.backends.cpu.c_writer import Writer, literal, register_type
-from tilax.backends.cpu.statements import BeginRun, EndRun, Fold, LoopNest, Scan, is_effect
+from tilax.backends.cpu.regimes import Regime, idle_regimes, main_regime
+from tilax.backends.cpu.statements import BeginRun, EndRun, Fold, LoopNest, Prefetch, Scan, is_effect
+from tilax.backends.cpu.strides import is_vector
 from tilax.ir import Affine, Buffer, Lane, Op, Value, dtypes, functions, ops, traverse
 
 _FEW_LANES = 4  # A run that is shorter gives way to the general loop.
@@ -101,47 +103,50 @@ class _NestPrinter:
     def _vector_loop(
         self, body: Sequence[Op], start: str, stop: str, first: str | None = None, *, is_rare: bool = False
     ) -> None:
-        """Whole vectors in which every simple guard holds run without masks. The others run a masked copy.
+        """Whole vectors within a regime run without masks. The others run a masked copy.
 
         If there is a `first`, the lanes before it are left out.
         """
-        out, axis, lanes = self.out, self.rank - 1, self.out.isa.lanes
-        i, point = f"i{axis}", PointPrinter(out, axis)
-        windows = [op.window for op in body if isinstance(op, ops.Access)]
-        guards = [
-            g for g in dict.fromkeys(g for w in windows for g in w.guards) if not any(map(point.is_vector, g.values))
-        ]
-        masks = [m for m in dict.fromkeys(w.mask for w in windows) if m is not None and not point.is_vector(m)]
-        static = not guards and not masks and start == "0" and stop.isdigit()
+        out, shape, lanes, i = self.out, self.nest.shape, self.out.isa.lanes, f"i{self.rank - 1}"
+        main = main_regime(body, shape)
+        masks = [m for m in dict.fromkeys(op.window.mask for op in body if isinstance(op, ops.Access)) if m]
+        masks = [mask for mask in masks if not is_vector(mask)]
         masked_only = is_rare or (out.compact and 8 in out.isa.masked_widths)
-        if static and not (masked_only and int(stop) % lanes):
-            whole, rest = divmod(int(stop), lanes)
-            if whole:
-                with out.braces(f"for (i64 {i} = 0; {i} < {whole * lanes}; {i} += LANES)"):
-                    self._vector(body, None, ())
-            if rest:
-                with out.braces():
-                    out.line(f"i64 {i} = {whole * lanes};")
-                    self._vector(body, f"first_lanes({rest})", ())
-            return
-        low, high = _bounds(out, guards, axis, first or "0", "stop")
-        for mask in masks:
-            high = f"({out.name(mask)} ? {high} : 0)"
+        is_plain = not (main.guards or masks or first)
+        if is_plain and start == "0" and stop.isdigit() and not (masked_only and int(stop) % lanes):
+            return self._fixed_loop(body, int(stop))
+        regimes = [] if masked_only or shape[-1] < lanes else [main]
+        regimes += idle_regimes(main, body, shape) if regimes and not out.compact else []
 
-        def whole_vectors(entry: str) -> None:
+        def whole_vectors(regime: Regime, low: str, high: str) -> None:
+            for mask in masks:
+                high = f"({out.name(mask)} ? {high} : 0)"
+            entry = f"{i} < stop" if low == "0" else f"{i} >= {low}"
             with out.braces(f"if ({entry}) for (i64 last = {high} - LANES; {i} <= last; {i} += LANES)"):
-                self._vector(body, None, [*guards, *masks])
+                self._vector(regime.body, None, [*regime.guards, *masks])
 
-        has_whole = self.nest.shape[axis] >= lanes and not masked_only
+        ranges = [(regime, *_bounds(out, regime.guards, self.rank - 1, first or "0", "stop")) for regime in regimes]
         out.line(f"i64 {i} = {start}, stop = {stop};")
-        if has_whole and low == "0":
-            whole_vectors(f"{i} < stop")
-        is_last = has_whole and not (guards or masks or first)
-        with out.braces(f"if ({i} < stop)" if is_last else f"for (; {i} < stop; {i} += LANES)"):
-            if has_whole and low != "0":
-                whole_vectors(f"{i} >= {low}")
-                out.line(f"if ({i} >= stop) break;")
+        for regime, low, high in ranges:
+            if low == "0":
+                whole_vectors(regime, low, high)
+        with out.braces(f"if ({i} < stop)" if regimes and is_plain else f"for (; {i} < stop; {i} += LANES)"):
+            for regime, low, high in ranges:
+                if low != "0":
+                    whole_vectors(regime, low, high)
+                    out.line(f"if ({i} >= stop) break;")
             self._vector(body, f"first_lanes(stop - {i})" + (f" & ~first_lanes({first} - {i})" if first else ""), ())
+        return None
+
+    def _fixed_loop(self, body: Sequence[Op], length: int) -> None:
+        out, i, rest = self.out, f"i{self.rank - 1}", length % self.out.isa.lanes
+        if length > rest:
+            with out.braces(f"for (i64 {i} = 0; {i} < {length - rest}; {i} += LANES)"):
+                self._vector(body, None, ())
+        if rest:
+            with out.braces():
+                out.line(f"i64 {i} = {length - rest};")
+                self._vector(body, f"first_lanes({rest})", ())
 
     def _prefetch(self, buffer: Buffer, offset: Affine) -> None:
         ahead = self.out.affine(offset, buffer)
@@ -155,7 +160,9 @@ class _NestPrinter:
         for op in body:
             if isinstance(op, ops.Load) and op in self.out.prefetches:
                 self._prefetch(op.buffer, self.out.prefetches[op])
-            if isinstance(op, Fold | Scan):
+            if isinstance(op, Prefetch):
+                self._prefetch(op.buffer, op.offset)
+            elif isinstance(op, Fold | Scan):
                 self._combine(op, point.operand(op.value), is_masked=active is not None)
             else:
                 point.emit(op)

@@ -14,7 +14,7 @@ from tilax.backends.cpu.c_nest import print_nest
 from tilax.backends.cpu.c_point import PointPrinter
 from tilax.backends.cpu.c_writer import Writer, memory_type, string
 from tilax.backends.cpu.isa import Isa
-from tilax.backends.cpu.statements import LoopNest, Multiply, Show, Strips, Transpose
+from tilax.backends.cpu.statements import LoopNest, Multiply, Show, Strips, Swap, Transpose
 from tilax.errors import LimitError
 from tilax.ir import Affine, Block, Buffer, Kernel, Op, Value, linearize, ops
 from tilax.runtime.signature import signature
@@ -127,6 +127,8 @@ class _KernelPrinter:
                 print_multiply(out, op)
             case Transpose():
                 print_transpose(out, op)
+            case Swap():
+                out.line(f"EXCHANGE({out.name(op.first)}, {out.name(op.second)});")
             case Show():
                 c_reports.show(out, op)
             case Strips():

@@ -1,11 +1,11 @@
 """Builds the body of a nest: one element of each tile, at an index of the nest's lanes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tilax.analysis.inequalities import in_worst_lane
-from tilax.backends.cpu.statements import LoopNest
+from tilax.backends.cpu.statements import Choice, LoopNest
 from tilax.errors import Location
 from tilax.ir import Affine, Buffer, Builder, Op, Shape, Value, Window, broadcast_shapes, dtypes, ops
 from tilax.ir.affine import Atom, Lane, lane, linearize
@@ -36,7 +36,14 @@ def ends_short(shape: Shape) -> bool:
 
 
 class Expander(Builder):
-    def __init__(self, sources: Mapping[Value, Source], shape: Shape, loc: Location | None, any_order: bool) -> None:
+    def __init__(
+        self,
+        sources: Mapping[Value, Source],
+        shape: Shape,
+        loc: Location | None,
+        any_order: bool,
+        guards_of: Callable[[Value], Sequence[Affine]] = lambda condition: (),
+    ) -> None:
         """If the points may run in `any_order`, vectors pass over a last axis that would leave them nearly empty."""
         super().__init__(loc)
         order = [axis for axis, n in enumerate(shape) if n > 1]
@@ -44,8 +51,9 @@ class Expander(Builder):
             order[-2:] = order[:-3:-1]
         self.shape = tuple(shape[axis] for axis in order)
         self.here: Position = tuple(lane(order.index(axis)) if n > 1 else Affine() for axis, n in enumerate(shape))
-        self._sources = sources
-        self._known: dict[tuple[Value, Position], Value] = {}
+        self._sources, self._guards_of = sources, guards_of
+        self._known: dict[tuple[Value, Position, tuple[Affine, ...]], Value] = {}
+        self._guards: tuple[Affine, ...] = ()  # Where the element at hand is wanted. Elsewhere it may be out of range.
 
     def finish(self, *, scalar: bool = False) -> LoopNest:
         return LoopNest(self.shape, (), tuple(self.ops), scalar, loc=self.loc)
@@ -54,11 +62,13 @@ class Expander(Builder):
         """`value` at `position`, by default the nest's own. Axes of size 1 stretch."""
         if not value.shape:
             return value
-        pairs = zip(self.here if position is None else position, value.shape, strict=True)
-        key = value, tuple(index if n > 1 else Affine() for index, n in pairs)
+        key = self._key(value, self.here if position is None else position)
         if key not in self._known:
-            self._known[key] = self._expand(*key)
+            self._known[key] = self._expand(value, key[1])
         return self._known[key]
+
+    def _key(self, value: Value, position: Sequence[Affine]) -> tuple[Value, Position, tuple[Affine, ...]]:
+        return value, tuple(x if n > 1 else Affine() for x, n in zip(position, value.shape, strict=True)), self._guards
 
     def sole_load(self, element: Value) -> ops.Load | None:
         """The load that gives `element`, if the nest has no other op."""
@@ -74,8 +84,11 @@ class Expander(Builder):
         """`window` in the nest's lanes, with the least shape that also covers `fills`."""
         position = self.here if position is None else position
         moved = window.map_expressions(lambda expression: self._expression(expression, position))
-        guards = [guard for guard in moved.guards if guard.values or in_worst_lane(guard, self.shape).constant < 0]
+        guards = [guard for guard in moved.guards if not self._always_holds(guard)]
         return self.pointing(moved.index, guards, self.optional(window.mask, position), fills)
+
+    def _always_holds(self, guard: Affine) -> bool:
+        return not guard.values and in_worst_lane(guard, self.shape).constant >= 0
 
     def pointing(
         self,
@@ -101,7 +114,52 @@ class Expander(Builder):
         if not op.source.shape:
             fill = other or self.constant(0, op.source.dtype)
             return op.source if window.is_total else self.select(self.active(window), op.source, fill)
+        if isinstance(self._sources[op.source], Op):
+            fill = other or self.constant(0, op.source.dtype)
+            return self._choose(window.guards, lambda: self.element(op.source, window.index), lambda: fill)
         return self._read(op.source, window, other)
+
+    def _choose(self, guards: Sequence[Affine], inside: Callable[[], Value], outside: Callable[[], Value]) -> Value:
+        """`inside()` where all `guards` hold, and else `outside()`. Each is read only where it is chosen."""
+        if any(self._always_holds(-guard - 1) for guard in guards):
+            return outside()
+        guards = [guard for guard in guards if not self._always_holds(guard)]
+        chosen = self._under(guards, inside)
+        other = self._under([-guards[0] - 1] if len(guards) == 1 else [], outside) if guards else chosen
+        for guard in guards:
+            operands = self.holds(guard, self.shape), chosen, other
+            result = Value(broadcast_shapes(*(operand.shape for operand in operands)), chosen.dtype)
+            chosen = self.fold(Choice(result, "select", operands, (guard,)))
+        return chosen
+
+    def _condition_guards(self, condition: Value, position: Position) -> tuple[Affine, ...]:
+        """A tile that the condition was made from may be gone, unless this nest has just read it."""
+        guards = self._guards_of(condition) if condition.shape else ()
+        tiles = (value for guard in guards for value in guard.values if value.shape)
+        if any(self._key(value, position) not in self._known for value in tiles):
+            return ()
+        position = self._key(condition, position)[1] if guards else position
+        return tuple(self._expression(guard, position) for guard in guards)
+
+    def _under(self, guards: Sequence[Affine], read: Callable[[], Value]) -> Value:
+        outer, self._guards = self._guards, (*self._guards, *guards)
+        value = read()
+        self._guards = outer
+        return value
+
+    def _piece(self, pieces: Sequence[Value], axis: int, position: Position) -> Value:
+        length = pieces[0].shape[axis]
+        if len(pieces) == 1:
+            return self.element(pieces[0], position)
+        later = (*position[:axis], position[axis] - length, *position[axis + 1 :])
+        first, rest = (lambda: self.element(pieces[0], position)), (lambda: self._piece(pieces[1:], axis, later))
+        return self._choose([length - 1 - position[axis]], first, rest)
+
+    def _load(self, buffer: Buffer, window: Window, other: Value | None) -> Value:
+        is_safe = all(x.is_constant and 0 <= x.constant < n for x, n in zip(window.index, buffer.shape, strict=True))
+        if self._guards and not is_safe:
+            window = self.pointing(window.index, (*self._guards, *window.guards), window.mask, [other])
+        return self.load(buffer, window, other)
 
     def _expression(self, expression: Affine, position: Position) -> Affine:
         def moved(atom: Atom) -> Affine | Value:
@@ -113,9 +171,9 @@ class Expander(Builder):
         source = self._sources[value]
         if isinstance(source, Flat):
             index = (*[Affine()] * (len(source.buffer.shape) - 1), linearize(window.index, value.shape))
-            return self.load(source.buffer, replace(window, index=index), other)
+            return self._load(source.buffer, replace(window, index=index), other)
         assert isinstance(source, Buffer), "only a stored tile can be read under a guard"
-        return self.load(source, window, other)
+        return self._load(source, window, other)
 
     def _expand(self, value: Value, position: Position) -> Value:
         match source := self._sources[value]:
@@ -125,11 +183,15 @@ class Expander(Builder):
             case ops.Elementwise():
                 operands = tuple(self.element(operand, position) for operand in source.operands)
                 result = Value(broadcast_shapes(*(operand.shape for operand in operands)), value.dtype)
+                if source.function == "select" and (guards := self._condition_guards(source.operands[0], position)):
+                    return self.fold(Choice(result, "select", operands, guards, loc=source.loc))
                 return self.fold(replace(source, result=result, operands=operands))
             case ops.Load():
                 other = self.optional(source.other, position)
                 with self.at(source.loc):
-                    return self.load(source.buffer, self.window(source.window, position, other), other, source.volatile)
+                    return self._load(source.buffer, self.window(source.window, position, other), other)
+            case ops.Concatenate():
+                return self._piece(source.operands, source.axis, position)
             case ops.Reindex():
                 return self.view(source, position)
         return self._read(value, self.pointing(position))

@@ -9,8 +9,10 @@ from tilax.backends.cpu.c_writer import ROUTINE
 from tilax.backends.cpu.fuse import fuse_rows
 from tilax.backends.cpu.hoist import hoist_packing
 from tilax.backends.cpu.isa import Isa
+from tilax.backends.cpu.look_ahead import look_ahead
 from tilax.backends.cpu.lower import lower
 from tilax.backends.cpu.reshapes import view_reshapes
+from tilax.backends.cpu.rows import pick_rows
 from tilax.backends.cpu.runs import split_into_runs
 from tilax.ir import Kernel
 from tilax.passes.manager import PassManager
@@ -33,10 +35,12 @@ def generate(kernel: Kernel, isa: Isa) -> str:
 def to_statements(kernel: Kernel, isa: Isa) -> Kernel:
     manager = PassManager("statements", kernel.body)
     manager.run(view_reshapes)
+    manager.run(pick_rows)
     manager.run(lower, isa)
     manager.run(hoist_packing)
     manager.run(fuse_rows)
     manager.run(split_into_runs)
+    manager.run(look_ahead, kernel)
     lowered = replace(kernel, body=manager.result)
     statements.verify(lowered)
     return lowered

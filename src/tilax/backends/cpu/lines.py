@@ -95,8 +95,8 @@ class Lines(Builder):
         zero = Line(self.constant(0, dtypes.INDEX))
         for guard, (start, _) in zip(op.window.guards, guards, strict=True):
             reach |= self._less(Line(self.index(start), self._stride(guard) or 0), zero).reach
-        window = Window((), tuple(x for x, _ in index), tuple(x for x, _ in guards), mask and mask.start)
-        return Line(self.load(op.buffer, window, other and other.start), 0, reach)
+        window = Window((), tuple(x for x, _ in index), tuple(x for x, _ in guards), mask.start if mask else None)
+        return Line(self.load(op.buffer, window, other.start if other else None), 0, reach)
 
     def _function(self, op: ops.Elementwise, stride: int) -> Line:
         name, lines = op.function, list(map(self.of, op.operands))

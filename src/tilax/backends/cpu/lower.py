@@ -21,13 +21,30 @@ from tilax.backends.cpu.lower_scans import lower_cumulative, lower_reduce
 from tilax.backends.cpu.lower_transpose import lower_transpose, moved_axes
 from tilax.backends.cpu.placement import Placement, is_expression
 from tilax.backends.cpu.scope import Scope
-from tilax.backends.cpu.statements import Show, bounded
+from tilax.backends.cpu.statements import Show, bounded, swapped_groups
 from tilax.ir import Block, Buffer, Op, Value, ops, traverse
+from tilax.ir.rewrite import expand
 from tilax.tiling.spill_tiles import flattened, side_by_side
 
 
 def lower(body: Block, isa: Isa) -> Block:
-    return _lower_block(Scope(body, isa, Placement(body), Demand(body), {}), body, [])
+    scope = Scope(body, isa, Placement(body), Demand(body), {})
+    return _allocate_swapped_together(_lower_block(scope, body, []))
+
+
+def _allocate_swapped_together(body: Block) -> Block:
+    """A buffer that is swapped into a loop's home outlasts the trip. The first to be allocated encloses the others."""
+    groups = swapped_groups(body)
+    allocated: set[Buffer] = set()
+
+    def together(op: Op) -> list[Op] | None:
+        if not isinstance(op, ops.Allocate) or op.buffer not in groups:
+            return None
+        fresh = [buffer for buffer in groups[op.buffer] if buffer not in allocated]
+        allocated.update(fresh)
+        return [replace(op, buffer=buffer) for buffer in fresh]
+
+    return expand(body, together) if groups else body
 
 
 def _scalars(values: Iterable[Value]) -> tuple[Value, ...]:
@@ -49,8 +66,7 @@ def _lower_block(scope: Scope, block: Block, homes: Sequence[Buffer]) -> Block:
     for slot, (value, home) in enumerate(zip(yields, homes, strict=True)):
         if scope.sources[value] is not home:
             scope.live = dict.fromkeys(yields[slot + 1 :])
-            scope.release([home])
-            scope.assign(home, value, value.shape)
+            scope.bring_home(value, home, settled=homes[:slot])
     return Block(_scalars(block.params), tuple(scope.ops), _scalars(block.yields))
 
 
@@ -82,7 +98,7 @@ def _lower_op(scope: Scope, op: Op) -> None:
         scope.release(scope.placement.changing)
     if isinstance(op, ops.Store | ops.Atomic):
         scope.release([op.buffer], traverse.operands(op) if isinstance(op, ops.Atomic) else ())
-    if isinstance(op, ops.Reindex) and not op.window.is_total:
+    if isinstance(op, ops.Reindex) and scope.placement.needs_stored_source(op):
         scope.materialize(op.source)
     match op:
         case ops.For() | ops.While():
@@ -111,7 +127,7 @@ def _lower_op(scope: Scope, op: Op) -> None:
             lower_dot(scope, op)
         case ops.Reshape():
             _lower_reshape(scope, op)
-        case ops.Concatenate():
+        case ops.Concatenate() if op.result in scope.placement.stored or not is_expression(op):
             buffer = scope.temporary(op.result.shape, op.result.dtype)
             for store in side_by_side(op, buffer):
                 scope.write(store)
@@ -122,7 +138,7 @@ def _lower_op(scope: Scope, op: Op) -> None:
             scope.ops += [*nest.ops, ops.Elementwise(op.result, "convert", (element,), loc=op.loc)]
         case ops.Reindex() if op.result in scope.placement.read_by_lanes and (axes := moved_axes(op)):
             lower_transpose(scope, op, *axes)
-        case ops.Index() | ops.Elementwise() | ops.Reindex() | ops.Load() if op.result.shape:
+        case ops.Index() | ops.Elementwise() | ops.Reindex() | ops.Load() | ops.Concatenate() if op.result.shape:
             if op.result in scope.placement.stored or not is_expression(op):
                 scope.compute(op.result, op)
             else:

@@ -6,13 +6,17 @@ Any choice is sound. `Scope` stores an expression after all if its memory is abo
 import math
 from collections import defaultdict
 
-from tilax.analysis.effects import effects
+from tilax.analysis.effects import effects, facts_of
+from tilax.analysis.facts import Facts
+from tilax.analysis.inequalities import tightened
 from tilax.analysis.windows import window_values
 from tilax.backends.cpu.strides import SHORT_STRIDE, SHORTEST_RUN, Strides, integer_constants, is_vector
-from tilax.ir import Block, Op, Value, dtypes, linearize, ops, traverse
+from tilax.ir import Affine, Block, Op, Value, dtypes, linearize, ops, traverse
 
 _CHEAP = 4  # Up to this cost, computing a tile again beats storing and loading it.
 _DEEPEST = 64  # The longest chain of ops in one expression.
+_MAIN_SHARE = 6  # A concatenation is an expression if all but one part in this many is one piece.
+_EDGE_LANES = 16  # What a boundary within a row costs: a whole vector runs under masks.
 _FAST = frozenset("add sub mul neg abs max min eq ne lt le and or xor not shl shr sar select convert bitcast".split())  # noqa: SIM905
 
 
@@ -20,11 +24,21 @@ def is_expression(op: Op) -> bool:
     """Whether any one element of the result can be computed alone."""
     if isinstance(op, ops.Load):
         return not op.volatile
+    if isinstance(op, ops.Concatenate):
+        return _is_mostly_one_piece(op)
     return isinstance(op, ops.Index | ops.Elementwise | ops.Reindex)
+
+
+def _is_mostly_one_piece(op: ops.Concatenate) -> bool:
+    """As a roll or a halo is. The lanes of the other pieces are read under masks, so they must be few."""
+    length, is_along_vectors = op.result.shape[op.axis], all(n == 1 for n in op.result.shape[op.axis + 1 :])
+    others = length - max(x.shape[op.axis] for x in op.operands)
+    return len(op.operands) <= 3 and (others + _EDGE_LANES * is_along_vectors) * _MAIN_SHARE <= length
 
 
 class Placement:
     def __init__(self, body: Block) -> None:
+        self._body = body
         self.stored: set[Value] = set()
         self.read_by_lanes: set[Value] = set()  # Those that more than dots read. Dots suit any layout.
         self.masked: set[Value] = set()  # Those computed from a select, so that whole stretches may be zero.
@@ -43,7 +57,8 @@ class Placement:
         self._linear = self._linear_indices(everything)
         for op in everything:
             if is_expression(op) and (result := traverse.results(op)[0]) not in self._linear:
-                self._costs[result] = self._own_cost(op) + sum(map(self._cost, set(traverse.operands(op))))
+                costs = list(map(self._cost, set(traverse.operands(op))))
+                self._costs[result] = max(costs) if isinstance(op, ops.Concatenate) else self._own_cost(op) + sum(costs)
             if isinstance(op, ops.Elementwise):
                 tiles = [value for value in op.operands if value.shape == op.result.shape]
                 if (op.function == "select" and op.operands[0].shape) or not self.masked.isdisjoint(tiles):
@@ -52,6 +67,19 @@ class Placement:
 
     def is_cheap(self, value: Value) -> bool:
         return self._cost(value) <= _CHEAP
+
+    def needs_stored_source(self, op: ops.Reindex) -> bool:
+        """Under guards, such as those of padding, each load of an expression would be masked."""
+        return op.window.mask is not None or (bool(op.window.guards) and self._cost(op.source) > 2)
+
+    def guards_of(self, condition: Value) -> list[Affine]:
+        """The guards that all hold just where `condition` does, or none if there is more to it."""
+        guards, others = self.facts.conjuncts(condition)
+        return [] if others else list(map(tightened, guards))
+
+    @property
+    def facts(self) -> Facts:
+        return facts_of(self._body)
 
     def _cost(self, value: Value) -> int:
         return min(self._costs.get(value, 1), _CHEAP + 1) if value.shape and value not in self._linear else 0
@@ -81,7 +109,7 @@ class Placement:
 
     def _looks_up(self, op: ops.Load | ops.Reindex) -> bool:
         indices = (value for expression in op.window.index for value in expression.values)
-        return not self._linear.issuperset(filter(is_vector, indices))
+        return any(is_vector(value) and value not in self._linear for value in indices)
 
     def _gathers(self, op: Op) -> bool:
         """Whether it picks its lanes one by one. A dot reads a long stride in its own way."""
@@ -131,7 +159,8 @@ class Placement:
         if isinstance(op, ops.Reindex) and self._looks_up(op) and op.source.size <= _CHEAP * result.size:
             self._gathered.update([op.source] if self._cost(op.source) > 1 else [])
         for value in traverse.operands(op):
-            self._read(value, {op, None} if value.size < result.size else readers, depth)
+            is_stretched = value.size < result.size and not isinstance(op, ops.Concatenate)
+            self._read(value, {op, None} if is_stretched else readers, depth)
 
     def _read(self, value: Value, readers: set[object], depth: int = 0) -> None:
         if len(self._readers[value]) < 2:

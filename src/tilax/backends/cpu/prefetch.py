@@ -3,14 +3,18 @@
 from tilax.backends.cpu.statements import LoopNest, Region, Strips
 from tilax.ir import Affine, Block, Buffer, Kernel, Lane, Op, dtypes, ops, traverse
 
-_AHEAD_BYTES = 4096
+AHEAD_BYTES = 4096
 _UNCACHED_BYTES = 4 << 20
 _NEXT_ROWS_BYTES = 128 << 10
 
 
+def is_uncached(buffer: Buffer) -> bool:
+    return buffer.size * dtypes.bits(buffer.dtype) >= 8 * _UNCACHED_BYTES
+
+
 def plan_prefetches(kernel: Kernel) -> dict[Op, Affine]:
     """For some loads, the offset in their buffer to prefetch along with each vector."""
-    large = {x for x in kernel.operands if x.size * dtypes.bits(x.dtype) >= 8 * _UNCACHED_BYTES}
+    large = set(filter(is_uncached, kernel.operands))
     plan: dict[Op, Affine] = {}
 
     def visit(block: Block, step: int | None) -> None:
@@ -25,11 +29,9 @@ def plan_prefetches(kernel: Kernel) -> dict[Op, Affine]:
             for op in (op for op in statement.ops if isinstance(op, ops.Load) and op.buffer in large):
                 offset = Region(op.buffer, op.window.index).offset
                 reader = first_reader.setdefault((op.buffer, offset), statement)
-                if reader is None or any(value.shape and value.shape[-1] > 1 for value in offset.values):
+                if reader is None or not offset.without_lanes().is_scalar:
                     continue
-                if not offset.without_lanes().is_scalar:  # Gathered rows mostly come in pages.
-                    distance = 8 * _AHEAD_BYTES // dtypes.bits(op.buffer.dtype)
-                elif reader is statement:
+                if reader is statement:
                     distance = _later_run(statement, op, offset)
                 else:
                     distance, first_reader[op.buffer, offset] = _next_rows(statement, op, offset, step), None
@@ -46,7 +48,7 @@ def _later_run(nest: LoopNest, load: ops.Load, offset: Affine) -> int:
     for axis in reversed(range(len(nest.shape))):
         stride, size = offset.coefficient(Lane(axis)), run * dtypes.bits(load.buffer.dtype) // 8
         if stride != run:
-            return stride * (_AHEAD_BYTES // size) if 64 <= size <= _AHEAD_BYTES and abs(stride) > 2 * run else 0
+            return stride * (AHEAD_BYTES // size) if 64 <= size <= AHEAD_BYTES and abs(stride) > 2 * run else 0
         run *= nest.shape[axis]
     return 0
 

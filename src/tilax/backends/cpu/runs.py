@@ -12,12 +12,11 @@ leave its line. A load is made once for a run only if the nest does not write it
 as in a clamp, runs may be single lanes, and those take the loop as it was.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from tilax.backends.cpu import statements
 from tilax.backends.cpu.lines import Lines
-from tilax.backends.cpu.statements import BeginRun, EndRun, LoopNest, Region, Scan, Strips
+from tilax.backends.cpu.statements import BeginRun, Choice, EndRun, LoopNest, Region, Scan, Strips
 from tilax.backends.cpu.strides import SHORT_STRIDE, SHORTEST_RUN, Strides, integer_constants, is_vector
 from tilax.ir import Block, Builder, Op, Value, ops, traverse
 from tilax.ir.remarks import remark
@@ -69,21 +68,12 @@ def _split(nest: LoopNest, strides: Strides) -> LoopNest:
         lines.emit(traverse.map_operands(check, lambda value: lines.of(value).start))
         loop = []
     else:
-        loop = _live(inner, set(), lambda op: _in_run(op, lines))
+        loop = statements.live_ops(inner, set(), lambda op: _in_run(op, lines))
     closing = EndRun(lines.end(), Block(ops=tuple(inner)) if lines.is_guess and loop else None)
-    setup = _live([*lines.ops, closing], {value for op in loop for value in traverse.operands(op)}, lambda op: [op])
+    setup = statements.live_ops(
+        [*lines.ops, closing], {value for op in loop for value in traverse.operands(op)}, lambda op: [op]
+    )
     return replace(nest, ops=(*outer, BeginRun(lines.first), *setup, *loop))
-
-
-def _live(old: list[Op], needed: set[Value], replacement: Callable[[Op], list[Op]]) -> list[Op]:
-    """Works backwards, so that an op which only fed an index is dropped, and ends no run."""
-    new: list[Op] = []
-    for op in reversed(old):
-        if statements.is_effect(op) or isinstance(op, EndRun) or traverse.results(op)[0] in needed:
-            for part in reversed(replacement(op)):
-                new.append(part)
-                needed.update(traverse.operands(part))
-    return new[::-1]
 
 
 def _in_run(op: Op, lines: Lines) -> list[Op]:
@@ -96,4 +86,6 @@ def _in_run(op: Op, lines: Lines) -> list[Op]:
         return [steps, ops.Elementwise(result, "add", (line.start, steps.result))]
     if isinstance(op, ops.Access):
         return [replace(op, window=op.window.map_expressions(lines.linear))]
+    if isinstance(op, Choice):
+        return [replace(op, guards=tuple(map(lines.linear, op.guards)))]
     return [op]

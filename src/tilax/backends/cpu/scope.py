@@ -12,10 +12,12 @@ from tilax.backends.cpu.demand import Demand
 from tilax.backends.cpu.expand import Expander, Flat, Position, Source
 from tilax.backends.cpu.isa import Isa
 from tilax.backends.cpu.placement import Placement
-from tilax.backends.cpu.statements import LoopNest, Region, accesses, bounded
+from tilax.backends.cpu.statements import LoopNest, Region, Swap, accesses, bounded
+from tilax.backends.cpu.updates import change_in_place, changed_part, changes
 from tilax.ir import Affine, Block, Buffer, Builder, DType, Op, Shape, Value, Window, ops, traverse
 
 _ROW_ELEMENTS = 16  # Rows are padded to this, which is whole vectors on every instruction set.
+_LEAST_SWAPPED = 64  # A smaller tile is copied, and keeps an address that the C compiler knows.
 
 
 class Scope(Builder):
@@ -52,7 +54,7 @@ class Scope(Builder):
 
     def compute(self, value: Value, op: Op) -> None:
         """Define `value` by storing the expression `op` now."""
-        buffer = self.destination(value)
+        buffer = self.destination(value, [change.base for change in changes(op, self.placement)])
         self.sources[value] = op
         self.assign(buffer, value, value.shape)
         self._reads.pop(value, None)
@@ -69,7 +71,7 @@ class Scope(Builder):
         return buffer
 
     def expander(self, shape: Shape, *, any_order: bool = False) -> Expander:
-        return Expander(self.sources, shape, self.loc, any_order)
+        return Expander(self.sources, shape, self.loc, any_order, self.placement.guards_of)
 
     def for_each(self, sizes: Sequence[int], body: Callable[[Position], None], at: Position = ()) -> None:
         """Emit `body` within loops over `sizes`."""
@@ -119,20 +121,54 @@ class Scope(Builder):
         if not value.shape or value.shape != shape or self.sources[value] is not buffer:
             self.write(ops.Store(buffer, Window.whole(shape), value))
 
+    def bring_home(self, value: Value, home: Buffer, settled: Sequence[Buffer]) -> None:
+        """Leave a yielded tile in `home`, without touching the `settled` homes. One that is stored is not copied."""
+        store = ops.Store(home, Window.whole(value.shape), value)
+        is_worth_it = value.size >= _LEAST_SWAPPED
+        is_update = change_in_place(store, self.sources, self.placement) is not None
+        if is_worth_it and not is_update and home in self.reads(value) and self._storing(store)[1]:
+            self.move(value)
+        held = self.sources[value]
+        is_alike = isinstance(held, Buffer) and (held.shape, held.dtype) == (home.shape, home.dtype)
+        if is_worth_it and isinstance(held, Buffer) and is_alike and held in self.owned and held not in settled:
+            self._swap(held, home)
+        else:
+            self.release([home])
+            self.write(store)
+
+    def _swap(self, first: Buffer, second: Buffer) -> None:
+        self.emit(Swap(first, second))
+        moved: dict[Source, Source] = {
+            first: second,
+            second: first,
+            Flat(first): Flat(second),
+            Flat(second): Flat(first),
+        }
+        self.sources.update({value: moved[source] for value, source in self.sources.items() if source in moved})
+        self._reads.clear()
+
     def write(self, store: ops.Store) -> None:
         """Emit a nest for `store`. The caller has released its buffer."""
-        nest, target = self._storing(store)
-        read = [region for region, writes in accesses(nest) if region.buffer is store.buffer and not writes]
-        if any(region != target or clashing_axes(Window(nest.shape, target.index)) for region in read):
+        if change := change_in_place(store, self.sources, self.placement):
+            # The new part is often made from the tile itself, and is cheaper to set aside than the result.
+            self.release([store.buffer], [x for x in traverse.operands(change.op) if x.size < store.value.size])
+            window, part = changed_part(self, store, change)
+            self.sources[part.result] = part
+            store = replace(store, window=window, value=part.result)
+        nest, clashes = self._storing(store)
+        if clashes:
             self.release([store.buffer], traverse.operands(store))
             nest, _ = self._storing(store)
         self.emit(nest)
 
-    def _storing(self, store: ops.Store) -> tuple[LoopNest, Region]:
+    def _storing(self, store: ops.Store) -> tuple[LoopNest, bool]:
+        """The nest, and whether one of its points may read what another writes."""
         nest = self.expander(store.window.shape, any_order=injective(store.window))
         window = replace(nest.window(store.window), shape=nest.shape)
         nest.store(store.buffer, window, nest.element(store.value))
-        return bounded(nest.finish(), window.guards), Region(store.buffer, window.index)
+        finished, target = bounded(nest.finish(), window.guards), Region(store.buffer, window.index)
+        read = [region for region, writes in accesses(finished) if region.buffer is store.buffer and not writes]
+        return finished, any(region != target or clashing_axes(Window(nest.shape, target.index)) for region in read)
 
     def move(self, value: Value) -> None:
         """Store `value` in a new buffer."""

@@ -1,7 +1,7 @@
 """The form that C is printed from: the IR's scalar and control ops, with every tile op replaced by these statements."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tilax.backends.cpu.dot_formats import DotFormat
@@ -74,6 +74,19 @@ class Scan(Op):
     combiner: Combiner
 
 
+class Choice(ops.Elementwise):
+    """Within a nest: a select whose condition is known to be true just where all of `guards` hold."""
+
+    guards: tuple[Affine, ...]
+
+
+class Prefetch(Op):
+    """Within a nest: a hint that the element at `offset` will be read. That may be outside the buffer."""
+
+    buffer: Buffer
+    offset: Affine
+
+
 class BeginRun(Op):
     """Within a nest: each row is cut into runs of lanes, and `result` is the first lane of one.
 
@@ -126,6 +139,13 @@ class Transpose(Op):
     flip: int = 0
 
 
+class Swap(Op):
+    """Exchanges the contents of two buffers of one type, by exchanging their addresses."""
+
+    first: Buffer
+    second: Buffer
+
+
 class Show(Op):
     """Prints a line. Each tile in it is a whole buffer."""
 
@@ -149,7 +169,18 @@ def blocks(statement: Op) -> tuple[Block, ...]:
 
 def is_effect(op: Op) -> bool:
     """Whether an op of a nest happens at every point, and not just in the loops that its result depends on."""
-    return isinstance(op, ops.Store | ops.Atomic | ops.Assert | Fold | Scan)
+    return isinstance(op, ops.Store | ops.Atomic | ops.Assert | Fold | Scan | Prefetch)
+
+
+def live_ops(body: Sequence[Op], needed: set[Value], replacement: Callable[[Op], list[Op]]) -> list[Op]:
+    """Dead code elimination in a nest. It works backwards, and asks for the `replacement` only of ops that are live."""
+    kept: list[Op] = []
+    for op in reversed(body):
+        if is_effect(op) or isinstance(op, EndRun) or traverse.results(op)[0] in needed:
+            for part in reversed(replacement(op)):
+                kept.append(part)
+                needed.update(traverse.operands(part))
+    return kept[::-1]
 
 
 def walk(root: Block | Op) -> Iterator[Op]:
@@ -173,8 +204,20 @@ def accesses(root: Block | Op) -> Iterator[tuple[Region, bool]]:
                 yield from [(Region(op.finite, ()), False)] if op.finite else []
             case Transpose():
                 yield from ((Region(op.target.buffer, ()), True), (Region(op.source.buffer, ()), False))
+            case Swap():
+                yield from ((Region(buffer, ()), True) for buffer in (op.first, op.second))
             case Show():
                 yield from ((Region(part, ()), False) for part in op.text if isinstance(part, Buffer))
+
+
+def swapped_groups(block: Block) -> dict[Buffer, list[Buffer]]:
+    """For each buffer that is swapped, all those with which it may come to trade places, and itself."""
+    groups: dict[Buffer, list[Buffer]] = {}
+    for op in walk(block):
+        if isinstance(op, Swap):
+            group = list(dict.fromkeys(x for buffer in (op.first, op.second) for x in groups.get(buffer, [buffer])))
+            groups.update(dict.fromkeys(group, group))
+    return groups
 
 
 def operands(statement: Op) -> list[Value]:
