@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
-from fuzz import arithmetic_idioms, index_idioms, memory_idioms, tensor_idioms
+from fuzz import arithmetic_idioms, axis_idioms, index_idioms, memory_idioms, tensor_idioms
 from fuzz.operands import Operand, Operands
 from fuzz.statements import Memory
 from fuzz.values import Counter, is_float, listed
@@ -44,6 +44,10 @@ _IDIOMS = {
     tensor_idioms.transposed_chain: (9, (0, 0, 1)),
     tensor_idioms.repeated_load: (6, (0, 0, 1)),
     tensor_idioms.causal_attention: (14, (0, 1, 1, 1, 2)),
+    axis_idioms.small_programs: (5, (1, 1, 2)),
+    axis_idioms.column_walk: (5, (0, 0, 1)),
+    axis_idioms.fields: (4, (0, 1)),
+    axis_idioms.short_rows: (4, (0, 1)),
     memory_idioms.outliving_value: (4, (0, 1)),
     memory_idioms.state: (3, (1, 1, 2)),
     memory_idioms.bookkeeping: (3, (1, 1, 2)),

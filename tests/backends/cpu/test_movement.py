@@ -98,3 +98,12 @@ def test_rows_of_a_large_table_are_prefetched_by_their_later_indices(kernel, row
     call = pl.pallas_call(kernel, jax.ShapeDtypeStruct((128,), np.float32))
     assert bool(find(optimized(call, ids, table), Prefetch)) == is_prefetched
     np.testing.assert_array_equal(call(ids, table), table[ids].sum(0))
+
+
+@pytest.mark.parametrize(("width", "is_prefetched"), [(1024, True), (64, False)])
+def test_a_walk_down_some_columns_is_prefetched(width, is_prefetched):
+    def kernel(x_ref, out_ref):
+        out_ref[...] = lax.fori_loop(0, len(x_ref), lambda n, h: h * 0.5 + x_ref[n, :64], jnp.zeros(64))
+
+    x = np.zeros((2**20 // width, width), np.float32)
+    assert bool(find(optimized(pl.pallas_call(kernel, x[0, :64]), x), Prefetch)) == is_prefetched

@@ -11,6 +11,8 @@ SIZES = {
     "backends.cpu.regimes": {"_LONG_STRETCH": (2, 8)},
     "backends.cpu.rows": {"_LEAST_GATHERED": (2,)},
     "backends.cpu.scope": {"_LEAST_SWAPPED": (1,)},
+    "backends.cpu.look_ahead": {"_LEAST_JUMP_BYTES": (1,)},
+    "backends.cpu.unroll": {"_LEAST_TERMS": (2,)},
     "backends.cpu.strides": {"SHORTEST_RUN": (2, 4)},
     "backends.cpu.prefetch": {"_UNCACHED_BYTES": (1,), "AHEAD_BYTES": (128, 4096)},
 }

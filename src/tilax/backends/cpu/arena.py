@@ -24,6 +24,12 @@ class Layout:
         self.offsets.update((buffer, start + offset) for buffer, offset in inner.offsets.items())
 
 
+def with_margins(inner: Layout) -> Layout:
+    """A masked access takes hundreds of cycles if a lane that is off lies in a page that is not mapped."""
+    offsets = {buffer: offset + _ALIGNMENT for buffer, offset in inner.offsets.items()}
+    return Layout(inner.size + 2 * _ALIGNMENT, offsets) if inner.size else inner
+
+
 def lay_out(block: Block, runs_elsewhere: Callable[[Op], bool], strips: Strips | None = None) -> Layout:
     """Place the scratch of `block`, apart from what is allocated within statements that have arenas of their own."""
     sizes = {op.buffer: op.buffer.size for op in block.ops if isinstance(op, ops.Allocate)}

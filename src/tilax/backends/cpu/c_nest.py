@@ -1,6 +1,7 @@
 """Prints a nest: scalar loops around a vector loop, with each op in the outermost loop that it depends on."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from tilax.backends.cpu.c_elementwise import apply, splat
 from tilax.backends.cpu.c_point import PointPrinter
@@ -8,6 +9,7 @@ from tilax.backends.cpu.c_writer import Writer, literal, register_type
 from tilax.backends.cpu.regimes import Regime, idle_regimes, main_regime
 from tilax.backends.cpu.statements import BeginRun, EndRun, Fold, LoopNest, Prefetch, Scan, is_effect
 from tilax.backends.cpu.strides import is_vector
+from tilax.backends.cpu.unroll import gains_by_interleaving, running_total, shifted
 from tilax.ir import Affine, Buffer, Lane, Op, Value, dtypes, functions, ops, traverse
 
 _FEW_LANES = 4  # A run that is shorter gives way to the general loop.
@@ -68,8 +70,12 @@ class _NestPrinter:
         whole = out.rows if axis == 0 and out.rows else ("0", str(self.nest.shape[axis]))
         guards = [guard for guard in self.nest.guards if max(guard.lanes, default=None) == axis]
         start, stop = _bounds(out, guards, axis, *whole)
-        if axis < self.rank - 1 or self.nest.scalar:
-            with out.braces(f"for (i64 i{axis} = {start}, stop{axis} = {stop}; i{axis} < stop{axis}; i{axis}++)"):
+        loop = f"for (i64 i{axis} = {start}, stop{axis} = {stop}; i{axis} < stop{axis}; i{axis}++)"
+        may_unroll = axis == self.rank - 2 and not self.run and not out.compact
+        if may_unroll and (total := running_total(self.nest, self.levels[-1], out.isa)):
+            self._total_in_registers(loop, *total)
+        elif axis < self.rank - 1 or self.nest.scalar:
+            with out.braces(loop):
                 self.level(axis + 1)
         elif self.run:
             self._runs(start, stop)
@@ -81,6 +87,22 @@ class _NestPrinter:
             across = f"FOLD_{max(32, dtypes.bits(dtype))}({_combine(fold)}, {lanes})"
             out.line(f"{register_type(dtype)} {out.name(folded)} = {across};")
             scalars.emit(ops.Store(fold.buffer, fold.window, folded))
+
+    def _total_in_registers(self, loop: str, load: ops.Load, store: ops.Store) -> None:
+        out, axis, body = self.out, self.rank - 1, self.levels[-1]
+        copies = [shifted(body, axis, start) for start in range(0, self.nest.shape[axis], out.isa.lanes)]
+        loads, stores = ([copy[body.index(op)] for copy in copies] for op in (load, store))
+        totals = [traverse.results(op)[0] for op in loads]
+        out.line(f"const i64 i{axis} = 0;")
+        self._vector(loads, None, ())
+        with out.braces(loop):
+            for op in self.levels[axis]:
+                PointPrinter(out, indices=self.indices).emit(op)
+            for copy, first, last, total in zip(copies, loads, stores, totals, strict=True):
+                assert isinstance(last, ops.Store)
+                self._vector([op for op in copy if op not in (first, last)], None, ())
+                out.line(f"{out.name(total)} = {PointPrinter(out, axis).operand(last.value)};")
+        self._vector([replace(op, value=total) for op, total in zip(stores, totals, strict=True)], None, ())
 
     def _runs(self, start: str, stop: str) -> None:
         out, (begin, *setup, end) = self.out, self.run
@@ -122,15 +144,21 @@ class _NestPrinter:
             for mask in masks:
                 high = f"({out.name(mask)} ? {high} : 0)"
             entry = f"{i} < stop" if low == "0" else f"{i} >= {low}"
-            with out.braces(f"if ({entry}) for (i64 last = {high} - LANES; {i} <= last; {i} += LANES)"):
-                self._vector(regime.body, None, [*regime.guards, *masks])
+            is_double = regime is main and self._interleaves(regime.body)
+            step = "2 * LANES" if is_double else "LANES"
+            with out.braces(f"if ({entry}) for (i64 last = {high} - {step}; {i} <= last; {i} += {step})"):
+                if is_double:
+                    self._two_vectors(regime.body, [*regime.guards, *masks])
+                else:
+                    self._vector(regime.body, None, [*regime.guards, *masks])
 
         ranges = [(regime, *_bounds(out, regime.guards, self.rank - 1, first or "0", "stop")) for regime in regimes]
         out.line(f"i64 {i} = {start}, stop = {stop};")
         for regime, low, high in ranges:
             if low == "0":
                 whole_vectors(regime, low, high)
-        with out.braces(f"if ({i} < stop)" if regimes and is_plain else f"for (; {i} < stop; {i} += LANES)"):
+        is_last = regimes and is_plain and not self._interleaves(main.body)
+        with out.braces(f"if ({i} < stop)" if is_last else f"for (; {i} < stop; {i} += LANES)"):
             for regime, low, high in ranges:
                 if low != "0":
                     whole_vectors(regime, low, high)
@@ -140,13 +168,27 @@ class _NestPrinter:
 
     def _fixed_loop(self, body: Sequence[Op], length: int) -> None:
         out, i, rest = self.out, f"i{self.rank - 1}", length % self.out.isa.lanes
-        if length > rest:
+        if self._interleaves(body) and (length - rest) % (2 * out.isa.lanes) == 0 and length > rest:
+            with out.braces(f"for (i64 {i} = 0; {i} < {length - rest}; {i} += 2 * LANES)"):
+                self._two_vectors(body, ())
+        elif length > rest:
             with out.braces(f"for (i64 {i} = 0; {i} < {length - rest}; {i} += LANES)"):
                 self._vector(body, None, ())
         if rest:
             with out.braces():
                 out.line(f"i64 {i} = {length - rest};")
                 self._vector(body, f"first_lanes({rest})", ())
+
+    def _interleaves(self, body: Sequence[Op]) -> bool:
+        return not self.out.compact and self.nest.shape[-1] >= 2 * self.out.isa.lanes and gains_by_interleaving(body)
+
+    def _two_vectors(self, body: Sequence[Op], assumed: Sequence[Affine | Value]) -> None:
+        axis, lanes = self.rank - 1, self.out.isa.lanes
+        pairs = list(zip(body, shifted(body, axis, lanes), strict=True))
+        self.folds.update({second: self.folds[first] for first, second in pairs if first in self.folds})
+        self.paired += [second for first, second in pairs if first in self.paired]
+        later = [guard + lanes * guard.coefficient(Lane(axis)) for guard in assumed if isinstance(guard, Affine)]
+        self._vector([op for pair in pairs for op in pair], None, [*assumed, *later])
 
     def _prefetch(self, buffer: Buffer, offset: Affine) -> None:
         ahead = self.out.affine(offset, buffer)

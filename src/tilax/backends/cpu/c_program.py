@@ -12,7 +12,7 @@ from tilax.backends.cpu import arena, c_reports, statements
 from tilax.backends.cpu.c_dot import print_multiply, print_transpose
 from tilax.backends.cpu.c_nest import print_nest
 from tilax.backends.cpu.c_point import PointPrinter
-from tilax.backends.cpu.c_writer import Writer, memory_type, string
+from tilax.backends.cpu.c_writer import ROUTINE, Writer, memory_type, string
 from tilax.backends.cpu.isa import Isa
 from tilax.backends.cpu.statements import LoopNest, Multiply, Show, Strips, Swap, Transpose
 from tilax.errors import LimitError
@@ -39,12 +39,17 @@ def print_program(kernel: Kernel, isa: Isa) -> str:
     return _KernelPrinter(kernel, isa).text()
 
 
+def _scheduled(function: str) -> str:
+    is_interleaved = function.startswith(ROUTINE) and "+= 2 * LANES" in function
+    return function.replace(ROUTINE, f"{ROUTINE} SCHEDULED", 1) if is_interleaved else function
+
+
 class _KernelPrinter:
     def __init__(self, kernel: Kernel, isa: Isa) -> None:
         self.kernel = kernel
         self.out = Writer(kernel, isa, compact=sum(1 for _ in statements.walk(kernel.body)) > _LONG_KERNEL)
         self.scalars = PointPrinter(self.out)
-        self.main = arena.lay_out(kernel.body, is_parallel)
+        self.main = arena.with_margins(arena.lay_out(kernel.body, is_parallel))
         self.layout = self.main
         self.task_bytes = 0
         self.slots = kernel.inputs + kernel.outputs
@@ -68,7 +73,7 @@ class _KernelPrinter:
         facts = f"TX_ABI_VERSION, {self.main.size}, {self.task_bytes}, run{team or ''}"
         info = f"const tx_kernel_info tx_kernel = {{{facts}}};\n"
         buffers = f"const char tx_signature[] = {string(signature(kernel.inputs, kernel.outputs))};"
-        return "\n\n".join([*out.functions, buffers, info])
+        return "\n\n".join([*map(_scheduled, out.functions), buffers, info])
 
     def place(self, buffer: Buffer, shift: str = "") -> None:
         if buffer in self.layout.offsets:
@@ -177,7 +182,7 @@ class _KernelPrinter:
         out, loops = self.out, rectangular(parallel_nest(outermost))
         body = loops[-1].body
         trips = [f"max_i64(0, {out.affine(loop.trips)})" for loop in loops]
-        layout = arena.lay_out(body, lambda _: False)
+        layout = arena.with_margins(arena.lay_out(body, lambda _: False))
         self.task_bytes = max(self.task_bytes, layout.size)
         captured = [item for item in dict.fromkeys(statements.uses(outermost)) if out.is_declared(item)]
         task = f"task_{out.name(outermost.counter)}"

@@ -66,7 +66,7 @@ def split_into_units(source: str, isa: Isa, cpus: int) -> list[Unit]:
     flags = (*FLAGS, *isa.flags)
     count = max(1, min(cpus, _effort(source) // _LEAST_UNIT))
     units, rest = [], [glue, *routines]
-    if _effort(glue) > _LONG_GLUE and "+= LANES" not in glue:
+    if _effort(glue) > _LONG_GLUE and "LANES)" not in glue:
         units, rest = [Unit(header + glue, (*flags, *_LIGHT_FLAGS))], routines
     files, efforts = [""] * count, [0] * count
     for text in sorted(rest, key=_effort, reverse=True):

@@ -6,7 +6,8 @@
                                                        prefetch @table[%next, l0]; ... @table[%id, l0]
 
 The steps are those of the innermost loop that the index depends on, which may be an outer axis of the nest. This is
-what a copy that the user starts early comes to, once it is forwarded to its reader.
+what a copy that the user starts early comes to, once it is forwarded to its reader. A loop that walks down a block of
+columns is treated in the same way.
 
 Always sound: a prefetch cannot fault, and each load that is made for it is guarded by the size of its buffer.
 """
@@ -23,6 +24,7 @@ from tilax.ir.remarks import remark
 from tilax.ir.rewrite import update
 
 _LARGEST_STEP_BYTES = 64 << 10  # The processor has time to follow a longer read by itself.
+_LEAST_JUMP_BYTES = 512
 _MOST_STEPS = 16
 _LONGEST_CHAIN = 24  # Ops that are run again for each prefetch.
 
@@ -56,7 +58,7 @@ def _prefetching(
         if offset.coefficient(Lane(rank - 1)) != 1 or any(map(is_vector, offset.values)):
             continue
         indirect = set().union(*map(chains.steps_of_loads, offset.values))
-        step = next((step for step in steps if step in indirect), None)
+        step = next((step for step in steps if step in indirect), _striding(load, offset, counters))
         if step is None:
             continue
         inner = load.window.shape[step.axis + 1 :] if isinstance(step, Lane) else load.window.shape
@@ -64,8 +66,15 @@ def _prefetching(
             later = chains.moved(offset, step, max(1, min(_MOST_STEPS, AHEAD_BYTES // size)))
             added += [*chains.ops, Prefetch(load.buffer, later)] if len(chains.ops) <= _LONGEST_CHAIN else []
     if added:
-        remark("done", "Rows that loaded indices choose are prefetched some steps early.", nest.loc)
+        remark("done", "Rows that lie far apart are prefetched some steps early.", nest.loc)
     return update(nest, ops=(*nest.ops, *added))
+
+
+def _striding(load: ops.Load, offset: Affine, counters: tuple[Value, ...]) -> Value | None:
+    """The innermost counter, if each trip reads a little and then jumps further than the processor follows."""
+    itemsize = load.buffer.dtype.itemsize
+    size, jump = load.result.size * itemsize, abs(offset.coefficient(counters[-1])) * itemsize if counters else 0
+    return counters[-1] if size <= AHEAD_BYTES and jump >= max(2 * size, _LEAST_JUMP_BYTES) else None
 
 
 class _Chains(Builder):

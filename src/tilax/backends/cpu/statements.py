@@ -247,7 +247,8 @@ def cycles(root: Block | Op) -> int:
             return sum(map(cycles, root.ops))
         case LoopNest():
             one_by_one = root.scalar or any(isinstance(op, ops.Atomic) for op in root.ops)
-            return 1 + math.prod(root.shape) * len(root.ops) // (1 if one_by_one else _LANES)
+            first = next((n for n, op in enumerate(root.ops) if isinstance(op, EndRun)), 0)
+            return 1 + first + math.prod(root.shape) * (len(root.ops) - first) // (1 if one_by_one else _LANES)
         case Multiply():
             return root.rows.size * root.columns.size * root.words // (2 * _LANES)
         case Transpose():

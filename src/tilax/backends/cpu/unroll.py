@@ -1,0 +1,69 @@
+"""Unrolling of vector loops, for the two cases in which it pays for the C compiler's time.
+
+A long chain of dependent instructions takes turns with that of the next vector: a processor overlaps iterations by
+itself only as far as its queues reach, and one `exp` nearly fills them. And a short row of totals that the loop around
+it updates stays in registers (scalar replacement).
+
+Both are sound because the ops of a nest give the same results for any width of vector.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilax.backends.cpu.c_elementwise import is_long
+from tilax.backends.cpu.isa import Isa
+from tilax.backends.cpu.statements import LoopNest, Prefetch, Region, Scan, accesses, is_effect
+from tilax.ir import Affine, Lane, Op, Value, dtypes, ops, traverse
+
+_LONGEST_BODY = 64
+_MOST_FUNCTIONS = 3  # With more, they overlap each other, and the C compiler's time would double.
+_LONGEST_UNROLLED = 80
+_LEAST_TERMS = 8
+
+
+def _long_functions(body: Sequence[Op]) -> int:
+    return sum(isinstance(op, ops.Elementwise) and is_long(op.function, op.result.dtype) for op in body)
+
+
+def gains_by_interleaving(body: Sequence[Op]) -> bool:
+    is_plain = not any(isinstance(op, ops.Atomic | ops.Assert | Scan) for op in body)
+    return is_plain and 0 < _long_functions(body) <= _MOST_FUNCTIONS and len(body) <= _LONGEST_BODY
+
+
+def running_total(nest: LoopNest, body: Sequence[Op], isa: Isa) -> tuple[ops.Load, ops.Store] | None:
+    """The load and the store of a row that fits in registers, if the last two loops do nothing else to memory."""
+    effects, rank = [op for op in body if is_effect(op) and not isinstance(op, Prefetch)], len(nest.shape)
+    if rank < 2 or nest.scalar or nest.guards or len(effects) != 1 or not isinstance(store := effects[0], ops.Store):
+        return None
+    vectors, rest = divmod(nest.shape[-1], isa.lanes)
+    is_small = vectors <= isa.registers // 2 and vectors * len(body) <= _LONGEST_UNROLLED and not _long_functions(body)
+    if rest or not is_small or nest.shape[-2] < _LEAST_TERMS or dtypes.bits(store.buffer.dtype) != 32:
+        return None
+    row = Region(store.buffer, store.window.index)
+    if row.stride(rank - 1) != 1 or row.stride(rank - 2) or not row.start.is_scalar:
+        return None
+    loads = [op for op in body if isinstance(op, ops.Load) and op.buffer is store.buffer and op.window == store.window]
+    touches = sum(region.buffer is store.buffer for region, _ in accesses(nest))
+    is_total = all(op.window.is_total for op in body if isinstance(op, ops.Access))
+    return (loads[0], store) if len(loads) == 1 and touches == 2 and is_total else None
+
+
+def shifted(body: Sequence[Op], axis: int, lanes: int) -> list[Op]:
+    """A copy of `body` for the vector that starts `lanes` later."""
+    renamed: dict[Value, Value] = {}
+
+    def moved(expression: Affine) -> Affine:
+        return expression + lanes * expression.coefficient(Lane(axis))
+
+    def later(op: Op) -> Op:
+        op = traverse.rename(op, renamed)
+        if isinstance(op, ops.Access):
+            op = replace(op, window=op.window.map_expressions(moved))
+        elif isinstance(op, ops.Index):
+            op = replace(op, expression=moved(op.expression))
+        elif isinstance(op, Prefetch):
+            op = replace(op, offset=moved(op.offset))
+        renamed.update({value: Value(value.shape, value.dtype) for value in traverse.results(op)})
+        return traverse.with_results(op, tuple(renamed[value] for value in traverse.results(op)))
+
+    return list(map(later, body))
