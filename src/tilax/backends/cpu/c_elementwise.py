@@ -7,6 +7,7 @@ import numpy as np
 
 from tilax.backends.cpu.c_writer import literal, register_type
 from tilax.ir import DType, dtypes, functions, numerics
+from tilax.ir.functions import Scalar
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 _PREFIXES = {"neg": "-", "not": "~"}
@@ -49,6 +50,18 @@ def apply(function: str, operands: Sequence[str], source: DType, result: DType, 
     return apply(function, [splat(x, source) for x in operands], source, result, True) + "[0]"
 
 
+def apply_constant(function: str, x: str, constant: Scalar, dtype: DType, vector: bool) -> str | None:
+    """A shift or a division by an integer for which C's operator has XLA's meaning, so that no case needs a test."""
+    if not dtypes.is_integer(dtype) or constant < 0:
+        return None
+    if function in ("div", "rem") and constant > 0:
+        return f"{x} {'/' if function == 'div' else '%'} {literal(constant, dtype)}"
+    if function in ("shl", "shr", "sar") and constant < dtypes.bits(dtype):
+        shifted = register_type(dtypes.integer(dtypes.bits(dtype), signed=function == "sar"), vector)
+        return f"({register_type(dtype, vector)})(({shifted}){x} {'<<' if function == 'shl' else '>>'} {constant})"
+    return None
+
+
 def convert(x: str, source: DType, result: DType, vector: bool) -> str:
     """The result is safe to put beside an operator."""
     if source == result:
@@ -68,7 +81,12 @@ def convert(x: str, source: DType, result: DType, vector: bool) -> str:
     if dtypes.is_float(source) and dtypes.is_integer(result):
         least, most = dtypes.limits(result)
         bounds = f"{literal(least, target)}, {literal(most, target)}, {literal(float(most + 1), source)}"
-        x = f"saturate_{register_type(source)}_{register_type(target)}({x}, {bounds})"
+        if source != dtypes.FLOAT32 or most >= 2**31:
+            x = f"saturate_{register_type(source)}_{register_type(target)}({x}, {bounds})"
+        elif result == dtypes.INT32:
+            x = f"truncate_vf32({x})"
+        else:
+            x = f"min_vi32(max_vi32(truncate_vf32({x}), splat_i32({least})), splat_i32({most}))"
     elif source == dtypes.FLOAT64 and target != result:
         x = f"round_to_odd({x})"
     elif source != target:

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from tilax.backends.cpu import c_access, c_reports
 from tilax.backends.cpu.access_patterns import find_table, interleaved_stores
 from tilax.backends.cpu.c_access import Address
-from tilax.backends.cpu.c_elementwise import apply, convert, is_long, splat
+from tilax.backends.cpu.c_elementwise import apply, apply_constant, convert, is_long, splat
 from tilax.backends.cpu.c_writer import Writer, memory_type, register_type, total
 from tilax.errors import InternalError
 from tilax.ir import Affine, Atom, DType, Lane, Op, Value, Window, dtypes, linearize, ops
@@ -97,6 +97,9 @@ class PointPrinter:
         if orders_indices and (mask := self._compare_indices(op)):
             return mask
         operands, vector = [self.operand(value) for value in op.operands], self.axis is not None
+        known = self.out.constants.get(last)
+        if known and (plain := apply_constant(op.function, operands[0], known.value, last.dtype, vector)):
+            return plain
         inline = apply(op.function, operands, last.dtype, op.result.dtype, vector)
         is_one_lane = inline.endswith("[0]")  # A scalar that takes the path of a vector.
         if not (self.out.compact and (is_one_lane or is_long(op.function, last.dtype))):
@@ -189,17 +192,22 @@ class PointPrinter:
         if op.result:
             self._define(op.result, "{0}")
         with out.braces():
-            if self.axis is not None:
-                if address.stride is None:
-                    offset = f"{out.let('__auto_type', address.offsets(address.offset_type))}[l]"
-                else:
-                    offset = total([(offset, 1), ("(i64)l", address.stride)])
-                out.line(f"EACH_ACTIVE(l, {mask})" if mask else "FOR_LANES(l)")
+            if self.axis is None:
+                header = f"if ({mask})" if mask else ""
+            elif address.stride is not None:
+                offset = total([(offset, 1), ("(i64)l", address.stride)])
+            elif address.offset_type == dtypes.INT64:
+                offset = f"{out.let('vi64', address.offsets(dtypes.INT64))}[l]"
             elif mask:
-                out.line(f"if ({mask})")
+                offset = f"{out.let('vi32', address.offsets(dtypes.INT32))}[l]"
+            else:
+                offset = f"LANE_OFFSET(l, {out.let('hu64', f'(hu64)({address.offsets(dtypes.INT32)})')})"
+            if self.axis is not None:
+                is_short = op.buffer not in out.shared and op.buffer.dtype in dtypes.COMPUTE and not out.compact
+                header = f"EACH_ACTIVE(l, {mask})" if mask else "EVERY_LANE(l)" if is_short else "FOR_LANES(l)"
             update = _update(op, f"&{out.name(op.buffer)}[{offset}]", self._in_lane("l"), op.buffer in out.shared)
             old = f"{self._in_lane('l')(op.result)} = " if op.result else ""
-            out.line(f"{old}{update};")
+            out.line(f"{header} {old}{update};".lstrip())
 
     def _assert(self, op: ops.Assert) -> None:
         tests = [f"~{self.operand(op.condition)}", op.where and self.operand(op.where), self.active]

@@ -10,6 +10,17 @@
 #define DEFINE_SATURATES(F) DEFINE_SATURATE(F, i32) DEFINE_SATURATE(F, u32) DEFINE_SATURATE(F, i64) DEFINE_SATURATE(F, u64)
 DEFINE_SATURATES(f32) DEFINE_SATURATES(f64)
 
+/* The same from f32 to i32. */
+INLINE vi32 truncate_vf32(vf32 x) {
+#if defined(HAS_AVX512) || defined(HAS_AVX2) /* Whatever does not fit comes out as INT32_MIN. */
+  return (UNARY("vcvttps2dq", , vi32, x) ^ (x >= 0x1p31f)) & (x == x);
+#elif defined(UNARY)
+  return UNARY(, "fcvtzs", vi32, x);
+#else
+  return saturate_f32_i32(x, INT32_MIN, INT32_MAX, 0x1p31f);
+#endif
+}
+
 /* Rounds toward zero and marks an inexact result in the last bit, so that rounding again is not rounding twice. */
 INLINE vf32 round_to_odd(vf64 x) {
   vf32 nearest = CONVERT(x, vf32);
@@ -35,9 +46,12 @@ INLINE f32 power_of_two(int exponent) { return BITS_AS(f32, (u32)(exponent + 127
 INLINE vf32 decode_float(vu32 code, float_format f) {
   vi32 size = (vi32)code & ~f.sign;
   vf32 normal = (vf32)((size << (23 - f.mantissa)) + ((127 - f.bias) << 23));
-  vf32 x = select_vf32(size < 1 << f.mantissa, CONVERT(size, vf32) * power_of_two(1 - f.bias - f.mantissa), normal);
-  x = select_vf32((size > f.largest) | ((vi32)code == f.nan), splat_f32(__builtin_nanf("")), x);
-  x = select_vf32(size == f.infinity, splat_f32(__builtin_inff()), x);
+  /* Without an exponent, the value is the second. With one, that is no less than the first. */
+  vf32 subnormal = fma_vf32(normal, splat_f32(2), splat_f32(-power_of_two(1 - f.bias)));
+  vi32 x = min_vi32((vi32)normal, (vi32)subnormal);
+  vmask is_special = f.nan == f.sign ? (vi32)code == f.nan : size > f.largest;
+  vi32 special = f.infinity < 0 ? splat_i32(0x7fc00000) : 0x7f800000 | (~(size == f.infinity) & 0x400000);
+  if (f.nan >= 0 || f.infinity >= 0) x = select_vi32(is_special, special, x);
   return (vf32)((vu32)x | (code & (u32)f.sign) << (32 - f.width));
 }
 
@@ -55,16 +69,25 @@ INLINE vu32 encode_float(vf32 x, float_format f) {
   return (vu32)(select_vi32(invalid, splat_i32(f.nan >= 0 ? f.nan : f.sign), size) | (negative & f.sign));
 }
 
-#if defined(__F16C__) && LANES >= 8
+#if defined(__F16C__) && (defined(HAS_AVX512) || defined(HAS_AVX2))
 INLINE vf32 decode_float16(vu32 code) {
   vf32 x;
-  __asm__("vcvtph2ps %1, %0" : "=v"(x) : "v"(CONVERT(code, vu16)));
+  __asm__("vcvtph2ps %1, %0" : "=v"(x) : "v"(narrow_16(code)));
   return x;
 }
 INLINE vu32 encode_float16(vf32 x) {
   vu16 code;
   __asm__("vcvtps2ph $0, %1, %0" : "=v"(code) : "v"(x));
-  return CONVERT(code, vu32);
+  return UNARY("vpmovzxwd", , vu32, code);
+}
+#elif defined(__aarch64__) && LANES == 4
+INLINE vf32 decode_float16(vu32 code) {
+  __asm__("xtn %0.4h, %0.4s\n\tfcvtl %0.4s, %0.4h" : "+w"(code));
+  return (vf32)code;
+}
+INLINE vu32 encode_float16(vf32 x) {
+  __asm__("fcvtn %0.4h, %0.4s\n\tuxtl %0.4s, %0.4h" : "+w"(x));
+  return (vu32)x;
 }
 #else
 #define FLOAT16 ((float_format){16, 10, 15, 0x8000, 0x7bff, 0x7c00, 0x7e00})

@@ -19,6 +19,23 @@
     sum;                                                                          \
   })
 
+/* The same in pairs of terms, which halves the chain of dependent steps. With only 8 lanes or fewer to an instruction,
+   that chain fills a core's scheduler before its multipliers are busy. */
+#ifdef HAS_AVX512
+#define POLYNOMIAL(coefficients, x) HORNER(vf32, coefficients, x)
+#else
+#define TERM_PAIR(coefficients, k, last) \
+  (k < last ? affine(at, coefficients[k + (k < last)], coefficients[k]) : splat_f32(coefficients[k]))
+#define POLYNOMIAL(coefficients, x)                                                         \
+  ({                                                                                        \
+    enum { last = sizeof coefficients / sizeof *coefficients - 1, top = last / 2 * 2 };     \
+    vf32 at = (x), square = at * at, sum = TERM_PAIR(coefficients, top, last);              \
+    _Pragma("GCC unroll 8") for (int k = top - 2; k >= 0; k -= 2)                           \
+      sum = fma_vf32(sum, square, TERM_PAIR(coefficients, k, last));                        \
+    sum;                                                                                    \
+  })
+#endif
+
 /* x * factor + addend. */
 INLINE vf32 affine(vf32 x, f32 factor, f32 addend) { return fma_vf32(x, splat_f32(factor), splat_f32(addend)); }
 

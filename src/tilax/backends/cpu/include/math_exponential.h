@@ -19,10 +19,12 @@ INLINE vf32 exp_near_zero(vf32 r) {
   return fma_vf32(fma_vf32(HORNER(vf32, EXP_TAIL, r), r, splat_f32(1)), r, splat_f32(1));
 }
 
+INLINE vf32 expm1_near_zero(vf32 r) { return fma_vf32(POLYNOMIAL(EXP_TAIL, r), r * r, r); }
+
 /* exp(r) * 2^n - 1, for such an r and |n| < 127. */
 INLINE vf32 expm1_reduced(vf32 r, vf32 n) {
   vf32 power = two_to(n);
-  return fma_vf32(power, fma_vf32(HORNER(vf32, EXP_TAIL, r), r * r, r), power - 1);
+  return fma_vf32(power, expm1_near_zero(r), power - 1);
 }
 
 /* exp(x) - 1 for |x| < 88, where the caller's result flattens as |x| grows, so that one part of log(2) is enough. */
@@ -31,14 +33,30 @@ INLINE vf32 expm1_saturating(vf32 x) {
   return expm1_reduced(fma_vf32(n, splat_f32(-LN2), x), n);
 }
 
+#ifdef HAS_AVX512
 INLINE vf32 exp_vf32(vf32 x) {
   x = not_below(x, -110);
-#ifndef HAS_AVX512
-  x = not_above(x, 110);
-#endif
   vf32 n = doublings(x);
   return times_two_to(exp_near_zero(minus_doublings(x, n)), n);
 }
+
+INLINE vf32 logistic_vf32(vf32 x) { return 1 / (1 + exp_vf32(-x)); }
+#else
+/* The sum that rounds n also adds the bias of an exponent, here twice, as 2^n takes two factors. */
+INLINE vf32 exp_vf32(vf32 x) {
+  x = not_above(not_below(x, -110), 110);
+  vf32 biased = affine(x, LOG2_E, ROUNDER_32 + 2 * 127), n = biased - (ROUNDER_32 + 2 * 127);
+  vu32 first = (vu32)biased >> 1 << 23, second = ((vu32)biased << 23) - first;
+  return fma_vf32(expm1_near_zero(minus_doublings(x, n)), (vf32)first, (vf32)first) * (vf32)second;
+}
+
+/* One factor is enough here. It is infinite only where the result is subnormal. */
+INLINE vf32 logistic_vf32(vf32 x) {
+  x = not_above(not_below(-x, -30), 88.7f);
+  vf32 biased = affine(x, LOG2_E, ROUNDER_32 + 127), n = biased - (ROUNDER_32 + 127);
+  return 1 / fma_vf32(1 + expm1_near_zero(minus_doublings(x, n)), (vf32)((vu32)biased << 23), splat_f32(1));
+}
+#endif
 
 INLINE vf32 exp2_vf32(vf32 x) {
 #ifndef HAS_AVX512
@@ -53,8 +71,6 @@ OUTLINE vf32 expm1_vf32(vf32 x) {
   vf32 most = not_above(n, 64); /* 2^n may overflow where the result does not. By then the 1 is lost anyway. */
   return select_vf32(x == 0, x, expm1_reduced(minus_doublings(bounded, n), most) * two_to(n - most));
 }
-
-INLINE vf32 logistic_vf32(vf32 x) { return 1 / (1 + exp_vf32(-x)); }
 
 INLINE vf32 log_vf32(vf32 x) {
   decomposed parts = decompose(x);
@@ -71,7 +87,7 @@ OUTLINE vf32 log1p_vf32(vf32 x) {
 
 INLINE vf32 erf_vf32(vf32 x) {
   vf32 a = not_above(abs_vf32(x), 4);
-  return with_sign(abs_vf32(expm1_saturating(-times_one_plus(a, HORNER(vf32, ERF_EXPONENT, a)))), x);
+  return with_sign(abs_vf32(expm1_saturating(-times_one_plus(a, POLYNOMIAL(ERF_EXPONENT, a)))), x);
 }
 
 INLINE vf32 erfc_vf32(vf32 x) {

@@ -3,6 +3,7 @@
 #define UNALIGNED(T, p) (((struct __attribute__((packed, may_alias)) { T value; } *)(p))->value)
 #define MEMORY(WIDTH, p) (*(char(*)[LANES * WIDTH / 8])(p))
 #define ANY_ELEMENT(WIDTH, p, offset) UNALIGNED(u##WIDTH, (const u##WIDTH *)(p) + (offset))
+#define EVERY_LANE(l) _Pragma("GCC unroll 16") FOR_LANES(l)
 #define EACH_ACTIVE(l, m) for (u32 todo = lane_bits(m), l; todo && (l = __builtin_ctz(todo), 1); todo &= todo - 1)
 
 /* Whether `count` elements from `start` lie in [low, high). If so, lanes that are off may be read all the same. */

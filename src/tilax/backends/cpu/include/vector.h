@@ -62,6 +62,16 @@ typedef f64 hf64 __attribute__((vector_size(LANES * 4)));
 #define HAS_AVX2 1
 #endif
 
+/* An instruction on 32-bit lanes, by its names on x86 and on Arm. */
+#if defined(HAS_AVX512) || defined(HAS_AVX2)
+#define UNARY(x86, arm, T, a) ({ T made; __asm__(x86 " %1, %0" : "=v"(made) : "v"(a)); made; })
+#define BINARY(x86, arm, a, b) ({ __typeof__(a) made; __asm__(x86 " %2, %1, %0" : "=v"(made) : "v"(a), "v"(b)); made; })
+#elif defined(__aarch64__) && LANES == 4
+#define UNARY(x86, arm, T, a) ({ T made; __asm__(arm " %0.4s, %1.4s" : "=w"(made) : "w"(a)); made; })
+#define BINARY(x86, arm, a, b) \
+  ({ __typeof__(a) made; __asm__(arm " %0.4s, %1.4s, %2.4s" : "=w"(made) : "w"(a), "w"(b)); made; })
+#endif
+
 /* Selection and comparison. */
 
 #define DEFINE_COMPARISONS(DEFINE, T) DEFINE(T, eq, ==) DEFINE(T, ne, !=) DEFINE(T, lt, <) DEFINE(T, le, <=)
@@ -75,13 +85,17 @@ typedef f64 hf64 __attribute__((vector_size(LANES * 4)));
     union { hi64 half[2]; vi64 whole; } r = {{(hi64)(x.half[0] op y.half[0]), (hi64)(x.half[1] op y.half[1])}}; \
     return CONVERT(r.whole, vmask);                                                                    \
   }
-#define DEFINE_CHOICES(T, WIDTH)                                     \
-  DEFINE_COMPARISONS(DEFINE_COMPARE_##WIDTH, T)                      \
-  INLINE T select_##T(mask m, T a, T b) { return m ? a : b; }        \
-  INLINE v##T select_v##T(vmask m, v##T a, v##T b) {                 \
-    vi##WIDTH wide = CONVERT(m, vi##WIDTH);                          \
-    return (v##T)((wide & (vi##WIDTH)a) | (~wide & (vi##WIDTH)b));   \
-  }
+#define BLEND_BITS(I, m, a, b) ((CONVERT(m, I) & (I)a) | (~CONVERT(m, I) & (I)b))
+#define BLEND_64(m, a, b) BLEND_BITS(vi64, m, a, b)
+#ifdef HAS_AVX2
+#define BLEND_32(m, a, b) __builtin_ia32_blendvps256((vf32)b, (vf32)a, (vf32)m)
+#else
+#define BLEND_32(m, a, b) BLEND_BITS(vi32, m, a, b)
+#endif
+#define DEFINE_CHOICES(T, WIDTH)                              \
+  DEFINE_COMPARISONS(DEFINE_COMPARE_##WIDTH, T)               \
+  INLINE T select_##T(mask m, T a, T b) { return m ? a : b; } \
+  INLINE v##T select_v##T(vmask m, v##T a, v##T b) { return (v##T)BLEND_##WIDTH(m, a, b); }
 DEFINE_CHOICES(mask, 32) DEFINE_CHOICES(i32, 32) DEFINE_CHOICES(u32, 32) DEFINE_CHOICES(f32, 32)
 DEFINE_CHOICES(i64, 64) DEFINE_CHOICES(u64, 64) DEFINE_CHOICES(f64, 64)
 
@@ -104,10 +118,23 @@ INLINE i64 floor_div(i64 a, i64 positive) { return a / positive - (a % positive 
 
 /* Integers, with XLA's results where C has none. T is scalar or vector, U and S its unsigned and signed twins. */
 
+#define DEFINE_ORDER(T)                                                 \
+  INLINE T max_##T(T a, T b) { return select_##T(lt_##T(a, b), b, a); } \
+  INLINE T min_##T(T a, T b) { return select_##T(lt_##T(a, b), a, b); } \
+  INLINE T abs_##T(T a) { return select_##T(lt_##T(a, (T){0}), -a, a); }
+DEFINE_ORDER(u32) DEFINE_ORDER(i32) DEFINE_ORDER(u64) DEFINE_ORDER(i64) DEFINE_ORDER(vu64) DEFINE_ORDER(vi64)
+
+#if defined(BINARY) && !defined(__clang__) /* Clang finds these instructions by itself. */
+#define DEFINE_BINARY(name, T, x86, arm) INLINE T name##_##T(T a, T b) { return BINARY(x86, arm, a, b); }
+DEFINE_BINARY(max, vi32, "vpmaxsd", "smax") DEFINE_BINARY(min, vi32, "vpminsd", "smin")
+DEFINE_BINARY(max, vu32, "vpmaxud", "umax") DEFINE_BINARY(min, vu32, "vpminud", "umin")
+INLINE vi32 abs_vi32(vi32 a) { return UNARY("vpabsd", "abs", vi32, a); }
+INLINE vu32 abs_vu32(vu32 a) { return a; }
+#else
+DEFINE_ORDER(vu32) DEFINE_ORDER(vi32)
+#endif
+
 #define DEFINE_INTEGER(T, U, S, WIDTH, IS_SIGNED)                                                       \
-  INLINE T max_##T(T a, T b) { return select_##T(lt_##T(a, b), b, a); }                                 \
-  INLINE T min_##T(T a, T b) { return select_##T(lt_##T(a, b), a, b); }                                 \
-  INLINE T abs_##T(T a) { return select_##T(lt_##T(a, (T){0}), -a, a); }                                \
   INLINE T divisor_##T(T b) {                                                                           \
     return select_##T(eq_##T(b, (T){0}) | (eq_##T(b, ~(T){0}) & -IS_SIGNED), (T){0} + 1, b);            \
   }                                                                                                     \
@@ -141,7 +168,10 @@ DEFINE_INTEGERS(u32, i32, 32) DEFINE_INTEGERS(vu32, vi32, 32) DEFINE_INTEGERS(u6
 #define DEFINE_FLOAT_ORDER(T)                                                            \
   INLINE T max_##T(T a, T b) { return select_##T(lt_##T(a, b) | ne_##T(b, b), b, a); }   \
   INLINE T min_##T(T a, T b) { return select_##T(lt_##T(b, a) | ne_##T(b, b), b, a); }
-DEFINE_FLOAT_ORDER(f32) DEFINE_FLOAT_ORDER(f64) DEFINE_FLOAT_ORDER(vf64)
+DEFINE_FLOAT_ORDER(f64) DEFINE_FLOAT_ORDER(vf64)
+#if !defined(__aarch64__) || LANES != 4
+DEFINE_FLOAT_ORDER(f32)
+#endif
 
 #if defined(HAS_AVX512)
 /* The instruction returns `a` if either is NaN, so only a NaN in `b` needs care. */
@@ -152,6 +182,15 @@ DEFINE_FLOAT_ORDER(f32) DEFINE_FLOAT_ORDER(f64) DEFINE_FLOAT_ORDER(vf64)
     __asm__("v" #name "ps %1, %0, %0%{%2%}" : "+v"(b) : "v"(a), "Yk"(ordered));                        \
     return b;                                                                                          \
   }
+DEFINE_EXTREME(max) DEFINE_EXTREME(min)
+#elif defined(HAS_AVX2)
+INLINE vf32 max_vf32(vf32 a, vf32 b) { return select_vf32(b != b, b, BINARY("vmaxps", , b, a)); }
+INLINE vf32 min_vf32(vf32 a, vf32 b) { return select_vf32(b != b, b, BINARY("vminps", , b, a)); }
+#elif defined(BINARY)
+/* These keep a NaN. Scalars use them too, as they tell the zeros apart. */
+#define DEFINE_EXTREME(name)                                                      \
+  INLINE vf32 name##_vf32(vf32 a, vf32 b) { return BINARY(, "f" #name, a, b); }   \
+  INLINE f32 name##_f32(f32 a, f32 b) { return name##_vf32(splat_f32(a), splat_f32(b))[0]; }
 DEFINE_EXTREME(max) DEFINE_EXTREME(min)
 #else
 DEFINE_FLOAT_ORDER(vf32)
