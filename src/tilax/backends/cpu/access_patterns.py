@@ -11,14 +11,14 @@ from tilax.ir import Affine, Atom, Op, Value, linearize, ops, traverse
 LONGEST_SHUFFLED = 4  # The longest stride, in vectors, at which whole accesses and shuffles beat scalar ones.
 
 
-def words_apart(stride: int, itemsize: int) -> int | None:
-    """A stride of narrow elements as a number of 32-bit words, if it is one."""
-    words, rest = divmod(abs(stride) * itemsize, 4)
-    return words if itemsize < 4 and not rest else None
+def in_words(stride: int, itemsize: int) -> tuple[int, int]:
+    """A stride as a number of the widest words, of up to 32 bits, that it is made of. Also their width."""
+    size = math.gcd(abs(stride) * itemsize, max(4, itemsize))
+    return abs(stride) * itemsize // size, 8 * size
 
 
 def is_short(stride: int, itemsize: int) -> bool:
-    return itemsize <= 4 and 0 < (words_apart(stride, itemsize) or abs(stride)) <= LONGEST_SHUFFLED
+    return itemsize <= 4 and 0 < in_words(stride, itemsize)[0] <= LONGEST_SHUFFLED
 
 
 def interleaved_stores(

@@ -17,7 +17,7 @@ elements back only to a buffer that no other thread can touch. A mask is a name,
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from tilax.backends.cpu.access_patterns import LONGEST_SHUFFLED, Table, is_short, words_apart
+from tilax.backends.cpu.access_patterns import LONGEST_SHUFFLED, Table, in_words, is_short
 from tilax.backends.cpu.c_shuffle import interleave, pick_lanes
 from tilax.backends.cpu.c_writer import Writer
 from tilax.ir import Affine, Buffer, DType, dtypes
@@ -78,6 +78,11 @@ def _backwards(out: Writer, at: Address, mask: str | None) -> tuple[Address, str
 def _is_spread_evenly(out: Writer, at: Address) -> bool:
     """Whether it has a stride, and 32 bits hold the distance between any two lanes."""
     return at.stride is not None and 0 < abs(at.stride) * out.isa.lanes < 2**31
+
+
+def _is_pixel(out: Writer, at: Address, fields: int) -> bool:
+    """Whether `load_24` and `store_24` serve these records."""
+    return (at.width, fields) == (8, 3) and out.isa.machine == "x86_64"
 
 
 # Loads.
@@ -164,9 +169,12 @@ def _load_shuffled(out: Writer, at: Address, stride: int) -> tuple[Affine, int, 
             picks[n] = f"load_{width}({_pointer(out, buffer, start + origin * scale)})", place - origin
         return pick_lanes(picks, lanes)
 
-    if has_records and (words := words_apart(step, buffer.dtype.itemsize)):
-        word, shift = divmod(field * at.width, 32)
-        found = picked(32, [record * words + word for record in records])
+    words, width = in_words(step, buffer.dtype.itemsize)
+    if has_records and _is_pixel(out, at, step) and stride > 0:
+        return start, count, f"(load_24({_pointer(out, buffer, start)}) >> {8 * field} & 0xffu)"
+    if has_records and width > at.width:
+        word, shift = divmod(field * at.width, width)
+        found = picked(width, [record * words + word for record in records])
         return start, count, f"({found} >> {shift} & {2**at.width - 1:#x}u)"
     if step > LONGEST_SHUFFLED:
         return None
@@ -240,10 +248,15 @@ def store(out: Writer, at: Address, values: Sequence[str], mask: str | None) -> 
 
 def _store_interleaved(out: Writer, at: Address, values: Sequence[str | None], mask: str | None) -> None:
     lanes, width = out.isa.lanes, at.width
-    if None not in values and (words := words_apart(len(values), at.buffer.dtype.itemsize)):
-        fields = [f"{value} << {n * width % 32}" for n, value in enumerate(values)]
-        values = [out.let("vu32", " | ".join(fields[n * 32 // width : (n + 1) * 32 // width])) for n in range(words)]
-        width = 32
+    if None not in values and mask is None and _is_pixel(out, at, len(values)):
+        pixels = out.let("vu32", " | ".join(f"{value} << {8 * n}" for n, value in enumerate(values)))
+        out.line(f"store_24({_pointer(out, at.buffer, at.first)}, {pixels});")
+        return
+    if None not in values and len(values) > 1:
+        words, width = in_words(len(values), at.buffer.dtype.itemsize)
+        each = width // at.width
+        fields = [f"{value} << {n % each * at.width}" if n % each else f"{value}" for n, value in enumerate(values)]
+        values = [out.let("vu32", " | ".join(fields[n * each : (n + 1) * each])) for n in range(words)]
     count, scale = len(values), width // at.width
     for part, bits in enumerate(interleave(values, lanes)):
         places = [divmod(part * lanes + n, count) for n in range(lanes)]

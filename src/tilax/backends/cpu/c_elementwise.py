@@ -71,6 +71,8 @@ def convert(x: str, source: DType, result: DType, vector: bool) -> str:
     wide = dtypes.widened(source)
     if result == dtypes.BFLOAT16 and dtypes.bits(source) <= 8:  # Exact, so there is nothing to round.
         return f"((vu32){convert(x, source, dtypes.FLOAT32, True)} >> 16)"
+    if source != wide and wide == dtypes.UINT32 and dtypes.is_float(result):  # AVX2 converts only signed integers.
+        return convert(f"(({register_type(dtypes.INT32, vector)}){x})", dtypes.INT32, result, vector)
     if source != wide:
         return convert(_decode(x, source, vector), wide, result, vector)
     if result == dtypes.BOOL:

@@ -19,6 +19,7 @@ from dataclasses import replace
 from tilax.analysis.windows import clashing_axes, injective
 from tilax.backends.cpu import statements
 from tilax.backends.cpu.statements import Fold, LoopNest, Multiply, Region, Scan, Show, Strips, accesses
+from tilax.backends.cpu.unroll_fields import unroll_fields
 from tilax.ir import Affine, Block, Buffer, Builder, Op, Shape, Value, Window, lane, ops, traverse
 from tilax.ir.remarks import remark
 from tilax.ir.rewrite import Rewriter, rewrite
@@ -122,13 +123,22 @@ class _Fuser(Rewriter):
 
     def rewrite_block(self, block: Block) -> Block:
         scratch = dict.fromkeys(op.buffer for op in block.ops if isinstance(op, ops.Allocate))
-        rest = [op for op in super().rewrite_block(block).ops if not isinstance(op, ops.Allocate)]
+        rest = [
+            self.unrolled(op, scratch) for op in super().rewrite_block(block).ops if not isinstance(op, ops.Allocate)
+        ]
         fused: list[Op] = []
         while rest:
             rows = _rows(rest[-1])
             fused += reversed(self.strips(_take_group(rest, rows), rows, scratch)) if rows else [rest.pop()]
         merged = self.merge_neighbours(fused[::-1], scratch)
         return replace(block, ops=(*(ops.Allocate(buffer, zeroed=False) for buffer in scratch), *merged))
+
+    def unrolled(self, statement: Op, scratch: dict[Buffer, None]) -> Op:
+        if (nest := unroll_fields(statement)) is None:
+            return statement
+        self.uses.subtract(region.buffer for region, _ in accesses(statement))
+        self.uses.update(region.buffer for region, _ in accesses(nest))
+        return self.forward(nest, scratch)
 
     def merge_neighbours(self, todo: list[Op], scratch: dict[Buffer, None]) -> list[Op]:
         """Move each nest down into a later one that shares a buffer with it. These may fold their rows."""

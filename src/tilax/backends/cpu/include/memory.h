@@ -1,7 +1,7 @@
 /* Loads and stores of raw bits, by element width. A lane whose mask is 0 touches no memory, and loads 0. */
 
 #define UNALIGNED(T, p) (((struct __attribute__((packed, may_alias)) { T value; } *)(p))->value)
-#define MEMORY(WIDTH, p) (*(char(*)[LANES * WIDTH / 8])(p))
+#define MEMORY(WIDTH, p) UNALIGNED(vu##WIDTH, p)
 #define ANY_ELEMENT(WIDTH, p, offset) UNALIGNED(u##WIDTH, (const u##WIDTH *)(p) + (offset))
 #define EVERY_LANE(l) _Pragma("GCC unroll 16") FOR_LANES(l)
 #define EACH_ACTIVE(l, m) for (u32 todo = lane_bits(m), l; todo && (l = __builtin_ctz(todo), 1); todo &= todo - 1)
@@ -11,11 +11,16 @@
 
 /* Whole vectors. */
 
+typedef u64 two_u64 __attribute__((vector_size(16)));
 #define DEFINE_LOAD(WIDTH, R) INLINE R load_##WIDTH(const void *p) { return CONVERT(UNALIGNED(vu##WIDTH, p), R); }
 #define DEFINE_STORE(WIDTH, R) INLINE void store_##WIDTH(void *p, R x) { UNALIGNED(vu##WIDTH, p) = narrow_##WIDTH(x); }
 #define narrow_32(x) (x)
 #define narrow_64(x) (x)
-DEFINE_LOAD(32, vu32) DEFINE_STORE(32, vu32) DEFINE_LOAD(64, vu64) DEFINE_STORE(64, vu64)
+DEFINE_LOAD(32, vu32) DEFINE_STORE(32, vu32) DEFINE_LOAD(64, vu64)
+INLINE void store_64(void *p, vu64 x) { /* GCC copies a vector wider than a register through the stack. */
+  UNALIGNED(hu64, p) = ((hu64 *)&x)[0];
+  UNALIGNED(hu64, (hu64 *)p + 1) = ((hu64 *)&x)[1];
+}
 
 #if defined(HAS_AVX512) || defined(HAS_AVX2) /* GCC widens in two halves. */
 #define DEFINE_WIDENING_LOAD(WIDTH, instruction)                          \
@@ -47,8 +52,7 @@ INLINE vu16 narrow_16(vu32 x) {
   return packed;
 }
 INLINE vu8 narrow_8(vu32 x) {
-  typedef u64 pair __attribute__((vector_size(16)));
-  pair packed = (pair)narrow_16(x);
+  two_u64 packed = (two_u64)narrow_16(x);
   __asm__("vpackuswb %0, %0, %0" : "+x"(packed));
   return (vu8)packed[0];
 }
@@ -151,12 +155,18 @@ DEFINE_GATHER(gather_, 32, vu32, vi32)
 #define DEFINE_MASKED_LOAD(WIDTH, R) \
   INLINE R load_if_##WIDTH(const void *p, vmask m) { return all_lanes(m) ? load_##WIDTH(p) : gather_##WIDTH(p, IOTA, m); }
 /* The first few lanes, if the compiler knows how many, are a few plain stores. */
+#define PIECE(T)                                                                                  \
+  if (bytes >= sizeof(T)) {                                                                       \
+    UNALIGNED(T, (char *)p + done) = UNALIGNED(T, (char *)&narrow + done);                        \
+    done += sizeof(T), bytes -= sizeof(T);                                                        \
+  }
 #define DEFINE_MASKED_STORE(WIDTH, R, some_lanes)                              \
   INLINE void store_if_##WIDTH(void *p, R x, vmask m) {                        \
     u32 bits = lane_bits(m);                                                   \
-    if (__builtin_constant_p(bits) && !(bits & (bits + 1))) {                  \
+    if (__builtin_constant_p(bits) && !(bits & (bits + 1)) && bits < (1 << LANES) - 1) { \
       vu##WIDTH narrow = narrow_##WIDTH(x);                                    \
-      __builtin_memcpy(p, &narrow, __builtin_popcount(bits) * (WIDTH / 8));    \
+      int done = 0, bytes = __builtin_popcount(bits) * (WIDTH / 8);            \
+      PIECE(hu64) PIECE(two_u64) PIECE(u64) PIECE(u32) PIECE(u16) PIECE(u8)    \
     } else if (all_lanes(m)) {                                                 \
       store_##WIDTH(p, x);                                                     \
     } else if (any_lane(m)) {                                                  \
@@ -189,6 +199,24 @@ INLINE vu32 load_if_32(const void *p, vmask m) {
 DEFINE_MASKED_STORE(32, vu32, __asm__("vpmaskmovd %1, %2, %0" : "+m"(MEMORY(32, p)) : "x"(x), "x"(m)))
 #else
 DEFINE_MASKED(8, vu32) DEFINE_MASKED(16, vu32) DEFINE_MASKED(32, vu32)
+#endif
+
+/* Records of three bytes, as RGB pixels are. Each is in the low bytes of a lane, and four of them fill three words. */
+#if defined(HAS_AVX512) || defined(HAS_AVX2)
+#define LANE_UNPACKED(l, x) ((l) / 4 * 3 + (l) % 4)
+#define LANE_PACKED(l, x) (((l) / 3 * 4 + (l) % 3) % LANES)
+#define BYTES_UNPACKED(l, x) (0x80020100u + (l) % 4 * 0x030303)
+#define BYTES_PACKED(l, x) ((l) % 4 == 0 ? 0x04020100u : (l) % 4 == 1 ? 0x09080605u : 0x0e0d0c0au)
+#define load_24(p)                                                                                        \
+  ({                                                                                                      \
+    vu32 words = load_if_32(p, first_lanes(LANES / 4 * 3));                                               \
+    BINARY("vpshufb", , SHUFFLE(words, words, LANE_UNPACKED, 0), ((vu32){EACH_LANE(BYTES_UNPACKED, 0)})); \
+  })
+#define store_24(p, x)                                                                                    \
+  ({                                                                                                      \
+    vu32 words = BINARY("vpshufb", , x, ((vu32){EACH_LANE(BYTES_PACKED, 0)}));                            \
+    store_if_32(p, SHUFFLE(words, words, LANE_PACKED, 0), first_lanes(LANES / 4 * 3));                    \
+  })
 #endif
 
 /* Operands of 2 or 4 bits an element, packed low bits first. Offsets count elements. */

@@ -134,15 +134,15 @@ INLINE vu32 abs_vu32(vu32 a) { return a; }
 DEFINE_ORDER(vu32) DEFINE_ORDER(vi32)
 #endif
 
-#define DEFINE_INTEGER(T, U, S, WIDTH, IS_SIGNED)                                                       \
+#define DEFINE_INTEGER(T, U, S, WIDTH, IS_SIGNED, QUOTIENT)                                             \
   INLINE T divisor_##T(T b) {                                                                           \
     return select_##T(eq_##T(b, (T){0}) | (eq_##T(b, ~(T){0}) & -IS_SIGNED), (T){0} + 1, b);            \
   }                                                                                                     \
   INLINE T div_##T(T a, T b) {                                                                          \
-    T quotient = select_##T(eq_##T(b, ~(T){0}) & -IS_SIGNED, -a, a / divisor_##T(b));                   \
+    T quotient = select_##T(eq_##T(b, ~(T){0}) & -IS_SIGNED, -a, QUOTIENT(T, a, divisor_##T(b)));       \
     return select_##T(eq_##T(b, (T){0}), ~(T){0}, quotient);                                            \
   }                                                                                                     \
-  INLINE T rem_##T(T a, T b) { return select_##T(eq_##T(b, (T){0}), a, a % divisor_##T(b)); }           \
+  INLINE T rem_##T(T a, T b) { return a - div_##T(a, b) * b; }                                          \
   INLINE T shl_##T(T a, T n) {                                                                          \
     return select_##T(lt_##U((U)n, (U){0} + WIDTH), (T)((U)a << ((U)n & (WIDTH - 1))), (T){0});         \
   }                                                                                                     \
@@ -160,8 +160,12 @@ DEFINE_ORDER(vu32) DEFINE_ORDER(vi32)
     for (int shift = 1; shift < WIDTH; shift *= 2) x |= x >> shift;                                     \
     return popcount_##T((T)~x);                                                                         \
   }
-#define DEFINE_INTEGERS(U, S, WIDTH) DEFINE_INTEGER(U, U, S, WIDTH, 0) DEFINE_INTEGER(S, U, S, WIDTH, 1)
-DEFINE_INTEGERS(u32, i32, 32) DEFINE_INTEGERS(vu32, vi32, 32) DEFINE_INTEGERS(u64, i64, 64) DEFINE_INTEGERS(vu64, vi64, 64)
+#define DEFINE_INTEGERS(U, S, WIDTH, QUOTIENT) DEFINE_INTEGER(U, U, S, WIDTH, 0, QUOTIENT) DEFINE_INTEGER(S, U, S, WIDTH, 1, QUOTIENT)
+#define DIVIDE(T, a, b) (a / b)
+/* No vector instruction divides integers. A quotient of f64 is near enough never to round up to the next integer. */
+#define DIVIDE_AS_F64(T, a, b) CONVERT(CONVERT(a, vf64) / CONVERT(b, vf64), T)
+DEFINE_INTEGERS(u32, i32, 32, DIVIDE) DEFINE_INTEGERS(vu32, vi32, 32, DIVIDE_AS_F64)
+DEFINE_INTEGERS(u64, i64, 64, DIVIDE) DEFINE_INTEGERS(vu64, vi64, 64, DIVIDE)
 
 /* Floats. */
 
