@@ -77,7 +77,8 @@ def writing(body, inputs, shapes, dtype):
 @each_width(quick="int16")
 def test_strided_loads_reach_both_ends_of_their_buffer(machine, dtype):
     """The buffer is whole records, or ends at the last lane."""
-    cases = [(stride, size) for stride in (-1, 2, -2, 3, 4, 5, 8) for size in {32 * abs(stride), 31 * abs(stride) + 1}]
+    strides = -1, 2, -2, 3, -3, 4, 5, 6, 8
+    cases = [(stride, size) for stride in strides for size in {32 * abs(stride), 31 * abs(stride) + 1}]
     inputs = [flips(), *(numbers(size, dtype, size) for _, size in cases)]
 
     def body(b, tosses, *buffers):
@@ -130,7 +131,7 @@ def interleaving(cases, dtype, count):
 @each_width(quick="uint8")
 def test_interleaved_stores_fill_their_buffer_and_leave_gaps_alone(machine, dtype):
     cases = [(2, (1, 0), False), (-2, (0, 1), True), (3, (0, 2, 1), False), (3, (0, 1, 2), True), (3, (0, 2), False)]
-    cases += [(4, range(4), False), (4, (3,), True), (8, range(8), False)]
+    cases += [(4, range(4), False), (4, (3,), True), (6, range(6), True), (8, range(8), False), (-3, range(3), False)]
     agrees(machine, *interleaving(cases, dtype, 53))
 
 

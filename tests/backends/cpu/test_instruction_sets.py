@@ -57,6 +57,20 @@ def test_arithmetic_on_vectors_and_scalars(machine, kind):
     machine.agrees(build(body, inputs), inputs)
 
 
+def test_shifts_and_divisions_by_constants(machine):
+    inputs = [awkward(np.dtype(dtype)) for dtype in ("int32", "uint32", "int64")]
+
+    def body(b, *buffers):
+        results = {}
+        for x in map(b.load, buffers):
+            cases = [(name, n) for name in ("div", "rem") for n in (0, 7, 8, *[-1, -3] * dtypes.is_signed(x.dtype))]
+            cases += [(name, dtypes.bits(x.dtype) - n) for name in ("shl", "shr", "sar") for n in (0, 1)]
+            results |= {(name, n, x.dtype): b.apply(name, x, b.constant(n, x.dtype)) for name, n in cases}
+        return results
+
+    machine.agrees(build(body, inputs), inputs)
+
+
 def test_conversions_wrap_and_saturate(machine):
     inputs = [awkward(np.dtype(dtype)) for dtype in ("float32", "float64", "int32", "uint64", "int8", ml_dtypes.int4)]
     inputs.append(np.arange(17) % 3 == 0)

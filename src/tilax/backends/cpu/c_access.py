@@ -64,15 +64,11 @@ def _masked(at: Address, bits: str, mask: str) -> str:
     return f"({bits} & (vu64)CONVERT({mask}, vi64))" if at.width == 64 else f"({bits} & (vu32){mask})"
 
 
-def _reversed(at: Address, bits: str) -> str:
-    return f"REVERSE_{max(at.width, 32)}({bits})"
-
-
 def _backwards(out: Writer, at: Address, mask: str | None) -> tuple[Address, str | None]:
     """The same elements from the other end, for an access that needs no `offsets`."""
     assert at.stride is not None
     turned = replace(at, first=at.first + at.stride * (out.isa.lanes - 1), stride=-at.stride)
-    return turned, mask and out.let("vmask", f"(vmask)REVERSE_32({mask})")
+    return turned, mask and out.let("vmask", f"(vmask)REVERSE({mask})")
 
 
 def _is_spread_evenly(out: Writer, at: Address) -> bool:
@@ -101,8 +97,8 @@ def load(out: Writer, at: Address, mask: str | None) -> str:
         return _load_packed(out, at, mask)
     if at.stride == 1:
         return _load_adjacent(out, at, mask)
-    if at.stride == -1:
-        return _reversed(at, _load_adjacent(out, *_backwards(out, at, mask)))
+    if at.stride == -1 and at.width <= 32:
+        return f"REVERSE({_load_adjacent(out, *_backwards(out, at, mask))})"
     if at.stride is None or not _is_spread_evenly(out, at):
         return _gather(out, at, mask)
     if is_short(at.stride, at.buffer.dtype.itemsize) and (shuffled := _load_shuffled(out, at, at.stride)):
@@ -227,11 +223,10 @@ def look_up(out: Writer, at: Address, table: Table, index: str, mask: str | None
 def store(out: Writer, at: Address, values: Sequence[str], mask: str | None) -> None:
     """Store one vector, or as many as the stride, of which each goes one element after the one before."""
     kind, step = bits_type(at.buffer), abs(at.stride or 0)
-    has_gaps = len(values) < step
-    shuffles_gaps = out.isa.has_mask_registers and step <= LONGEST_SHUFFLED and at.width <= 32
-    if at.stride and (not has_gaps or shuffles_gaps):
+    is_shuffled = len(values) == step or (out.isa.has_mask_registers and step <= LONGEST_SHUFFLED)
+    if at.stride and (at.stride == 1 or (is_shuffled and at.width <= 32)):
         if at.stride < 0:
-            values = [out.let(kind, _reversed(at, value)) for value in values]
+            values = [out.let(kind, f"REVERSE({value})") for value in values]
             at, mask = _backwards(out, at, mask)
         _store_interleaved(out, at, [*values, *[None] * (step - len(values))], mask)
         return

@@ -54,7 +54,7 @@ def _from_two(picks: Picks, a: str, b: str, lanes: int) -> str:
         if max(map(len, wanted)) <= 2:
             packed = [lanes * x + half + wanted[x][end] for half in (0, 4) for x in (0, 1) for end in (0, -1)]
             slots = {index: slot for slot, index in enumerate(packed)}
-            both = _shuffle(a, b, dict(enumerate(packed)), lanes)
+            both = f"PICK_PAIRS({a}, {b}, {sum(index % 4 << 2 * n for n, index in enumerate(packed[:4])):#x})"
             return _shuffle(both, None, {n: slots[index] for n, index in indices.items()}, lanes)
     return _shuffle(a, None if a == b else b, indices, lanes)
 

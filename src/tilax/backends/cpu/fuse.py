@@ -141,13 +141,15 @@ class _Fuser(Rewriter):
         return self.forward(nest, scratch)
 
     def merge_neighbours(self, todo: list[Op], scratch: dict[Buffer, None]) -> list[Op]:
-        """Move each nest down into a later one that shares a buffer with it. These may fold their rows."""
+        """Merge nests that share a buffer, whether or not they could run in strips."""
         done: list[Op] = []
         for statement in todo:
             if found := _find_partner(done, statement):
-                del done[found[0]]
-                statement = self.forward(found[1], scratch)
-            done.append(statement)
+                position, merged, is_early = found
+                del done[position]
+                done.insert(position if is_early else len(done), self.forward(merged, scratch))
+            else:
+                done.append(statement)
         return done
 
     def strips(self, group: list[Op], rows: int, scratch: dict[Buffer, None]) -> list[Op]:
@@ -211,8 +213,8 @@ def _is_movable(statement: Op) -> bool:
     return not _is_fence(statement) and not any(isinstance(op, ops.Assert) for op in statement.ops)
 
 
-def _find_partner(earlier: Sequence[Op], nest: Op) -> tuple[int, LoopNest] | None:
-    """The position of a nest that can move down into `nest` and shares a buffer with it, and the two merged."""
+def _find_partner(earlier: Sequence[Op], nest: Op) -> tuple[int, LoopNest, bool] | None:
+    """The position of a nest that shares a buffer with `nest`, the two merged, and whether they must run there."""
     if not _is_movable(nest):
         return None
     buffers, passed = {region.buffer for region, _ in accesses(nest)}, _Group()
@@ -221,10 +223,20 @@ def _find_partner(earlier: Sequence[Op], nest: Op) -> tuple[int, LoopNest] | Non
         if _is_fence(candidate):
             break
         shares = _is_movable(candidate) and any(region.buffer in buffers for region, _ in accesses(candidate))
-        if shares and not any(passed.conflicts(candidate)) and (merged := _merge(candidate, nest)):
-            return n, merged
+        if shares and (merged := _merge(candidate, nest)):
+            if not any(passed.conflicts(candidate)):
+                return n, merged, False
+            if _may_run_before(nest, passed):
+                return n, merged, True
         passed.add(candidate)
     return None
+
+
+def _may_run_before(nest: Op, group: _Group) -> bool:
+    inner = [op for statement in group.members for op in statements.walk(statement)]
+    defined = {value for op in inner for value in traverse.results(op)}
+    is_covered = any(isinstance(op, ops.Assert) for op in inner)
+    return not is_covered and defined.isdisjoint(statements.uses(nest)) and not any(group.conflicts(nest))
 
 
 def _merge(first: Op, second: Op) -> LoopNest | None:

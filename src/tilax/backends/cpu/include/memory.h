@@ -17,10 +17,16 @@ typedef u64 two_u64 __attribute__((vector_size(16)));
 #define narrow_32(x) (x)
 #define narrow_64(x) (x)
 DEFINE_LOAD(32, vu32) DEFINE_STORE(32, vu32) DEFINE_LOAD(64, vu64)
-INLINE void store_64(void *p, vu64 x) { /* GCC copies a vector wider than a register through the stack. */
-  UNALIGNED(hu64, p) = ((hu64 *)&x)[0];
-  UNALIGNED(hu64, (hu64 *)p + 1) = ((hu64 *)&x)[1];
+
+/* GCC copies a vector wider than a register through the stack. GCC 12 can crash if a union cuts it in halves. */
+#if defined(HAS_AVX2)
+INLINE void store_64(void *p, vu64 x) {
+  UNALIGNED(hu64, p) = (hu64){x[0], x[1], x[2], x[3]};
+  UNALIGNED(hu64, (u64 *)p + 4) = (hu64){x[4], x[5], x[6], x[7]};
 }
+#else
+DEFINE_STORE(64, vu64)
+#endif
 
 #if defined(HAS_AVX512) || defined(HAS_AVX2) /* GCC widens in two halves. */
 #define DEFINE_WIDENING_LOAD(WIDTH, instruction)                          \
@@ -76,15 +82,8 @@ DEFINE_NARROWING_STORE(8, "vpmovdb") DEFINE_NARROWING_STORE(16, "vpmovdw")
 DEFINE_STORE(8, vu32) DEFINE_STORE(16, vu32)
 #endif
 
-#define LANE_BACKWARDS(l, x) ((LANES - 1 - (l)) ^ (x))
-#define REVERSE_32(x) ({ vu32 forwards = (vu32)(x); SHUFFLE(forwards, forwards, LANE_BACKWARDS, 0); })
-#define REVERSE_64(x)                                                                    \
-  ({                                                                                     \
-    union { vu64 whole; vu32 half[2]; } from = {x}, to;                                  \
-    to.half[0] = SHUFFLE(from.half[1], from.half[1], LANE_BACKWARDS, 1);                 \
-    to.half[1] = SHUFFLE(from.half[0], from.half[0], LANE_BACKWARDS, 1);                 \
-    to.whole;                                                                            \
-  })
+#define LANE_BACKWARDS(l, x) (LANES - 1 - (l))
+#define REVERSE(x) ({ vu32 forwards = (vu32)(x); SHUFFLE(forwards, forwards, LANE_BACKWARDS, 0); })
 
 /* Gathers and scatters of every lane, by scalar accesses. Lanes store in order, so the last one wins.
 
@@ -154,25 +153,27 @@ DEFINE_GATHER(gather_, 32, vu32, vi32)
 
 #define DEFINE_MASKED_LOAD(WIDTH, R) \
   INLINE R load_if_##WIDTH(const void *p, vmask m) { return all_lanes(m) ? load_##WIDTH(p) : gather_##WIDTH(p, IOTA, m); }
-/* The first few lanes, if the compiler knows how many, are a few plain stores. */
-#define PIECE(T)                                                                                  \
-  if (bytes >= sizeof(T)) {                                                                       \
-    UNALIGNED(T, (char *)p + done) = UNALIGNED(T, (char *)&narrow + done);                        \
-    done += sizeof(T), bytes -= sizeof(T);                                                        \
+#define DEFINE_MASKED_STORE(WIDTH, R, some_lanes)                     \
+  INLINE void store_if_##WIDTH(void *p, R x, vmask m) {               \
+    u32 bits = lane_bits(m);                                          \
+    if (__builtin_constant_p(bits)) {                                 \
+      STORE_PAIRS_##WIDTH;                                            \
+      EVERY_LANE(l) if (bits >> l & 1) ANY_ELEMENT(WIDTH, p, l) = x[l]; \
+    } else if (all_lanes(m)) {                                        \
+      store_##WIDTH(p, x);                                            \
+    } else if (bits) {                                                \
+      some_lanes;                                                     \
+    }                                                                 \
   }
-#define DEFINE_MASKED_STORE(WIDTH, R, some_lanes)                              \
-  INLINE void store_if_##WIDTH(void *p, R x, vmask m) {                        \
-    u32 bits = lane_bits(m);                                                   \
-    if (__builtin_constant_p(bits) && !(bits & (bits + 1)) && bits < (1 << LANES) - 1) { \
-      vu##WIDTH narrow = narrow_##WIDTH(x);                                    \
-      int done = 0, bytes = __builtin_popcount(bits) * (WIDTH / 8);            \
-      PIECE(hu64) PIECE(two_u64) PIECE(u64) PIECE(u32) PIECE(u16) PIECE(u8)    \
-    } else if (all_lanes(m)) {                                                 \
-      store_##WIDTH(p, x);                                                     \
-    } else if (any_lane(m)) {                                                  \
-      some_lanes;                                                              \
-    }                                                                          \
-  }
+/* A mask that the compiler knows, as at the end of a row, becomes a few plain stores. */
+#define STORE_PAIRS_8
+#define STORE_PAIRS_16
+#define STORE_PAIRS_64
+#define STORE_PAIRS_32                                                                     \
+  hu64 pairs = (hu64)x;                                                                    \
+  if ((bits & 15) == 15) UNALIGNED(two_u64, p) = (two_u64){pairs[0], pairs[1]}, bits -= 15; \
+  if ((bits & 3) == 3) ANY_ELEMENT(64, p, 0) = pairs[0], bits -= 3;                        \
+  if ((bits & 48) == 48) ANY_ELEMENT(64, p, 2) = pairs[2 % (LANES / 2)], bits -= 48
 #define DEFINE_MASKED(WIDTH, R) DEFINE_MASKED_LOAD(WIDTH, R) DEFINE_MASKED_STORE(WIDTH, R, scatter_##WIDTH(p, IOTA, x, m))
 DEFINE_MASKED(64, vu64)
 

@@ -51,8 +51,7 @@ typedef f64 hf64 __attribute__((vector_size(LANES * 4)));
 #define PERMUTE(a, ...) __builtin_shufflevector(a, (vu32){0}, __VA_ARGS__)
 #else
 #define SHUFFLE(a, b, f, x) __builtin_shuffle(a, b, (vi32){EACH_LANE(f, x)})
-/* As floats, for which x86 has more shuffles. */
-#define PICK(a, b, ...) ((vu32)__builtin_shuffle((vf32)(a), (vf32)(b), (vi32){__VA_ARGS__}))
+#define PICK(a, b, ...) __builtin_shuffle(a, b, (vi32){__VA_ARGS__})
 #define PERMUTE(a, ...) __builtin_shuffle(a, (vi32){__VA_ARGS__})
 #endif
 
@@ -66,6 +65,7 @@ typedef f64 hf64 __attribute__((vector_size(LANES * 4)));
 #if defined(HAS_AVX512) || defined(HAS_AVX2)
 #define UNARY(x86, arm, T, a) ({ T made; __asm__(x86 " %1, %0" : "=v"(made) : "v"(a)); made; })
 #define BINARY(x86, arm, a, b) ({ __typeof__(a) made; __asm__(x86 " %2, %1, %0" : "=v"(made) : "v"(a), "v"(b)); made; })
+#define PICK_PAIRS(a, b, code) BINARY("vshufps $" #code ",", , a, b) /* GCC uses it only for floats. */
 #elif defined(__aarch64__) && LANES == 4
 #define UNARY(x86, arm, T, a) ({ T made; __asm__(arm " %0.4s, %1.4s" : "=w"(made) : "w"(a)); made; })
 #define BINARY(x86, arm, a, b) \
@@ -280,12 +280,9 @@ INLINE u32 lane_bits(vmask m) { return __builtin_ia32_movmskps((vf32)m); }
 INLINE u32 lane_bits(vmask m) { return FOLD_32(OR, m & (1 << IOTA)); }
 #endif
 
-#ifdef __aarch64__
-INLINE int any_lane(vmask m) {
-  __asm__("umaxv %s0, %0.4s" : "+w"(m));
-  return m[0] != 0;
-}
-INLINE int all_lanes(vmask m) { return !any_lane(~m); }
+#if defined(__aarch64__) && LANES == 4
+INLINE int any_lane(vmask m) { return (((hu64)m)[0] | ((hu64)m)[1]) != 0; }
+INLINE int all_lanes(vmask m) { return (((hi64)m)[0] & ((hi64)m)[1]) == -1; }
 #else
 INLINE int any_lane(vmask m) { return lane_bits(m) != 0; }
 INLINE int all_lanes(vmask m) { return lane_bits(m) == (1 << LANES) - 1; }
