@@ -59,11 +59,11 @@ def _offset(op: ops.Access) -> Affine:
 
 
 class Table(NamedTuple):
-    """The `size` elements from `start`, among which each active lane of a gather reads that at `index`."""
+    """The `size` elements from `start`, among which each active lane of a gather reads that at `position`."""
 
     start: Affine
     size: int
-    index: Affine
+    position: Affine
     is_row: bool  # Whether the whole table is in the buffer, given that some lane is active.
 
 

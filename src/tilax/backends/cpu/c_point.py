@@ -162,7 +162,7 @@ class PointPrinter:
         if address.stride is not None or op.buffer in self.out.packed or op.buffer.dtype.itemsize > 4:
             return None
         table = find_table(op, self.is_vector, self.body, self.out.constants, self.out.isa.longest_table)
-        return table and c_access.look_up(self.out, address, table, self._index(table.index, dtypes.INT32), mask)
+        return table and c_access.look_up(self.out, address, table, self._index(table.position, dtypes.INT32), mask)
 
     def _store(self, op: ops.Store) -> None:
         out, address = self.out, self._address(op)

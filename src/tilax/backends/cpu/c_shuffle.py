@@ -13,7 +13,7 @@ def pick_lanes(picks: Picks, lanes: int) -> str:
     places = {place: (source, place) for source, place in picks.values()}
     if len(places) == len(picks):  # Blends cost less than permutes, and here one permute can follow them all.
         return _shuffle(_blend(places, lanes), None, {n: place for n, (_, place) in picks.items()}, lanes)
-    merged = {}
+    merged: dict[int, tuple[str, int]] = {}
     for part in sources[:2], sources[2:]:
         own = {n: pick for n, pick in picks.items() if pick[0] in part}
         vector = pick_lanes(own, lanes)
