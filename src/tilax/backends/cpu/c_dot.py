@@ -116,4 +116,4 @@ def print_transpose(out: Writer, statement: Transpose) -> None:
             statement.columns,
             f"{statement.flip:#x}",
         ]
-        out.line(f"transpose_words({', '.join(map(str, arguments))});")
+        out.line(f"transpose_matrix({', '.join(map(str, arguments))});")
