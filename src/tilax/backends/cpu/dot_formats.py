@@ -29,6 +29,9 @@ class DotFormat:
         return isa.lanes * 32 // dtypes.bits(self.word)
 
 
+FLOAT32 = DotFormat(dtypes.FLOAT32, "dot_f32")
+
+
 def choose(operand: DType, result: DType, isa: Isa) -> DotFormat | None:
     """The densest format that is exact for these types, if the processor has any."""
     width = dtypes.bits(operand)
@@ -38,7 +41,7 @@ def choose(operand: DType, result: DType, isa: Isa) -> DotFormat | None:
         fits_bfloat16 = operand == dtypes.BFLOAT16 or width <= 8
         if fits_bfloat16 and {"avx512_bf16", "bf16"} & set(isa.features):
             return DotFormat(dtypes.BFLOAT16, "dot_bf16")
-        return DotFormat(dtypes.FLOAT32, "dot_f32")
+        return FLOAT32
     if dtypes.bits(result) == 64:
         return None
     unsigned = operand == dtypes.UINT8

@@ -12,8 +12,9 @@ from tilax.backends.cpu.dot_formats import DotFormat
 from tilax.backends.cpu.expand import Expander, Position, Source, anywhere
 from tilax.backends.cpu.scope import Scope
 from tilax.backends.cpu.statements import Extent, Region, Transpose, bounded
-from tilax.ir import Affine, Buffer, DType, Lane, Value, dtypes, lane, ops
+from tilax.ir import Affine, Block, Buffer, DType, Lane, Value, dtypes, lane, ops
 
+_COMPACT_BYTES = 32 << 10
 _CONFLICTING_BYTES = 2048  # Columns that lie a multiple of this apart fall in the same few sets of a cache.
 
 
@@ -50,6 +51,12 @@ class Matrix:
         self.element(nest, lane(0), lane(1), self.value.dtype)
         return [Region(op.buffer, op.window.index) for op in nest.ops if isinstance(op, ops.Load)]
 
+    def computed(self, sources: Mapping[Value, Source]) -> Block:
+        """The ops that give an element in float32, with rows in lane 0 and columns in lane 1."""
+        nest = self._nest(sources)
+        element = self.element(nest, lane(0), lane(1), dtypes.FLOAT32)
+        return Block(ops=tuple(nest.ops), yields=(element,))
+
     def sole_load(self, scope: Scope, dtype: DType) -> ops.Load | None:
         """The load that gives an element, if nothing else goes into one."""
         nest = self._nest(scope.sources)
@@ -66,7 +73,9 @@ class Matrix:
         return None
 
     def is_column_major(self, sources: Mapping[Value, Source]) -> bool:
-        return any(region.stride(0) == 1 and abs(region.stride(1)) > 1 for region in self.reads(sources))
+        """Whether something is read along the rows, with columns that are far apart or gathered."""
+        offsets = (region.offset for region in self.reads(sources) if region.stride(0) == 1)
+        return any(abs(x.coefficient(Lane(1))) > 1 or x.without_lanes().varies_along(1) for x in offsets)
 
     def nonzero_rows(self, scope: Scope) -> int:
         """How many rows come before those that are known to be padding."""
@@ -79,26 +88,30 @@ class Matrix:
 
 def left_operand(scope: Scope, matrix: Matrix, format: DotFormat, reused: bool) -> Region:
     """Elements are broadcast one word at a time, so any layout serves that keeps a word together."""
-    if format.group == 1 and (region := matrix.in_memory(scope, format.element)):
+    if format.group > 1:
+        return rows_of_words(scope, matrix, format)
+    if region := matrix.in_memory(scope, format.element):
         is_strided = region.stride(0) == 1 and region.stride(1) * format.element.itemsize % _CONFLICTING_BYTES == 0
         if not (is_strided and reused and matrix.rows.limit is None):
             return region
-        copy = _stored(scope, matrix.transpose(), format)
-        return Region(copy.buffer, copy.index[::-1])
-    return _rows_of_words(scope, matrix, format)
+    elif not matrix.is_column_major(scope.sources):
+        return _stored(scope, matrix, format)
+    copy = _stored(scope, replace(matrix, rows=Extent(matrix.rows.size)).transpose(), format)
+    return Region(copy.buffer, copy.index[::-1])
 
 
 def right_operand(scope: Scope, matrix: Matrix, format: DotFormat, panel: int, reused: bool) -> Region:
     depth, columns = matrix.rows.size, matrix.columns.size
     region = matrix.in_memory(scope, format.element)
     readable = format.group == 1 and columns % format.lanes(scope.isa) == 0
-    if region and readable and region.stride(1) == 1 and (region.stride(0) <= panel or not reused):
+    if region and readable and region.stride(1) == 1 and (_is_compact(region, depth, panel) or not reused):
         by_panel = (e.substitute(lambda a: lane(1) * panel if a == Lane(1) else a) for e in region.index)
         return Region(region.buffer, tuple(by_panel))
     words = -(-depth // format.group)
-    packed = scope.allocate("packed", (-(-columns // panel), words, panel), format.word, zeroed=False)
+    padding = words * panel * format.word.itemsize % _CONFLICTING_BYTES == 0  # Panels are filled side by side.
+    packed = scope.allocate("packed", (-(-columns // panel), words + padding, panel), format.word, zeroed=False)
     if matrix.is_column_major(scope.sources) and format.word == dtypes.UINT32:
-        source = _rows_of_words(scope, matrix.transpose(), format)
+        source = rows_of_words(scope, matrix.transpose(), format)
         target = Region(packed, (lane(0), lane(1), lane(2)))
         scope.emit(Transpose(target, source, matrix.columns, words, panel, format.flip))
     else:
@@ -109,7 +122,12 @@ def right_operand(scope: Scope, matrix: Matrix, format: DotFormat, panel: int, r
     return Region(packed, (lane(1), lane(0), Affine()))
 
 
-def _rows_of_words(scope: Scope, matrix: Matrix, format: DotFormat) -> Region:
+def _is_compact(region: Region, depth: int, panel: int) -> bool:
+    """Whether these rows suit the cache as well as a packed copy would."""
+    return region.stride(0) <= panel or depth * region.stride(0) * region.buffer.dtype.itemsize <= _COMPACT_BYTES
+
+
+def rows_of_words(scope: Scope, matrix: Matrix, format: DotFormat) -> Region:
     """Find or store `matrix` in row-major order, each row padded with zeros to whole words."""
     region = matrix.in_memory(scope, format.element)
     if region and region.stride(1) == 1 and not matrix.columns.size % format.group:
