@@ -1,5 +1,7 @@
 """Kernels whose vectors are best laid along another axis than the last of one program."""
 
+import itertools
+
 from fuzz.values import SMALL
 
 
@@ -19,10 +21,12 @@ def column_walk(s):
     x, out = s.input((rows, steps), dtype).name, s.output((rows, steps), dtype, filled=False).name
     source = s.pick([x, x, x, out, s.let(f"{x}[...] * 2", (rows, steps), dtype, 2 * SMALL)])
     body, k = s.fresh("body"), s.fresh("k")
-    lower, upper = s.pick([(0, steps), (0, steps), (1, steps), (s.index(2), f"i32(1) + {s.index(steps)}")])
+    lower, upper = s.pick([(0, steps), (0, steps), (1, steps), (1, steps), (s.index(2), f"i32(1) + {s.index(steps)}")])
     here, there = (s.pick([k, k, f"{steps - 1} - {k}", f"{k} // 2"]) for _ in range(2))
     with s.function(f"def {body}({k}, c):"):
         s.emit(f"c = jnp.maximum(c - 1, {source}[:, {here}])")
+        if lower == 1 and s.one_in(2):
+            s.emit(f"c = jnp.minimum(c + 2, {out}[:, {s.pick([f'{k} - 1', f'{k} - 1', f'{steps} - {k}'])}])")
         if s.one_in(4):
             s.emit(f"c = jnp.minimum(c, {x}[{s.input((steps,), 'i32').name}[{k}] % {rows}, 0] + 4)")
         if s.one_in(6):
@@ -43,3 +47,13 @@ def short_rows(s):
     s.observe(s.value(shape, out.dtype, 3), out)
     s.block(1)
     s.memories, s.sizes = outer, sizes
+
+
+def fields(s):
+    """The columns of short rows are read and written one by one, and at times one is missed or read back."""
+    rows, record, dtype = s.pick([3, 8, 16, 17]), s.pick([(2,), (3,), (5,), (9,), (2, 3)]), s.pick(["i32", "f32"])
+    x, out = s.input((rows, *record), dtype).name, s.output((rows, *record), dtype, filled=False).name
+    places = [", ".join(map(str, place)) for place in itertools.product(*map(range, record))]
+    for place in places[s.one_in(5) :]:
+        source = out if s.one_in(4 * len(places)) else x
+        s.emit(f"{out}[:, {place}] = {x}[:, {place}] - {source}[:, {s.pick(places)}] * 2")

@@ -137,6 +137,22 @@ def test_the_number_of_threads_does_not_choose_the_width():
     assert len({to_text(optimized(for_each(halvings), X, TABLE, threads=n)[1]) for n in (1, 64)}) == 1
 
 
+@pytest.mark.parametrize(("distance", "joins"), [(0, True), (1, False)])
+def test_steps_within_a_program_are_joined_unless_one_reads_what_another_writes(distance, joins):
+    def kernel(_, out_ref):
+        out_ref[0] = 5
+
+        @pl.loop(1, N)
+        def _(n):
+            out_ref[n] = out_ref[n - distance] * 3 + 1
+
+    block, x = pl.BlockSpec((None, N), lambda i: (i, 0)), np.stack([X, -X])
+    call = pl.pallas_call(kernel, x, grid=2, in_specs=[block], out_specs=block, input_output_aliases={0: 0})
+    kernel, joined = optimized(call, x)
+    assert any(op.window.shape for op in find(joined, ops.Store)) == joins
+    assert_same_results(kernel, joined, [x])
+
+
 def element(position):
     return Window((), (Affine.of(position),))
 

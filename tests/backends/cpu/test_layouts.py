@@ -105,7 +105,7 @@ def walk(step):
     in_order = [name for name in cpu.OPTIONAL if name not in ("stage_columns", "hoist_scalars")]
     optimized = cpu.optimize(traced, 1, without=in_order)
     assert_same_results(traced, optimized, [x, x + 1])
-    accesses = find(optimized, ops.Load | ops.Store)
+    accesses = find(find(optimized, ops.For)[0], ops.Load | ops.Store)
     return sum(op.buffer in optimized.operands and op.window.shape == (128,) for op in accesses)
 
 
@@ -121,12 +121,24 @@ def recur(x_ref, out_ref, t):
     out_ref[:, t] = out_ref[:, t - 1] + x_ref[:, t]
 
 
+def recur_from_afar(x_ref, out_ref, t):
+    out_ref[:, t] = out_ref[:, 69 - t] + x_ref[:, t]
+
+
+def overwrite_then_recur(x_ref, out_ref, t):
+    out_ref[5, t - 1] = 7.0
+    recur(x_ref, out_ref, t)
+
+
 def sometimes(x_ref, out_ref, t):
     column = x_ref[:, t]
     pl.when(column[0] > 1)(lambda: out_ref.__setitem__((slice(None), t), column))
 
 
-@pytest.mark.parametrize(("step", "left"), [(copy, 0), (update, 0), (recur, 2), (sometimes, 1)])
+@pytest.mark.parametrize(
+    ("step", "left"),
+    [(copy, 0), (update, 0), (recur, 0), (recur_from_afar, 2), (overwrite_then_recur, 2), (sometimes, 1)],
+)
 def test_columns_are_staged_unless_steps_meet_or_skip_them(step, left):
     assert walk(step) == left
 
@@ -143,3 +155,20 @@ def test_a_column_past_the_end_is_an_error_and_is_not_read_early(backend):
     np.testing.assert_allclose(call(np.array([20], np.int32), x), x @ 0.5 ** np.arange(20)[::-1], rtol=1e-6)
     with pytest.raises(Exception, match=r"(?s)out of bounds.*the index is 20\."):
         jax.block_until_ready(call(np.array([21], np.int32), x))
+
+
+@pytest.mark.parametrize(
+    ("written", "rereads", "columns"),
+    [(6, False, 0), (5, False, 5), (6, True, 7)],
+    ids=["all", "one missed", "one read back"],
+)
+def test_the_fields_of_short_rows_move_together(written, rereads, columns):
+    def kernel(x_ref, _, out_ref):
+        for field in range(written):
+            more = out_ref[:, 5] if rereads and field == 2 else 1
+            out_ref[:, field] = x_ref[:, field] * x_ref[:, field - 1] + more
+
+    x = numbers(32, 6)
+    optimized = checked(kernel, x, x, x + 1, input_output_aliases={1: 0})
+    accesses = find(optimized, ops.Load | ops.Store)
+    assert sum(op.buffer in optimized.operands and op.window.shape == (32,) for op in accesses) == columns

@@ -13,6 +13,7 @@ from tilax.backends.cpu.isa import native
 from tilax.backends.cpu.join_programs import join_programs
 from tilax.backends.cpu.library import FLAGS, build, generate, to_statements
 from tilax.backends.cpu.stage_columns import stage_columns
+from tilax.backends.cpu.stage_fields import stage_fields
 from tilax.backends.cpu.sum_order import fix_sum_orders
 from tilax.backends.cpu.tiling import fit_products, sharing, split_for_tasks
 from tilax.ir import Kernel
@@ -38,6 +39,7 @@ _OWN = (
     share_reductions,
     fit_products,
     stage_columns,
+    stage_fields,
     assign_layouts,
     privatise_atomics,
     split_for_tasks,
@@ -63,6 +65,7 @@ def optimize(kernel: Kernel, threads: int, without: Collection[str] = ()) -> Ker
         manager.run(share_reductions, sharing())
         manager.run(fit_products)
     manager.run(stage_columns)
+    manager.run(stage_fields)
     manager.run(assign_layouts)
     is_reshaped = manager.result is not whole
     manager.run(fix_sum_orders)  # Before anything that knows the number of threads.

@@ -15,8 +15,9 @@ from typing import TypeAlias
 from tilax.analysis.axes import along, operand_parts, space
 from tilax.analysis.windows import injective, window_values
 from tilax.backends.cpu import vector_costs
+from tilax.backends.cpu.strides import SHORTEST_RUN, Strides, integer_constants
 from tilax.backends.cpu.vector_costs import LANES, long_axes, stride, vector_axis
-from tilax.ir import Block, Buffer, Op, Shape, Value, Window, ops, traverse
+from tilax.ir import Block, Buffer, Op, Shape, Value, Window, linearize, ops, traverse
 from tilax.tiling.dimensions import run_counts
 
 # An op without blocks, scratch, or the result of a loop or a branch, which stands for all that hands it on.
@@ -89,6 +90,21 @@ class Layouts:
         before, after = self._cost(reached, turns), self._cost(reached, {**turns, **group})
         return before - after if before > max(after * _LEAST_GAIN, after + _LEAST_SAVING) else 0
 
+    @cached_property
+    def _strides(self) -> Strides:
+        everything = list(traverse.walk(self.body))
+        strides = Strides(integer_constants(everything))
+        for op in everything:
+            strides.learn(op)
+        return strides
+
+    def _step(self, window: Window, axis: int, source: Shape, last: int | None = None) -> int | None:
+        """`stride`, which along the window's own last axis also sees through indices that are linear in long runs."""
+        step = stride(window, axis, source, last)
+        if step is None and last is None and axis == len(window.shape) - 1 and window.shape[axis] >= SHORTEST_RUN:
+            return self._strides.of_sum(linearize(window.index, source), len(window.shape))
+        return step
+
     # The graph.
 
     def _connect(self) -> None:
@@ -147,7 +163,7 @@ class Layouts:
             if op.buffer in self.scratch and _walked_axis(op.window, axis) is not None:
                 return True
             was = vector_axis(op.window.shape)
-            has_rows = was is not None and was != axis and stride(op.window, was, op.buffer.shape) == 1
+            has_rows = was is not None and was != axis and self._step(op.window, was, op.buffer.shape) == 1
             is_strided = stride(op.window, axis, op.buffer.shape) not in (0, 1)
             return not (has_rows and is_strided)  # Then a transpose is faster.
         return isinstance(op, (*_TURNED, ops.Reindex))
@@ -240,9 +256,9 @@ class Layouts:
             return vector_costs.arithmetic_cost(op, turns.get(op))
         shape, source = op.window.shape, op.source if isinstance(op, ops.Reindex) else op.buffer
         if (axis := vector_axis(shape, turns.get(op))) is None:
-            return 1
+            return vector_costs.vectors(shape, axis)
         last = self.last_axis(source, turns)
-        step = stride(op.window, axis, source.shape, last)
+        step = self._step(op.window, axis, source.shape, last)
         if isinstance(op, ops.Reindex) and op.window.is_total:
             if step in (0, 1):
                 return 0

@@ -15,8 +15,9 @@ import math
 from dataclasses import replace
 from typing import TypeAlias
 
-from tilax.analysis.effects import accesses, defined_in, effects, holds_parallel_loop
+from tilax.analysis.effects import accesses, defined_in, effects, holds_parallel_loop, impure_ops
 from tilax.analysis.windows import injective, range_guards, window_values
+from tilax.backends.cpu.carry_stores import carry_stores
 from tilax.backends.cpu.vector_costs import stride, vector_axis
 from tilax.ir import Affine, Block, Buffer, Builder, Op, Value, Window, dtypes, lane, lanes, linearize, ops, traverse
 from tilax.ir.remarks import remark
@@ -31,10 +32,14 @@ _STEPS = 16  # A chunk is a multiple of this, so that it takes whole lines of th
 
 def stage_columns(root: Root) -> Root:
     def rule(b: Builder, loop: Op) -> Replacement:
-        if not isinstance(loop, ops.For) or not (columns := _columns(loop)):
+        if not isinstance(loop, ops.For) or not _is_long(loop):
             return None
+        counter = loop.counter
+        carrying = carry_stores(b, loop, lambda store: _is_column(store, counter))
+        if not (columns := _columns(carrying)):
+            return None if carrying is loop else carrying
         remark("done", "The columns that this loop walks are transposed, many steps at a time.", loop.loc)
-        return _in_chunks(b, loop, columns)
+        return _in_chunks(b, carrying, columns)
 
     return rewrite(root, rule)
 
@@ -54,13 +59,17 @@ def _is_column(op: _Column, counter: Value) -> bool:
     return abs(_direction(op, counter)) == 1 and abs(stride(op.window, axis, source.shape) or 0) >= _SHORTEST
 
 
+def _is_long(loop: ops.For) -> bool:
+    """Bounds of 64 bits could make a guard overflow."""
+    if loop.trips.is_constant and loop.trips.constant < _SHORTEST:
+        return False
+    return all(dtypes.bits(value.dtype) <= 32 for value in traverse.deciding(loop)) and not holds_parallel_loop(loop)
+
+
 def _columns(loop: ops.For) -> list[_Column]:
     found = [op for op in loop.body.ops if isinstance(op, _Column) and _is_column(op, loop.counter)]
-    is_short = loop.trips.is_constant and loop.trips.constant < _SHORTEST
-    if not found or is_short or holds_parallel_loop(loop) or (done := effects([loop])).synchronises:
+    if not found or (done := effects([loop])).synchronises:
         return []
-    if any(dtypes.bits(value.dtype) > 32 for value in traverse.deciding(loop)):
-        return []  # Guards could overflow.
     inner, touched = defined_in(loop) - {loop.counter}, accesses([loop])
     inner_scratch = traverse.scratch(loop)
 
@@ -82,6 +91,8 @@ def _columns(loop: ops.For) -> list[_Column]:
             return False
         if isinstance(op, ops.Reindex):
             return op.source not in inner
+        if isinstance(op, ops.Store) and any(isinstance(other, ops.Atomic) for other in impure_ops([loop])):
+            return False  # It may tell another program that the column is there.
         return op.buffer not in done.writes or is_alone(touched[op.buffer])
 
     return list(filter(can_move, found))
@@ -116,9 +127,18 @@ def _chunk_steps(loop: ops.For, columns: list[_Column]) -> int:
     return trips if trips < 2 * steps else next((n for n in range(steps, 0, -_STEPS) if trips % n == 0), steps)
 
 
+def _in_memory(b: Builder, source: Value | Buffer) -> Buffer:
+    """A slice of a tile would fold into the transpose that follows it, and the two would make a gather."""
+    if isinstance(source, Buffer):
+        return source
+    b.store(buffer := b.allocate("tile", source.shape, source.dtype, zeroed=False), None, source)
+    return buffer
+
+
 def _in_chunks(b: Builder, loop: ops.For, columns: list[_Column]) -> tuple[Value, ...]:
     steps, has_checks = _chunk_steps(loop, columns), effects([loop]).asserts
     is_ragged = not loop.trips.is_constant or loop.trips.constant % steps != 0
+    buffers = {op: _in_memory(b, _source(op)) for op in columns}
 
     def chunk(number: Value, *carried: Value) -> tuple[Value, ...]:
         first = loop.lower + Affine.of(number) * steps
@@ -145,10 +165,7 @@ def _in_chunks(b: Builder, loop: ops.For, columns: list[_Column]) -> tuple[Value
         for op in columns:
             if not isinstance(op, ops.Store):
                 rank = len(op.window.shape)
-                if isinstance(op, ops.Load):
-                    block = b.load(op.buffer, window(op), op.other)
-                else:
-                    block = b.reindex(op.source, window(op), op.other)
+                block = b.load(buffers[op], window(op), op.other)
                 b.store(staged[op], None, b.transpose(block, [rank, *range(rank)]))
         stop = Affine.of(b.apply("min", b.index(first + steps), b.index(loop.upper))) if is_ragged else first + steps
         body = Block(loop.body.params, tuple(map(on_scratch, loop.body.ops)), loop.body.yields)

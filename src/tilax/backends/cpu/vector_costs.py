@@ -15,11 +15,13 @@ _Item = TypeVar("_Item")
 
 LANES = 8
 _PART_VECTOR = 1.5  # The last vector of a row, if it needs a mask.
+_SCALAR = 0.6  # More of these run at once, and they stay in registers.
 _ACROSS_LANES = 12  # Combining the floats of one vector, and storing the result. Integers take half.
 _SCAN = 10
 _TRANSPOSE = 6
 _GATHER = 20
 _SCATTER = 28
+_FAR = 256  # Lanes this far apart evict each other from the cache.
 FEW_FIELDS = 4  # Up to this stride, shuffles take the place of a gather.
 _ATOMIC_LANE = 4
 _DOT_CALL = 120
@@ -39,7 +41,7 @@ def vector_axis(shape: Shape, last: int | None = None) -> int | None:
 
 def vectors(shape: Shape, axis: int | None) -> float:
     if axis is None:
-        return 1
+        return _SCALAR
     whole, rest = divmod(shape[axis], LANES)
     return math.prod(shape) // shape[axis] * (whole + _PART_VECTOR * bool(rest))
 
@@ -65,7 +67,8 @@ def access_cost(shape: Shape, axis: int | None, step: int | None, *, writes: boo
         return vectors(shape, axis)
     if step is not None and 0 < abs(step) <= FEW_FIELDS:
         return vectors(shape, axis) * (abs(step) + 2 + 2 * writes)
-    return math.prod(shape) / LANES * (_SCATTER if writes else _GATHER)
+    is_far = step is not None and abs(step) >= _FAR
+    return math.prod(shape) / LANES * (_SCATTER if writes else _GATHER) * (1 + is_far)
 
 
 def transpose_cost(tile: Value, was: int | None, will_be: int | None) -> float:
@@ -91,11 +94,13 @@ def arithmetic_cost(op: Op, last: int | None = None) -> float:
         case ops.Elementwise():
             each = 1 if op.function in _PLAIN else _FUNCTIONS.get(op.function, _LONG_FUNCTION)
             is_double = axis is not None and 64 in (dtypes.bits(op.result.dtype), dtypes.bits(op.operands[-1].dtype))
-            return count * each * (1 + is_double)
+            return (count if each == 1 else max(count, 1)) * each * (1 + is_double)
         case ops.Reduce() if axis in op.axes:
             return count + op.result.size * _ACROSS_LANES / (1 if dtypes.is_float(op.result.dtype) else 2)
         case ops.Cumulative() if axis == op.axis:
             return math.prod(shape) * _ATOMIC_LANE if op.reverse else count * _SCAN
+        case ops.Concatenate() if axis == op.axis:
+            return sum(_piece_cost(piece.shape, op.axis, shape[op.axis]) for piece in op.operands)
         case ops.Reduce() | ops.Cumulative() | ops.Concatenate() | ops.Assert():
             return 2 * count
         case ops.Reshape():
@@ -106,6 +111,11 @@ def arithmetic_cost(op: Op, last: int | None = None) -> float:
         case ops.Atomic():
             return math.prod(shape) * _ATOMIC_LANE
     return count if isinstance(op, ops.Index) else 0
+
+
+def _piece_cost(shape: Shape, axis: int, row: int) -> float:
+    """Of storing a piece of each row. One of a single lane is a column."""
+    return 2 * vectors(shape, axis) if shape[axis] > 1 else access_cost(shape, vector_axis(shape), row, writes=True)
 
 
 def _dot_cost(op: ops.Dot) -> float:
