@@ -21,6 +21,7 @@ from tilax.analysis.facts import Facts
 from tilax.backends.cpu.layouts import Layouts
 from tilax.backends.cpu.stage_columns import stage_columns
 from tilax.backends.cpu.stage_fields import stage_fields
+from tilax.backends.cpu.vector_costs import vector_axis, vectors
 from tilax.ir import Affine, Block, Builder, Kernel, Op, Value, dtypes, ops, traverse
 from tilax.ir.remarks import collected_remarks, remark
 from tilax.ir.rewrite import expand
@@ -34,7 +35,7 @@ _MOST_LOOPING = 64  # This leaves room in the cache to stage columns for many st
 _MOST_DIVERGING = 32  # All wait for the one whose loop is longest.
 _JOINED_LANES = 2048  # In a joined tile, which should stay in the first cache.
 _LARGEST_TILE = 256  # Of an iteration that counts as small.
-_FULL_ROW = 64  # Plain arithmetic on rows this long has nothing to gain.
+_FULL_ROW = 32
 _LONGEST_BODY = 1000  # In ops.
 _ENOUGH_PROGRAMS = 32  # That are left for threads to share.
 _LEAST_GAIN = 1.4
@@ -81,7 +82,7 @@ def _best(nest: list[ops.For], facts: Callable[[], Facts], name: str, overhead: 
             if facts().is_evaluable(loop.trips) and _is_independent(loop, facts()):
                 yield _join(nest, loop, variation, width, overhead)
 
-    if traverse.count_ops(body) > _LONGEST_BODY:
+    if traverse.count_ops(body) > _LONGEST_BODY or _fills_vectors(body):
         return None
     with collected_remarks():  # These are only trials.
         best = min(options(), key=lambda joined: joined.cost, default=None)
@@ -89,6 +90,18 @@ def _best(nest: list[ops.For], facts: Callable[[], Facts], name: str, overhead: 
             return None
     remark("done", f"The {name} are small, so {best.width} of them run at a time, in vectors.", nest[0].loc)
     return best.ops
+
+
+def _fills_vectors(body: Block) -> bool:
+    """Whether so much of the work is on long rows that a trial would be a waste of time."""
+    work = {True: 0.0, False: 0.0}
+    for op, runs in run_counts(body):
+        if isinstance(op, ops.Elementwise | ops.Load | ops.Store | ops.Reduce | ops.Dot):
+            shape = space(op)
+            axis = vector_axis(shape)
+            is_full = axis is not None and shape[axis] >= _FULL_ROW and not isinstance(op, ops.Reduce | ops.Dot)
+            work[is_full] += runs * vectors(shape, axis)
+    return work[True] > 2 * work[False]
 
 
 def _is_independent(loop: ops.For, facts: Facts) -> bool:
@@ -104,8 +117,7 @@ def _width(nest: list[ops.For], loop: ops.For, variation: Variation) -> int | No
     shapes = [item.shape for item in (*variation.values, *variation.scratch)]
     shapes += [space(op) for op in everything if isinstance(op, ops.Store | ops.Atomic)]
     loops = [op for op in everything if isinstance(op, ops.For | ops.While)]
-    largest, is_plain = max(map(math.prod, shapes)), not loops and not any(isinstance(op, ops.Dot) for op in everything)
-    if largest > _LARGEST_TILE or (is_plain and any(shape and shape[-1] >= _FULL_ROW for shape in shapes)):
+    if (largest := max(map(math.prod, shapes))) > _LARGEST_TILE:
         return None
     limits = [_MOST, _JOINED_LANES // largest]
     limits += [_MOST_DIVERGING if variation.diverges(inner) else _MOST_LOOPING for inner in loops]
