@@ -91,6 +91,17 @@ class Layouts:
         return before - after if before > max(after * _LEAST_GAIN, after + _LEAST_SAVING) else 0
 
     @cached_property
+    def _packed(self) -> set[Value]:
+        """The operands of dots that fill their vectors. Packing takes them in any layout."""
+        found: set[Value] = set()
+        for op in reversed(list(self.runs)):
+            if isinstance(op, ops.Dot) and op.result.shape[-1] >= LANES:
+                found.update((op.lhs, op.rhs))
+            elif isinstance(op, ops.Elementwise) and op.function == "convert" and op.result in found:
+                found.update(op.operands)
+        return found
+
+    @cached_property
     def _strides(self) -> Strides:
         everything = list(traverse.walk(self.body))
         strides = Strides(integer_constants(everything))
@@ -133,7 +144,7 @@ class Layouts:
     def _better_axes(self, op: Op) -> list[int]:
         """If the op wastes its vectors, the axes that might serve it better."""
         shape = lanes_of(op)
-        if (axis := vector_axis(shape)) is None:
+        if (axis := vector_axis(shape)) is None or (isinstance(op, ops.Reindex) and op.result in self._packed):
             return []
         if isinstance(op, ops.Reindex | ops.Load | ops.Store) and (source := source_of(op)):
             is_own = isinstance(source, Value) or source in self.scratch
@@ -260,7 +271,7 @@ class Layouts:
         last = self.last_axis(source, turns)
         step = self._step(op.window, axis, source.shape, last)
         if isinstance(op, ops.Reindex) and op.window.is_total:
-            if step in (0, 1):
+            if step in (0, 1) or (op.result in self._packed and op not in turns):
                 return 0
             rows = [n for n in long_axes(shape) if stride(op.window, n, source.shape, last) == 1]
             if rows and source.size == op.result.size and not window_values(op.window):
