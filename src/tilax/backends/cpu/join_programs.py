@@ -114,7 +114,7 @@ def _is_independent(loop: ops.For, facts: Facts) -> bool:
 def _width(nest: list[ops.For], loop: ops.For, variation: Variation) -> int | None:
     """How many iterations of `loop` to join, unless they are large enough as they are."""
     everything = list(traverse.walk(variation.body))
-    shapes = [item.shape for item in (*variation.values, *variation.scratch)]
+    shapes = [value.shape for value in variation.values] + [buffer.shape for buffer in variation.scratch]
     shapes += [space(op) for op in everything if isinstance(op, ops.Store | ops.Atomic)]
     loops = [op for op in everything if isinstance(op, ops.For | ops.While)]
     if (largest := max(map(math.prod, shapes))) > _LARGEST_TILE:

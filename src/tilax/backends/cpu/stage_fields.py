@@ -12,7 +12,7 @@ also fill the rows, with no atomic and no load of their buffer in between.
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -38,7 +38,7 @@ def stage_fields(root: Root) -> Root:
 class _Stager(Rewriter):
     def rewrite_block(self, block: Block) -> Block:
         block = super().rewrite_block(block)
-        groups: dict[Hashable, list[_Field]] = defaultdict(list)
+        groups: dict[tuple[object, ...], list[_Field]] = defaultdict(list)
         for op in block.ops:
             if isinstance(op, _Field) and (axis := _row_axis(op)) is not None:
                 whole = replace(op.window, index=op.window.index[: axis + 1])
