@@ -143,6 +143,19 @@ def test_columns_are_staged_unless_steps_meet_or_skip_them(step, left):
     assert walk(step) == left
 
 
+def test_staged_columns_stay_rows_when_the_last_chunk_is_short():
+    def kernel(x_ref, out_ref):
+        def step(t, state):
+            out_ref[:, t] = state = jnp.maximum(state - 1, x_ref[:, t])
+            return state
+
+        lax.fori_loop(0, 100, step, jnp.zeros(64))
+
+    optimized = checked(kernel, numbers(64, 100), numbers(64, 100))
+    accesses = find(find(optimized, ops.For)[-1], ops.Load | ops.Store)
+    assert [op.window.index[-1].lanes for op in accesses] == [{0: 1}] * 2
+
+
 @pytest.mark.parametrize("backend", ["cpu"], indirect=True)
 def test_a_column_past_the_end_is_an_error_and_is_not_read_early(backend):
     def kernel(count_ref, x_ref, out_ref):

@@ -18,7 +18,7 @@ from tilax.analysis.axes import space
 from tilax.analysis.dependence import is_partitioned
 from tilax.analysis.effects import accesses, defined_in, effects, facts_of, holds_parallel_loop
 from tilax.analysis.facts import Facts
-from tilax.backends.cpu.layouts import Layouts
+from tilax.backends.cpu.layouts import Layouts, expected_runs
 from tilax.backends.cpu.stage_columns import stage_columns
 from tilax.backends.cpu.stage_fields import stage_fields
 from tilax.backends.cpu.vector_costs import vector_axis, vectors
@@ -154,7 +154,7 @@ def _staged(body: Block) -> Block:
 
 
 def _cost_alone(body: Block) -> float:
-    runs: dict[Op, float] = dict(run_counts(body))
+    runs = expected_runs(body)
     stalls = 0.0
     for op in traverse.walk(body):
         if isinstance(op, ops.If):

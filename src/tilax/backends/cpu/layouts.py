@@ -6,6 +6,7 @@ as it is, such as a large dot. The group that it finds is turned if that saves m
 cost. Each op weighs as much as it often runs, so a transpose outside a loop is nearly free.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,12 +14,13 @@ from functools import cached_property
 from typing import TypeAlias
 
 from tilax.analysis.axes import along, operand_parts, space
+from tilax.analysis.effects import facts_of
 from tilax.analysis.windows import injective, window_values
 from tilax.backends.cpu import vector_costs
 from tilax.backends.cpu.strides import SHORTEST_RUN, Strides, integer_constants
 from tilax.backends.cpu.vector_costs import LANES, long_axes, stride, vector_axis
 from tilax.ir import Block, Buffer, Op, Shape, Value, Window, linearize, ops, traverse
-from tilax.tiling.dimensions import run_counts
+from tilax.tiling.dimensions import trip_count
 
 # An op without blocks, scratch, or the result of a loop or a branch, which stands for all that hands it on.
 Item: TypeAlias = Op | Buffer | Value
@@ -29,6 +31,7 @@ _LEAST_SAVING = 64
 _SHORTEST = 8  # The fewest lanes for which an axis is made the last.
 _LONG_ROW = 64  # A longer row repays the sum across its lanes.
 _TINY_DOT = 8  # The longest side of matrices that are multiplied with a vector across the batch.
+_SHORT_LOOP = 256  # A loop that is bounded by this many trips is taken to make them all.
 _TURNED = (ops.Index, ops.Elementwise, ops.Concatenate, ops.Reduce, ops.Cumulative, ops.Assert, ops.Reshape)
 
 
@@ -46,6 +49,27 @@ def source_of(op: Op) -> Value | Buffer | None:
     return op.source if isinstance(op, ops.Reindex) else op.buffer if isinstance(op, ops.Access) else None
 
 
+def expected_runs(body: Block) -> dict[Op, float]:
+    """About how often each op runs."""
+    runs: dict[Op, float] = {}
+    least = {op.result for op in traverse.walk(body) if isinstance(op, ops.Elementwise) and op.function == "min"}
+
+    def trips(op: Op) -> float:
+        if isinstance(op, ops.For) and not least.isdisjoint(op.upper.values):
+            most = facts_of(body).range(op.trips)[1]
+            return max(most, 0) if most <= _SHORT_LOOP else trip_count(op)
+        return 1 if isinstance(op, ops.If) else trip_count(op)
+
+    def visit(block: Block, count: float) -> None:
+        for op in block.ops:
+            for inner in traverse.blocks(op):
+                visit(inner, count * trips(op))
+            runs[op] = count
+
+    visit(body, 1)
+    return runs
+
+
 def _walked_axis(window: Window, axis: int) -> int | None:
     """The axis of the source along which lane `axis` takes single steps, if it moves along no other."""
     moving = [n for n, position in enumerate(window.index) if position.varies_along(axis)]
@@ -55,7 +79,7 @@ def _walked_axis(window: Window, axis: int) -> int | None:
 class Layouts:
     def __init__(self, body: Block, runs: Mapping[Op, float] | None = None) -> None:
         self.body = body
-        self.runs = dict(run_counts(body)) if runs is None else runs
+        self.runs = expected_runs(body) if runs is None else runs
         self.scratch = traverse.scratch(body)
         self.makers: dict[Value, Item] = {}
         self.users: dict[Value | Buffer, list[Item]] = defaultdict(list)
@@ -67,15 +91,15 @@ class Layouts:
     def turns(self) -> Turns:
         """The best layouts found."""
         turns: dict[Item, int] = {}
-        tried: set[tuple[Item, int]] = set()
+        tried: set[tuple[Value | Buffer, int]] = set()
         seeds = [(op, axis) for op in self.runs for axis in self._better_axes(op)]
         if seeds:
             self._connect()
         gains = []
         for seed in seeds:
-            if seed not in tried:
+            if not tried.issuperset(self._start(*seed)):
                 group, reached = self._group(*seed)
-                tried.update(group.items(), [seed])
+                tried.update(self._start(*seed), *itertools.starmap(self._ties, group.items()))
                 gains.append((self._saving({}, group, reached), group, reached))
         for saving, group, reached in sorted(gains, key=lambda gain: -gain[0]):
             if saving and turns.keys().isdisjoint(group) and (not turns or self._saving(turns, group, reached)):
@@ -203,12 +227,16 @@ class Layouts:
             tied += [(source, _walked_axis(item.window, axis))] * (isinstance(source, Value) or source in self.scratch)
         return [(x, n) for x, n in tied if n is not None and is_wide(x.shape)]
 
+    def _start(self, seed: Op, axis: int) -> list[tuple[Value | Buffer, int]]:
+        """The tiles that a seed would have turned."""
+        return [(tile, n) for tile, n in self._ties(seed, axis) if n != vector_axis(tile.shape)]
+
     def _group(self, seed: Op, axis: int) -> tuple[dict[Item, int], list[Item]]:
         """The items that turn with `seed`, and all whose cost that may change."""
         group: dict[Item, int] = {}
         reached: dict[Item, None] = {seed: None}
         seen: set[Value | Buffer] = set()
-        pending = self._ties(seed, axis)
+        pending = self._start(seed, axis)
         if axis != vector_axis(lanes_of(seed)):
             group[seed] = axis
         while pending:

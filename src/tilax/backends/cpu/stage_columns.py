@@ -20,6 +20,7 @@ from tilax.analysis.windows import injective, range_guards, window_values
 from tilax.backends.cpu.carry_stores import carry_stores
 from tilax.backends.cpu.vector_costs import stride, vector_axis
 from tilax.ir import Affine, Block, Buffer, Builder, Op, Value, Window, dtypes, lane, lanes, linearize, ops, traverse
+from tilax.ir.builder import like
 from tilax.ir.remarks import remark
 from tilax.ir.rewrite import Replacement, Root, rewrite
 
@@ -141,7 +142,7 @@ def _in_chunks(b: Builder, loop: ops.For, columns: list[_Column]) -> tuple[Value
     buffers = {op: _in_memory(b, _source(op)) for op in columns}
 
     def chunk(number: Value, *carried: Value) -> tuple[Value, ...]:
-        first = loop.lower + Affine.of(number) * steps
+        first, step_number = loop.lower + Affine.of(number) * steps, Value((), dtypes.INDEX)
 
         def window(op: _Column) -> Window:
             whole = _for_steps(b, op, loop.counter, first, steps)
@@ -153,7 +154,7 @@ def _in_chunks(b: Builder, loop: ops.For, columns: list[_Column]) -> tuple[Value
         def on_scratch(op: Op) -> Op:
             if not isinstance(op, _Column) or op not in staged:
                 return op
-            position = _step_at(op, loop.counter, loop.counter - first, steps)
+            position = _step_at(op, loop.counter, Affine.of(step_number), steps)
             row = Window(op.window.shape, (position, *lanes(op.window.shape)))
             if isinstance(op, ops.Store):
                 return replace(op, buffer=staged[op], window=row)
@@ -167,10 +168,11 @@ def _in_chunks(b: Builder, loop: ops.For, columns: list[_Column]) -> tuple[Value
                 rank = len(op.window.shape)
                 block = b.load(buffers[op], window(op), op.other)
                 b.store(staged[op], None, b.transpose(block, [rank, *range(rank)]))
-        stop = Affine.of(b.apply("min", b.index(first + steps), b.index(loop.upper))) if is_ragged else first + steps
-        body = Block(loop.body.params, tuple(map(on_scratch, loop.body.ops)), loop.body.yields)
-        results = tuple(Value(value.shape, value.dtype) for value in carried)
-        b.emit(replace(loop, results=results, lower=first, upper=stop, inits=carried, body=body))
+        count = b.apply("min", b.index(loop.upper - first), steps) if is_ragged else steps
+        counting = ops.Index(loop.counter, first + step_number)
+        body = Block((step_number, *loop.carried), (counting, *map(on_scratch, loop.body.ops)), loop.body.yields)
+        results = like(carried)
+        b.emit(replace(loop, results=results, lower=Affine(), upper=Affine.of(count), inits=carried, body=body))
         for op in columns:
             if isinstance(op, ops.Store):
                 b.store(op.buffer, window(op), b.transpose(b.load(staged[op]), [*range(1, len(staged[op].shape)), 0]))
