@@ -13,7 +13,7 @@ from tilax.tools.suite.workload import Ref, Workload
 
 def dequantise(work: Workload) -> Case:
     """Weights of four bits, as in NF4. Each is a place in a table of 16 values, and 64 of them share a scale."""
-    count, block = work.pick((512, 128), (1 << 22, 1024), (1 << 28, 2048))
+    count, block = work.pick((512, 128), (1 << 21, 1024), (1 << 28, 2048))
     count, group, dtype = work.scaled(count, block), 64, work.float_type()
 
     def kernel(codes_ref: Ref, scales_ref: Ref, table_ref: Ref, out_ref: Ref) -> None:
@@ -33,7 +33,7 @@ def dequantise(work: Workload) -> Case:
 
 def ragged_softmax(work: Workload) -> Case:
     """Rows of any length up to a block lie end to end. A program loads where its row starts, and masks the rest."""
-    rows, block = work.pick((9, 32), (16384, 512), (1 << 18, 1024))
+    rows, block = work.pick((9, 32), (8192, 512), (1 << 18, 1024))
     rows, dtype = work.scaled(rows), work.float_type()
     lengths = np.random.default_rng(0).integers(1, block, rows, endpoint=True)
     starts = np.append(0, lengths.cumsum())
