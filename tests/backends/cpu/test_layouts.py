@@ -185,3 +185,18 @@ def test_the_fields_of_short_rows_move_together(written, rereads, columns):
     optimized = checked(kernel, x, x, x + 1, input_output_aliases={1: 0})
     accesses = find(optimized, ops.Load | ops.Store)
     assert sum(op.buffer in optimized.operands and op.window.shape == (32,) for op in accesses) == columns
+
+
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+def test_a_check_that_is_turned_reports_the_bad_index(backend):
+    def kernel(places_ref, table_ref, out_ref):
+        out_ref[...] = jnp.exp(table_ref[places_ref[...]]).sum(1)
+
+    places, table = numbers(64, 3).astype(np.int32), numbers(4)
+    call = pl.pallas_call(kernel, numbers(64))
+    (traced,) = trace_kernels(call, places, table)
+    assert [op.condition.shape for op in find(cpu.optimize(traced, 1), ops.Assert)] == [(3, 64)]
+    np.testing.assert_allclose(call(places, table), np.exp(table[places]).sum(1), rtol=1e-6)
+    places[50, 1] = 44
+    with pytest.raises(Exception, match=r"(?s)out of bounds.*table_ref\[places_ref.*the index is 44\."):
+        jax.block_until_ready(call(places, table))

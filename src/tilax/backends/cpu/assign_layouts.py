@@ -63,7 +63,7 @@ def _cuts_for_cache(program: ProgramBody, layouts: Layouts) -> Cuts:
     size = max(_LEAST_CHUNK, _TILE_LANES * extent // op.result.size // _LEAST_CHUNK * _LEAST_CHUNK)
     if extent < 2 * size:
         return {}
-    size = next((n for n in range(size, size // 2, -_LEAST_CHUNK // 4 or -1) if extent % n == 0), size)
+    size = next((n for n in range(size, size // 2, -_LEAST_CHUNK // 4) if extent % n == 0), size)
     options = ({dimension: size} for dimension in program.dimensions if dimension.versions.get(op) == (axis,))
     return next((cuts for cuts in options if program.work(cuts) < 1.1 * program.work({})), {})
 
