@@ -4,6 +4,9 @@ from tilax.backends.cpu.c_writer import Writer, total
 from tilax.backends.cpu.statements import Extent, Multiply, Region, Transpose
 from tilax.ir import Buffer, dtypes
 
+_UNCACHED_BYTES = 1 << 20
+_MOST_PREFETCHED_BYTES = 4 << 10  # In one burst.
+
 
 def _bytes(region: Region, axis: int) -> int:
     return region.stride(axis) * region.buffer.dtype.itemsize
@@ -36,6 +39,7 @@ def print_multiply(out: Writer, statement: Multiply) -> None:
 
     def band(rows: int) -> None:
         out.line(f"const char *lhs = {_pointer(out, statement.lhs, ('row', 0))};")
+        _prefetch_left(out, statement, rows)
         if format.flip:
             out.line(f"i32 errors[{rows}];")
             error = f"FLIP_ERROR({format.step}, lhs + r * {_bytes(statement.lhs, 0)}, {statement.words})"
@@ -59,6 +63,28 @@ def print_multiply(out: Writer, statement: Multiply) -> None:
             if 0 < rows <= statement.rows.size:
                 with out.braces(f"for (; row + {rows} <= stop; row += {rows})"):
                     band(rows)
+
+
+def _prefetch_left(out: Writer, statement: Multiply, rows: int) -> None:
+    """A left operand that lies in a large array is read in pieces too small for the processor to see the next coming.
+
+    Ask for the rows of a later band or, if it lies transposed, for this band's share of the block that follows along k.
+    """
+    lhs, depth = statement.lhs, statement.words * statement.format.group
+    if lhs.buffer.size * lhs.buffer.dtype.itemsize < _UNCACHED_BYTES:
+        return
+    if lhs.stride(1) == 1:
+        start, lines, stride = f"lhs + {2 * statement.tile[0] * _bytes(lhs, 0)}", rows, _bytes(lhs, 0)
+        length = depth * lhs.buffer.dtype.itemsize
+    elif lhs.stride(0) == 1:
+        lines, stride = -(-depth * rows // statement.rows.size), _bytes(lhs, 1)
+        start = f"{_pointer(out, lhs)} + ({depth} + row * {depth} / {statement.rows.size}) * {stride}"
+        length = statement.rows.size * lhs.buffer.dtype.itemsize
+    else:
+        return
+    if lines * length <= _MOST_PREFETCHED_BYTES:
+        with out.braces(f"for (i64 line = 0; line < {lines}; line++)"):
+            out.line(f"prefetch_lines({start} + line * {stride}, {-(-length // 64)});")
 
 
 def _skip_zeros(out: Writer, statement: Multiply, finite: Buffer, rows: int) -> None:
