@@ -17,6 +17,7 @@ def _offsets(s, count):
             n = f"({starts[0]} % {dtype}(40) + {dtype}(1))"
         forms = [f"{x} % {n}", f"{x} // {n}", f"{x} // {n} * {dtype}(3) + {x} % {n}", f"lax.rem({x}, {n})"]
         forms += [f"jnp.minimum({x}, {n})", f"jnp.maximum({x}, {n})", f"{x} & {dtype}(31)", f"{x} >> {dtype}(4)"]
+        forms += [f"{x} // {dtype}(2)", f"{x} ^ {dtype}({s.pick([1, 5, 16])})"]
         forms += [f"jnp.where({x} {s.pick(['<', '==', '>='])} {n}, {x} - {n}, {s.pick([x, n])})", f"{n} - {x}"]
         x = s.let(s.pick(forms), (count,), dtype)
     return x
@@ -99,9 +100,15 @@ def rotating_carries(s):
 
 def gathered_rows(s):
     """Loaded indices choose rows of a table, all at once or one in each step."""
-    count, rows, width, body = s.number(2, 5), s.number(2, 6), s.pick([16, 9]), s.fresh("body")
+    count, rows, width, body = s.number(2, 5), s.number(2, 6), s.pick([16, 9, 32]), s.fresh("body")
     ids, table = s.input((count,), "i32").name, s.input((rows, width), "i32").name
     with s.function(f"def {body}(k, c):"):
         s.emit(f"return c * 2 + {table}[{ids}[k] % {rows}]")
     forms = [f"lax.fori_loop(0, {count}, {body}, jnp.zeros({width}, i32))"]
-    s.result(s.let(s.pick([*forms, f"jnp.sum({table}[{ids}[...] % {rows}], 0, dtype=i32)"]), (width,), "i32"))
+    mask = f"jnp.broadcast_to({s.pick([f'{ids}[...] > 0', f'{ids}[...] % 2 == 0'])}, ({width}, {count})).T"
+    for chosen in (
+        f"{table}[{ids}[...] % {rows}]",
+        f"pl.load({table}.at[{ids}[...] % {rows}], ..., mask={mask}, other=i32(1))",
+    ):
+        forms.append(f"jnp.sum({chosen}, 0, dtype=i32)")
+    s.result(s.let(s.pick(forms), (width,), "i32"))

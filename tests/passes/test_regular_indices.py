@@ -93,3 +93,15 @@ def test_a_loop_is_not_split_where_an_iota_equals_its_counter(test, copies):
 
     optimized, _ = checked_call(pl.pallas_call(kernel, X[:8]), X)
     assert sum(op.function == "mul" for op in find(optimized, ops.Elementwise)) == copies
+
+
+@each_target
+@pytest.mark.parametrize(("group", "rows"), [(16, 1), (8, 16)])
+def test_a_row_that_every_lane_picks_is_loaded_once(group, rows, target):
+    def kernel(scales_ref, out_ref):
+        at = pl.program_id(0) * 16 + jnp.arange(16)
+        out_ref[pl.program_id(0)] = scales_ref[at[:, None] // group, jnp.arange(10)[None, :]]
+
+    call = pl.pallas_call(kernel, np.zeros((9, 16, 10), np.int32), grid=9)
+    (load,) = find(checked_call(call, X.reshape(20, 10), target=target)[0], ops.Load)
+    assert load.result.shape == (rows, 10)

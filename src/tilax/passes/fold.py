@@ -83,8 +83,8 @@ class Folder(Builder):
     def simplify_window(self, window: Window) -> Window:
         """Turn as much of the mask as possible into guards, and drop those that always hold."""
         facts, shape, mask = self.facts, window.shape, None
-        index = tuple(facts.expand(x, shape) for x in window.index)
-        guards = [facts.expand(x, shape) for x in window.guards]
+        index = tuple(self._expand(x, shape) for x in window.index)
+        guards = [self._expand(x, shape) for x in window.guards]
         if window.mask is not None:
             found, others = facts.conjuncts(self.compact(window.mask))
             guards += found
@@ -104,6 +104,11 @@ class Folder(Builder):
                 if facts.proves(guard, shape):
                     guards.remove(guard)
         return Window(shape, index, tuple(guards), mask)
+
+    def _expand(self, expression: Affine, shape: Shape) -> Affine:
+        if any(value.shape and self.compact(value) is not value for value in expression.values):
+            expression = expression.substitute(lambda atom: self.compact(atom) if isinstance(atom, Value) else atom)
+        return self.facts.expand(expression, shape)
 
     def _without_choices(
         self, index: tuple[Affine, ...], guards: list[Affine], shape: Shape

@@ -162,6 +162,9 @@ class _Simplifier(Folder):
         contents = self._memory.get(op.buffer, {})
         if is_empty(window):
             return self.broadcast(op.other or self.constant(0, op.buffer.dtype), window.shape)
+        if window.is_total and (least := _least_shape(window)) != window.shape:
+            smaller = replace(op, result=Value(least, op.result.dtype), window=replace(window, shape=least))
+            return self.broadcast(self._load(smaller), window.shape)
         known = contents.get((window, op.other)) or (contents.get(None) if window.is_total else None)
         if known is not None:
             return self.broadcast(known, window.shape)
@@ -277,6 +280,11 @@ class _Simplifier(Folder):
             if result not in self._renamed:
                 self.again |= following in (param, init)
                 self._renamed[result] = first.setdefault((following, None if runs else init), result)
+
+
+def _least_shape(window: Window) -> Shape:
+    """Without the axes along which every lane has the same index, as `scales[rows // 128]` may."""
+    return tuple(n if n == 1 or any(x.varies_along(k) for x in window.index) else 1 for k, n in enumerate(window.shape))
 
 
 def _stepped(b: Builder, init: Value, step: int, trips: Affine) -> Value:

@@ -36,7 +36,9 @@ def test_a_shifted_tile_is_read_where_it_lies(name):
 
 @every_machine
 def test_shifted_and_ragged_rows_are_right_at_their_edges(machine):
-    def kernel(x_ref, ends_ref, out_ref, ragged_ref):
+    def kernel(x_ref, ends_ref, out_ref, ragged_ref, rows_ref):
+        is_on = jnp.broadcast_to(x_ref[:, :1] > 50, X.shape)
+        rows_ref[...] = jnp.where(is_on, 1, 2) * pl.load(x_ref, ..., mask=is_on, other=3.0)
         for n, (function, _) in enumerate(MOVES.values()):
             out_ref[n] = function(x_ref[...])
 
@@ -47,7 +49,7 @@ def test_shifted_and_ragged_rows_are_right_at_their_edges(machine):
             ragged_ref[n] = row - row.sum()
 
     ends = np.array([[0, 140], [0, 0], [0, 9], [64, 32], [67, 3], [139, 5], [200, 5], [-30, 100]], np.int32)
-    call = pl.pallas_call(kernel, (np.zeros((len(MOVES), *X.shape), np.float32), X[: len(ends)]))
+    call = pl.pallas_call(kernel, (np.zeros((len(MOVES), *X.shape), np.float32), X[: len(ends)], X))
     machine.agrees(optimized(call, X, ends), [X, ends])
 
 

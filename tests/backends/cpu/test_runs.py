@@ -21,6 +21,7 @@ LINEAR = {
     "start": lambda i, n: i,
     "descending": lambda i, n: 90 - i,
     "doubled": lambda i, n: 2 * i - 7,
+    "long stride": lambda i, n: 9 * i,
     "remainder": lambda i, n: i % 37,
     "truncated remainder": lambda i, n: lax.rem(i, 37),
     "descending remainder": lambda i, n: -i % 37,
@@ -33,7 +34,6 @@ LINEAR = {
 }
 IRREGULAR = {
     "short period": lambda i, n: i % 15,
-    "long stride": lambda i, n: 5 * i,
     "square": lambda i, n: i * i,
     "scattered bits": lambda i, n: i & 45,
 }

@@ -8,7 +8,6 @@ from tilax.backends.cpu.c_point import PointPrinter
 from tilax.backends.cpu.c_writer import Writer, literal, register_type
 from tilax.backends.cpu.regimes import Regime, idle_regimes, main_regime
 from tilax.backends.cpu.statements import BeginRun, EndRun, Fold, LoopNest, Prefetch, Scan, is_effect
-from tilax.backends.cpu.strides import is_vector
 from tilax.backends.cpu.unroll import gains_by_interleaving, running_total, shifted
 from tilax.ir import Affine, Buffer, Lane, Op, Value, dtypes, functions, ops, traverse
 
@@ -131,26 +130,24 @@ class _NestPrinter:
         """
         out, shape, lanes, i = self.out, self.nest.shape, self.out.isa.lanes, f"i{self.rank - 1}"
         main = main_regime(body, shape)
-        masks = [m for m in dict.fromkeys(op.window.mask for op in body if isinstance(op, ops.Access)) if m]
-        masks = [mask for mask in masks if not is_vector(mask)]
         masked_only = is_rare or (out.compact and 8 in out.isa.masked_widths)
-        is_plain = not (main.guards or masks or first)
+        is_plain = not (main.guards or main.masks or first)
         if is_plain and start == "0" and stop.isdigit() and not (masked_only and int(stop) % lanes):
             return self._fixed_loop(body, int(stop))
         regimes = [] if masked_only or shape[-1] < lanes else [main]
         regimes += idle_regimes(main, body, shape) if regimes and not out.compact else []
 
         def whole_vectors(regime: Regime, low: str, high: str) -> None:
-            for mask in masks:
-                high = f"({out.name(mask)} ? {high} : 0)"
+            for mask, is_on in regime.masks.items():
+                high = f"({'' if is_on else '!'}{out.name(mask)} ? {high} : 0)"
             entry = f"{i} < stop" if low == "0" else f"{i} >= {low}"
             is_double = regime is main and self._interleaves(regime.body)
             step = "2 * LANES" if is_double else "LANES"
             with out.braces(f"if ({entry}) for (i64 last = {high} - {step}; {i} <= last; {i} += {step})"):
                 if is_double:
-                    self._two_vectors(regime.body, [*regime.guards, *masks])
+                    self._two_vectors(regime.body, regime.assumed)
                 else:
-                    self._vector(regime.body, None, [*regime.guards, *masks])
+                    self._vector(regime.body, None, regime.assumed)
 
         ranges = [(regime, *_bounds(out, regime.guards, self.rank - 1, first or "0", "stop")) for regime in regimes]
         out.line(f"i64 {i} = {start}, stop = {stop};")

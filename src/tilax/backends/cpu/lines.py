@@ -43,15 +43,15 @@ class Lines(Builder):
         return self.index(Affine.of(self._least(self._taken | {self._all})) + self.first + 1)
 
     def linear(self, expression: Affine) -> Affine:
-        """`expression` within the run, with no vector in it if each has a line."""
+        """`expression` within the run, without the vectors that have lines."""
 
         def in_run(atom: Atom) -> Indexable:
-            if isinstance(atom, Lane) or not is_vector(atom):
+            if isinstance(atom, Lane) or not is_vector(atom) or self.strides.of(atom) is None:
                 return atom
             line = self.take(self._exact(atom))
             return self.distance * line.stride + line.start
 
-        return expression if self._stride(expression) is None else expression.substitute(in_run)
+        return expression.substitute(in_run)
 
     def of(self, value: Value) -> Line:
         if not is_vector(value):
@@ -68,6 +68,11 @@ class Lines(Builder):
                 assert isinstance(op, ops.Load)
                 self._lines[value] = self._load(op)
         return self._lines[value]
+
+    def of_check(self, check: ops.Assert) -> Line:
+        """While its condition holds, it does not matter in which lanes it applies."""
+        holds, applies = self.of(check.condition), self._least(self.of(check.where).reach) if check.where else None
+        return replace(holds, reach=holds.reach | {self.select(holds.start, self._all, applies)}) if applies else holds
 
     def _stride(self, expression: Affine) -> int | None:
         return self.strides.of_sum(expression, self._axis + 1)

@@ -63,7 +63,8 @@ def _prefetching(
             continue
         inner = load.window.shape[step.axis + 1 :] if isinstance(step, Lane) else load.window.shape
         if (size := math.prod(inner) * load.buffer.dtype.itemsize) <= _LARGEST_STEP_BYTES:
-            later = chains.moved(offset, step, max(1, min(_MOST_STEPS, AHEAD_BYTES // size)))
+            most = nest.shape[step.axis] // 2 if isinstance(step, Lane) else _MOST_STEPS
+            later = chains.moved(offset, step, max(1, min(most, _MOST_STEPS, AHEAD_BYTES // size)))
             added += [*chains.ops, Prefetch(load.buffer, later)] if len(chains.ops) <= _LONGEST_CHAIN else []
     if added:
         remark("done", "Rows that lie far apart are prefetched some steps early.", nest.loc)

@@ -95,7 +95,8 @@ class Placement:
         return found
 
     def _is_linear(self, value: Value) -> bool:
-        return is_vector(value) and value.shape[-1] >= SHORTEST_RUN and self._strides.of(value) is not None
+        is_regular = self._strides.of(value) is not None or value in self._strides.clustered
+        return is_regular and is_vector(value) and value.shape[-1] >= SHORTEST_RUN
 
     def _own_cost(self, op: Op) -> int:
         match op:

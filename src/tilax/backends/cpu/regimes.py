@@ -19,7 +19,12 @@ _MOST_IDLE_REGIMES = 2
 
 class Regime(NamedTuple):
     guards: list[Affine]
+    masks: dict[Value, bool]  # Those that are the same in a whole row, and what they are.
     body: list[Op]
+
+    @property
+    def assumed(self) -> list[Affine | Value]:
+        return [*self.guards, *(mask for mask, is_on in self.masks.items() if is_on)]
 
 
 def main_regime(body: Sequence[Op], shape: Shape) -> Regime:
@@ -31,23 +36,38 @@ def main_regime(body: Sequence[Op], shape: Shape) -> Regime:
         return -guard - 1 if is_choice and middle < 0 and not guard.values else guard
 
     guards = list(dict.fromkeys(map(likelier, _bounding_guards(body))))
-    return Regime(guards, _assuming(guards, body) if guards else list(body))
+    masks = dict.fromkeys(_row_masks(body), True)
+    return Regime(guards, masks, _assuming(guards, masks, body) if guards or masks else list(body))
 
 
 def idle_regimes(main: Regime, body: Sequence[Op], shape: Shape) -> list[Regime]:
-    """Those in which one guard of the main regime fails."""
-    found, last = [], Lane(len(shape) - 1)
-    for guard in main.guards:
-        step = guard.coefficient(last)
-        least = guard.constant + min(0, step * (shape[-1] - 1))
-        may_fail_for_long = len(guard.terms) > 1 or least <= -_LONG_STRETCH * abs(step)
-        if step and shape[-1] >= _LONG_STRETCH and may_fail_for_long:
-            left = _assuming([-guard - 1], body)
-            guards = [-guard - 1, *(x for x in main.guards if x in _bounding_guards(left) or -x - 1 in _tests(left))]
-            left = _assuming(guards, left)
-            if len(left) <= _LONGEST_IDLE_BODY and not _implies(guards[1:], guard):
-                found.append(Regime(guards, left))
+    """Those in which one guard or mask of the main regime fails."""
+    if shape[-1] < _LONG_STRETCH:
+        return []
+    failures: list[tuple[list[Affine], dict[Value, bool]]] = [([], {mask: False}) for mask in main.masks]
+    failures += [([-guard - 1], {}) for guard in main.guards if _may_fail_for_long(guard, shape)]
+    found = []
+    for guards, masks in failures:
+        left = _assuming(guards, masks, body)
+        others = [x for x in main.guards if x in _bounding_guards(left) or -x - 1 in _tests(left)]
+        masks = dict.fromkeys(_row_masks(left), True) | masks
+        left = _assuming(guards + others, masks, left)
+        if len(left) <= _LONGEST_IDLE_BODY and not any(_implies(others, -guard - 1) for guard in guards):
+            found.append(Regime(guards + others, masks, left))
     return found[:_MOST_IDLE_REGIMES]
+
+
+def _may_fail_for_long(guard: Affine, shape: Shape) -> bool:
+    """Whole rows are often off where data decides, and seldom at the edge of an array."""
+    step = guard.coefficient(Lane(len(shape) - 1))
+    if not step:
+        return not guard.without_lanes().is_scalar
+    return len(guard.terms) > 1 or guard.constant + min(0, step * (shape[-1] - 1)) <= -_LONG_STRETCH * abs(step)
+
+
+def _row_masks(body: Sequence[Op]) -> list[Value]:
+    masks = (op.window.mask for op in body if isinstance(op, ops.Access))
+    return [mask for mask in masks if mask is not None and not is_vector(mask)]
 
 
 def _bounding_guards(body: Sequence[Op]) -> list[Affine]:
@@ -63,16 +83,25 @@ def _implies(known: Iterable[Affine], guard: Affine) -> bool:
     return any(x.terms == guard.terms and x.constant <= guard.constant for x in known)
 
 
-def _assuming(known: list[Affine], body: Sequence[Op]) -> list[Op]:
+def _assuming(known: list[Affine], masks: dict[Value, bool], body: Sequence[Op]) -> list[Op]:
     def fails(guards: Sequence[Affine]) -> bool:
         return any(_implies(known, -guard - 1) for guard in guards)
 
-    def decided(op: Op) -> list[Op]:
+    def truth(op: ops.Elementwise) -> bool | None:
         if isinstance(op, Choice) and (fails(op.guards) or all(_implies(known, guard) for guard in op.guards)):
-            return [ops.Elementwise(op.result, "convert", (op.operands[2 if fails(op.guards) else 1],))]
-        if isinstance(op, ops.Load) and fails(op.window.guards):
-            zero = ops.Constant(Value((), op.result.dtype), 0)
-            return [zero, ops.Elementwise(op.result, "convert", (op.other or zero.result,))]
-        return [] if isinstance(op, ops.Store) and fails(op.window.guards) else [op]
+            return not fails(op.guards)
+        return masks.get(op.operands[0])
+
+    def decided(op: Op) -> list[Op]:
+        if isinstance(op, ops.Elementwise) and op.function == "select" and (is_true := truth(op)) is not None:
+            return [ops.Elementwise(op.result, "convert", (op.operands[1 if is_true else 2],))]
+        if not isinstance(op, ops.Load | ops.Store):
+            return [op]
+        if not fails(op.window.guards) and (op.window.mask is None or masks.get(op.window.mask, True)):
+            return [op]
+        if isinstance(op, ops.Store):
+            return []
+        zero = ops.Constant(Value((), op.result.dtype), 0)
+        return [zero, ops.Elementwise(op.result, "convert", (op.other or zero.result,))]
 
     return live_ops(body, set(), decided)

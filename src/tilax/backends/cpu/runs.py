@@ -17,7 +17,7 @@ from dataclasses import replace
 from tilax.backends.cpu import statements
 from tilax.backends.cpu.lines import Lines
 from tilax.backends.cpu.statements import BeginRun, Choice, EndRun, LoopNest, Region, Scan, Strips
-from tilax.backends.cpu.strides import SHORT_STRIDE, SHORTEST_RUN, Strides, integer_constants, is_vector
+from tilax.backends.cpu.strides import SHORTEST_RUN, Strides, integer_constants, is_vector
 from tilax.ir import Block, Builder, Op, Value, ops, traverse
 from tilax.ir.remarks import remark
 from tilax.ir.rewrite import rewrite, update
@@ -36,7 +36,7 @@ def split_into_runs(body: Block) -> Block:
         for inner in op.ops:
             if not (isinstance(inner, ops.Load) and inner.buffer in written):
                 strides.learn(inner)
-        if any(isinstance(x, Scan) for x in op.ops) or not any(_gains(x, strides, len(op.shape)) for x in op.ops):
+        if any(isinstance(x, Scan) for x in op.ops) or not any(_gains(x, strides) for x in op.ops):
             return None
         remark("done", "These indices are linear in runs of lanes, which need no gather.", op.loc)
         return _split(op, strides)
@@ -44,14 +44,14 @@ def split_into_runs(body: Block) -> Block:
     return rewrite(body, rule)
 
 
-def _gains(op: Op, strides: Strides, rank: int) -> bool:
+def _gains(op: Op, strides: Strides) -> bool:
     match op:
         case ops.Assert():
             return all(strides.of(value) is not None for value in traverse.operands(op))
         case ops.Load() | ops.Store() | ops.Atomic():
-            offset = Region(op.buffer, op.window.index).offset
-            stride = strides.of_sum(offset, rank)
-            return any(map(is_vector, offset.values)) and stride is not None and abs(stride) <= SHORT_STRIDE
+            vectors = [x for x in Region(op.buffer, op.window.index).offset.values if is_vector(x)]
+            others = [x for x in vectors if strides.of(x) is None]
+            return len(others) < len(vectors) and all(x in strides.clustered for x in others)
         case ops.Elementwise(function="div" | "rem", operands=(_, divisor)):
             return divisor not in strides.constants and is_vector(op.result) and strides.of(op.result) is not None
     return False
@@ -62,9 +62,8 @@ def _split(nest: LoopNest, strides: Strides) -> LoopNest:
     outer = [op for op in nest.ops if op not in inner]
     lines = Lines(nest, strides)
     effects = [op for op in inner if statements.is_effect(op)]
-    if len(effects) == 1 and isinstance(check := effects[0], ops.Assert) and _gains(check, strides, len(nest.shape)):
-        for condition in filter(None, (check.condition, check.where)):
-            lines.take(lines.of(condition))
+    if len(effects) == 1 and isinstance(check := effects[0], ops.Assert) and _gains(check, strides):
+        lines.take(lines.of_check(check))
         lines.emit(traverse.map_operands(check, lambda value: lines.of(value).start))
         loop = []
     else:

@@ -25,6 +25,8 @@ class Strides:
     def __init__(self, constants: Mapping[Value, int]) -> None:
         self.constants = constants
         self._strides: dict[Value, int] = {}
+        # Not linear, but the lanes of a vector lie close together, as those of `offsets // 2` and `offsets ^ 1` do.
+        self.clustered: set[Value] = set()
 
     def of(self, value: Value) -> int | None:
         return self._strides.get(value) if is_vector(value) else 0
@@ -42,6 +44,8 @@ class Strides:
             stride = self._stride(op)
             if stride is not None and abs(stride) < _LARGEST:
                 self._strides[op.result] = stride
+            elif isinstance(op, ops.Elementwise) and op.function in ("div", "shr", "sar", "xor"):
+                self.clustered.update([op.result] if list(map(self.of, op.operands)) == [1, 0] else [])
 
     def period(self, op: ops.Elementwise) -> int | None:
         """The constant that one of the `DIVISIONS` divides by. A mask or a shift does if it is of the low bits."""

@@ -44,8 +44,9 @@ def running_total(nest: LoopNest, body: Sequence[Op], isa: Isa) -> tuple[ops.Loa
         return None
     loads = [op for op in body if isinstance(op, ops.Load) and op.buffer is store.buffer and op.window == store.window]
     touches = sum(region.buffer is store.buffer for region, _ in accesses(nest))
-    is_total = all(op.window.is_total for op in body if isinstance(op, ops.Access))
-    return (loads[0], store) if len(loads) == 1 and touches == 2 and is_total else None
+    masked = [op for op in body if isinstance(op, ops.Access) and not op.window.is_total]
+    is_cheap = all(isinstance(op, ops.Load) and dtypes.bits(op.buffer.dtype) in isa.masked_widths for op in masked)
+    return (loads[0], store) if len(loads) == 1 and touches == 2 and is_cheap else None
 
 
 def shifted(body: Sequence[Op], axis: int, lanes: int) -> list[Op]:
