@@ -42,12 +42,28 @@ def records(s):
     s.result(s.let(f"{y}.reshape(*{rows}, -1)", (*rows, count * step), dtype, 8) if s.one_in(2) else y)
 
 
+def repeats(s):
+    """Offsets that are divided by a small number, as where two codes share a byte. The start may be out of step."""
+    step, dtype = s.pick([2, 2, 3, 4]), _dtype(s)
+    count, pair = step * s.pick([4, 16, 17, 24]) + s.one_in(8), s.loaded((2,), dtype)
+    starts = [0, 0, step, 1, -step, s.index(4), *(f"g{axis} * {count}" for axis in range(len(s.grid)))]
+    at = s.let(f"(jnp.arange({count}) + {s.pick(starts[::-1])}).astype(i32)", (count,), "i32", 500)
+    table, out = s.input((200,), dtype).name, s.output((count,), dtype, filled=False).name
+    value = f"jnp.where({at} % {step} == 0, {table}[{at} // {step}], jnp.maximum({table}[{at} // 64], {pair}[1]))"
+    limit = f"jnp.arange({count}) {s.pick(['<', '>='])} {s.index(count)}"
+    s.emit(f"pl.store({out}, ..., {value}{f', mask={limit}' if s.one_in(2) else ''})")
+
+
 def small_table(s):
-    """A gather from a few entries: a whole Ref, each row of one, a stretch of a long one, or a value."""
+    """A gather from a few entries: a whole Ref, each row of one, a stretch of a long one, a value, or repeats."""
     count, size, rows, dtype = s.pick(_COUNTS), s.pick([3, 4, 8, 13, 16, 24, 32, 33]), s.number(2, 3), _dtype(s)
-    shape, kind = (rows, count), s.pick(["ref", "rows", "stretch", "value"])
+    shape, kind = (rows, count), s.pick(["ref", "rows", "stretch", "value", "halves"])
     at = s.let(f"{s.loaded(shape, 'i32', extreme=True)} % {size}", shape, "i32", size)
-    if kind == "rows":
+    if kind == "halves":
+        table, places = s.input((100,), dtype).name, f"(jnp.arange({count}) + {s.index(190)}) // {s.number(2, 5)}"
+        at = s.let(f"jnp.broadcast_to(({places}).astype(i32) % {s.pick([100, 70, 105])}, {shape})", shape, "i32", 105)
+        text = f"pl.load({table}.at[{at}], ..., mask={at} < 100, other={dtype}(1))"
+    elif kind == "rows":
         text = f"jnp.take_along_axis({s.loaded((rows, size), dtype)}, {at}, 1)"
     elif kind == "value":
         text = f"jnp.take({s.loaded((rows, size), dtype)}.reshape(-1), {at} + {s.number(0, size)})"

@@ -186,6 +186,24 @@ def test_gathers_and_lookups_in_tables_of_each_size(machine, dtype):
     agrees(machine, build(body, inputs), inputs)
 
 
+@each_width(quick="uint8")
+def test_repeated_elements_are_permuted_unless_their_index_jumps(machine, dtype):
+    inputs = [flips(), numbers(90, dtype)]
+
+    def body(b, tosses, x):
+        results = {}
+        for first, divisor, period in (127, 2, 90), (3, 3, 11), (-9, 2, 90):
+            quotient = b.apply("div", b.index(lane(0) + first, (53,), I32), divisor)
+            at = Affine.of(b.apply("rem", quotient, period))
+            window = Window((53,), (at,), (at,), coin(b, tosses, 53)) if first < 0 else Window((53,), (at,))
+            results[first] = b.load(x, window)
+        return results
+
+    kernel = build(body, inputs)
+    assert ("LOOK_UP" in source(kernel, "avx2")) == (dtype != "int64")
+    agrees(machine, kernel, inputs)
+
+
 def test_strips_read_only_their_own_rows(monkeypatch):
     monkeypatch.setattr(fuse, "_STRIP_BYTES", 1)
     inputs = [numbers((9, 6), np.int16), numbers((9, 21), np.int32, high=9)]
@@ -233,6 +251,7 @@ def test_every_access_compiles_for_avx512(monkeypatch, tmp_path, compiler, dtype
         test_masked_accesses_overhang_their_buffer,
         test_interleaved_stores_fill_their_buffer_and_leave_gaps_alone,
         test_gathers_and_lookups_in_tables_of_each_size,
+        test_repeated_elements_are_permuted_unless_their_index_jumps,
     ):
         test(Machine(ISAS["avx512"], (compiler,)), dtype)
     assert (tmp_path / "kernel").exists()

@@ -124,3 +124,19 @@ def test_fields_keep_their_order_where_records_overlap_or_a_guard_cuts_them():
         return {"overlapping": b.load(overlapping), "cut": b.load(cut), "running": running}
 
     checked(body, numbers(N, 3))
+
+
+@pytest.mark.parametrize(
+    ("first", "size", "splits"), [(0, 64, True), (6, 64, True), (3, 64, True), (-4, 64, False), (0, 65, False)]
+)
+def test_a_row_is_split_by_a_small_divisor_where_that_makes_its_index_linear(first, size, splits):
+    def body(b, x, limit):
+        offsets, out = b.index(lane(0) + first, (size,), limit.dtype), b.allocate("out", (size,), x.dtype)
+        pairs = b.load(x, Window((size,), (Affine.of(b.apply("div", offsets, 2)) + 2,)))
+        value = b.apply("add", pairs, b.convert(b.apply("rem", offsets, 2), x.dtype))
+        edge = Affine.of(b.load(limit, Window((), (Affine(),))))
+        b.store(out, Window((size,), (lane(0),), (lane(0) - edge, edge + 51 - lane(0))), value)
+        return {"out": b.load(out)}
+
+    nests = checked(body, numbers(N), np.int32([3]))
+    assert any(nest.shape == (size // 2,) for nest in nests) == splits

@@ -1,8 +1,9 @@
-"""Finds the accesses of a vector loop that shuffles can serve: interleaved stores, and lookups in a small table."""
+"""Finds the accesses of a vector loop that shuffles can serve: interleaved stores, and gathers of few elements."""
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from tilax.analysis.facts import Facts
@@ -22,7 +23,7 @@ def is_short(stride: int, itemsize: int) -> bool:
 
 
 def interleaved_stores(
-    body: Sequence[Op], stride_of: Callable[[ops.Access], int | None]
+    body: Sequence[Op], stride_of: Callable[[ops.Access], int | None], assumed: Collection[Affine | Value]
 ) -> dict[ops.Store, tuple[ops.Store, ...]]:
     """Groups of stores that together fill a range. The last to run maps to them all, by address, and the rest to none.
 
@@ -30,7 +31,7 @@ def interleaved_stores(
         store @out[2*l0 + 1], %b       =>      two whole vectors: a0 b0 a1 b1 ...
 
     The earlier ones are put off until the last. That is sound if nothing between them touches their elements or talks
-    to another thread.
+    to another thread, and if they have the same guards and mask, but for those that are `assumed` to hold.
     """
     found: dict[ops.Store, tuple[ops.Store, ...]] = {}
     waiting: dict[Hashable, dict[int, ops.Store]] = defaultdict(dict)  # For each buffer, by constant offset.
@@ -47,8 +48,10 @@ def interleaved_stores(
             continue
         group[offset.constant] = op
         members = tuple(group[constant] for constant in sorted(group))
-        are_alike = all((x.window.guards, x.window.mask) == (op.window.guards, op.window.mask) for x in members)
-        if are_alike and len(group) == stride == max(group) - min(group) + 1:
+        conditions = {
+            frozenset(x for x in (*m.window.guards, m.window.mask) if x and x not in assumed) for m in members
+        }
+        if len(conditions) == 1 and len(group) == stride == max(group) - min(group) + 1:
             found |= dict.fromkeys(members, ()) | {op: members}
             group.clear()
     return found
@@ -92,6 +95,47 @@ def find_table(
     if high - low >= longest:
         return None
     return Table(offset - varying + int(low), int(high - low) + 1, varying - int(low), is_row=False)
+
+
+def repeats_elements(
+    load: ops.Load, is_vector: Callable[[Atom], bool], body: Sequence[Op], constants: Mapping[Value, ops.Constant]
+) -> bool:
+    """Whether a gather seems to move on by less than an element a lane, as `x[iota // 2]` does. It is a guess."""
+    slopes: dict[Value, float] = {}
+
+    def slope(atom: Atom) -> float:
+        return 0 if not is_vector(atom) else slopes.get(atom, math.nan) if isinstance(atom, Value) else 1
+
+    def of_sum(expression: Affine) -> float:
+        return sum(n * slope(atom) for atom, n in expression.terms)
+
+    for op in itertools.takewhile(lambda op: op is not load, body):
+        if isinstance(op, ops.Index):
+            slopes[op.result] = of_sum(op.expression)
+        elif isinstance(op, ops.Elementwise):
+            last = constants.get(op.operands[-1])
+            slopes[op.result] = _slope(op.function, list(map(slope, op.operands)), last.value if last else math.nan)
+    return 0 < of_sum(_offset(load)) < 1
+
+
+def _slope(function: str, operands: Sequence[float], constant: float) -> float:
+    """About how much the result grows from one lane to the next, or NaN. `constant` is the last operand, or NaN."""
+    match function:
+        case "convert" | "floor" | "round_even" | "rem":
+            return operands[0]
+        case "add":
+            return operands[0] + operands[1]
+        case "sub":
+            return operands[0] - operands[1]
+        case "min" | "max" | "select":
+            return operands[-2] or operands[-1]
+        case "mul":
+            return operands[0] * constant
+        case "div" if constant:
+            return operands[0] / constant
+        case "shr" | "sar" if 0 <= constant < 64:
+            return operands[0] / 2**constant
+    return math.nan
 
 
 def _feeding(values: Sequence[Value], body: Sequence[Op], constants: Mapping[Value, ops.Constant]) -> list[Op]:

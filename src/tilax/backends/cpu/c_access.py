@@ -7,6 +7,7 @@
 | A few apart       | Whole vectors and shuffles        | The same if several stores fill the gaps           |
 | Evenly spread     | Scalars at fixed distances        | The same                                           |
 | In a small table  | Permutes of the table             | As if anywhere                                     |
+| Mostly repeated   | A permute, if a test allows       | As if anywhere                                     |
 | Anywhere          | Scalars, or AVX-512's gather      | Scalars                                            |
 
 A load may read elements that it does not want, and discard them, as long as they are in its buffer. So where masks
@@ -215,6 +216,19 @@ def look_up(out: Writer, at: Address, table: Table, index: str, mask: str | None
     if table.is_row and is_there:
         return found
     return f"({_within(out, at.buffer, table.start, table.size)} ? {found} : {_gather_active(out, at, mask)})"
+
+
+def look_up_nearby(out: Writer, at: Address, mask: str | None) -> str:
+    """A gather as a permute of the vector that starts at its first lane, whenever that turns out to hold them all."""
+    name, offsets = out.name(at.buffer), out.let("vi32", at.offsets(dtypes.INT32))
+    start = out.let("i32", f"{offsets}[0]")
+    position = out.let("vi32", f"{offsets} - {start}")
+    far = f"({position} & -LANES) != 0"
+    is_near = f"!any_lane({f'({far}) & {mask}' if mask else far})"
+    within = f"WITHIN({start}, LANES, {', '.join(out.extent(at.buffer))})"
+    found = f"LOOK_UP(load_{at.width}(&{name}[{start}]), {position})"
+    careful = f"gather_{at.width}({name}, {offsets}, {mask or _ALL})"
+    return f"(__builtin_expect({is_near}, 1) && {within} ? {_masked(at, found, mask) if mask else found} : {careful})"
 
 
 # Stores.

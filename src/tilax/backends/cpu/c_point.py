@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 from tilax.backends.cpu import c_access, c_reports
-from tilax.backends.cpu.access_patterns import find_table, interleaved_stores
+from tilax.backends.cpu.access_patterns import find_table, interleaved_stores, repeats_elements
 from tilax.backends.cpu.c_access import Address
 from tilax.backends.cpu.c_elementwise import apply, apply_constant, convert, is_long, splat
 from tilax.backends.cpu.c_writer import Writer, memory_type, register_type, total
@@ -161,8 +161,13 @@ class PointPrinter:
     def _look_up(self, op: ops.Load, address: Address, mask: str | None) -> str | None:
         if address.stride is not None or op.buffer in self.out.packed or op.buffer.dtype.itemsize > 4:
             return None
-        table = find_table(op, self.is_vector, self.body, self.out.constants, self.out.isa.longest_table)
-        return table and c_access.look_up(self.out, address, table, self._index(table.position, dtypes.INT32), mask)
+        out, longest = self.out, self.out.isa.longest_table
+        if table := find_table(op, self.is_vector, self.body, out.constants, longest):
+            return c_access.look_up(out, address, table, self._index(table.position, dtypes.INT32), mask)
+        is_near = longest and address.offset_type == dtypes.INT32 and op.buffer.size >= out.isa.lanes
+        if is_near and repeats_elements(op, self.is_vector, self.body, out.constants):
+            return c_access.look_up_nearby(out, address, mask)
+        return None
 
     def _store(self, op: ops.Store) -> None:
         out, address = self.out, self._address(op)
@@ -178,7 +183,7 @@ class PointPrinter:
 
     @cached_property
     def _interleaved(self) -> dict[ops.Store, tuple[ops.Store, ...]]:
-        return interleaved_stores(self.body, lambda op: self._address(op).stride)
+        return interleaved_stores(self.body, lambda op: self._address(op).stride, self.assumed)
 
     def _bits(self, op: ops.Store) -> str:
         return f"({self.operand(op.value)} & 1)" if op.buffer.dtype == dtypes.BOOL else self.operand(op.value)

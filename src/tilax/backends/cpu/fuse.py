@@ -15,7 +15,9 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 
+from tilax.analysis.facts import Facts
 from tilax.analysis.windows import clashing_axes, injective
 from tilax.backends.cpu import statements
 from tilax.backends.cpu.statements import Fold, LoopNest, Multiply, Region, Scan, Show, Strips, accesses
@@ -120,12 +122,12 @@ class _Fuser(Rewriter):
     def __init__(self, body: Block) -> None:
         super().__init__()
         self.uses = Counter(region.buffer for region, _ in accesses(body))
+        self.facts = cache(lambda: Facts.throughout(body))
 
     def rewrite_block(self, block: Block) -> Block:
         scratch = dict.fromkeys(op.buffer for op in block.ops if isinstance(op, ops.Allocate))
-        rest = [
-            self.unrolled(op, scratch) for op in super().rewrite_block(block).ops if not isinstance(op, ops.Allocate)
-        ]
+        rest = [op for op in super().rewrite_block(block).ops if not isinstance(op, ops.Allocate)]
+        rest = [self.unrolled(op, scratch) for op in rest]
         fused: list[Op] = []
         while rest:
             rows = _rows(rest[-1])
@@ -134,7 +136,7 @@ class _Fuser(Rewriter):
         return replace(block, ops=(*(ops.Allocate(buffer, zeroed=False) for buffer in scratch), *merged))
 
     def unrolled(self, statement: Op, scratch: dict[Buffer, None]) -> Op:
-        if (nest := unroll_fields(statement)) is None:
+        if (nest := unroll_fields(statement, self.facts)) is None:
             return statement
         self.uses.subtract(region.buffer for region, _ in accesses(statement))
         self.uses.update(region.buffer for region, _ in accesses(nest))
