@@ -114,6 +114,17 @@ def test_the_channels_of_pixels_share_one_loop():
     assert nest.shape == (2, N) and count(nest, ops.Store) == 3
 
 
+def test_a_guard_on_the_field_alone_is_decided_in_each_copy():
+    def body(b, x):
+        out = b.allocate("out", x.shape, x.dtype)
+        shifted = b.load(x, Window(x.shape, (lane(0), lane(1) - 1), (lane(1) - 1,)), b.constant(-1, x.dtype))
+        b.store(out, Window(x.shape, (lane(0), lane(1))), shifted)
+        return {"out": b.load(out)}
+
+    nests = checked(body, numbers(N, 3))
+    assert not any(op.window.guards for nest in nests for op in nest.ops if isinstance(op, ops.Load))
+
+
 def test_fields_keep_their_order_where_records_overlap_or_a_guard_cuts_them():
     def body(b, x):
         overlapping, cut = (b.allocate("scratch", shape, x.dtype) for shape in ((N + 2,), x.shape))

@@ -19,8 +19,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tilax.backends.cpu.access_patterns import LONGEST_SHUFFLED, Table, in_words, is_short
+from tilax.backends.cpu.c_elementwise import splat
 from tilax.backends.cpu.c_shuffle import interleave, pick_lanes
-from tilax.backends.cpu.c_writer import Writer
+from tilax.backends.cpu.c_writer import Writer, register_type, total
 from tilax.ir import Affine, Buffer, DType, dtypes
 
 _ALL = "splat_mask(-1)"
@@ -51,6 +52,17 @@ def element(out: Writer, at: Address) -> str:
     if at.buffer in out.packed:
         return f"read_packed({out.name(at.buffer)}, {out.affine(at.first, at.buffer)}, {dtypes.bits(at.buffer.dtype)})"
     return f"{out.name(at.buffer)}[{out.affine(at.first, at.buffer)}]"
+
+
+def each_lane(out: Writer, at: Address, mask: str | None, *, unrolled: bool) -> tuple[str, str]:
+    """The header of a loop over each lane `l` that is on, and that lane's offset."""
+    unrolled = unrolled and not mask and not out.compact
+    header = f"EACH_ACTIVE(l, {mask}) " if mask else "EVERY_LANE(l) " if unrolled else "FOR_LANES(l) "
+    if at.stride is not None:
+        return header, total([(out.affine(at.first, at.buffer), 1), ("(i64)l", at.stride)])
+    offsets = out.let(register_type(at.offset_type, True), at.offsets(at.offset_type))
+    in_pairs = unrolled and at.offset_type == dtypes.INT32
+    return header, f"LANE_OFFSET(l, (hu64){offsets})" if in_pairs else f"{offsets}[l]"
 
 
 def _pointer(out: Writer, buffer: Buffer, offset: Affine) -> str:
@@ -89,10 +101,7 @@ def load(out: Writer, at: Address, mask: str | None) -> str:
     """The result is safe to put beside an operator."""
     kind = bits_type(at.buffer)
     if at.stride == 0:
-        one = element(out, at)
-        if at.width >= 32:
-            one = f"UNALIGNED(u{at.width}, &{one})"
-        repeated = f"splat_{kind[1:]}({one})"
+        repeated = f"(({kind}){splat(element(out, at), at.buffer.dtype if at.width >= 32 else dtypes.UINT32)})"
         return f"(any_lane({mask}) ? {_masked(at, repeated, mask)} : ({kind}){{0}})" if mask else repeated
     if at.buffer in out.packed:
         return _load_packed(out, at, mask)
@@ -104,12 +113,12 @@ def load(out: Writer, at: Address, mask: str | None) -> str:
         return _gather(out, at, mask)
     if is_short(at.stride, at.buffer.dtype.itemsize) and (shuffled := _load_shuffled(out, at, at.stride)):
         start, count, whole = shuffled
-    elif _has_gather(out, at) or out.compact:
+    elif not _gathers_inline(out, at):
         return _gather(out, at, mask)
     else:
         reach = at.stride * (out.isa.lanes - 1)
         start, count = at.first + min(0, reach), abs(reach) + 1
-        whole = f"gather_every({at.width}, {kind}, {_pointer(out, at.buffer, at.first)}, {at.stride})"
+        whole = f"gather_every({at.width}, {_pointer(out, at.buffer, at.first)}, {at.stride})"
     careful = f"load_apart_if({at.width}, {_pointer(out, at.buffer, at.first)}, {at.stride}, {mask})"
     return _whole_if_within(out, at, start, count, whole, mask, lambda: careful)
 
@@ -178,8 +187,9 @@ def _load_shuffled(out: Writer, at: Address, stride: int) -> tuple[Affine, int, 
     return start, count, picked(at.width, [record * step + field for record in records])
 
 
-def _has_gather(out: Writer, at: Address) -> bool:
-    return at.width == 32 and out.isa.has_mask_registers
+def _gathers_inline(out: Writer, at: Address) -> bool:
+    """Whether to build the vector from scalar loads in place. GCC 12 can crash on a 64-bit one that is built so."""
+    return at.width <= (16 if out.isa.has_mask_registers else 32) and not out.compact
 
 
 def _gather_active(out: Writer, at: Address, mask: str | None) -> str:
@@ -188,12 +198,12 @@ def _gather_active(out: Writer, at: Address, mask: str | None) -> str:
 
 
 def _gather(out: Writer, at: Address, mask: str | None) -> str:
-    if _has_gather(out, at) or out.compact or at.offset_type == dtypes.INT64 or not at.buffer.size:
+    if not _gathers_inline(out, at) or at.offset_type == dtypes.INT64 or not at.buffer.size:
         return _gather_active(out, at, mask)
     offsets = at.offsets(dtypes.INT32)
     if mask:  # The lanes that are off read the first element, which costs less than a branch.
         offsets = f"select_vi32({mask}, {offsets}, splat_i32({out.extent(at.buffer)[0]}))"
-    whole = f"gather_all({at.width}, {bits_type(at.buffer)}, {out.name(at.buffer)}, {offsets})"
+    whole = f"gather_all({at.width}, {out.name(at.buffer)}, {offsets})"
     return _masked(at, whole, mask) if mask else whole
 
 

@@ -193,26 +193,17 @@ class PointPrinter:
 
     def _atomic(self, op: ops.Atomic) -> None:
         out, mask, address = self.out, self._mask(op.window), self._address(op)
-        offset = out.affine(address.first, op.buffer)
         if op.result:
             self._define(op.result, "{0}")
         with out.braces():
             if self.axis is None:
-                header = f"if ({mask})" if mask else ""
-            elif address.stride is not None:
-                offset = total([(offset, 1), ("(i64)l", address.stride)])
-            elif address.offset_type == dtypes.INT64:
-                offset = f"{out.let('vi64', address.offsets(dtypes.INT64))}[l]"
-            elif mask:
-                offset = f"{out.let('vi32', address.offsets(dtypes.INT32))}[l]"
+                header, offset = f"if ({mask}) " if mask else "", out.affine(address.first, op.buffer)
             else:
-                offset = f"LANE_OFFSET(l, {out.let('hu64', f'(hu64)({address.offsets(dtypes.INT32)})')})"
-            if self.axis is not None:
-                is_short = op.buffer not in out.shared and op.buffer.dtype in dtypes.COMPUTE and not out.compact
-                header = f"EACH_ACTIVE(l, {mask})" if mask else "EVERY_LANE(l)" if is_short else "FOR_LANES(l)"
+                is_cheap = op.buffer not in out.shared and op.buffer.dtype in dtypes.COMPUTE
+                header, offset = c_access.each_lane(out, address, mask, unrolled=is_cheap)
             update = _update(op, f"&{out.name(op.buffer)}[{offset}]", self._in_lane("l"), op.buffer in out.shared)
             old = f"{self._in_lane('l')(op.result)} = " if op.result else ""
-            out.line(f"{header} {old}{update};".lstrip())
+            out.line(f"{header}{old}{update};")
 
     def _assert(self, op: ops.Assert) -> None:
         tests = [f"~{self.operand(op.condition)}", op.where and self.operand(op.where), self.active]

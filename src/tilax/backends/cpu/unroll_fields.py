@@ -15,7 +15,7 @@ from tilax.analysis.facts import Facts
 from tilax.analysis.windows import clashing_axes
 from tilax.backends.cpu.access_patterns import is_short
 from tilax.backends.cpu.statements import LoopNest, Region, accesses
-from tilax.ir import Affine, Atom, Indexable, Lane, Op, Shape, Value, Window, dtypes, lane, ops, traverse
+from tilax.ir import Affine, Atom, Builder, Indexable, Lane, Op, Shape, Value, Window, dtypes, lane, ops, traverse
 
 _MOST_OPS = 160  # After unrolling.
 _FEWEST_RECORDS = 16  # What splitting a row must leave: a vector of any width.
@@ -150,5 +150,17 @@ def _copy(nest: LoopNest, place: Mapping[Atom, Indexable], reshaped: Callable[[S
         for result in traverse.results(op):
             renamed[result] = Value(reshaped(result.shape), result.dtype)
             op = traverse.with_results(op, (renamed[result],))
-        copies.append(op)
+        copies += _with_guards_decided(op) if isinstance(op, ops.Load | ops.Store) else [op]
     return copies
+
+
+def _with_guards_decided(op: ops.Load | ops.Store) -> list[Op]:
+    """A guard on the field alone, as in a concatenation, is a constant in each copy."""
+    if all(guard.constant >= 0 for guard in op.window.guards if guard.is_constant):
+        guards = tuple(guard for guard in op.window.guards if not guard.is_constant)
+        return [replace(op, window=replace(op.window, guards=guards))]
+    if isinstance(op, ops.Store):
+        return []
+    builder = Builder()
+    fill = op.other or builder.constant(0, op.result.dtype)
+    return [*builder.ops, ops.Elementwise(op.result, "convert", (fill,))]

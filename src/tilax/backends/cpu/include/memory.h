@@ -95,25 +95,27 @@ DEFINE_STORE(8, vu32) DEFINE_STORE(16, vu32)
 #define LANE_SCATTERED(l, WIDTH) (LANE_GATHERED(l, WIDTH) = put[l])
 #define LANE_STRIDED(l, WIDTH) ANY_ELEMENT(WIDTH, base, (l) * apart)
 #define LANE_SPREAD(l, WIDTH) (LANE_STRIDED(l, WIDTH) = put[l])
-#define gather_all(WIDTH, R, p, offsets) \
-  ({ const void *base = (p); hu64 pairs = (hu64)(offsets); (R){EACH_LANE(LANE_GATHERED, WIDTH)}; })
+#define gather_all(WIDTH, p, offsets) \
+  ({ const void *base = (p); hu64 pairs = (hu64)(offsets); (vu32){EACH_LANE(LANE_GATHERED, WIDTH)}; })
 #define scatter_all(WIDTH, R, p, offsets, x) \
   ({ void *base = (p); hu64 pairs = (hu64)(offsets); R put = (x); EACH_LANE(LANE_SCATTERED, WIDTH); })
-#define gather_every(WIDTH, R, p, stride) \
-  ({ const void *base = (p); i64 apart = (stride); (R){EACH_LANE(LANE_STRIDED, WIDTH)}; })
+#define gather_every(WIDTH, p, stride) \
+  ({ const void *base = (p); i64 apart = (stride); (vu32){EACH_LANE(LANE_STRIDED, WIDTH)}; })
 #define scatter_every(WIDTH, R, p, stride, x) \
   ({ void *base = (p); i64 apart = (stride); R put = (x); EACH_LANE(LANE_SPREAD, WIDTH); })
 
 /* The same under a mask, with offsets of any sign. */
 
-#define DEFINE_GATHER(name, WIDTH, R, Offsets)                    \
+#define DEFINE_GATHER(name, WIDTH, R, Offsets)                     \
   OUTLINE R name##WIDTH(const void *p, Offsets offsets, vmask m) { \
-    R got = {0};                                                  \
-    EACH_ACTIVE(l, m) got[l] = ANY_ELEMENT(WIDTH, p, offsets[l]); \
-    return got;                                                   \
+    R got = {0};                                                   \
+    EACH_ACTIVE(l, m) got[l] = ANY_ELEMENT(WIDTH, p, offsets[l]);  \
+    return got;                                                    \
   }
-#define DEFINE_SCATTER(name, WIDTH, R, Offsets)                   \
-  OUTLINE void name##WIDTH(void *p, Offsets offsets, R x, vmask m) { EACH_ACTIVE(l, m) ANY_ELEMENT(WIDTH, p, offsets[l]) = x[l]; }
+#define DEFINE_SCATTER(name, WIDTH, R, Offsets)                      \
+  OUTLINE void name##WIDTH(void *p, Offsets offsets, R x, vmask m) { \
+    EACH_ACTIVE(l, m) ANY_ELEMENT(WIDTH, p, offsets[l]) = x[l];      \
+  }
 #define DEFINE_LANEWISE(WIDTH, R) \
   DEFINE_GATHER(gather_far_, WIDTH, R, vi64) DEFINE_SCATTER(scatter_, WIDTH, R, vi32) DEFINE_SCATTER(scatter_far_, WIDTH, R, vi64)
 DEFINE_LANEWISE(8, vu32) DEFINE_LANEWISE(16, vu32) DEFINE_LANEWISE(32, vu32) DEFINE_LANEWISE(64, vu64)
@@ -153,28 +155,29 @@ DEFINE_GATHER(gather_, 32, vu32, vi32)
 
 #define DEFINE_MASKED_LOAD(WIDTH, R) \
   INLINE R load_if_##WIDTH(const void *p, vmask m) { return all_lanes(m) ? load_##WIDTH(p) : gather_##WIDTH(p, IOTA, m); }
-#define DEFINE_MASKED_STORE(WIDTH, R, some_lanes)                     \
-  INLINE void store_if_##WIDTH(void *p, R x, vmask m) {               \
-    u32 bits = lane_bits(m);                                          \
-    if (__builtin_constant_p(bits)) {                                 \
-      STORE_PAIRS_##WIDTH;                                            \
-      EVERY_LANE(l) if (bits >> l & 1) ANY_ELEMENT(WIDTH, p, l) = x[l]; \
-    } else if (all_lanes(m)) {                                        \
-      store_##WIDTH(p, x);                                            \
-    } else if (bits) {                                                \
-      some_lanes;                                                     \
-    }                                                                 \
-  }
 /* A mask that the compiler knows, as at the end of a row, becomes a few plain stores. */
+#define DEFINE_MASKED_STORE(WIDTH, R, some_lanes)                       \
+  INLINE void store_if_##WIDTH(void *p, R x, vmask m) {                 \
+    u32 bits = lane_bits(m);                                            \
+    if (__builtin_constant_p(bits)) {                                   \
+      STORE_PAIRS_##WIDTH;                                              \
+      EVERY_LANE(l) if (bits >> l & 1) ANY_ELEMENT(WIDTH, p, l) = x[l]; \
+    } else if (all_lanes(m)) {                                          \
+      store_##WIDTH(p, x);                                              \
+    } else if (bits) {                                                  \
+      some_lanes;                                                       \
+    }                                                                   \
+  }
 #define STORE_PAIRS_8
 #define STORE_PAIRS_16
 #define STORE_PAIRS_64
-#define STORE_PAIRS_32                                                                     \
-  hu64 pairs = (hu64)x;                                                                    \
+#define STORE_PAIRS_32                                                                      \
+  hu64 pairs = (hu64)x;                                                                     \
   if ((bits & 15) == 15) UNALIGNED(two_u64, p) = (two_u64){pairs[0], pairs[1]}, bits -= 15; \
-  if ((bits & 3) == 3) ANY_ELEMENT(64, p, 0) = pairs[0], bits -= 3;                        \
+  if ((bits & 3) == 3) ANY_ELEMENT(64, p, 0) = pairs[0], bits -= 3;                         \
   if ((bits & 48) == 48) ANY_ELEMENT(64, p, 2) = pairs[2 % (LANES / 2)], bits -= 48
-#define DEFINE_MASKED(WIDTH, R) DEFINE_MASKED_LOAD(WIDTH, R) DEFINE_MASKED_STORE(WIDTH, R, scatter_##WIDTH(p, IOTA, x, m))
+#define DEFINE_MASKED(WIDTH, R) \
+  DEFINE_MASKED_LOAD(WIDTH, R) DEFINE_MASKED_STORE(WIDTH, R, scatter_##WIDTH(p, IOTA, x, m))
 DEFINE_MASKED(64, vu64)
 
 #if defined(HAS_AVX512)
