@@ -5,7 +5,8 @@
       linear ops                              %s = load @checkpoints[%k]; primal ops; transposed ops
 
 A nested block is rematerialised when its turn comes, on copies of the memory that it saw. Whatever the linear ops do
-not need is dead code, so an accumulator that only adds saves nothing.
+not need is dead code, so an accumulator that only adds saves nothing. A loop that reads little of a buffer logs what
+each of its loads gave, in place of such copies.
 """
 
 from collections.abc import Callable, Container, Sequence
@@ -13,7 +14,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
-from tilax.analysis.effects import effects
+from tilax.analysis.effects import accesses, effects
 from tilax.analysis.facts import Facts
 from tilax.analysis.influence import Node
 from tilax.autodiff.backward.cotangents import Cotangents
@@ -27,6 +28,7 @@ Memory: TypeAlias = dict[Buffer, Buffer]
 # The bytes of one loop's checkpoints, if it has a bound and if it has none. Past them, steps are computed again.
 _TAPE_BYTES, _OPEN_TAPE_BYTES = 64 << 20, 4 << 20
 _LEAST_SLOTS = 16
+_LOG_SAVING = 4  # Loads are logged if copies of their buffer would take this many times the room.
 
 
 class Reverser(Cotangents):
@@ -34,6 +36,7 @@ class Reverser(Cotangents):
         super().__init__(linear, has_padding=has_padding)
         self.facts = Facts.throughout(body)
         self.changing = {buffer for buffer in effects(body.ops).writes if buffer not in linear}
+        self.replayed: dict[Op, Value] = {}  # What the logged loads gave in the step that is about to be reversed.
 
     def reverse(self, block: Block, memory: Memory, seeds: Sequence[tuple[Value, Value]] = ()) -> dict[Value, Value]:
         """`seeds` pair yielded values with cotangents. Returns those of the block's parameters and free values."""
@@ -47,6 +50,8 @@ class Reverser(Cotangents):
                     self.shadows[buffer] = self.allocate(buffer.name, buffer.shape, dtypes.widened(buffer.dtype))
                 else:
                     memory[buffer] = self.allocate(buffer.name, buffer.shape, buffer.dtype, zeroed=op.zeroed)
+            elif isinstance(op, ops.Load) and op in self.replayed:
+                self.primals[op.result] = self.replayed.pop(op)
             elif not any(map(self._is_linear, traverse.walk(op))) and not self._linear(traverse.results(op)):
                 self._forward([op], memory)
             elif isinstance(op, ops.For):
@@ -136,11 +141,13 @@ class Reverser(Cotangents):
     def _loop(self, op: ops.For, memory: Memory) -> Callable[[], None]:
         bounds = traverse.map_operands(replace(op, inits=()), self.primals.__getitem__)
         lower, upper = bounds.lower, bounds.upper
-        saved, free = self._snapshot(op, memory), self._linear(traverse.free_values(op.body))
+        logged = [] if op.order is Order.PARALLEL else self._loads_to_log(op, memory)
+        copied = {buffer: home for buffer, home in memory.items() if all(x.buffer is not buffer for x in logged)}
+        saved, free = self._snapshot(op, copied), self._linear(traverse.free_values(op.body))
         if op.order is Order.PARALLEL:
             self._forward([op], memory)
             return lambda: self._independent_steps(op, lower, upper, saved, free)
-        restore = self._with_checkpoints(op, lower, upper, memory, saved)
+        restore = self._with_checkpoints(op, lower, upper, memory, saved, logged)
         linear = keep_carries(op, [param in self.linear for param in op.carried])
         carried, yielded = linear.carried, linear.body.yields
 
@@ -175,49 +182,79 @@ class Reverser(Cotangents):
         for value, total in zip(free, totals, strict=True):
             self.give(value, self.load(total))
 
+    def _loads_to_log(self, op: ops.For, memory: Memory) -> list[ops.Load]:
+        """All the loads of some buffers. Each runs once a step, and every step has room for a checkpoint."""
+        most, seen, own = self.facts.range(op.trips)[1], effects([op]), set(op.body.ops)
+        logged: list[ops.Load] = []
+        state: list[Value | Buffer] = [*self._primal(op).carried]
+        for buffer, group in accesses([op]).items():
+            if buffer not in memory or buffer not in seen.reads:
+                continue
+            loads, is_written = [x for x in group if isinstance(x, ops.Load)], buffer in seen.writes
+            is_little = _LOG_SAVING * sum(x.result.size for x in loads) * (1 if is_written else most) <= buffer.size
+            if is_little and all(x in own and x.result not in self.linear for x in loads):
+                logged += loads
+            elif is_written:
+                state.append(buffer)
+        return logged if most * _bytes([*state, *(x.result for x in logged)]) <= _TAPE_BYTES else []
+
     def _with_checkpoints(
-        self, op: ops.For, lower: Affine, upper: Affine, memory: Memory, saved: Memory
+        self, op: ops.For, lower: Affine, upper: Affine, memory: Memory, saved: Memory, logged: Sequence[ops.Load]
     ) -> Callable[[Value], Memory]:
         """Run a sequential loop. Returns what sets its primal state to that at the start of a step."""
         written, primal = effects([op]).writes, self._primal(op)
         params, buffers = primal.carried, [buffer for buffer in saved if buffer in written]
         items: list[Value | Buffer] = [*params, *buffers]
-        most, size = self.facts.range(op.trips)[1], max(1, sum(x.size * x.dtype.itemsize for x in items))
+        most, size = self.facts.range(op.trips)[1], max(1, _bytes(items))
         affordable = max(_LEAST_SLOTS, (_TAPE_BYTES if most * size <= 64 * _TAPE_BYTES else _OPEN_TAPE_BYTES) // size)
         slots = max(1, min(most, affordable))
         stride = self.constant(1, dtypes.INDEX)
         if slots < most:
             stride = self.apply("max", self.apply("div", self.index(upper - lower + slots - 1), slots), 1)
         tapes = [self.allocate("checkpoints", (slots, *x.shape), x.dtype, zeroed=False) for x in items]
+        loaded = [x.result for x in logged]
+        logs = [self.allocate("loaded", (slots, *x.shape), x.dtype, zeroed=False) for x in loaded]
 
         def place(counter: Value) -> tuple[list[Window], Value]:
             """The checkpoint before a step, and how many steps lie between them."""
             steps = self.index(Affine.of(counter) - lower)
             number = self.apply("min", self.apply("max", self.apply("div", steps, stride), 0), slots - 1)
-            return [slot([Affine.of(number)], x.shape) for x in items], self.apply("rem", steps, stride)
+            return [slot([Affine.of(number)], x.shape) for x in (*items, *loaded)], self.apply("rem", steps, stride)
 
         def advance(on: Memory) -> Callable[..., Sequence[Value]]:
-            return lambda *state: self._inline(self._stripped(primal.body, on), state)
+            body = replace(primal.body, yields=(*primal.body.yields, *loaded))
+            return lambda *state: self._inline(self._stripped(body, on), state)
 
         def record(counter: Value, *state: Value) -> Sequence[Value]:
             windows, since = place(counter)
 
             def save() -> None:
                 values = [*state, *(self.load(memory[x]) for x in buffers)]
-                for tape, window, value in zip(tapes, windows, values, strict=True):
+                for tape, window, value in zip(tapes, windows[: len(items)], values, strict=True):
                     self.store(tape, window, value)
 
             self.branch(self.apply("eq", since, 0), save)
-            return advance(memory)(counter, *state)
+            following = advance(memory)(counter, *state)
+            for log, window, value in zip(logs, windows[len(items) :], following[len(params) :], strict=True):
+                self.store(log, window, value)
+            return following[: len(params)]
 
         def restore(counter: Value) -> Memory:
             windows, since = place(counter)
             values = list(map(self.load, tapes, windows))
             own = saved | {x: self._copy(x, value) for x, value in zip(buffers, values[len(params) :], strict=True)}
-            state = self.loop(Affine.of(counter) - since, counter, advance(own), values[: len(params)])
+            state: Sequence[Value] = values[: len(params)]
+            if logged:  # Each step has its checkpoint, so none lies between.
+                self.replayed.update(zip(logged, map(self.load, logs, windows[len(items) :]), strict=True))
+            else:
+                state = self.loop(Affine.of(counter) - since, counter, advance(own), state)
             self.primals.update(zip(params, state, strict=True))
             return own
 
         results = self.loop(lower, upper, record, [self.primals[init] for init in primal.inits])
         self.primals.update(zip(primal.results, results, strict=True))
         return restore
+
+
+def _bytes(items: Sequence[Value | Buffer]) -> int:
+    return sum(x.size * x.dtype.itemsize for x in items)
