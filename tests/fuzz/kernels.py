@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
-from fuzz import arithmetic_idioms, axis_idioms, index_idioms, memory_idioms, tensor_idioms
+from fuzz import access_idioms, arithmetic_idioms, axis_idioms, index_idioms, memory_idioms, tensor_idioms
 from fuzz.operands import Operand, Operands
 from fuzz.statements import Memory
 from fuzz.values import Counter, is_float, listed
@@ -48,6 +48,10 @@ _IDIOMS = {
     axis_idioms.column_walk: (5, (0, 0, 1)),
     axis_idioms.fields: (4, (0, 1)),
     axis_idioms.short_rows: (4, (0, 1)),
+    access_idioms.fields: (8, (0, 0, 1)),
+    access_idioms.records: (4, (0, 0, 1)),
+    access_idioms.repeats: (3, (0, 1, 1)),
+    access_idioms.small_table: (4, (0, 0, 1)),
     memory_idioms.outliving_value: (4, (0, 1)),
     memory_idioms.state: (3, (1, 1, 2)),
     memory_idioms.bookkeeping: (3, (1, 1, 2)),
