@@ -97,10 +97,10 @@ def find_table(
     return Table(offset - varying + int(low), int(high - low) + 1, varying - int(low), is_row=False)
 
 
-def repeats_elements(
+def likely_slope(
     load: ops.Load, is_vector: Callable[[Atom], bool], body: Sequence[Op], constants: Mapping[Value, ops.Constant]
-) -> bool:
-    """Whether a gather seems to move on by less than an element a lane, as `x[iota // 2]` does. It is a guess."""
+) -> float:
+    """A guess at how far a gather moves on for each lane, or NaN. It is 0.5 for `x[iota // 2]`."""
     slopes: dict[Value, float] = {}
 
     def slope(atom: Atom) -> float:
@@ -115,7 +115,7 @@ def repeats_elements(
         elif isinstance(op, ops.Elementwise):
             last = constants.get(op.operands[-1])
             slopes[op.result] = _slope(op.function, list(map(slope, op.operands)), last.value if last else math.nan)
-    return 0 < of_sum(_offset(load)) < 1
+    return of_sum(_offset(load))
 
 
 def _slope(function: str, operands: Sequence[float], constant: float) -> float:
@@ -129,6 +129,8 @@ def _slope(function: str, operands: Sequence[float], constant: float) -> float:
             return operands[0] - operands[1]
         case "min" | "max" | "select":
             return operands[-2] or operands[-1]
+        case "xor" if list(operands) == [1, 0]:
+            return -0.5  # A butterfly stays within a vector, but its first lane need not be the least.
         case "mul":
             return operands[0] * constant
         case "div" if constant:

@@ -228,10 +228,10 @@ def look_up(out: Writer, at: Address, table: Table, index: str, mask: str | None
     return f"({_within(out, at.buffer, table.start, table.size)} ? {found} : {_gather_active(out, at, mask)})"
 
 
-def look_up_nearby(out: Writer, at: Address, mask: str | None) -> str:
-    """A gather as a permute of the vector that starts at its first lane, whenever that turns out to hold them all."""
+def look_up_nearby(out: Writer, at: Address, mask: str | None, *, ascends: bool) -> str:
+    """A gather as a permute of the vector that starts at its least lane, whenever that turns out to hold them all."""
     name, offsets = out.name(at.buffer), out.let("vi32", at.offsets(dtypes.INT32))
-    start = out.let("i32", f"{offsets}[0]")
+    start = out.let("i32", f"{offsets}[0]" if ascends else f"FOLD_32(min_vi32, {offsets})")
     position = out.let("vi32", f"{offsets} - {start}")
     far = f"({position} & -LANES) != 0"
     is_near = f"!any_lane({f'({far}) & {mask}' if mask else far})"

@@ -72,7 +72,7 @@ class _NestPrinter:
         loop = f"for (i64 i{axis} = {start}, stop{axis} = {stop}; i{axis} < stop{axis}; i{axis}++)"
         may_unroll = axis == self.rank - 2 and not self.run and not out.compact
         if may_unroll and (total := running_total(self.nest, self.levels[-1], out.isa)):
-            self._total_in_registers(loop, *total)
+            self._total_in_registers(loop, total)
         elif axis < self.rank - 1 or self.nest.scalar:
             with out.braces(loop):
                 self.level(axis + 1)
@@ -87,10 +87,11 @@ class _NestPrinter:
             out.line(f"{register_type(dtype)} {out.name(folded)} = {across};")
             scalars.emit(ops.Store(fold.buffer, fold.window, folded))
 
-    def _total_in_registers(self, loop: str, load: ops.Load, store: ops.Store) -> None:
+    def _total_in_registers(self, loop: str, load: ops.Load) -> None:
         out, axis, body = self.out, self.rank - 1, self.levels[-1]
         copies = [shifted(body, axis, start) for start in range(0, self.nest.shape[axis], out.isa.lanes)]
-        loads, stores = ([copy[body.index(op)] for copy in copies] for op in (load, store))
+        loads = [copy[body.index(load)] for copy in copies]
+        stores = [op for copy in copies for op in copy if isinstance(op, ops.Store)]
         totals = [traverse.results(op)[0] for op in loads]
         out.line(f"const i64 i{axis} = 0;")
         self._vector(loads, None, ())
@@ -98,7 +99,6 @@ class _NestPrinter:
             for op in self.levels[axis]:
                 PointPrinter(out, indices=self.indices).emit(op)
             for copy, first, last, total in zip(copies, loads, stores, totals, strict=True):
-                assert isinstance(last, ops.Store)
                 self._vector([op for op in copy if op not in (first, last)], None, ())
                 out.line(f"{out.name(total)} = {PointPrinter(out, axis).operand(last.value)};")
         self._vector([replace(op, value=total) for op, total in zip(stores, totals, strict=True)], None, ())
@@ -132,7 +132,8 @@ class _NestPrinter:
         main = main_regime(body, shape)
         masked_only = is_rare or (out.compact and 8 in out.isa.masked_widths)
         is_plain = not (main.guards or main.masks or first)
-        if is_plain and start == "0" and stop.isdigit() and not (masked_only and int(stop) % lanes):
+        is_fixed = start == "0" and stop.isdigit()
+        if is_plain and is_fixed and not (masked_only and int(stop) % lanes):
             return self._fixed_loop(body, int(stop))
         regimes = [] if masked_only or shape[-1] < lanes else [main]
         regimes += idle_regimes(main, body, shape) if regimes and not out.compact else []
@@ -160,7 +161,8 @@ class _NestPrinter:
                 if low != "0":
                     whole_vectors(regime, low, high)
                     out.line(f"if ({i} >= stop) break;")
-            self._vector(body, f"first_lanes(stop - {i})" + (f" & ~first_lanes({first} - {i})" if first else ""), ())
+            active = f"first_lanes(stop - {i})" + (f" & ~first_lanes({first} - {i})" if first else "")
+            self._vector(body, None if is_fixed and int(stop) % lanes == 0 else active, ())
         return None
 
     def _fixed_loop(self, body: Sequence[Op], length: int) -> None:
@@ -195,7 +197,9 @@ class _NestPrinter:
     def _vector(self, body: Sequence[Op], active: str | None, assumed: Sequence[Affine | Value]) -> None:
         if active:
             self.out.line(f"vmask active = {active};")
-        point = PointPrinter(self.out, self.rank - 1, active and "active", assumed, dict(self.indices), body)
+        point = PointPrinter(
+            self.out, self.rank - 1, active and "active", assumed, dict(self.indices), body, self.nest.shape
+        )
         for op in body:
             if isinstance(op, ops.Load) and op in self.out.prefetches:
                 self._prefetch(op.buffer, self.out.prefetches[op])

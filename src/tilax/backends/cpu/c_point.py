@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 from tilax.backends.cpu import c_access, c_reports
-from tilax.backends.cpu.access_patterns import find_table, interleaved_stores, repeats_elements
+from tilax.backends.cpu.access_patterns import find_table, interleaved_stores, likely_slope
 from tilax.backends.cpu.c_access import Address
 from tilax.backends.cpu.c_elementwise import apply, apply_constant, convert, is_long, splat
 from tilax.backends.cpu.c_writer import Writer, memory_type, register_type, total
+from tilax.backends.cpu.statements import Choice
 from tilax.errors import InternalError
-from tilax.ir import Affine, Atom, DType, Lane, Op, Value, Window, dtypes, linearize, ops
+from tilax.ir import Affine, Atom, DType, Lane, Op, Shape, Value, Window, dtypes, linearize, ops
 
 
 @dataclass
@@ -21,6 +22,7 @@ class PointPrinter:
     assumed: Collection[Affine | Value] = ()  # The guards and masks that hold here.
     indices: dict[Value, Affine] = field(default_factory=dict)
     body: Sequence[Op] = ()  # All the ops of the vector loop, in the order in which they are emitted.
+    shape: Shape = ()  # Of the nest.
 
     def is_vector(self, atom: Atom) -> bool:
         if self.axis is None:
@@ -83,6 +85,8 @@ class PointPrinter:
             case []:
                 scalar = f"-({self.out.affine(first)} >= 0)"
                 return scalar if self.axis is None else splat(scalar, dtypes.BOOL)
+            case [(Lane(), _)] if self._is_small(guard):
+                return f"({self._index(guard, dtypes.INT32)} >= 0)"
             case [(Lane(), n)] if abs(n) < 2**24:
                 return f"at_least({total([('IOTA', n)])}, {self.out.affine(-first)})"
             case [(Value() as value, 1)] if value.dtype == dtypes.INT32:
@@ -91,12 +95,21 @@ class PointPrinter:
                 return f"at_most({self.out.name(value)}, {self.out.affine(first)})"
         return f"le_vi64(splat_i64(0), {self._index(guard, dtypes.INT64)})"
 
+    def _is_small(self, guard: Affine) -> bool:
+        """Whether it fits in 32 bits in every lane, and in those of a vector that overhangs the row."""
+        if guard.values or not self.shape:
+            return False
+        spans = (abs(n) * (self.shape[axis] + self.out.isa.lanes) for axis, n in guard.lanes.items())
+        return abs(guard.constant) + sum(spans) < 2**31
+
     def _elementwise(self, op: ops.Elementwise) -> str:
         last = op.operands[-1]
         orders_indices = self.axis is not None and op.function in ("lt", "le") and last.dtype == dtypes.INT64
         if orders_indices and (mask := self._compare_indices(op)):
             return mask
         operands, vector = [self.operand(value) for value in op.operands], self.axis is not None
+        if isinstance(op, Choice) and op.operands[0].shape[-1:] != (1,) and all(map(self._is_small, op.guards)):
+            operands[0] = f"({' & '.join(map(self._holds, op.guards))})"
         known = self.out.constants.get(last)
         if known and (plain := apply_constant(op.function, operands[0], known.value, last.dtype, vector)):
             return plain
@@ -165,8 +178,8 @@ class PointPrinter:
         if table := find_table(op, self.is_vector, self.body, out.constants, longest):
             return c_access.look_up(out, address, table, self._index(table.position, dtypes.INT32), mask)
         is_near = longest and address.offset_type == dtypes.INT32 and op.buffer.size >= out.isa.lanes
-        if is_near and repeats_elements(op, self.is_vector, self.body, out.constants):
-            return c_access.look_up_nearby(out, address, mask)
+        if is_near and 0 < abs(slope := likely_slope(op, self.is_vector, self.body, out.constants)) < 1:
+            return c_access.look_up_nearby(out, address, mask, ascends=slope > 0)
         return None
 
     def _store(self, op: ops.Store) -> None:

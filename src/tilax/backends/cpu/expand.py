@@ -1,5 +1,7 @@
 """Builds the body of a nest: one element of each tile, at an index of the nest's lanes."""
 
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -155,6 +157,13 @@ class Expander(Builder):
         first, rest = (lambda: self.element(pieces[0], position)), (lambda: self._piece(pieces[1:], axis, later))
         return self._choose([length - 1 - position[axis]], first, rest)
 
+    def _written_out(self, op: ops.Reduce, position: Position) -> Value:
+        places = [map(Affine.of, range(n)) if k in op.axes else [position[k]] for k, n in enumerate(op.source.shape)]
+        terms = [self.element(op.source, place) for place in itertools.product(*places)]
+        if op.combiner == "add" and dtypes.is_float(op.result.dtype):
+            terms.insert(0, self.constant(0, op.result.dtype))  # So that no sum is -0.0.
+        return functools.reduce(functools.partial(self.apply, op.combiner), terms)
+
     def _load(self, buffer: Buffer, window: Window, other: Value | None) -> Value:
         is_safe = all(x.is_constant and 0 <= x.constant < n for x, n in zip(window.index, buffer.shape, strict=True))
         if self._guards and not is_safe:
@@ -190,6 +199,8 @@ class Expander(Builder):
                 other = self.optional(source.other, position)
                 with self.at(source.loc):
                     return self._load(source.buffer, self.window(source.window, position, other), other)
+            case ops.Reduce():
+                return self._written_out(source, position)
             case ops.Concatenate():
                 return self._piece(source.operands, source.axis, position)
             case ops.Reindex():

@@ -119,7 +119,7 @@ def _lower_op(scope: Scope, op: Op) -> None:
             scope.emit(nest.finish())
         case ops.Print():
             scope.emit(Show(tuple(_shown(scope, part) for part in op.text)))
-        case ops.Reduce():
+        case ops.Reduce() if not is_expression(op):
             lower_reduce(scope, op)
         case ops.Cumulative():
             lower_cumulative(scope, op)
@@ -138,7 +138,9 @@ def _lower_op(scope: Scope, op: Op) -> None:
             scope.ops += [*nest.ops, ops.Elementwise(op.result, "convert", (element,), loc=op.loc)]
         case ops.Reindex() if op.result in scope.placement.read_by_lanes and (axes := moved_axes(op)):
             lower_transpose(scope, op, *axes)
-        case ops.Index() | ops.Elementwise() | ops.Reindex() | ops.Load() | ops.Concatenate() if op.result.shape:
+        case ops.Index() | ops.Elementwise() | ops.Reindex() | ops.Load() | ops.Concatenate() | ops.Reduce() if (
+            op.result.shape
+        ):
             if op.result in scope.placement.stored or not is_expression(op):
                 scope.compute(op.result, op)
             else:

@@ -6,8 +6,10 @@ from typing import TypeAlias
 from tilax.backends.cpu.expand import Expander, Position, ends_short
 from tilax.backends.cpu.scope import Scope
 from tilax.backends.cpu.statements import Fold, Scan
-from tilax.ir import Affine, Buffer, Shape, Value, functions, ops
+from tilax.ir import Affine, Buffer, Op, Shape, Value, functions, ops
 from tilax.ir.functions import Combiner
+
+_JAMMED = 4
 
 Term: TypeAlias = Callable[[Expander, Position], Value]
 
@@ -33,8 +35,19 @@ def lower_reduce(scope: Scope, op: ops.Reduce) -> None:
     target = scope.temporary(op.result.shape, op.result.dtype)
     shape = op.source.shape
     summation = op.summation or reduce_summation(shape, op.axes)
-    reduce_into(scope, target, shape, op.axes, op.combiner, summation, lambda nest, at: nest.element(op.source, at))
+
+    def term(nest: Expander, at: Position) -> Value:
+        return nest.element(op.source, at)
+
+    reduce_into(scope, target, shape, op.axes, op.combiner, summation, term, jammed=_terms_at_once(scope, op))
     scope.define(op.result, target)
+
+
+def _terms_at_once(scope: Scope, op: ops.Reduce) -> int:
+    """Unroll and jam, for totals that are too wide for registers. A stored source is better summed as it is made."""
+    is_wide = op.result.shape[-1] > scope.isa.lanes * scope.isa.registers // 2
+    is_light = isinstance(scope.sources[op.source], Op) and scope.placement.is_light(op.source)
+    return _JAMMED if is_wide and is_light and op.source.shape[op.axes[-1]] % _JAMMED == 0 else 1
 
 
 def reduce_into(
@@ -46,8 +59,12 @@ def reduce_into(
     summation: ops.Summation,
     term: Term,
     keep: bool = True,
+    jammed: int = 1,
 ) -> None:
-    """Combine `term` over `axes` of `shape`. They stay in `target` with size 1 if `keep`."""
+    """Combine `term` over `axes` of `shape`. They stay in `target` with size 1 if `keep`.
+
+    A serial sum takes `jammed` terms, in their order, for each visit of its total.
+    """
     reduced = [axis for axis in axes if shape[axis] > 1]
     kept = [axis for axis in range(len(shape)) if axis not in reduced]
 
@@ -66,9 +83,15 @@ def reduce_into(
         identity = start.constant(functions.identity(combiner, target.dtype), target.dtype)
         start.store(target, start.target(slot(start.here)), identity)
         scope.emit(start.finish())
-        nest = scope.expander(shape, any_order=_passes_over(shape, axes))
+        last = reduced[-1] if reduced else 0
+        shorter = tuple(n // jammed if axis == last else n for axis, n in enumerate(shape))
+        nest = scope.expander(shorter, any_order=_passes_over(shape, axes))
         window = nest.target(slot(nest.here))
-        nest.store(target, window, nest.apply(combiner, nest.load(target, window), term(nest, nest.here)))
+        total = nest.load(target, window)
+        for n in range(jammed):
+            position = tuple(x * jammed + n if axis == last else x for axis, x in enumerate(nest.here))
+            total = nest.apply(combiner, total, term(nest, position))
+        nest.store(target, window, total)
         # A cut may leave no kept axis for vectors to span.
         scope.emit(nest.finish(scalar=any(len(nest.shape) - 1 in nest.here[axis].lanes for axis in reduced)))
 

@@ -17,6 +17,8 @@ _CHEAP = 4  # Up to this cost, computing a tile again beats storing and loading 
 _DEEPEST = 64  # The longest chain of ops in one expression.
 _MAIN_SHARE = 6  # A concatenation is an expression if all but one part in this many is one piece.
 _EDGE_LANES = 16  # What a boundary within a row costs: a whole vector runs under masks.
+_LIGHT = 4
+_FEW_TERMS = 4  # A reduction of no more is written out, in the order of its terms.
 _FAST = frozenset("add sub mul neg abs max min eq ne lt le and or xor not shl shr sar select convert bitcast".split())  # noqa: SIM905
 
 
@@ -25,7 +27,9 @@ def is_expression(op: Op) -> bool:
     if isinstance(op, ops.Load):
         return not op.volatile
     if isinstance(op, ops.Concatenate):
-        return _is_mostly_one_piece(op)
+        return _is_mostly_one_piece(op) or _is_two_long_halves(op)
+    if isinstance(op, ops.Reduce):
+        return op.source.size <= _FEW_TERMS * op.result.size
     return isinstance(op, ops.Index | ops.Elementwise | ops.Reindex)
 
 
@@ -34,6 +38,13 @@ def _is_mostly_one_piece(op: ops.Concatenate) -> bool:
     length, is_along_vectors = op.result.shape[op.axis], all(n == 1 for n in op.result.shape[op.axis + 1 :])
     others = length - max(x.shape[op.axis] for x in op.operands)
     return len(op.operands) <= 3 and (others + _EDGE_LANES * is_along_vectors) * _MAIN_SHARE <= length
+
+
+def _is_two_long_halves(op: ops.Concatenate) -> bool:
+    """Each then has a vector loop of its own."""
+    lengths = [x.shape[-1] for x in op.operands]
+    is_along_vectors = op.axis == len(op.result.shape) - 1 and len(lengths) == 2
+    return is_along_vectors and all(n >= 2 * _EDGE_LANES and n % max(_EDGE_LANES, 1) == 0 for n in lengths)
 
 
 class Placement:
@@ -45,6 +56,7 @@ class Placement:
         # What this program or another writes.
         self.changing = effects(body.ops).writes | {x.source for x in traverse.walk(body) if isinstance(x, ops.Attach)}
         self._costs: dict[Value, int] = {}
+        self._sizes: dict[Value, int] = {}  # The same, without the smaller tiles that are stretched over it.
         # Who evaluates each tile. Only whether there are several matters, so no set grows past two.
         self._readers: dict[Value, set[object]] = defaultdict(set)
         self._depths: dict[Value, int] = defaultdict(int)
@@ -59,6 +71,8 @@ class Placement:
             if is_expression(op) and (result := traverse.results(op)[0]) not in self._linear:
                 costs = list(map(self._cost, set(traverse.operands(op))))
                 self._costs[result] = max(costs) if isinstance(op, ops.Concatenate) else self._own_cost(op) + sum(costs)
+                parts = (self._sizes.get(value, 1) for value in set(traverse.operands(op)) if value.size == result.size)
+                self._sizes[result] = min(self._own_cost(op) + sum(parts), _LIGHT + 1)
             if isinstance(op, ops.Elementwise):
                 tiles = [value for value in op.operands if value.shape == op.result.shape]
                 if (op.function == "select" and op.operands[0].shape) or not self.masked.isdisjoint(tiles):
@@ -67,6 +81,10 @@ class Placement:
 
     def is_cheap(self, value: Value) -> bool:
         return self._cost(value) <= _CHEAP
+
+    def is_light(self, value: Value) -> bool:
+        """Whether several copies of its code would cost the C compiler little."""
+        return self._sizes.get(value, 1) <= _LIGHT
 
     def needs_stored_source(self, op: ops.Reindex) -> bool:
         """Under guards, such as those of padding, each load of an expression would be masked."""
@@ -104,6 +122,8 @@ class Placement:
                 return 1 if dtypes.bits(op.result.dtype) >= 32 and dtypes.is_float(op.result.dtype) else _CHEAP
             case ops.Elementwise():
                 return 1 if op.function in _FAST else _CHEAP + 1
+            case ops.Reduce():
+                return _CHEAP + 1
             case ops.Load() | ops.Reindex():
                 return isinstance(op, ops.Load) + (not op.window.is_total) + _CHEAP * self._looks_up(op)
         return 0

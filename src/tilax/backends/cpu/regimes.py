@@ -52,7 +52,10 @@ def idle_regimes(main: Regime, body: Sequence[Op], shape: Shape) -> list[Regime]
         others = [x for x in main.guards if x in _bounding_guards(left) or -x - 1 in _tests(left)]
         masks = dict.fromkeys(_row_masks(left), True) | masks
         left = _assuming(guards + others, masks, left)
-        if len(left) <= _LONGEST_IDLE_BODY and not any(_implies(others, -guard - 1) for guard in guards):
+        is_other_half = any(guard in _tests(body) or -guard - 1 in _tests(body) for guard in guards if not guard.values)
+        if (len(left) <= _LONGEST_IDLE_BODY or is_other_half) and not any(
+            _implies(others, -guard - 1) for guard in guards
+        ):
             found.append(Regime(guards + others, masks, left))
     return found[:_MOST_IDLE_REGIMES]
 

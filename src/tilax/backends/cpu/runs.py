@@ -83,8 +83,4 @@ def _in_run(op: Op, lines: Lines) -> list[Op]:
             return [ops.Elementwise(result, "convert", (line.start,))]
         steps = ops.Index(Value(result.shape, result.dtype), lines.distance * line.stride)
         return [steps, ops.Elementwise(result, "add", (line.start, steps.result))]
-    if isinstance(op, ops.Access):
-        return [replace(op, window=op.window.map_expressions(lines.linear))]
-    if isinstance(op, Choice):
-        return [replace(op, guards=tuple(map(lines.linear, op.guards)))]
-    return [op]
+    return [statements.map_expressions(op, lines.linear) if isinstance(op, ops.Access | Choice) else op]

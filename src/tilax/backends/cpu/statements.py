@@ -172,6 +172,20 @@ def is_effect(op: Op) -> bool:
     return isinstance(op, ops.Store | ops.Atomic | ops.Assert | Fold | Scan | Prefetch)
 
 
+def map_expressions(op: Op, change: Callable[[Affine], Affine]) -> Op:
+    """Change every expression in which an op of a nest speaks of lanes."""
+    match op:
+        case ops.Load() | ops.Store() | ops.Atomic() | Fold():
+            return replace(op, window=op.window.map_expressions(change))
+        case ops.Index():
+            return replace(op, expression=change(op.expression))
+        case Choice():
+            return replace(op, guards=tuple(map(change, op.guards)))
+        case Prefetch():
+            return replace(op, offset=change(op.offset))
+    return op
+
+
 def live_ops(body: Sequence[Op], needed: set[Value], replacement: Callable[[Op], list[Op]]) -> list[Op]:
     """Dead code elimination in a nest. It works backwards, and asks for the `replacement` only of ops that are live."""
     kept: list[Op] = []

@@ -8,11 +8,10 @@ Both are sound because the ops of a nest give the same results for any width of 
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from tilax.backends.cpu.c_elementwise import is_long
 from tilax.backends.cpu.isa import Isa
-from tilax.backends.cpu.statements import LoopNest, Prefetch, Region, Scan, accesses, is_effect
+from tilax.backends.cpu.statements import LoopNest, Prefetch, Region, Scan, accesses, is_effect, map_expressions
 from tilax.ir import Affine, Lane, Op, Value, dtypes, ops, traverse
 
 _LONGEST_BODY = 64
@@ -30,8 +29,8 @@ def gains_by_interleaving(body: Sequence[Op]) -> bool:
     return is_plain and 0 < _long_functions(body) <= _MOST_FUNCTIONS and len(body) <= _LONGEST_BODY
 
 
-def running_total(nest: LoopNest, body: Sequence[Op], isa: Isa) -> tuple[ops.Load, ops.Store] | None:
-    """The load and the store of a row that fits in registers, if the last two loops do nothing else to memory."""
+def running_total(nest: LoopNest, body: Sequence[Op], isa: Isa) -> ops.Load | None:
+    """The load of a row that fits in registers, if the last two loops only update that row."""
     effects, rank = [op for op in body if is_effect(op) and not isinstance(op, Prefetch)], len(nest.shape)
     if rank < 2 or nest.scalar or nest.guards or len(effects) != 1 or not isinstance(store := effects[0], ops.Store):
         return None
@@ -46,7 +45,7 @@ def running_total(nest: LoopNest, body: Sequence[Op], isa: Isa) -> tuple[ops.Loa
     touches = sum(region.buffer is store.buffer for region, _ in accesses(nest))
     masked = [op for op in body if isinstance(op, ops.Access) and not op.window.is_total]
     is_cheap = all(isinstance(op, ops.Load) and dtypes.bits(op.buffer.dtype) in isa.masked_widths for op in masked)
-    return (loads[0], store) if len(loads) == 1 and touches == 2 and is_cheap else None
+    return loads[0] if len(loads) == 1 and touches == 2 and is_cheap else None
 
 
 def shifted(body: Sequence[Op], axis: int, lanes: int) -> list[Op]:
@@ -57,13 +56,7 @@ def shifted(body: Sequence[Op], axis: int, lanes: int) -> list[Op]:
         return expression + lanes * expression.coefficient(Lane(axis))
 
     def later(op: Op) -> Op:
-        op = traverse.rename(op, renamed)
-        if isinstance(op, ops.Access):
-            op = replace(op, window=op.window.map_expressions(moved))
-        elif isinstance(op, ops.Index):
-            op = replace(op, expression=moved(op.expression))
-        elif isinstance(op, Prefetch):
-            op = replace(op, offset=moved(op.offset))
+        op = map_expressions(traverse.rename(op, renamed), moved)
         renamed.update({value: Value(value.shape, value.dtype) for value in traverse.results(op)})
         return traverse.with_results(op, tuple(renamed[value] for value in traverse.results(op)))
 

@@ -14,7 +14,7 @@ from dataclasses import replace
 from tilax.analysis.facts import Facts
 from tilax.analysis.windows import clashing_axes
 from tilax.backends.cpu.access_patterns import is_short
-from tilax.backends.cpu.statements import LoopNest, Region, accesses
+from tilax.backends.cpu.statements import LoopNest, Region, accesses, map_expressions
 from tilax.ir import Affine, Atom, Builder, Indexable, Lane, Op, Shape, Value, Window, dtypes, lane, ops, traverse
 
 _MOST_OPS = 160  # After unrolling.
@@ -141,12 +141,9 @@ def _copy(nest: LoopNest, place: Mapping[Atom, Indexable], reshaped: Callable[[S
     renamed: dict[Value, Value] = {}
     copies = []
     for original in nest.ops:
-        op = traverse.rename(original, renamed)
-        if isinstance(op, ops.Index):
-            op = replace(op, expression=_moved(op.expression, place))
-        elif isinstance(op, ops.Load | ops.Store):
-            window = op.window.map_expressions(lambda expression: _moved(expression, place))
-            op = replace(op, window=replace(window, shape=reshaped(window.shape)))
+        op = map_expressions(traverse.rename(original, renamed), lambda expression: _moved(expression, place))
+        if isinstance(op, ops.Load | ops.Store):
+            op = replace(op, window=replace(op.window, shape=reshaped(op.window.shape)))
         for result in traverse.results(op):
             renamed[result] = Value(reshaped(result.shape), result.dtype)
             op = traverse.with_results(op, (renamed[result],))
