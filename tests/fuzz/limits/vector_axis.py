@@ -10,6 +10,7 @@ SIZES = {
     "backends.cpu.assign_layouts": {"_TILE_LANES": (16, 2048), "_LEAST_CHUNK": (4, 64)},
     "backends.cpu.stage_columns": {"_SHORTEST": (2,), "_STAGED_LANES": (1, 64), "_STEPS": (2, 4)},
     "backends.cpu.stage_fields": {"_FEWEST_ROWS": (2,), "_FEWEST_FIELDS": (2, 5)},
+    "backends.cpu.lower_records": {"_FEWEST_RECORDS": (2,)},
     "tiling.batch_iterations": {"_WORTH_SKIPPING": (0, 2**30)},
 }
 EAGER = {}

@@ -17,6 +17,7 @@ from tilax.backends.cpu.demand import Demand
 from tilax.backends.cpu.expand import Flat
 from tilax.backends.cpu.isa import Isa
 from tilax.backends.cpu.lower_dot import lower_dot
+from tilax.backends.cpu.lower_records import load_records, store_records
 from tilax.backends.cpu.lower_scans import lower_cumulative, lower_reduce
 from tilax.backends.cpu.lower_transpose import lower_transpose, moved_axes
 from tilax.backends.cpu.placement import Placement, is_expression
@@ -110,7 +111,8 @@ def _lower_op(scope: Scope, op: Op) -> None:
             if op.zeroed:
                 scope.assign(op.buffer, scope.constant(0, op.buffer.dtype), op.buffer.shape)
         case ops.Store():
-            scope.write(op)
+            if not store_records(scope, op):
+                scope.write(op)
         case ops.Atomic() if op.window.shape:
             _lower_atomic(scope, op)
         case ops.Assert() if _tiles(traverse.operands(op)):
@@ -136,6 +138,8 @@ def _lower_op(scope: Scope, op: Op) -> None:
             nest = scope.expander(())
             element = nest.view(op, ())
             scope.ops += [*nest.ops, ops.Elementwise(op.result, "convert", (element,), loc=op.loc)]
+        case ops.Reindex() if op.result in scope.placement.read_by_lanes and load_records(scope, op):
+            pass
         case ops.Reindex() if op.result in scope.placement.read_by_lanes and (axes := moved_axes(op)):
             lower_transpose(scope, op, *axes)
         case ops.Index() | ops.Elementwise() | ops.Reindex() | ops.Load() | ops.Concatenate() | ops.Reduce() if (

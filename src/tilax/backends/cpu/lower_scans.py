@@ -1,5 +1,6 @@
 """Reductions and cumulative ops, as nests."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -44,8 +45,11 @@ def lower_reduce(scope: Scope, op: ops.Reduce) -> None:
 
 
 def _terms_at_once(scope: Scope, op: ops.Reduce) -> int:
-    """Unroll and jam, for totals that are too wide for registers. A stored source is better summed as it is made."""
-    is_wide = op.result.shape[-1] > scope.isa.lanes * scope.isa.registers // 2
+    """Unroll and jam, for totals that will not stay in registers. A stored source is better summed as it is made."""
+    is_wide = (
+        math.prod(op.result.shape[op.axes[-1] + 1 : -1]) > 1
+        or op.result.shape[-1] > scope.isa.lanes * scope.isa.registers // 2
+    )
     is_light = isinstance(scope.sources[op.source], Op) and scope.placement.is_light(op.source)
     return _JAMMED if is_wide and is_light and op.source.shape[op.axes[-1]] % _JAMMED == 0 else 1
 

@@ -61,6 +61,7 @@ class Placement:
         self._readers: dict[Value, set[object]] = defaultdict(set)
         self._depths: dict[Value, int] = defaultdict(int)
         self._read_in_loop: set[Value] = set()
+        self._stretched: set[Value] = set()
         self._gathered: set[Value] = set()  # Unless these are stored, each load in them is a gather.
         everything = list(traverse.walk(body))
         self._strides = Strides(integer_constants(everything))
@@ -132,14 +133,13 @@ class Placement:
         indices = (value for expression in op.window.index for value in expression.values)
         return any(is_vector(value) and value not in self._linear for value in indices)
 
-    def _gathers(self, op: Op) -> bool:
-        """Whether it picks its lanes one by one. A dot reads a long stride in its own way."""
+    def _is_apart(self, op: Op, furthest: int) -> bool:
+        """Whether it gathers, or takes lanes more than `furthest` apart. A dot reads strides in its own way."""
         if not isinstance(op, ops.Load | ops.Reindex) or not is_vector(op.result) or op.result in self._linear:
             return False
         source = op.buffer if isinstance(op, ops.Load) else op.source
         stride = self._strides.of_sum(linearize(op.window.index, source.shape), len(op.result.shape))
-        is_strided = stride is None or abs(stride) > SHORT_STRIDE
-        return self._looks_up(op) or (is_strided and op.result in self.read_by_lanes)
+        return self._looks_up(op) or ((stride is None or abs(stride) > furthest) and op.result in self.read_by_lanes)
 
     def _place(self, block: Block) -> None:
         for slot, value in enumerate(block.yields):
@@ -166,21 +166,24 @@ class Placement:
     def _place_expression(self, op: Op) -> None:
         (result,) = traverse.results(op)
         readers, depth = self._readers[result], self._depths[result] + 1
-        is_reread, gathers = len(readers) > 1 or result in self._read_in_loop, self._gathers(op)
+        is_often_read = result in self._read_in_loop or result in self._stretched
+        regathers = (is_often_read or len(readers) > 1) and self._is_apart(op, 1 if is_often_read else SHORT_STRIDE)
         repeated = len(readers) > 1 and not self.is_cheap(result)
         looped = result in self._read_in_loop and self._cost(result) > 1
-        if isinstance(op, ops.Reindex) and depth <= _DEEPEST and not (gathers and is_reread):
+        if isinstance(op, ops.Reindex) and depth <= _DEEPEST and not regathers:
             # A view costs nothing, so its source is what may be worth storing.
             readers = {(op, reader) for reader in readers}
             if looped:
                 self._read_in_loop.add(op.source)
-        elif repeated or looped or depth > _DEEPEST or (gathers and is_reread) or result in self._gathered:
+        elif repeated or looped or depth > _DEEPEST or regathers or result in self._gathered:
             self.stored.add(result)
             readers, depth = {op}, 0
         if isinstance(op, ops.Reindex) and self._looks_up(op) and op.source.size <= _CHEAP * result.size:
             self._gathered.update([op.source] if self._cost(op.source) > 1 else [])
         for value in traverse.operands(op):
             is_stretched = value.size < result.size and not isinstance(op, ops.Concatenate)
+            if is_stretched or (result in self._stretched and result not in self.stored):
+                self._stretched.add(value)
             self._read(value, {op, None} if is_stretched else readers, depth)
 
     def _read(self, value: Value, readers: set[object], depth: int = 0) -> None:
