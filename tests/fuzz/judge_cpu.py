@@ -15,6 +15,7 @@ from tilax.backends.cpu.statements import (
     Scan,
     Strips,
     Swap,
+    ThinMultiply,
     Transpose,
     accesses,
 )
@@ -34,6 +35,8 @@ class StatementMachine(Machine):
                 _NestRun(self, op).run()
             case Multiply():
                 self.multiply(op)
+            case ThinMultiply():
+                self.thin_multiply(op)
             case Transpose():
                 self.transpose(op)
             case Swap():
@@ -81,6 +84,18 @@ class StatementMachine(Machine):
             is_live &= columns < windows.scalar(op.diagonal, self.values) + op.diagonal.coefficient(Lane(0)) * rows
         out[everywhere] = poison(Buffer("dead", (), out.dtype))
         out[at[is_live]] = total[is_live]
+
+    def thin_multiply(self, op):
+        rows, columns = np.arange(op.rows)[:, None], np.arange(op.columns.size)
+        shape = (op.columns.size, op.depth) if op.along_k else (op.depth, op.columns.size)
+        _NestRun(self, LoopNest(shape, (), op.rhs.ops)).run()
+        rhs = np.broadcast_to(self.values[op.rhs.yields[0]], (op.depth * op.columns.size,)).reshape(shape)
+        at = self.offsets(op.lhs, rows, np.arange(op.depth))
+        product = tiles.dot(self.flat(op.lhs.buffer, at)[at], rhs.T if op.along_k else rhs, op.out.buffer.dtype)
+        at = self.offsets(op.out, rows, columns)
+        out = self.flat(op.out.buffer, at)
+        out[at] = out[at] + product if op.accumulate else product
+        out[at[:, self.live(op.columns) :]] = poison(Buffer("dead", (), out.dtype))
 
     def transpose(self, op):
         rows, columns = np.arange(self.live(op.rows))[:, None, None], np.arange(op.columns)[:, None]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
-from fuzz import access_idioms, arithmetic_idioms, axis_idioms, index_idioms, memory_idioms, tensor_idioms
+from fuzz import access_idioms, arithmetic_idioms, axis_idioms, dot_idioms, index_idioms, memory_idioms, tensor_idioms
 from fuzz.operands import Operand, Operands
 from fuzz.statements import Memory
 from fuzz.values import Counter, is_float, listed
@@ -39,6 +39,8 @@ _IDIOMS = {
     arithmetic_idioms.regrouping: (4, (0, 1)),
     arithmetic_idioms.special_floats: (2, (0, 1)),
     arithmetic_idioms.signed_division: (3, (0, 1)),
+    dot_idioms.loop_of_dots: (8, (0, 0, 1)),
+    dot_idioms.thin_dot: (6, (0, 0, 1)),
     tensor_idioms.dense_layer: (10, (0, 0, 1, 1, 2)),
     tensor_idioms.shallow_dot: (4, (0, 0, 1)),
     tensor_idioms.transposed_chain: (9, (0, 0, 1)),

@@ -7,13 +7,13 @@ import sys
 from dataclasses import dataclass, replace
 from unittest import mock
 
-from fuzz.limits import access, cpu, passes, scalars_and_copies, tiling, vector_axis
+from fuzz.limits import access, cpu, dots, passes, scalars_and_copies, tiling, vector_axis
 
 from tilax.backends.cpu.isa import ISAS, Isa
 from tilax.backends.cuda.device import Device
 
 # Limits of the hardware, such as alignments and the width of a vector, are in no table.
-_PARTS = access, cpu, passes, scalars_and_copies, tiling, vector_axis
+_PARTS = access, cpu, dots, passes, scalars_and_copies, tiling, vector_axis
 # Sizes at which a rewrite starts to pay. A shrunk machine sets nearly all of them low.
 SIZES = {module: values for part in _PARTS for module, values in part.SIZES.items()}
 # These are set low on every machine, since shrunk tiles are mostly too small for the tensor cores.

@@ -19,8 +19,8 @@ from tilax.ir.values import Buffer, Value
 
 Precision: TypeAlias = Literal["default", "high", "highest"]
 # The order of a sum, once a backend has chosen it: one term after another, a partial sum in each lane of a vector, or
-# one of three ways to walk a dot. It does not change what an op means, and stays with the op when that is cut.
-Summation: TypeAlias = Literal["serial", "lanes", "swept", "streamed", "blocked"]
+# one of five ways to walk a dot. It does not change what an op means, and stays with the op when that is cut.
+Summation: TypeAlias = Literal["serial", "lanes", "inner", "outer", "swept", "streamed", "blocked"]
 AtomicKind: TypeAlias = Literal["add", "max", "min", "and", "or", "xor", "xchg", "cas"]
 CopyKind: TypeAlias = Literal["async", "sync", "block"]
 CopyEnd: TypeAlias = Literal["landed", "sent"]

@@ -15,6 +15,10 @@ def product(b, x, y):
     return b.dot(b.load(x), b.load(y), F32)
 
 
+def product_with_rows(b, x, y):
+    return b.dot(b.load(x), b.transpose(b.load(y), (1, 0)), F32)
+
+
 def product_with_a_stored_transpose(b, x, y):
     """A ragged cut guards the load, which then costs enough to be stored row by row."""
     turned = b.load(y, Window(y.shape[::-1], (lane(1), lane(0))))
@@ -34,6 +38,8 @@ def sums_of_columns(b, x):
 CASES = {
     "narrow dot": (product, [(32, 1024), (1024, 8)]),
     "thin dot": (product_with_a_stored_transpose, [(2, 300), (200, 300)]),
+    "thin dot along k": (product_with_rows, [(13, 300), (200, 300)]),
+    "thin dot along columns": (product, [(7, 300), (300, 200)]),
     "scan": (running_sums_of_columns, [(3000, 12)]),
     "reduction": (sums_of_columns, [(3000, 12)]),
 }

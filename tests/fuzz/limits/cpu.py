@@ -2,7 +2,7 @@
 
 SIZES = {
     "backends.cpu.defer_zeroing": {"_LEAST_SLOTS": (1, 2), "_LEAST_SLOT_BYTES": (1,)},
-    "backends.cpu.dot_operands": {"_CONFLICTING_BYTES": (4, 32)},
+    "backends.cpu.dot_operands": {"_CONFLICTING_BYTES": (4, 32), "_COMPACT_BYTES": (0, 512)},
     "backends.cpu.fuse": {"_STRIP_BYTES": (1, 200, 2000)},
     "backends.cpu.lower_dot": {"_PACKED_BYTES": (4096, 8192), "_DEEPEST_WORDS": (16, 32), "_LONG_ROW": (8, 32)},
     "backends.cpu.lower_transpose": {"_NARROWEST": (2, 8)},
@@ -22,7 +22,9 @@ BUDGETS = {
     "backends.cpu.fuse": {"_MOST_PASSED": (1,), "_MOST_JOINED": (2,), "_LONGEST_NEST": (6,)},
     "backends.cpu.lower_dot": {
         "_THIN": (0, 4),
-        "_FEW": (16,),
+        "_FEW": (0, 16),
+        "_INNER_ROWS": (0, 32),
+        "_DEPTH_PER_ROW": (0,),
         "_SWEPT_ROWS": (3,),
         "_STREAMED_WORDS": (16,),
         "_STREAMED_ROWS": (0, 32),

@@ -16,6 +16,7 @@ from tilax.backends.cpu.stage_columns import stage_columns
 from tilax.backends.cpu.stage_fields import stage_fields
 from tilax.backends.cpu.sum_order import fix_sum_orders
 from tilax.backends.cpu.tiling import fit_products, sharing, split_for_tasks
+from tilax.backends.cpu.transpose_loops import transpose_loops
 from tilax.ir import Kernel
 from tilax.ir.verifier import refuse_assembly
 from tilax.passes import pipeline
@@ -41,6 +42,7 @@ _OWN = (
     stage_columns,
     stage_fields,
     assign_layouts,
+    transpose_loops,
     privatise_atomics,
     split_for_tasks,
     start_longest_first,
@@ -67,6 +69,7 @@ def optimize(kernel: Kernel, threads: int, without: Collection[str] = ()) -> Ker
     manager.run(stage_columns)
     manager.run(stage_fields)
     manager.run(assign_layouts)
+    manager.run(transpose_loops)
     is_reshaped = manager.result is not whole
     manager.run(fix_sum_orders)  # Before anything that knows the number of threads.
     uncut = manager.result

@@ -12,9 +12,10 @@ from tilax.backends.cpu import arena, c_reports, statements
 from tilax.backends.cpu.c_dot import print_multiply, print_transpose
 from tilax.backends.cpu.c_nest import print_nest
 from tilax.backends.cpu.c_point import PointPrinter
+from tilax.backends.cpu.c_thin_dot import print_thin_multiply
 from tilax.backends.cpu.c_writer import ROUTINE, Writer, memory_type, string
 from tilax.backends.cpu.isa import Isa
-from tilax.backends.cpu.statements import LoopNest, Multiply, Show, Strips, Swap, Transpose
+from tilax.backends.cpu.statements import LoopNest, Multiply, Show, Strips, Swap, ThinMultiply, Transpose
 from tilax.errors import LimitError
 from tilax.ir import Affine, Block, Buffer, Kernel, Op, Value, linearize, ops
 from tilax.runtime.signature import signature
@@ -99,7 +100,7 @@ class _KernelPrinter:
 
     def is_outlined(self, op: Op) -> bool:
         """A C compiler's time grows faster than a function's length, and peeled or unrolled code repeats itself."""
-        if not (isinstance(op, Multiply) or (isinstance(op, LoopNest) and op.shape)):
+        if not (isinstance(op, Multiply | ThinMultiply) or (isinstance(op, LoopNest) and op.shape)):
             return isinstance(op, Transpose) and self.out.compact
         return self.out.compact or self.out.rows is not None or statements.cycles(op) >= _WORTH_A_CALL
 
@@ -130,6 +131,8 @@ class _KernelPrinter:
                 print_nest(out, op)
             case Multiply():
                 print_multiply(out, op)
+            case ThinMultiply():
+                print_thin_multiply(out, op)
             case Transpose():
                 print_transpose(out, op)
             case Swap():

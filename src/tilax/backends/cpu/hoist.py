@@ -1,4 +1,4 @@
-"""LICM for packing: a dot's right operand that a loop does not change is packed once, before the loop.
+"""LICM for packing: a dot's operand that a loop does not change is packed once, before the loop.
 
     for %i                                    if the loop has a trip: @packed = pack @w
       @packed = pack @w               =>      for %i
@@ -12,7 +12,7 @@ from collections import Counter
 from dataclasses import replace
 
 from tilax.backends.cpu import statements
-from tilax.backends.cpu.statements import LoopNest, Multiply, Transpose, accesses
+from tilax.backends.cpu.statements import LoopNest, Multiply, ThinMultiply, Transpose, accesses
 from tilax.ir import Block, Builder, Op, Order, Value, ops, traverse
 from tilax.ir.remarks import remark
 from tilax.ir.rewrite import rewrite
@@ -27,6 +27,7 @@ def _hoist(b: Builder, loop: Op) -> Op | None:
         return None
     body = loop.body
     packed = {op.rhs.buffer for op in body.ops if isinstance(op, Multiply)}
+    packed |= {op.lhs.buffer for op in body.ops if isinstance(op, Multiply | ThinMultiply)}
     if not packed or any(map(ops.synchronises, statements.walk(body))):
         return None
     writers = Counter(region.buffer for region, writes in accesses(body) if writes)
@@ -45,7 +46,7 @@ def _hoist(b: Builder, loop: Op) -> Op | None:
             moved.update(dict.fromkeys([*(own[region.buffer] for region, writes in touched if writes), statement]))
     if not moved:
         return None
-    remark("done", "The right operand of a dot is packed once, before this loop.", loop.loc)
+    remark("done", "An operand of a dot is packed once, before this loop.", loop.loc)
     b.ops += (op for op in moved if isinstance(op, ops.Allocate))
     early = Block(ops=tuple(op for op in moved if not isinstance(op, ops.Allocate)))
     b.emit(ops.If((), b.holds(loop.upper - loop.lower - 1), early, loc=loop.loc))

@@ -78,4 +78,4 @@ def split_into_units(source: str, isa: Isa, cpus: int) -> list[Unit]:
 
 def _effort(code: str) -> int:
     """About how many million instructions GCC spends on optimising `code`."""
-    return code.count(";") + 12 * code.count("for (") + 100 * ("transpose_words" in code)
+    return code.count(";") + 12 * code.count("for (") + 100 * ("transpose_matrix" in code)

@@ -13,6 +13,7 @@ from tilax.backends.cpu.dot_formats import DotFormat
 from tilax.backends.cpu.dot_operands import Matrix, left_operand, right_operand
 from tilax.backends.cpu.expand import Expander, Position, Source
 from tilax.backends.cpu.lower_scans import reduce_into, reduce_summation
+from tilax.backends.cpu.lower_thin_dot import is_read_in_runs, lower_thin_dot
 from tilax.backends.cpu.scope import Scope
 from tilax.backends.cpu.statements import Extent, Multiply, Region
 from tilax.ir import Affine, Buffer, Lane, Value, dtypes, lane, ops
@@ -23,7 +24,9 @@ _STREAMED_WORDS = 32
 _NARROWEST = 8  # With fewer columns, vectors run better along k.
 _THIN = 2  # With no more rows, packing costs more than the multiplication.
 _FEW = 8  # With no more rows, reading a large right operand costs more than the multiplication.
-_STREAMED_ROWS = 12  # With no more rows, a packed right operand would be used too little to repay a place in the cache.
+_STREAMED_ROWS = 16  # With no more rows, a packed right operand would be used too little to repay a place in the cache.
+_INNER_ROWS = 16  # With no more rows, a right operand that lies along k is not worth transposing.
+_DEPTH_PER_ROW = 8  # With less, summing the lanes of each result costs more than transposing the right operand.
 _LONG_ROW = 256
 _SWEPT_ROWS = 4  # Of the right operand, read side by side. Each is a stream for the processor to prefetch.
 
@@ -36,18 +39,29 @@ class Layouts(NamedTuple):
 
 
 def dot_summation(op: ops.Dot, layouts: Callable[[], Layouts]) -> ops.Summation:
-    """The fastest way to walk `op`. Only a dot of few rows needs to know how its right operand lies."""
+    """The fastest way to walk `op`. Only a dot of few rows or columns needs to know how its operands lie."""
     *_, rows, columns = op.result.shape
     along_k = (*op.result.shape, op.lhs.shape[-1])
+    is_float32 = op.result.dtype == dtypes.FLOAT32
+    if 1 < columns <= _FEW and is_float32 and min(rows, op.lhs.shape[-1]) >= _DEPTH_PER_ROW * _FEW:
+        lhs, sources = Matrix.whole(op.lhs), layouts().sources
+        if lhs.transpose().is_column_major(sources) and not is_read_in_runs(lhs.computed(sources)):
+            return "inner"
     if columns < _NARROWEST:
         return reduce_summation(along_k, [len(along_k) - 1])
-    if rows > max(_STREAMED_ROWS, _FEW, _THIN):
+    if rows > max(_STREAMED_ROWS, _INNER_ROWS, _FEW, _THIN):
         return "blocked"
-    if Matrix.whole(op.rhs).is_column_major(layouts().sources):
+    rhs, sources = Matrix.whole(op.rhs), layouts().sources
+    if rhs.is_column_major(sources):
+        is_thin = is_float32 and rows <= _INNER_ROWS and op.lhs.shape[-1] >= _DEPTH_PER_ROW * rows
+        if is_thin and not is_read_in_runs(rhs.transpose().computed(sources)):
+            return "inner"
         return reduce_summation(along_k, [len(along_k) - 1]) if rows <= _THIN else "blocked"
+    if is_float32 and rows <= _FEW and not is_read_in_runs(rhs.computed(sources)):
+        return "outer"
     if rows <= _THIN or (rows <= _FEW and dtypes.is_float(op.result.dtype) and _has_long_rows(op.rhs, layouts())):
         return "swept"
-    return "streamed"
+    return "streamed" if rows <= _STREAMED_ROWS else "blocked"
 
 
 def _has_long_rows(value: Value, layouts: Layouts) -> bool:
@@ -60,7 +74,9 @@ def lower_dot(scope: Scope, op: ops.Dot) -> None:
     batch = op.result.shape[:-2]
     summation = op.summation or dot_summation(op, lambda: Layouts(scope.sources, scope.placement.changing))
     format = dot_formats.choose(op.lhs.dtype, op.result.dtype, scope.isa)
-    if summation == "swept":
+    if summation in ("inner", "outer"):
+        lower_thin_dot(scope, op, along_k=summation == "inner")
+    elif summation == "swept":
         _lower_as_sweep(scope, op)
     elif summation in ("serial", "lanes"):
         _lower_as_reduction(scope, op, summation)

@@ -184,6 +184,8 @@ class Placement:
             is_stretched = value.size < result.size and not isinstance(op, ops.Concatenate)
             if is_stretched or (result in self._stretched and result not in self.stored):
                 self._stretched.add(value)
+            if is_stretched and is_vector(value) and dtypes.is_float(value.dtype):
+                self._read_in_loop.add(value)  # Each row would compute these vectors again.
             self._read(value, {op, None} if is_stretched else readers, depth)
 
     def _read(self, value: Value, readers: set[object], depth: int = 0) -> None:

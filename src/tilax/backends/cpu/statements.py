@@ -128,6 +128,25 @@ class Multiply(Op):
     finite: Buffer | None = None
 
 
+class ThinMultiply(Op):
+    """`out = lhs @ rhs`, or `out += lhs @ rhs`, in float32, where `rhs` is computed on its way into registers.
+
+    `rhs` yields one element, as the ops of a nest do. Its lanes are (column, k) if vectors run `along_k`, and else
+    (k, column). The lanes are (row, k) in `lhs` and (row, column) in `out`.
+    """
+
+    out: Region
+    lhs: Region
+    rhs: Block
+    rows: int
+    columns: Extent
+    depth: int
+    along_k: bool
+    band: int  # How much of lane 0 of `rhs` is taken at a time. Each such stretch of k is summed on its own.
+    tile: tuple[int, int]  # The rows of `out` that stay in registers, and the vectors for each.
+    accumulate: bool
+
+
 class Transpose(Op):
     """`target[r // panel, c, r % panel] = source[r, c] ^ flip`, on 32-bit words. Both have contiguous rows."""
 
@@ -164,6 +183,8 @@ class Strips(Op):
 def blocks(statement: Op) -> tuple[Block, ...]:
     if isinstance(statement, EndRun):
         return (statement.general,) if statement.general else ()
+    if isinstance(statement, ThinMultiply):
+        return (statement.rhs,)
     return (statement.body,) if isinstance(statement, Strips) else traverse.blocks(statement)
 
 
@@ -216,6 +237,8 @@ def accesses(root: Block | Op) -> Iterator[tuple[Region, bool]]:
             case Multiply():
                 yield from ((op.out, True), (op.lhs, False), (Region(op.rhs.buffer, ()), False))
                 yield from [(Region(op.finite, ()), False)] if op.finite else []
+            case ThinMultiply():
+                yield from ((op.out, True), (op.lhs, False))
             case Transpose():
                 yield from ((Region(op.target.buffer, ()), True), (Region(op.source.buffer, ()), False))
             case Swap():
@@ -237,7 +260,7 @@ def swapped_groups(block: Block) -> dict[Buffer, list[Buffer]]:
 def operands(statement: Op) -> list[Value]:
     """The scalars that `statement` itself uses."""
     used = traverse.operands(statement)
-    if isinstance(statement, Multiply | Transpose):
+    if isinstance(statement, Multiply | ThinMultiply | Transpose):
         for part in traverse.fields(statement).values():
             if isinstance(part, Region):
                 used += part.offset.values
@@ -265,6 +288,8 @@ def cycles(root: Block | Op) -> int:
             return 1 + first + math.prod(root.shape) * (len(root.ops) - first) // (1 if one_by_one else _LANES)
         case Multiply():
             return root.rows.size * root.columns.size * root.words // (2 * _LANES)
+        case ThinMultiply():
+            return (root.rows + len(root.rhs.ops)) * root.columns.size * root.depth // _LANES
         case Transpose():
             return root.rows.size * root.columns // 4
         case ops.For() if root.trips.is_constant:

@@ -241,41 +241,6 @@ INLINE vu32 load_packed(const u8 *p, i64 offset, int width) {
   return words >> (vu32)(IOTA * width & 31) & ((1u << width) - 1);
 }
 
-/* Transposes 32-bit words, inverting the bits of `flip`. Strides count bytes. */
-
-#define LANE_ZIP(l, half) ((l) / 2 + (l) % 2 * LANES + (half) * (LANES / 2))
-INLINE void transpose_registers(vu32 rows[LANES]) {
-  _Pragma("GCC unroll 4") for (int round = 1; round < LANES; round *= 2) {
-    vu32 zipped[LANES];
-    _Pragma("GCC unroll 8") for (int r = 0; r < LANES / 2; r++) {
-      zipped[2 * r] = SHUFFLE(rows[r], rows[r + LANES / 2], LANE_ZIP, 0);
-      zipped[2 * r + 1] = SHUFFLE(rows[r], rows[r + LANES / 2], LANE_ZIP, 1);
-    }
-    _Pragma("GCC unroll 16") FOR_LANES(r) rows[r] = zipped[r];
-  }
-}
-OUTLINE void transpose_square(char *to, i64 to_stride, const char *from, i64 from_stride, u32 flip) {
-  vu32 square[LANES];
-  _Pragma("GCC unroll 16") FOR_LANES(r) square[r] = load_32(from + r * from_stride) ^ flip;
-  transpose_registers(square);
-  _Pragma("GCC unroll 16") FOR_LANES(c) store_32(to + c * to_stride, square[c]);
-}
-OUTLINE void transpose_words(void *to, i64 to_stride, const void *from, i64 from_stride, i64 rows, i64 columns, u32 flip) {
-  for (i64 r = 0; r < rows; r += LANES)
-    for (i64 c = 0; c < columns; c += LANES) {
-      const char *source = (const char *)from + r * from_stride + 4 * c;
-      char *target = (char *)to + c * to_stride + 4 * r;
-      if (r + LANES <= rows && c + LANES <= columns) {
-        transpose_square(target, to_stride, source, from_stride, flip);
-        continue;
-      }
-      vu32 edge[LANES] = {{0}};
-      for (i64 i = 0; i < min_i64(LANES, rows - r); i++) edge[i] = load_if_32(source + i * from_stride, first_lanes(columns - c));
-      transpose_square((char *)edge, sizeof(vu32), (char *)edge, sizeof(vu32), flip);
-      for (i64 i = 0; i < min_i64(LANES, columns - c); i++) store_if_32(target + i * to_stride, edge[i], first_lanes(rows - r));
-    }
-}
-
 /* Updates of one element. `next` is an expression of `old`, which is also the result. */
 
 #define UPDATE_PRIVATE(T, address, next) ({ T *place = (address), old = *place; *place = (next); old; })
