@@ -32,6 +32,7 @@ Versions: TypeAlias = Mapping[Value | Buffer | Op, tuple[int | None, ...]]
 Cuts: TypeAlias = Mapping["Dimension", int]  # The size of a chunk, for each dimension that is cut.
 _OpAxis: TypeAlias = tuple[Op, int | None]  # With None, the op would need a whole tile.
 _Node = TypeVar("_Node")
+_COMPUTING = (ops.Elementwise, ops.Reduce, ops.Cumulative, ops.Dot)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +53,13 @@ class Dimension:
     def is_contiguous(self) -> bool:
         """Whether it walks the last axis of an operand."""
         return any(axis == len(buffer.shape) - 1 for buffer, axis in self.origins)
+
+    @property
+    def spans_vectors(self) -> bool:
+        """Whether it is the last axis of the largest tile that it computes, whatever the operands' layout."""
+        computed = [(space(op), axis) for op, axis in self.axes if isinstance(op, _COMPUTING)]
+        shape, axis = max(computed, key=lambda pair: math.prod(pair[0]), default=((), 0))
+        return bool(shape) and math.prod(shape[axis + 1 :]) == 1
 
     @property
     def spans_dot(self) -> bool:

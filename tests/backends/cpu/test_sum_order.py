@@ -49,6 +49,7 @@ CASES = {
 def test_no_cut_changes_a_bit(name, monkeypatch):
     monkeypatch.setattr(tiling, "_LEAST_TASK", 1)
     monkeypatch.setattr(tiling, "_TASKS_PER_THREAD", 1)
+    monkeypatch.setattr(tiling, "_TASK_VECTOR", 1)
     monkeypatch.setattr(tiling, "_SHORT", 0.5)  # So that the kept axis of a reduction is cut down to 1.
     body, shapes = CASES[name]
     inputs = [np.random.default_rng(0).standard_normal(shape, np.float32) for shape in shapes]

@@ -4,15 +4,17 @@ import math
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from backends.cpu.standalone import Machine
 from support.task_kernels import KERNELS, attend, whole
 from support.tiled_kernels import F32, I32, assert_same_results, attention, build, find, matmul, trips
 
+import tilax as pl
 from tilax.backends import cpu
 from tilax.backends.cpu.tiling import split_for_tasks
-from tilax.ir import Affine, Order, Window, ops, verify
+from tilax.ir import Affine, Order, Window, ops, traverse, verify
 from tilax.launch.primitive import trace_kernels
 from tilax.tiling.dimensions import op_costs, trip_count
 from tilax.tiling.nests import map_nests
@@ -143,3 +145,17 @@ def test_tasks_take_the_queries_of_attention():
     split = split_for_tasks(kernel, 4)
     assert math.prod(trips(split, Order.PARALLEL)) == 4
     assert_same_results(kernel, split, 1e-5)
+
+
+def test_no_cut_for_threads_leaves_a_turned_axis_shorter_than_a_vector():
+    def kernel(x_ref, out_ref):
+        def step(t, state):
+            out_ref[:, t] = state = jnp.exp(state) + x_ref[:, t]
+            return state
+
+        jax.lax.fori_loop(0, 4096, step, jnp.zeros(64))
+
+    x = np.zeros((64, 4096), np.float32)
+    (traced,) = trace_kernels(pl.pallas_call(kernel, x), x)
+    computed = (op for op in traverse.walk(cpu.optimize(traced, 64).body) if isinstance(op, ops.Elementwise))
+    assert [op.result.shape for op in computed if op.function == "exp"] == [(16,)]

@@ -24,6 +24,7 @@ _PRODUCT_SIDE = 256
 _MOST_FITTING_WORK = 1.35
 _LEAST_TASK = 2**15  # Work below which a task costs more to hand out than to do.
 _TASK_ROW = 64
+_TASK_VECTOR = 16
 _SHORT = 4  # Vectors pass over a last axis that is no longer.
 _TASKS_PER_THREAD = 4
 _STRAGGLING = 0.5  # The share of a task by which some thread starts late or runs slowly.
@@ -102,5 +103,6 @@ def _task_cuts(program: ProgramBody, threads: int) -> Cuts:
 def _halve(dot_side: int, dimension: Dimension, size: int) -> int:
     """A dot with a very short side, or a reduction whose last axes become short, would not fill its vectors."""
     unit = _TASK_ROW if dimension.is_contiguous else min(dot_side, _TASK_ROW) if dimension.spans_dot else 1
+    unit = max(unit, min(_TASK_VECTOR, _TASK_ROW)) if dimension.spans_vectors else unit
     least = dot_side if dimension.spans_dot else 2 * _SHORT if dimension.shapes_a_sum(_SHORT) else 1
     return min(size, max(least, -(-size // (2 * unit)) * unit))

@@ -154,13 +154,16 @@ OUTLINE void transpose_band(char *to, i64 to_stride, const char *from, i64 from_
     transpose_quads(to + c * to_stride, to_stride, from + 4 * c, from_stride, flip);
   }
 }
+/* The last band and its last quad overlap those before, so only a side that is too short for one needs masks. */
 OUTLINE void transpose_matrix(void *to, i64 to_stride, const void *from, i64 from_stride, i64 rows, i64 columns, u32 flip) {
-  for (i64 r = 0; r < rows; r += LANES) {
+  for (i64 top = 0; top < rows; top += LANES) {
+    i64 r = max_i64(0, min_i64(top, rows - LANES));
     const char *source = (const char *)from + r * from_stride;
     char *target = (char *)to + 4 * r;
     i64 whole = r + LANES <= rows ? columns / 4 * 4 : 0;
     transpose_band(target, to_stride, source, from_stride, whole, flip);
-    for (i64 c = whole; c < columns; c += LANES) {
+    if (whole && whole < columns) transpose_band(target + (columns - 4) * to_stride, to_stride, source + 4 * (columns - 4), from_stride, 4, flip);
+    for (i64 c = 0; !whole && c < columns; c += LANES) {
       vu32 edge[LANES] = {{0}}, turned[LANES];
       for (i64 i = 0; i < min_i64(LANES, rows - r); i++) edge[i] = load_if_32(source + i * from_stride + 4 * c, first_lanes(columns - c));
       transpose_band((char *)turned, sizeof(vu32), (char *)edge, sizeof(vu32), LANES, flip);
