@@ -29,7 +29,7 @@ def source_of(function, x):
     ],
 )
 def test_two_vectors_take_turns_in_a_long_chain(function, is_interleaved):
-    assert ("2 * LANES" in source_of(function, X)) == is_interleaved
+    assert ("SCHEDULED" in source_of(function, X)) == is_interleaved
 
 
 @pytest.mark.parametrize(("terms", "width", "is_held"), [(9, 64, True), (9, 72, False), (9, 60, False), (7, 64, False)])
@@ -49,7 +49,7 @@ def test_unrolling_changes_no_bit(machine, monkeypatch):
     args = [X, np.array([123], np.int32)]
     kernel = optimized(pl.pallas_call(kernel, (X[:, 0, :32], X, X[:, :, 0])), *args)
     unrolled = machine.run(kernel, args)
-    monkeypatch.setattr(c_nest, "gains_by_interleaving", lambda body: False)
+    monkeypatch.setattr(c_nest, "vectors_at_once", lambda body: 1)
     monkeypatch.setattr(c_nest, "running_total", lambda *_: None)
     for got, want in zip(unrolled, machine.run(kernel, args), strict=True):
         np.testing.assert_array_equal(got, want)

@@ -1,16 +1,18 @@
 """Prints a nest: scalar loops around a vector loop, with each op in the outermost loop that it depends on."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from tilax.backends.cpu.c_elementwise import apply, splat
 from tilax.backends.cpu.c_point import PointPrinter
-from tilax.backends.cpu.c_writer import Writer, literal, register_type
+from tilax.backends.cpu.c_writer import INTERLEAVED, Writer, literal, register_type
 from tilax.backends.cpu.regimes import Regime, idle_regimes, main_regime
 from tilax.backends.cpu.statements import BeginRun, EndRun, Fold, LoopNest, Prefetch, Scan, is_effect
-from tilax.backends.cpu.unroll import gains_by_interleaving, running_total, shifted
+from tilax.backends.cpu.unroll import running_total, shifted, vectors_at_once
 from tilax.ir import Affine, Buffer, Lane, Op, Value, dtypes, functions, ops, traverse
 
+_CACHE_LINE = 64
 _FEW_LANES = 4  # A run that is shorter gives way to the general loop.
 _LONG_FOLD = 128  # From this many lanes in a row, two accumulators take turns, which halves the wait for each sum.
 
@@ -35,6 +37,10 @@ def _bounds(out: Writer, guards: Iterable[Affine], axis: int, start: str, stop: 
     return start, stop
 
 
+def _vectors(count: int) -> str:
+    return "LANES" if count == 1 else f"{count} * LANES"
+
+
 class _NestPrinter:
     def __init__(self, out: Writer, nest: LoopNest) -> None:
         self.out = out
@@ -42,6 +48,7 @@ class _NestPrinter:
         self.rank = len(nest.shape)
         self.indices: dict[Value, Affine] = {}
         self.folds = {op: f"fold{n}" for n, op in enumerate(nest.ops) if isinstance(op, Fold | Scan)}
+        self.originals: dict[Op, Op] = {}  # Of the copies that unrolling makes.
         self.paired = [op for op in self.folds if isinstance(op, Fold) and nest.shape[-1] >= _LONG_FOLD]
         marks = [n for n, op in enumerate(nest.ops) if isinstance(op, BeginRun | EndRun)]
         begin, end = marks or (0, -1)
@@ -142,20 +149,16 @@ class _NestPrinter:
             for mask, is_on in regime.masks.items():
                 high = f"({'' if is_on else '!'}{out.name(mask)} ? {high} : 0)"
             entry = f"{i} < stop" if low == "0" else f"{i} >= {low}"
-            is_double = regime is main and self._interleaves(regime.body)
-            step = "2 * LANES" if is_double else "LANES"
-            with out.braces(f"if ({entry}) for (i64 last = {high} - {step}; {i} <= last; {i} += {step})"):
-                if is_double:
-                    self._two_vectors(regime.body, regime.assumed)
-                else:
-                    self._vector(regime.body, None, regime.assumed)
+            count = self._at_once(regime.body) if regime is main else 1
+            header = f"if ({entry}) for (i64 last = {high} - {_vectors(count)}; {i} <= last"
+            self._whole_loop(header, count, regime.body, regime.assumed)
 
         ranges = [(regime, *_bounds(out, regime.guards, self.rank - 1, first or "0", "stop")) for regime in regimes]
         out.line(f"i64 {i} = {start}, stop = {stop};")
         for regime, low, high in ranges:
             if low == "0":
                 whole_vectors(regime, low, high)
-        is_last = regimes and is_plain and not self._interleaves(main.body)
+        is_last = regimes and is_plain and self._at_once(main.body) == 1
         with out.braces(f"if ({i} < stop)" if is_last else f"for (; {i} < stop; {i} += LANES)"):
             for regime, low, high in ranges:
                 if low != "0":
@@ -167,27 +170,33 @@ class _NestPrinter:
 
     def _fixed_loop(self, body: Sequence[Op], length: int) -> None:
         out, i, rest = self.out, f"i{self.rank - 1}", length % self.out.isa.lanes
-        if self._interleaves(body) and (length - rest) % (2 * out.isa.lanes) == 0 and length > rest:
-            with out.braces(f"for (i64 {i} = 0; {i} < {length - rest}; {i} += 2 * LANES)"):
-                self._two_vectors(body, ())
-        elif length > rest:
-            with out.braces(f"for (i64 {i} = 0; {i} < {length - rest}; {i} += LANES)"):
-                self._vector(body, None, ())
+        if length > rest:
+            count = math.gcd(self._at_once(body), length // out.isa.lanes)
+            self._whole_loop(f"for (i64 {i} = 0; {i} < {length - rest}", count, body, ())
         if rest:
             with out.braces():
                 out.line(f"i64 {i} = {length - rest};")
                 self._vector(body, f"first_lanes({rest})", ())
 
-    def _interleaves(self, body: Sequence[Op]) -> bool:
-        return not self.out.compact and self.nest.shape[-1] >= 2 * self.out.isa.lanes and gains_by_interleaving(body)
+    def _whole_loop(self, header: str, count: int, body: Sequence[Op], assumed: Sequence[Affine | Value]) -> None:
+        """`count` vectors take turns in each trip."""
+        out, axis, lanes = self.out, self.rank - 1, self.out.isa.lanes
+        copies = [list(body), *(shifted(body, axis, n * lanes) for n in range(1, count))]
+        guards = [guard for guard in assumed if isinstance(guard, Affine)]
+        later = [guard + n * lanes * guard.coefficient(Lane(axis)) for guard in guards for n in range(1, count)]
+        turns: list[Op] = []
+        for first, *others in zip(*copies, strict=True):
+            self.originals.update(dict.fromkeys(others, first))
+            is_one_line = isinstance(first, Prefetch) and count * lanes * first.buffer.dtype.itemsize <= _CACHE_LINE
+            turns += [first] if is_one_line else [first, *others]
+        with out.braces(f"{header}; i{axis} += {_vectors(count)})"):
+            if count > 1:
+                out.line(INTERLEAVED)
+            self._vector(turns, None, [*assumed, *later])
 
-    def _two_vectors(self, body: Sequence[Op], assumed: Sequence[Affine | Value]) -> None:
-        axis, lanes = self.rank - 1, self.out.isa.lanes
-        pairs = list(zip(body, shifted(body, axis, lanes), strict=True))
-        self.folds.update({second: self.folds[first] for first, second in pairs if first in self.folds})
-        self.paired += [second for first, second in pairs if first in self.paired]
-        later = [guard + lanes * guard.coefficient(Lane(axis)) for guard in assumed if isinstance(guard, Affine)]
-        self._vector([op for pair in pairs for op in pair], None, [*assumed, *later])
+    def _at_once(self, body: Sequence[Op]) -> int:
+        count = 1 if self.out.compact else vectors_at_once(body)
+        return max(1, min(count, self.nest.shape[-1] // self.out.isa.lanes))
 
     def _prefetch(self, buffer: Buffer, offset: Affine) -> None:
         ahead = self.out.affine(offset, buffer)
@@ -201,8 +210,6 @@ class _NestPrinter:
             self.out, self.rank - 1, active and "active", assumed, dict(self.indices), body, self.nest.shape
         )
         for op in body:
-            if isinstance(op, ops.Load) and op in self.out.prefetches:
-                self._prefetch(op.buffer, self.out.prefetches[op])
             if isinstance(op, Prefetch):
                 self._prefetch(op.buffer, op.offset)
             elif isinstance(op, Fold | Scan):
@@ -211,7 +218,9 @@ class _NestPrinter:
                 point.emit(op)
 
     def _combine(self, op: Fold | Scan, term: str, *, is_masked: bool) -> None:
-        out, dtype, name = self.out, op.value.dtype, self.folds[op]
+        original = self.originals.get(op, op)
+        assert isinstance(original, Fold | Scan)
+        out, dtype, name = self.out, op.value.dtype, self.folds[original]
         if isinstance(op, Scan):
             scanned = f"SCAN({_combine(op)}, {term}, {_identity(op)}, {name})"
             out.line(f"{register_type(dtype, True)} {out.name(op.result)} = {scanned};")
@@ -219,7 +228,7 @@ class _NestPrinter:
         if is_masked:
             term = apply("select", ["active", term, _identity(op)], dtype, dtype, True)
         out.line(f"{name} = {apply(op.combiner, [name, term], dtype, dtype, True)};")
-        if op in self.paired:
+        if original in self.paired:
             # A vector that two runs share counts once: when its last lane, or the row's, is done.
             is_done = f"if (i{self.rank - 1} + LANES <= stop || stop == limit) " if is_masked and self.run else ""
             out.line(f"{is_done}EXCHANGE({name}, other_{name});")

@@ -13,7 +13,7 @@ from tilax.backends.cpu.c_dot import print_multiply, print_transpose
 from tilax.backends.cpu.c_nest import print_nest
 from tilax.backends.cpu.c_point import PointPrinter
 from tilax.backends.cpu.c_thin_dot import print_thin_multiply
-from tilax.backends.cpu.c_writer import ROUTINE, Writer, memory_type, string
+from tilax.backends.cpu.c_writer import Writer, memory_type, string
 from tilax.backends.cpu.isa import Isa
 from tilax.backends.cpu.statements import LoopNest, Multiply, Show, Strips, Swap, ThinMultiply, Transpose
 from tilax.errors import LimitError
@@ -38,11 +38,6 @@ def prelude(isa: Isa) -> str:
 
 def print_program(kernel: Kernel, isa: Isa) -> str:
     return _KernelPrinter(kernel, isa).text()
-
-
-def _scheduled(function: str) -> str:
-    is_interleaved = function.startswith(ROUTINE) and "+= 2 * LANES" in function
-    return function.replace(ROUTINE, f"{ROUTINE} SCHEDULED", 1) if is_interleaved else function
 
 
 class _KernelPrinter:
@@ -74,7 +69,7 @@ class _KernelPrinter:
         facts = f"TX_ABI_VERSION, {self.main.size}, {self.task_bytes}, run{team or ''}"
         info = f"const tx_kernel_info tx_kernel = {{{facts}}};\n"
         buffers = f"const char tx_signature[] = {string(signature(kernel.inputs, kernel.outputs))};"
-        return "\n\n".join([*map(_scheduled, out.functions), buffers, info])
+        return "\n\n".join([*out.functions, buffers, info])
 
     def place(self, buffer: Buffer, shift: str = "") -> None:
         if buffer in self.layout.offsets:

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tilax.backends.cpu.isa import Isa
-from tilax.backends.cpu.prefetch import plan_prefetches
 from tilax.backends.cpu.statements import Strips, walk
 from tilax.errors import Location
 from tilax.ir import Affine, Atom, Buffer, DType, Kernel, Lane, Value, dtypes, numerics, ops
 from tilax.ir.functions import Scalar
 
 ROUTINE = "ROUTINE"  # Starts the functions that may be compiled apart from their callers.
+INTERLEAVED = "/* Vectors take turns. */"
 _REGISTER_TYPES = {
     dtypes.BOOL: "mask",
     dtypes.INT32: "i32",
@@ -104,7 +104,6 @@ class Writer:
         self.isa = isa
         self.compact = compact  # Whether the kernel is so long that less code is worth some speed.
         self.packed = {buffer for buffer in kernel.inputs if dtypes.bits(buffer.dtype) <= 4}
-        self.prefetches = plan_prefetches(kernel)
         self.scratch = {op.buffer for op in walk(kernel.body) if isinstance(op, ops.Allocate)}
         self.in_strips = {buffer for op in walk(kernel.body) if isinstance(op, Strips) for buffer in op.local}
         self.constants: dict[Value, ops.Constant] = {}
@@ -216,7 +215,8 @@ class Writer:
         code = result + re.sub(r"(?m)^#line .*\n", "", text)
         if code not in self._routines:
             self._routines[code] = f"{stem}_{len(self._routines)}"
-            self.functions.append(f"{ROUTINE} {result} {self._routines[code]}{text}")
+            hint = " SCHEDULED" * (INTERLEAVED in text)
+            self.functions.append(f"{ROUTINE}{hint} {result} {self._routines[code]}{text}")
         return self._routines[code]
 
     def outline(self, stem: str, body: Callable[[], None]) -> str:

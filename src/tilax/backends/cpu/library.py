@@ -11,6 +11,7 @@ from tilax.backends.cpu.hoist import hoist_packing
 from tilax.backends.cpu.isa import Isa
 from tilax.backends.cpu.look_ahead import look_ahead
 from tilax.backends.cpu.lower import lower
+from tilax.backends.cpu.prefetch import prefetch_streams
 from tilax.backends.cpu.reshapes import view_reshapes
 from tilax.backends.cpu.rows import pick_rows
 from tilax.backends.cpu.runs import split_into_runs
@@ -40,6 +41,7 @@ def to_statements(kernel: Kernel, isa: Isa) -> Kernel:
     manager.run(hoist_packing)
     manager.run(fuse_rows)
     manager.run(split_into_runs)
+    manager.run(prefetch_streams, kernel)
     manager.run(look_ahead, kernel)
     lowered = replace(kernel, body=manager.result)
     statements.verify(lowered)

@@ -1,7 +1,9 @@
 """Where software prefetching pays: the processor follows long runs by itself, but only while something reads them."""
 
-from tilax.backends.cpu.statements import LoopNest, Region, Strips
+from tilax.backends.cpu.statements import LoopNest, Prefetch, Region, Strips
+from tilax.backends.cpu.strides import is_vector
 from tilax.ir import Affine, Block, Buffer, Kernel, Lane, Op, dtypes, ops, traverse
+from tilax.ir.rewrite import update
 
 AHEAD_BYTES = 4096
 _UNCACHED_BYTES = 4 << 20
@@ -12,34 +14,46 @@ def is_uncached(buffer: Buffer) -> bool:
     return buffer.size * dtypes.bits(buffer.dtype) >= 8 * _UNCACHED_BYTES
 
 
-def plan_prefetches(kernel: Kernel) -> dict[Op, Affine]:
-    """For some loads, the offset in their buffer to prefetch along with each vector."""
+def prefetch_streams(body: Block, kernel: Kernel) -> Block:
+    """Have some nests prefetch along with each vector that they load."""
     large = set(filter(is_uncached, kernel.operands))
-    plan: dict[Op, Affine] = {}
 
-    def visit(block: Block, step: int | None) -> None:
+    def visit(block: Block, step: int | None) -> Block:
         first_reader: dict[tuple[Buffer, Affine], LoopNest | None] = {}
-        for statement in block.ops:
-            if isinstance(statement, Strips):
-                visit(statement.body, statement.step)
-            for inner in traverse.blocks(statement):
-                visit(inner, None)
-            if not isinstance(statement, LoopNest) or not statement.shape:
-                continue
-            for op in (op for op in statement.ops if isinstance(op, ops.Load) and op.buffer in large):
-                offset = Region(op.buffer, op.window.index).offset
-                reader = first_reader.setdefault((op.buffer, offset), statement)
-                if reader is None or not offset.without_lanes().is_scalar:
-                    continue
-                if reader is statement:
-                    distance = _later_run(statement, op, offset)
-                else:
-                    distance, first_reader[op.buffer, offset] = _next_rows(statement, op, offset, step), None
-                if distance:
-                    plan[op] = offset + distance
 
-    visit(kernel.body, None)
-    return plan
+        def distance(nest: LoopNest, load: ops.Load, offset: Affine) -> int:
+            reader = first_reader.setdefault((load.buffer, offset), nest)
+            if reader is None or not offset.without_lanes().is_scalar:
+                return 0
+            if reader is nest:
+                return _later_run(nest, load, offset)
+            first_reader[load.buffer, offset] = None
+            return _next_rows(nest, load, offset, step)
+
+        def visited(statement: Op) -> Op:
+            if isinstance(statement, Strips):
+                return update(statement, body=visit(statement.body, statement.step))
+            if not isinstance(statement, LoopNest) or not statement.shape:
+                return traverse.map_blocks(statement, lambda inner: visit(inner, None))
+            loads = [op for op in statement.ops if isinstance(op, ops.Load) and op.buffer in large]
+            offsets = [(op, Region(op.buffer, op.window.index).offset) for op in loads if is_vector(op.result)]
+            wanted = [(op.buffer, offset, n) for op, offset in offsets if (n := distance(statement, op, offset))]
+            return update(statement, ops=(*statement.ops, *_leading(wanted)))
+
+        return update(block, ops=tuple(map(visited, block.ops)))
+
+    return visit(body, None) if large else body
+
+
+def _leading(wanted: list[tuple[Buffer, Affine, int]]) -> list[Prefetch]:
+    """The taps of a stencil follow each other through the same lines, so only the foremost needs to ask."""
+    kept: list[Prefetch] = []
+    for buffer, offset, distance in sorted(wanted, key=lambda x: -x[1].constant * x[2]):
+        ahead = offset + distance
+        gaps = (x.offset - ahead for x in kept if x.buffer is buffer)
+        if not any(gap.is_constant and abs(gap.constant) < abs(distance) for gap in gaps):
+            kept.append(Prefetch(buffer, ahead))
+    return kept
 
 
 def _later_run(nest: LoopNest, load: ops.Load, offset: Affine) -> int:

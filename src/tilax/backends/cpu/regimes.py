@@ -8,7 +8,7 @@ is left to do there. A vector that is in no regime runs the body under masks.
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tilax.backends.cpu.statements import Choice, live_ops
+from tilax.backends.cpu.statements import Choice, Prefetch, live_ops
 from tilax.backends.cpu.strides import is_vector
 from tilax.ir import Affine, Lane, Op, Shape, Value, ops
 
@@ -48,7 +48,7 @@ def idle_regimes(main: Regime, body: Sequence[Op], shape: Shape) -> list[Regime]
     failures += [([-guard - 1], {}) for guard in main.guards if _may_fail_for_long(guard, shape)]
     found = []
     for guards, masks in failures:
-        left = _assuming(guards, masks, body)
+        left = _assuming(guards, masks, [op for op in body if not isinstance(op, Prefetch)])
         others = [x for x in main.guards if x in _bounding_guards(left) or -x - 1 in _tests(left)]
         masks = dict.fromkeys(_row_masks(left), True) | masks
         left = _assuming(guards + others, masks, left)

@@ -24,9 +24,10 @@ def _long_functions(body: Sequence[Op]) -> int:
     return sum(isinstance(op, ops.Elementwise) and is_long(op.function, op.result.dtype) for op in body)
 
 
-def gains_by_interleaving(body: Sequence[Op]) -> bool:
+def vectors_at_once(body: Sequence[Op]) -> int:
+    functions = _long_functions(body)
     is_plain = not any(isinstance(op, ops.Atomic | ops.Assert | Scan) for op in body)
-    return is_plain and 0 < _long_functions(body) <= _MOST_FUNCTIONS and len(body) <= _LONGEST_BODY
+    return 2 if is_plain and 0 < functions <= _MOST_FUNCTIONS and len(body) <= _LONGEST_BODY else 1
 
 
 def running_total(nest: LoopNest, body: Sequence[Op], isa: Isa) -> ops.Load | None:
