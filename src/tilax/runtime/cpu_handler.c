@@ -12,6 +12,8 @@ enum {
   CYCLES_PER_THREAD = 150000, /* The least work that repays waking a thread. */
   CYCLES_PER_CLAIM = 20000,   /* Enough work to hide a contended atomic addition. */
   CLAIMS_PER_THREAD = 8,      /* The fewest that still balance the load. */
+  SHARES_PER_THREAD = 3,      /* A claim takes up to one share of what is left. */
+  MOST_CYCLES_PER_CLAIM = 1000000, /* Bounds the wait where only the first programs have work. */
   SPIN_MICROSECONDS = 200,    /* How long the caller polls for its helpers before it sleeps. */
 };
 
@@ -56,7 +58,7 @@ typedef struct {
   runner prototype;
   tx_task *task;
   const void *closure;
-  int64_t count, batch, task_bytes;
+  int64_t count, least_claim, most_claim, shares, task_bytes;
   atomic_int references, running_helpers;
   _Atomic int64_t next;
   _Atomic int64_t first_fault; /* `count` while there is none. Written under `lock`, with `report`. */
@@ -107,8 +109,13 @@ static void take_iterations(shared_loop *loop) {
   tx_task *task = loop->task;
   const void *closure = loop->closure;
   char *scratch = own_arenas.task.start;
-  for (int64_t start; (start = atomic_fetch_add(&loop->next, loop->batch)) < loop->count;) {
-    for (int64_t i = start, end = least(start + loop->batch, atomic_load(&loop->first_fault)); i < end; i++) {
+  for (;;) {
+    /* Guided scheduling. Long claims keep threads on different huge pages, which each would otherwise clear. */
+    int64_t share = (loop->count - atomic_load(&loop->next)) / loop->shares;
+    int64_t size = greatest(loop->least_claim, least(share, loop->most_claim));
+    int64_t start = atomic_fetch_add(&loop->next, size);
+    if (start >= loop->count) return;
+    for (int64_t i = start, end = least(start + size, atomic_load(&loop->first_fault)); i < end; i++) {
       if (task(&self.call, closure, i, scratch)) {
         record_fault(loop, i, self.report);
         return;
@@ -194,7 +201,9 @@ static int parallel(tx_call *call, tx_task *task, const void *closure, int64_t c
       .task = task,
       .closure = closure,
       .count = count,
-      .batch = greatest(1, least(CYCLES_PER_CLAIM / cost, count / (threads * CLAIMS_PER_THREAD))),
+      .least_claim = greatest(1, least(CYCLES_PER_CLAIM / cost, count / (threads * CLAIMS_PER_THREAD))),
+      .most_claim = MOST_CYCLES_PER_CLAIM / cost,
+      .shares = threads * SHARES_PER_THREAD,
       .task_bytes = task_bytes,
       .references = 1,
       .first_fault = count,
