@@ -372,7 +372,7 @@ class Print(Op):
 
 
 class Assert(Op):
-    """Stop the kernel if `condition` is false in a lane where `where` is true, and report the first such lane.
+    """Stop the kernel if `condition` is false in a lane where `where` is true, and report one such lane.
 
     Safety never rests on an Assert: the access that it covers is masked by the same condition. A target that
     can stop keeps the Assert and so loses the mask. One that cannot drops the Assert and so skips the access.

@@ -109,3 +109,30 @@ def test_a_walk_down_some_columns_is_prefetched(width, is_prefetched):
 
     x = np.zeros((2**20 // width, width), np.float32)
     assert bool(find(optimized(pl.pallas_call(kernel, x[0, :64]), x), Prefetch)) == is_prefetched
+
+
+@pytest.mark.parametrize(("cut", "is_one_pass"), [(48, True), (16, False), (50, False)])
+def test_two_long_halves_each_have_a_loop(cut, is_one_pass):
+    call = applying(lambda x: x + jnp.concatenate([-x[:, cut:], x[:, :cut]], 1), X[:, :128])
+    assert (len(find(checked(call, X[:, :128]), LoopNest)) == 1) == is_one_pass
+
+
+def test_a_chain_of_rolls_has_code_in_proportion():
+    def rolled(x):
+        for shift in range(1, 13):
+            x = jnp.roll(x, shift % 3 + 1, shift % 2)
+        return x
+
+    assert sum(len(nest.ops) for nest in find(checked(applying(rolled), X), LoopNest)) < 400
+
+
+@pytest.mark.parametrize("channels", [2, 3])
+def test_a_select_keeps_its_meaning_when_fields_are_unrolled(channels):
+    def kernel(x_ref, end_ref, out_ref):
+        row, field = (lax.broadcasted_iota(np.int32, x_ref.shape, axis) for axis in (0, 1))
+        x = pl.load(x_ref, ..., mask=row < end_ref[0], other=-1.0)
+        out_ref[...] = jnp.where(field < end_ref[0], x, 7) + jnp.where(row < end_ref[0], 100, 0)
+
+    x = X.ravel()[: 96 * channels].reshape(96, channels)
+    for end in (1, 40):
+        checked(pl.pallas_call(kernel, x), x, np.array([end], np.int32))

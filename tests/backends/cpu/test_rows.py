@@ -76,3 +76,18 @@ def test_a_store_of_what_was_loaded_from_the_same_place_is_an_update(shift, is_p
         out_ref[pl.ds(at + shift, 12)] = jnp.where(ROW() == at, 7, out_ref[pl.ds(at, 12)])
 
     assert bool(whole_passes(checked(pl.pallas_call(kernel, np.tile(X, (2, 1))), X, PLACES))) != is_partial
+
+
+@pytest.mark.parametrize(("terms", "nests"), [(4, 1), (6, 3)])
+@pytest.mark.parametrize("reduction", [jnp.sum, jnp.max])
+def test_a_reduction_of_a_few_terms_is_written_out(reduction, terms, nests):
+    x = X[[3] * terms + list(range(12 - terms))].reshape(-1, terms, 24)
+    call = pl.pallas_call(lambda x_ref, out_ref: out_ref.set(-reduction(x_ref[...], 1)), x[:, 0])
+    assert len(find(checked(call, x), LoopNest)) == nests
+
+
+@pytest.mark.parametrize(("terms", "steps"), [(12, 3), (10, 10)])
+def test_a_wide_total_takes_four_terms_at_a_time(terms, steps):
+    x = np.tile(X[:terms], (1, 20))
+    kernel = checked(pl.pallas_call(lambda x_ref, out_ref: out_ref.set(x_ref[...].sum(0)), x[0]), x)
+    assert (steps, 480) in [nest.shape for nest in find(kernel, LoopNest)]

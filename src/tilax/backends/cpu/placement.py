@@ -17,7 +17,6 @@ _CHEAP = 4  # Up to this cost, computing a tile again beats storing and loading 
 _DEEPEST = 64  # The longest chain of ops in one expression.
 _MAIN_SHARE = 6  # A concatenation is an expression if all but one part in this many is one piece.
 _EDGE_LANES = 16  # What a boundary within a row costs: a whole vector runs under masks.
-_LIGHT = 4
 _FEW_TERMS = 4  # A reduction of no more is written out, in the order of its terms.
 _FAST = frozenset("add sub mul neg abs max min eq ne lt le and or xor not shl shr sar select convert bitcast".split())  # noqa: SIM905
 
@@ -69,11 +68,8 @@ class Placement:
             self._strides.learn(op)
         self._linear = self._linear_indices(everything)
         for op in everything:
-            if is_expression(op) and (result := traverse.results(op)[0]) not in self._linear:
-                costs = list(map(self._cost, set(traverse.operands(op))))
-                self._costs[result] = max(costs) if isinstance(op, ops.Concatenate) else self._own_cost(op) + sum(costs)
-                parts = (self._sizes.get(value, 1) for value in set(traverse.operands(op)) if value.size == result.size)
-                self._sizes[result] = min(self._own_cost(op) + sum(parts), _LIGHT + 1)
+            if is_expression(op):
+                self._price(op)
             if isinstance(op, ops.Elementwise):
                 tiles = [value for value in op.operands if value.shape == op.result.shape]
                 if (op.function == "select" and op.operands[0].shape) or not self.masked.isdisjoint(tiles):
@@ -85,7 +81,7 @@ class Placement:
 
     def is_light(self, value: Value) -> bool:
         """Whether several copies of its code would cost the C compiler little."""
-        return self._sizes.get(value, 1) <= _LIGHT
+        return self._sizes.get(value, 1) <= _CHEAP
 
     def needs_stored_source(self, op: ops.Reindex) -> bool:
         """Under guards, such as those of padding, each load of an expression would be masked."""
@@ -102,6 +98,14 @@ class Placement:
 
     def _cost(self, value: Value) -> int:
         return min(self._costs.get(value, 1), _CHEAP + 1) if value.shape and value not in self._linear else 0
+
+    def _price(self, op: Op) -> None:
+        (result,), operands, own = traverse.results(op), set(traverse.operands(op)), self._own_cost(op)
+        if result not in self._linear:
+            combine = max if isinstance(op, ops.Concatenate) else sum  # A lane reads one piece.
+            self._costs[result] = own + combine(map(self._cost, operands))
+            parts = (self._sizes.get(value, 1) for value in operands if value.size == result.size)
+            self._sizes[result] = min(own + sum(parts), _CHEAP + 1)
 
     def _linear_indices(self, everything: list[Op]) -> set[Value]:
         """The tiles that make up indices which are linear in runs. They cost nothing, unless they are stored."""
@@ -125,6 +129,8 @@ class Placement:
                 return 1 if op.function in _FAST else _CHEAP + 1
             case ops.Reduce():
                 return _CHEAP + 1
+            case ops.Concatenate():
+                return 2  # The code of each piece is there, so a chain of them must be cut.
             case ops.Load() | ops.Reindex():
                 return isinstance(op, ops.Load) + (not op.window.is_total) + _CHEAP * self._looks_up(op)
         return 0
