@@ -1,7 +1,7 @@
 """Prints the ops of one point of a nest, or of one vector of points. Scalar ops outside nests print the same way."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from tilax.backends.cpu import c_access, c_reports
@@ -154,7 +154,17 @@ class PointPrinter:
         return Address(op.buffer, first, stride, partial(self._index, offset))
 
     def _load(self, op: ops.Load) -> str:
-        dtype, mask, address = op.buffer.dtype, self._mask(op.window), self._address(op)
+        """A guard on the whole vector is a branch: a masked load that is far out of range can be very slow."""
+        whole = [guard for guard in op.window.guards if guard not in self.assumed and not self._split(guard)[1]]
+        if self.axis is None or not whole:
+            return self._masked_load(op)
+        window = replace(op.window, guards=tuple(guard for guard in op.window.guards if guard not in whole))
+        other = self.operand(op.other) if op.other else splat("0", op.result.dtype)
+        test = " && ".join(f"{self.out.affine(guard)} >= 0" for guard in whole)
+        return f"{test} ? {self._masked_load(op, window)} : {other}"
+
+    def _masked_load(self, op: ops.Load, window: Window | None = None) -> str:
+        dtype, mask, address = op.buffer.dtype, self._mask(window or op.window), self._address(op)
         vector = self.axis is not None
         if not vector:
             bits = c_access.element(self.out, address)
