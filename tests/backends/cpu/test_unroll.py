@@ -24,6 +24,7 @@ def source_of(function, x):
     [
         (jnp.exp, True),
         (jnp.abs, False),
+        (lambda x: jnp.stack([jnp.sin(x), jnp.cos(x)], -1), False),
         (lambda x: jnp.exp(jnp.tanh(jnp.exp(jnp.tanh(x)))), False),
         (lambda x: jnp.cumsum(jnp.exp(x), 2), False),
     ],
@@ -49,7 +50,7 @@ def test_unrolling_changes_no_bit(machine, monkeypatch):
     args = [X, np.array([123], np.int32)]
     kernel = optimized(pl.pallas_call(kernel, (X[:, 0, :32], X, X[:, :, 0])), *args)
     unrolled = machine.run(kernel, args)
-    monkeypatch.setattr(c_nest, "vectors_at_once", lambda body: 1)
+    monkeypatch.setattr(c_nest, "vectors_at_once", lambda *_: 1)
     monkeypatch.setattr(c_nest, "running_total", lambda *_: None)
     for got, want in zip(unrolled, machine.run(kernel, args), strict=True):
         np.testing.assert_array_equal(got, want)

@@ -195,7 +195,7 @@ class _NestPrinter:
             self._vector(turns, None, [*assumed, *later])
 
     def _at_once(self, body: Sequence[Op]) -> int:
-        count = 1 if self.out.compact else vectors_at_once(body)
+        count = 1 if self.out.compact else vectors_at_once(body, self.rank - 1)
         return max(1, min(count, self.nest.shape[-1] // self.out.isa.lanes))
 
     def _prefetch(self, buffer: Buffer, offset: Affine) -> None:

@@ -24,9 +24,11 @@ def _long_functions(body: Sequence[Op]) -> int:
     return sum(isinstance(op, ops.Elementwise) and is_long(op.function, op.result.dtype) for op in body)
 
 
-def vectors_at_once(body: Sequence[Op]) -> int:
+def vectors_at_once(body: Sequence[Op], axis: int) -> int:
     functions = _long_functions(body)
     is_plain = not any(isinstance(op, ops.Atomic | ops.Assert | Scan) for op in body)
+    stores = (Region(op.buffer, op.window.index) for op in body if isinstance(op, ops.Store))
+    is_plain &= all(abs(region.stride(axis)) <= 1 for region in stores)  # Or its fields would be stored apart.
     return 2 if is_plain and 0 < functions <= _MOST_FUNCTIONS and len(body) <= _LONGEST_BODY else 1
 
 
