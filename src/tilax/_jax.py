@@ -112,6 +112,11 @@ def checks_varying_axes() -> bool:
     return config._check_vma.value
 
 
+def is_unknown(x: Any) -> bool:
+    """Whether it stands for a value of a linear map that is being recorded, as a tangent does under `grad`."""
+    return isinstance(x, partial_eval.JaxprTracer)
+
+
 def has_64_bits(aval: Aval) -> bool:
     """Whether an array or a Ref has a dtype that needs `enable_x64`."""
     return str(getattr(aval, "dtype", None)) in ("float64", "int64", "uint64", "complex128")

@@ -124,3 +124,19 @@ TRANSFORMATIONS = {
 @pytest.mark.parametrize("name", [x if x == "grad of vmap" else pytest.param(x, marks=slow) for x in TRANSFORMATIONS])
 def test_tapes_pass_through_other_transformations(eager, name):
     assert_close(*(jax.jit(TRANSFORMATIONS[name](f))(X, W) for f in (by_rows(layer), layer)))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_a_tangent_may_be_transposed_in_an_operand_that_no_tape_needs(eager, wrap):
+    def layer(x, w, scale):
+        return jnp.tanh(x @ w) * scale
+
+    def transposed(f):
+        def tangent(scale):
+            return jax.jvp(lambda x: wrap(f)(x, x, scale), (x,), (x,))[1]
+
+        return jax.linear_transpose(tangent, x)(x)[0]
+
+    x = jnp.linspace(-0.2, 0.3, 256).reshape(16, 16)
+    call = pl.pallas_call(lambda *refs: refs[3].set(layer(*(ref[...] for ref in refs[:3]))), x)
+    np.testing.assert_allclose(transposed(call), transposed(layer), rtol=1e-4, atol=1e-6)

@@ -70,6 +70,8 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, program: Program, b
     given = tuple(n for n, tangent in enumerate(tangents[first:]) if type(tangent) is not ad.Zero)
     # A GPU multiplies so fast beside its memory that it computes everything again.
     may_keep = backend == COMPILED and jax.default_backend() == "cpu" and not _is_tapeless.value
+    # A plain `jvp` may yet be transposed in an operand of the call, and a tape would then seem to depend on that.
+    may_keep &= any(map(_jax.is_unknown, tangents)) and not any(map(_jax.is_unknown, primals))
     known = _derivatives.setdefault(program, {})
     if (given, may_keep) not in known:
         known[given, may_keep] = _derivative(program, given, may_keep)
