@@ -55,19 +55,19 @@ def regular_indices(s):
 
 def one_hot(s):
     """Rows and columns of a value are read and written through a comparison with an iota."""
-    shape, dtype, trips = (s.pick([4, 9, 16]), s.pick([8, 17, 3])), s.pick(["f32", "i32"]), s.number(1, 3)
+    shape, dtype, trips = (s.pick([4, 9, 16]), s.pick([8, 17, 3])), s.pick(["f32", "i32"]), s.number(2, 3)
     x, body = s.loaded(shape, dtype), s.fresh("body")
     labels = s.loaded((shape[0], 1), "i32")
 
     def hot(axis):
         iota = f"lax.broadcasted_iota(i32, {shape}, {axis})"
         place = s.pick(["k", "k", f"k * 5 - {s.number(0, 2)}", f"{labels}[0, 0] % 20", *[f"{labels} % 20"] * axis])
-        test = f"({iota} {s.pick(['==', '==', '==', '>', '<='])} {place})"
+        test = f"({iota} {s.pick(['=='] * 5 + ['>', '<='])} {place})"
         return test + s.pick(["", "", "", " & (c > 0)", f" & (lax.broadcasted_iota(i32, {shape}, {1 - axis}) > k)"])
 
     with s.function(f"def {body}(k, c):"):
         axis, name = s.number(0, 1), s.pick(["sum", "sum", "max", "min"])
-        kept = f"jnp.where({hot(axis)}, c, {dtype}({s.pick([0, 0, 0, 1])}))"
+        kept = f"jnp.where({hot(axis)}, c, {dtype}({s.pick([0, 0, 0, 0, 1])}))"
         s.emit(f"line = jnp.fmod(jnp.{name}({kept}, axis={axis}, keepdims=True).astype({dtype}), {dtype}(9))")
         new = s.pick(["line", "line - c", "jnp.flip(c, 0)", "jnp.roll(c, 1, 1)"])
         s.emit(f"return jnp.where({s.pick([f'{hot(s.number(0, 1))}, {new}, c', f'~({hot(axis)}), c, {new}'])})")
