@@ -200,3 +200,13 @@ def test_a_check_that_is_turned_reports_the_bad_index(backend):
     places[50, 1] = 44
     with pytest.raises(Exception, match=r"(?s)out of bounds.*table_ref\[places_ref.*the index is 44\."):
         jax.block_until_ready(call(places, table))
+
+
+def test_a_carried_tile_whose_columns_are_read_is_turned():
+    def step(j, a):
+        column = lax.dynamic_index_in_dim(a, j, 1, keepdims=False)
+        return jnp.minimum(a, column[:, None] + column[None, :])
+
+    (loop,) = find(applied(lambda a: lax.fori_loop(0, 32, step, a), numbers(32, 32)), ops.For)
+    reads = [op for op in find(loop, ops.Reindex) if op.source is loop.carried[0]]
+    assert reads and all(loop.counter in read.window.index[0].values for read in reads)

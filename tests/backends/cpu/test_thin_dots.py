@@ -72,8 +72,8 @@ def test_gathered_lines_that_are_ragged_every_way(machine, monkeypatch):
 
 
 def test_lanes_past_the_depth_add_nothing_even_if_they_compute_an_infinity():
-    inputs = [integers((2, 21)), np.full((9, 21), 0.5, np.float32)]
-    kernel = build(lambda b, x, y: dict(enumerate(both_ways(b, x, 2, b.apply("div", 1.0, b.load(y))))), inputs)
+    inputs = [integers((3, 29)), np.full((9, 29), 0.5, np.float32)]
+    kernel = build(lambda b, x, y: dict(enumerate(both_ways(b, x, 3, b.apply("div", 1.0, b.load(y))))), inputs)
     assert len(thin_multiplies(kernel)) == 2
     Machine(cpu.native()).agrees(kernel, inputs)
 
@@ -81,6 +81,8 @@ def test_lanes_past_the_depth_add_nothing_even_if_they_compute_an_infinity():
 @pytest.mark.parametrize(
     ("rows", "depth", "is_turned", "dtype", "is_thin"),
     [
+        (2, 64, False, np.float32, False),
+        (3, 64, False, np.float32, True),
         (8, 64, False, np.float32, True),
         (9, 64, False, np.float32, False),
         (16, 128, True, np.float32, True),

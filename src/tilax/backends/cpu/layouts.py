@@ -305,4 +305,6 @@ class Layouts:
             if rows and source.size == op.result.size and not window_values(op.window):
                 return vector_costs.transpose_cost(op.result, rows[0], axis)
         masks = vector_costs.vectors(shape, axis) * (op.window.mask is not None)
-        return masks + vector_costs.access_cost(shape, axis, step, writes=isinstance(op, ops.Store))
+        # A column of a carried tile waits for every row of the step before, so nothing overlaps it.
+        waits = step not in (0, 1) and isinstance(source, Value) and isinstance(self.makers.get(source), Value)
+        return masks + (1 + waits) * vector_costs.access_cost(shape, axis, step, writes=isinstance(op, ops.Store))

@@ -57,8 +57,9 @@ def dot_summation(op: ops.Dot, layouts: Callable[[], Layouts]) -> ops.Summation:
         if is_thin and not is_read_in_runs(rhs.transpose().computed(sources)):
             return "inner"
         return reduce_summation(along_k, [len(along_k) - 1]) if rows <= _THIN else "blocked"
-    if is_float32 and rows <= _FEW and not is_read_in_runs(rhs.computed(sources)):
-        return "outer"
+    if is_float32 and rows <= _FEW and not is_read_in_runs(element := rhs.computed(sources)):
+        # With nothing to compute and hardly a row, only memory counts, and a sweep streams it best.
+        return "swept" if rows <= _THIN and len(element.ops) == 1 else "outer"
     if rows <= _THIN or (rows <= _FEW and dtypes.is_float(op.result.dtype) and _has_long_rows(op.rhs, layouts())):
         return "swept"
     return "streamed" if rows <= _STREAMED_ROWS else "blocked"
