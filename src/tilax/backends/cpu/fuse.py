@@ -17,6 +17,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 
+from tilax.analysis.cache import cached
 from tilax.analysis.facts import Facts
 from tilax.analysis.windows import clashing_axes, injective
 from tilax.backends.cpu import statements
@@ -42,6 +43,7 @@ def _row_keys(region: Region) -> set[tuple[int, Affine]]:
     return {(axis, e) for axis, e in enumerate(region.index) if set(e.lanes) == {0} and e.without_lanes().is_scalar}
 
 
+@cached
 def _is_fence(statement: Op) -> bool:
     """Whether nothing may move past this statement, whatever it touches. An Assert is none: a fault discards all."""
     return bool(traverse.blocks(statement)) or any(
@@ -53,11 +55,11 @@ def _never_meet(a: Region, b: Region) -> bool:
     """Whether two regions of nests are different fields of short records, whatever their lanes."""
     if not (a.index and b.index):
         return False
-    gap = a.start - b.start
-    if not (gap.is_constant and gap.constant and a.start.is_scalar):
-        return False
     step = math.gcd(*a.offset.lanes.values(), *b.offset.lanes.values())
-    return 0 < step <= _LONGEST_RECORD and gap.constant % step != 0
+    if not 1 < step <= _LONGEST_RECORD:
+        return False
+    gap = a.start - b.start
+    return gap.is_constant and a.start.is_scalar and gap.constant % step != 0
 
 
 def _are_side_by_side(a: Region, b: Region, shape: Shape) -> bool:
@@ -67,6 +69,7 @@ def _are_side_by_side(a: Region, b: Region, shape: Shape) -> bool:
     return gap.is_constant and gap.constant != 0 and injective(both)
 
 
+@cached
 def _touches(statement: Op) -> list[tuple[Region, bool, bool]]:
     """Each region, whether it is written, and whether no more is touched than its index says."""
     return [(region, writes, isinstance(statement, LoopNest)) for region, writes in accesses(statement)]
@@ -219,12 +222,12 @@ def _find_partner(earlier: Sequence[Op], nest: Op) -> tuple[int, LoopNest, bool]
     """The position of a nest that shares a buffer with `nest`, the two merged, and whether they must run there."""
     if not _is_movable(nest):
         return None
-    buffers, passed = {region.buffer for region, _ in accesses(nest)}, _Group()
+    buffers, passed = {region.buffer for region, _, _ in _touches(nest)}, _Group()
     for n in reversed(range(max(0, len(earlier) - _MOST_PASSED_BY_NESTS), len(earlier))):
         candidate = earlier[n]
         if _is_fence(candidate):
             break
-        shares = _is_movable(candidate) and any(region.buffer in buffers for region, _ in accesses(candidate))
+        shares = _is_movable(candidate) and any(region.buffer in buffers for region, _, _ in _touches(candidate))
         if shares and (merged := _merge(candidate, nest)):
             if not any(passed.conflicts(candidate)):
                 return n, merged, False
@@ -251,7 +254,7 @@ def _merge(first: Op, second: Op) -> LoopNest | None:
         if a == b and not clashing_axes(Window(first.shape, a.index)):
             continue
         # Without a load to share, unrolled steps are better left as calls of one routine.
-        if not _are_side_by_side(a, b, first.shape) or _loaded(first).isdisjoint(_loaded(second)):
+        if _loaded(first).isdisjoint(_loaded(second)) or not _are_side_by_side(a, b, first.shape):
             return None
     if len(first.ops) + len(second.ops) > _LONGEST_NEST:
         remark("budget", f"Two loop nests stay apart, as one would have over {_LONGEST_NEST} ops.", second.loc)
@@ -259,6 +262,7 @@ def _merge(first: Op, second: Op) -> LoopNest | None:
     return replace(first, ops=first.ops + second.ops)
 
 
+@cached
 def _loaded(nest: LoopNest) -> set[Region]:
     """The regions that it reads a new element of at each point."""
     loads = (op for op in nest.ops if isinstance(op, ops.Load) and op.window.shape == nest.shape)

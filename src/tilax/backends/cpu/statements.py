@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tilax.backends.cpu.dot_formats import DotFormat
 from tilax.ir import Affine, Block, Buffer, Kernel, Lane, Op, Shape, Value, Window, linearize, ops, traverse
@@ -13,18 +14,18 @@ _UNKNOWN_TRIPS = 64
 _LANES = 16
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Region:
     """Elements of a buffer, indexed by the lanes of the statement that names them."""
 
     buffer: Buffer
     index: tuple[Affine, ...]
 
-    @property
+    @cached_property
     def offset(self) -> Affine:
         return linearize(self.index, self.buffer.shape)
 
-    @property
+    @cached_property
     def start(self) -> Affine:
         return self.offset.without_lanes()
 
