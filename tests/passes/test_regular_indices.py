@@ -1,5 +1,6 @@
 """Indices that only look irregular become affine, for every target."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -105,3 +106,18 @@ def test_a_row_that_every_lane_picks_is_loaded_once(group, rows, target):
     call = pl.pallas_call(kernel, np.zeros((9, 16, 10), np.int32), grid=9)
     (load,) = find(checked_call(call, X.reshape(20, 10), target=target)[0], ops.Load)
     assert load.result.shape == (rows, 10)
+
+
+@each_target
+def test_carried_wide_offsets_wrap_as_they_did(target):
+    def kernel(x_ref, out_ref):
+        def step(_, state):
+            at, count = state
+            return at + 2**62, count + (at < x_ref[...])
+
+        out_ref[...] = lax.fori_loop(0, 7, step, (jnp.zeros(16, np.int64), jnp.zeros(16, np.int64)))[1]
+
+    x = np.arange(16) - 8
+    with jax.enable_x64(True):
+        _, counts = checked_call(pl.pallas_call(kernel, x), x, target=target)
+    np.testing.assert_array_equal(counts, 3 + 2 * (x > 0))

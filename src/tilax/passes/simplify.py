@@ -289,9 +289,7 @@ def _least_shape(window: Window) -> Shape:
 
 def _stepped(b: Builder, init: Value, step: int, trips: Affine) -> Value:
     """`init + step * trips`, wrapped. In 64 bits it becomes an index only once it is known to be small."""
-    if init.shape:
-        return b.apply("add", init, b.index(trips * step, (), init.dtype))
-    if dtypes.bits(init.dtype) < 64:
+    if dtypes.bits(init.dtype) < 64 and not init.shape:
         return b.index(trips * step + init, (), init.dtype)
     factor = b.index(step, (), init.dtype)
     return b.apply("add", init, b.apply("mul", b.index(trips, (), init.dtype), factor))
