@@ -81,7 +81,8 @@ def test_a_store_of_what_was_loaded_from_the_same_place_is_an_update(shift, is_p
 @pytest.mark.parametrize(("terms", "nests"), [(4, 1), (6, 3)])
 @pytest.mark.parametrize("reduction", [jnp.sum, jnp.max])
 def test_a_reduction_of_a_few_terms_is_written_out(reduction, terms, nests):
-    x = X[[3] * terms + list(range(12 - terms))].reshape(-1, terms, 24)
+    # The rows of -0.0 stay in a group of their own: the maximum of 0.0 and -0.0 may be either.
+    x = X[[3] * terms + list(range(terms, 12))].reshape(-1, terms, 24)
     call = pl.pallas_call(lambda x_ref, out_ref: out_ref.set(-reduction(x_ref[...], 1)), x[:, 0])
     assert len(find(checked(call, x), LoopNest)) == nests
 
