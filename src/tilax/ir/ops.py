@@ -22,9 +22,24 @@ Precision: TypeAlias = Literal["default", "high", "highest"]
 # one of five ways to walk a dot. It does not change what an op means, and stays with the op when that is cut.
 Summation: TypeAlias = Literal["serial", "lanes", "inner", "outer", "swept", "streamed", "blocked"]
 AtomicKind: TypeAlias = Literal["add", "max", "min", "and", "or", "xor", "xchg", "cas"]
-CopyKind: TypeAlias = Literal["async", "sync", "block"]
+# A GPU thread's asynchronous work: a copy into SMEM that arrives at a barrier, one that does not, a copy out of SMEM, a
+# store to another block's SMEM, and the work of each kind of tensor core.
+GpuCopyKind: TypeAlias = Literal["fetch", "grouped fetch", "send", "cluster store", "wgmma", "tcgen05"]
+CopyKind: TypeAlias = Literal["async", "sync", "block"] | GpuCopyKind
 CopyEnd: TypeAlias = Literal["landed", "sent"]
-UndefinedKind: TypeAlias = Literal["padding", "masked", "empty", "outside"]
+# What has ended when an arrival is made: the member's latest copy, all its "tcgen05" ones, or their reads of `a`.
+ArrivalCause: TypeAlias = Literal["landed", "tcgen05", "tcgen05 read"]
+FenceKind: TypeAlias = Literal[
+    "commit_smem",
+    "commit_group",
+    "wait_smem_to_gmem",
+    "wait_smem_to_gmem_read",
+    "wait_gmem_to_smem",
+    "wgmma_wait",
+    "wait_load_tmem",
+    "commit_tmem",
+]
+UndefinedKind: TypeAlias = Literal["padding", "masked", "empty", "outside", "overhang"]
 Text: TypeAlias = tuple[str | Value, ...]  # Literal pieces, and values to format between them.
 
 MOST_OPS = 100_000  # In a kernel. With more, compiling would take many minutes.
@@ -210,10 +225,13 @@ class Copy(Op):
 
     The user may rely on an "async" copy only after a wait for one of the signals that follow it. A "block" copy is not
     the user's: it moves a block of an operand to or from its stand-in.
+
+    All the `blocks` of a cluster that take part in a collective "fetch" issue it, and each writes only its own SMEM.
     """
 
     kind: CopyKind
     body: Block
+    blocks: tuple[Value, ...] = ()
 
 
 class Signal(Op):
@@ -242,16 +260,66 @@ class Wait(Op):
         return self.name and "\n".join([what, *([self.loc.excerpt()] if self.loc else [])])
 
 
+@dataclass(frozen=True)
+class Barrier:
+    """What the elements of a buffer of barriers have in common. Each is an int32 that only `Arrive` and `Await` use."""
+
+    name: str
+    arrivals: int  # That complete a phase.
+    orders_tensor_core: bool = False
+    is_users: bool = True  # If not, the compiler made it, and its phases may run ahead of their waits.
+
+
+class Arrive(Op):
+    """Make one arrival, unless the window is inactive. Whoever awaits its phase sees every earlier write."""
+
+    buffer: Buffer
+    window: Window
+    barrier: Barrier
+    cause: ArrivalCause | None = None
+    is_half: bool = False  # Whether another block's copy makes the other half of it.
+
+
+class Await(Op):
+    """A warp's `k`-th wait for a barrier blocks until it has completed `k` phases. A thread waits as all its warps.
+
+    With a `result` it never blocks, says whether it would have returned, and counts as a wait only if so.
+    """
+
+    result: Value | None
+    buffer: Buffer
+    window: Window
+    barrier: Barrier
+
+
+class Renew(Op):
+    """A scope that all threads of a block share is entered again, while they wait.
+
+    The block's part of the buffer, `window`, is as if just allocated: a count is 0, and no one has awaited a barrier.
+    """
+
+    buffer: Buffer
+    window: Window
+
+
 class Team(Op):
     """Run the body on `size` members at once. It takes the member's index, an int32, and yields nothing.
 
-    Teams nest, as cores do in a device, and each `level` has a name.
+    Teams nest. The `level`s are "device" and "core"; then "vmap" and "grid", once for each axis, if the programs of a
+    grid may wait for each other; then a GPU's "block", "thread" and "warp".
     """
 
     level: str
     size: int
     body: Block
     talks: bool = False  # Whether a member may signal a semaphore that another awaits.
+
+
+class Fork(Op):
+    """A team with a body for each member, which takes and yields nothing. It exists while members are scheduled."""
+
+    level: str
+    members: tuple[Block, ...]
 
 
 class Attach(Op):
@@ -376,6 +444,7 @@ class Assert(Op):
 
     Safety never rests on an Assert: the access that it covers is masked by the same condition. A target that
     can stop keeps the Assert and so loses the mask. One that cannot drops the Assert and so skips the access.
+    A "rule" is one that only a real chip punishes, and only the checker tests it.
     """
 
     condition: Value
@@ -383,7 +452,7 @@ class Assert(Op):
     summary: str
     cause: Text = ()  # Its values stretch to the lanes, as the condition does.
     fix: str = ""
-    kind: Literal["bounds", "check"] = "bounds"
+    kind: Literal["bounds", "check", "rule"] = "bounds"
 
 
 class HostCall(Op):
@@ -423,6 +492,26 @@ class GridStep(Op):
     indices: tuple[Value, ...]
 
 
+class Fence(Op):
+    """A GPU thread orders or awaits its asynchronous work, but for the latest `count` of it."""
+
+    kind: FenceKind
+    count: int = 0
+
+
+class Scope(Op):
+    """A GPU thread enters or leaves a `run_scoped`, whose memory the next one reuses."""
+
+    is_entry: bool
+    buffers: tuple[Buffer, ...]
+
+
+class Overlay(Op):
+    """Groups of buffers that share memory on a GPU, each buffer with its first and last byte or column."""
+
+    groups: tuple[tuple[tuple[Buffer, int, int], ...], ...]
+
+
 @final
 class Kernel(_Node):
     """A whole call: the grid is a nest of loops in `body`. An aliased output is the same buffer as its input."""
@@ -451,7 +540,8 @@ class Kernel(_Node):
 PURE = (Constant, Index, Elementwise, Reindex, Reshape, Concatenate, Reduce, Cumulative, Dot, Assembly)
 Access: TypeAlias = Load | Store | Atomic
 COUNTING = (Signal, Wait)
-TEAMWORK = (Attach, Signal, Wait)
+TEAMWORK = (Attach, Signal, Wait, Arrive, Await, Renew)
+NOTES = (Promise, GridStep, Fence, Scope, Overlay)  # These do nothing.
 
 
 def synchronises(op: Op) -> bool:

@@ -65,7 +65,9 @@ class _Printer:
             results = ", ".join(map(self.typed, traverse.results(op)))
             self.lines.append(f"{indent}{results}{' = ' if results else ''}{self.header(op)}")
             for n, inner in enumerate(traverse.blocks(op)):
-                if n and (inner.ops or inner.yields):
+                if isinstance(op, ops.Fork):
+                    self.lines.append(f"{indent}{op.level} {n}")
+                elif n and (inner.ops or inner.yields):
                     self.lines.append(f"{indent}else")
                 self.block(inner, indent + "  ")
         if block.yields:
@@ -94,6 +96,8 @@ class _Printer:
                 return f"team of {op.size} {op.level}s as {self.list(op.body.params)}" + (
                     " talking" if op.talks else ""
                 )
+            case ops.Fork():
+                return "fork"
             case ops.If():
                 return f"if {self.show(op.condition)}"
         parts: list[str] = []

@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from tilax.ir.affine import Affine, Window
-from tilax.ir.ops import Allocate, Attach, Block, Copy, For, HostCall, If, Op, Team, While
+from tilax.ir.ops import Allocate, Attach, Block, Copy, For, Fork, HostCall, If, Op, Team, While
 from tilax.ir.values import Buffer, Value
 
 AnyOp = TypeVar("AnyOp", bound=Op)
 _WITH_BODY = (For, While, Copy, Team)
-_NESTING = frozenset({If, *_WITH_BODY})
+_NESTING = frozenset({If, Fork, *_WITH_BODY})
 _SEVERAL_RESULTS = frozenset({For, While, If, HostCall})
 
 
@@ -105,6 +105,8 @@ def within(access: Any, buffer: Buffer, position: Affine | None) -> Op:
 def blocks(op: Op) -> tuple[Block, ...]:
     if type(op) not in _NESTING:
         return ()
+    if isinstance(op, Fork):
+        return op.members
     return (op.then, op.otherwise) if isinstance(op, If) else (op.body,)  # type: ignore[attr-defined]
 
 
@@ -115,6 +117,8 @@ def map_blocks(op: Op, change: Callable[[Block], Block]) -> Op:
         return op if then is op.then and otherwise is op.otherwise else replace(op, then=then, otherwise=otherwise)
     if isinstance(op, _WITH_BODY) and (body := change(op.body)) is not op.body:
         return replace(op, body=body)
+    if isinstance(op, Fork) and (members := tuple(map(change, op.members))) != op.members:
+        return replace(op, members=members)
     return op
 
 

@@ -10,8 +10,8 @@ from tilax.ir.dtypes import DType
 
 Shape: TypeAlias = tuple[int, ...]
 # What a buffer is to the user: an operand of the call, their scratch, their semaphores, the stand-in for a block of an
-# output, or nothing, if the compiler made it. Every space is ordinary memory to a backend.
-Space: TypeAlias = Literal["operand", "scratch", "semaphore", "block", "temporary"]
+# output, or nothing, if the compiler made it. The last three are a GPU's. Every space is ordinary memory to a backend.
+Space: TypeAlias = Literal["operand", "scratch", "semaphore", "block", "temporary", "smem", "tmem", "barrier"]
 
 _serials = itertools.count()
 

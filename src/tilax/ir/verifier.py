@@ -9,7 +9,7 @@ from tilax.ir.ops import Block, Kernel, Op
 from tilax.ir.printer import to_text
 from tilax.ir.values import Buffer, Shape, Value, broadcast_shapes, stretches_to
 
-_TOUCHING = (ops.Load, ops.Store, ops.Atomic, ops.Signal, ops.Wait)
+_TOUCHING = (ops.Load, ops.Store, ops.Atomic, ops.Signal, ops.Wait, ops.Arrive, ops.Await, ops.Renew)
 
 
 class _Broken(Exception):
@@ -220,6 +220,12 @@ def _check_types(op: Op) -> None:
             amounts = [op.amount] if isinstance(op, ops.Signal) else [op.needed, op.taken]
             _check_window(op.window, op.buffer, None, *amounts)
             _require(not op.window.shape, "a semaphore is one element")
+        case ops.Arrive() | ops.Await():
+            _check_window(op.window, op.buffer, None)
+            _require(not op.window.shape and op.buffer.space == "barrier", "a barrier is one element")
+            _check_fits(getattr(op, "result", None), (), dtypes.BOOL)
+        case ops.Renew():
+            _check_window(op.window, op.buffer, None)
         case ops.Copy():
             _require(not op.body.params and not op.body.yields, "a copy takes and yields nothing")
         case ops.Team():
