@@ -139,6 +139,20 @@ def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
+def closure_converted(closed: ClosedJaxpr) -> tuple[ClosedJaxpr, list[Any]]:
+    """A jaxpr that takes the constants of `closed` before its own arguments, and those constants."""
+    jaxpr, constants = open_jaxpr(closed)
+    return jax.extend.core.ClosedJaxpr(partial_eval.convert_constvars_jaxpr(jaxpr), ()), list(constants)
+
+
+def allocating_primitive(name: str) -> jax.extend.core.Primitive:
+    """A primitive that, like `empty_ref`, makes a new Ref. Its parameter `aval` is the type of that."""
+    primitive = jax.extend.core.Primitive(name)
+    primitive.ref_primitive = primitive.ref_allocating = True
+    primitive.def_effectful_abstract_eval(lambda *, aval, **params: (aval, {core.internal_mutable_array_effect}))
+    return primitive
+
+
 def run_jaxpr(closed: ClosedJaxpr, constants: Sequence[Any], args: Sequence[Any]) -> list[Any]:
     """Evaluate a jaxpr with other constants than its own."""
     return jax.core.eval_jaxpr(closed.jaxpr, list(constants), *args)
@@ -220,6 +234,11 @@ def allow_effect(effect: type) -> None:
 def axis_names(closed: ClosedJaxpr) -> set[Hashable]:
     """The named axes that a jaxpr uses."""
     return {effect.name for effect in closed.effects if isinstance(effect, core.NamedAxisEffect)}
+
+
+def axis_name_of(effect: Any) -> Hashable:
+    """The named axis whose use an effect records, or None."""
+    return effect.name if isinstance(effect, core.NamedAxisEffect) else None
 
 
 def reaches_host(closed: ClosedJaxpr) -> bool:

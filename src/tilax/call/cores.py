@@ -8,10 +8,13 @@ import jax
 from jax import lax
 
 from tilax import _jax
+from tilax.call.gpu_meshes import parse_gpu_mesh, warp_kernel
 from tilax.call.pallas_call import AlsoCapturedError, make_call, parse_params
 from tilax.call.passed_refs import PassedView, distinct_refs, pack_views, unpacking_views
 from tilax.errors import ArgumentTypeError, SpecError, UnsupportedError, caller_location
 from tilax.language.control import when
+from tilax.language.gpu.memory import GMEM
+from tilax.language.gpu.teams import Mesh, WarpMesh
 from tilax.language.memory import MemoryRef, TpuMemorySpace, holds_semaphores
 from tilax.language.params import CostEstimate
 from tilax.language.refusals import refusing_call
@@ -19,7 +22,7 @@ from tilax.language.specs import BlockSpec, GridSpec
 from tilax.language.tpu.cores import TensorCoreMesh
 from tilax.language.views import memory_space_of
 from tilax.tracing.kernel import Request, function_name
-from tilax.tracing.program import Cores
+from tilax.tracing.program import Axis, Cores
 
 
 def kernel(
@@ -43,15 +46,44 @@ def kernel(
     core, and the rest is shared. A Ref that is passed or captured is updated in place. Lists of bodies and meshes run
     side by side. `out_shape` and `scratch_shapes` are older names, and the other arguments are as in `pallas_call`.
     """
-    loc = caller_location()
     out_type = out_type if out_shape is None else out_shape
-    outputs = tuple(out_type) if isinstance(out_type, list) else out_type
     scratch = scratch_types if scratch_shapes is None else scratch_shapes
-    if refusing := refusing_call(mesh, outputs, scratch, compiler_params):
+    options = {"params": compiler_params, "interpret": interpret, "debug": debug, "name": name, "metadata": metadata}
+    return kernel_on_mesh(body, out_type, mesh, scratch, aliases={}, **options)
+
+
+def kernel_on_mesh(
+    body: Any,
+    out_type: Any,
+    mesh: Any,
+    scratch: Any,
+    *,
+    aliases: Mapping[int, int],
+    params: Any,
+    interpret: Any,
+    debug: bool,
+    name: str | None,
+    metadata: Mapping[str, str] | None,
+) -> Callable[..., Any]:
+    """`kernel`, with the `input_output_aliases` of a `pallas_call`."""
+    loc = caller_location()
+    outputs = tuple(out_type) if isinstance(out_type, list) else out_type
+    if refusing := refusing_call(mesh, outputs, scratch, params):
         return (lambda body: refusing) if body is None else refusing
-    meshes = _parse_meshes(mesh)
-    cores = Cores(tuple((x.axis_name, int(x.num_cores)) for x in meshes), all(x._is_whole_device for x in meshes))
-    params = parse_params(compiler_params, None)
+    if isinstance(mesh, WarpMesh):
+        on_warps = functools.partial(warp_kernel, mesh, outputs, scratch)
+        return on_warps if body is None else on_warps(body)
+    params = parse_params(params, None)
+    meshes, cores, place = [mesh], None, None
+    grid: tuple[Axis, ...] = ()
+    space: Hashable = TpuMemorySpace.HBM
+    if isinstance(mesh, Mesh):
+        params, grid, place = parse_gpu_mesh(mesh, params, outputs)
+        name, space = name or mesh.kernel_name, GMEM
+    else:
+        meshes = _parse_meshes(mesh)
+        cores = Cores(tuple((x.axis_name, int(x.num_cores)) for x in meshes), all(x._is_whole_device for x in meshes))
+    space_of = functools.partial(_space, default=space)
 
     def decorate(body: Any) -> Callable[..., Any]:
         run = _side_by_side(body, meshes)
@@ -59,9 +91,9 @@ def kernel(
 
         def build(function: Callable[..., None], tree: Any, spaces: tuple[Any, ...]) -> Callable[..., Any]:
             in_specs = tree.unflatten([BlockSpec(memory_space=space) for space in spaces])
-            out_specs = jax.tree.map(lambda x: BlockSpec(memory_space=_space(x)), outputs)
+            out_specs = jax.tree.map(lambda x: BlockSpec(memory_space=space_of(x)), outputs)
             spec = GridSpec((), in_specs, out_specs, scratch)
-            request = Request(function, outputs, spec, (), {}, params, title, bool(debug), loc, cores)
+            request = Request(function, outputs, spec, grid, aliases, params, title, bool(debug), loc, cores, place)
             return make_call(request, (), interpret, metadata)
 
         build_once, run_on_views = functools.cache(build), unpacking_views(run, {})
@@ -70,7 +102,7 @@ def kernel(
             packed = pack_views(leaves, list(captured))
             args = tree.unflatten(packed)
             flat, structure = jax.tree.flatten(args)
-            spaces = tuple(map(_space, flat))
+            spaces = tuple(map(space_of, flat))
             if captured:  # A cache would keep the Refs alive.
                 return build(unpacking_views(run, captured), structure, spaces)(*args)
             has_views = any(isinstance(x, PassedView) for x in packed)
@@ -119,9 +151,10 @@ def _parse_meshes(mesh: Any) -> list[TensorCoreMesh]:
     meshes = list(mesh) if isinstance(mesh, list | tuple) else [mesh]
     if not meshes or not all(isinstance(x, TensorCoreMesh) for x in meshes):
         raise (ArgumentTypeError if isinstance(mesh, jax.sharding.Mesh) or not meshes else UnsupportedError).here(
-            "The mesh of a kernel must be a mesh of TensorCores.",
+            "The mesh of a kernel must be a mesh of TensorCores, or one mesh of a GPU.",
             cause=f"It is {mesh!r}.",
-            fix="Make one with pltpu.create_tensorcore_mesh. For several devices, put the kernel inside shard_map.",
+            fix="Make one with pltpu.create_tensorcore_mesh or plgpu.Mesh. For several devices, put the kernel inside"
+            " shard_map.",
         )
     if len({x.axis_name for x in meshes}) < len(meshes):
         cause = "lax.axis_index could not tell them apart."
@@ -143,7 +176,7 @@ def _side_by_side(body: Any, meshes: Sequence[TensorCoreMesh]) -> Callable[..., 
     return bodies[0] if len(bodies) == 1 else run
 
 
-def _space(operand: Any) -> Hashable:
+def _space(operand: Any, default: Hashable) -> Hashable:
     given = memory_space_of(operand) if _jax.is_ref(operand) else None
     given = operand.memory_space if isinstance(operand, MemoryRef) else given
-    return given if holds_semaphores(given) else TpuMemorySpace.HBM
+    return given if holds_semaphores(given) else default

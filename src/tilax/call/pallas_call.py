@@ -130,7 +130,7 @@ def make_call(
     @functools.wraps(request.kernel, assigned=("__name__", "__doc__"), updated=())
     def call(*args: Any) -> Any:
         given, tree = jax.tree.flatten(args)
-        leaves = [x[...] if request.cores and _jax.is_ref(x) else x for x in given]
+        leaves = [x[...] if request.is_on_mesh and _jax.is_ref(x) else x for x in given]
         _check_arrays(leaves)
         sizes = list(map(as_array, dynamic_sizes))
         jaxpr, shapes = trace(Options.resolve(interpret), sizes, jax.tree.unflatten(tree, leaves))
@@ -153,10 +153,11 @@ def _trace(request: Request, args: tuple[Any, ...]) -> tuple[Program, list[Any],
         program = trace_program(request, args)
     count = len(program.inputs)
     program, captured = pass_captured(program)
-    if not captured and not request.cores:
+    if not captured and not request.is_on_mesh:
         return program, [], []
     # Cores share their inputs, so what one writes there the others must see.
-    candidates = [*range(count if request.cores else 0), *(count + n for n, x in enumerate(captured) if _jax.is_ref(x))]
+    shared = [n for n in range(count if request.is_on_mesh else 0) if n not in request.aliases]
+    candidates = [*shared, *(count + n for n, x in enumerate(captured) if _jax.is_ref(x))]
     updated = sorted(Use.of(program).written.intersection(candidates))
     return update_in_place(program, updated) if updated else program, captured, updated
 

@@ -14,6 +14,7 @@ from jax.extend.core import Literal, Primitive
 from tilax import _jax
 from tilax._jax import Aval
 from tilax.errors import LimitError, Location, UnsupportedError
+from tilax.frontend.gpu.state import GpuState
 from tilax.frontend.host import HostFunction
 from tilax.frontend.values import Array, Bundle, Kind, assemble, kind_of, part_types, parts
 from tilax.ir import Affine, Buffer, Builder, DType, Op, Value, Window, dtypes, ops, traverse
@@ -23,7 +24,7 @@ from tilax.tracing.jaxprs import variables
 
 EVERY_KIND: tuple[Kind, ...] = get_args(Kind)
 _MAX_CONSTANT_SIZE = 4096
-_NO_CODE = (ops.Copy, ops.Undefined, ops.Promise, ops.GridStep)
+_NO_CODE = (ops.Copy, ops.Undefined, *ops.NOTES)
 # The user's settings must not change what a rule means. With 64-bit types on, a rule names each dtype it wants.
 _RULE_SETTINGS: _jax.Settings = (
     ("jax_enable_x64", True),
@@ -133,6 +134,7 @@ class Converter(Builder):
         self.talks = False  # Whether other cores or devices may signal this one's semaphores.
         self.bounds: Bounds = "raise"
         self.globals: list[ops.Allocate] = []  # Of the Refs that last for the whole call, and that its cores share.
+        self.gpu = GpuState()
         self._caller: Location | None = None
         self._length = 0
 

@@ -24,6 +24,7 @@ class Indexed(Derived):
 
     indices: tuple[Any, ...]
     array_shape: Shape  # What the integer arrays broadcast to.
+    is_loose: bool = False  # Whether it only adds offsets, and leaves the bounds to a view below.
 
     @property
     def array_axis(self) -> int:
@@ -71,9 +72,11 @@ class Indexed(Derived):
             else:
                 if isinstance(index, Value) and index.shape:
                     index = _look_up(cx, index, replace(window, index=window.index[first:last], mask=None))
-                given, position, is_safe = cx.affine(index), _from_end(cx, index, size), False
+                given, is_safe = cx.affine(index), False
+                wraps = not (self.is_loose and isinstance(index, Value) and cx.known(index) is None)
+                position = _from_end(cx, index, size) if wraps else saturated(cx, given)
             positions.append(position)
-            if not is_safe and cx.bounds != "unchecked":
+            if not (is_safe or self.is_loose) and cx.bounds != "unchecked":
                 guards += self._check(cx, axis, given, position, window, active)
         return replace(window, index=tuple(positions), guards=tuple(guards))
 

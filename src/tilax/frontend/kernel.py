@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from tilax.frontend.converter import Converter, GridPoint
 from tilax.frontend.fused import open_fused
+from tilax.frontend.gpu.launch import emit_launch
 from tilax.frontend.grid import GridLoops
 from tilax.frontend.semaphores import scope_semaphores
 from tilax.frontend.team import Member, emit_teams, needs_team
-from tilax.frontend.views import Clipped, Memory, View, storage_type, writable_type
-from tilax.ir import Affine, Block, Buffer, Kernel, Order, Value, dtypes, verify
+from tilax.frontend.views import Memory, View, batch_element, storage_type, writable_type
+from tilax.ir import Block, Buffer, Kernel, Order, Value, dtypes, verify
 from tilax.ir.values import Space
 from tilax.language.memory import holds_semaphores
 from tilax.tracing.program import Batch, Fused, Program
@@ -21,7 +22,11 @@ def build_kernel(program: Program) -> Kernel:
     inputs, outputs = (tuple(array.buffer for array in some) for some in (arrays[:count], arrays[count:]))
 
     def body(member: Member | None = None) -> None:
-        if all(batch.size for batch in program.batches):
+        if program.place:
+            emit_launch(cx, program, arrays)
+            if member:
+                member.meet()
+        elif all(batch.size for batch in program.batches):
             _emit_batches(cx, program, program.batches, arrays, member)
 
     if needs_team(program):
@@ -69,18 +74,10 @@ def _emit_batches(
         return
 
     def element(counter: Value) -> None:
-        views = [_element(x, axis, counter) for x, axis in zip(arrays, batches[0].axes, strict=True)]
+        views = [batch_element(x, axis, counter) for x, axis in zip(arrays, batches[0].axes, strict=True)]
         _emit_batches(cx, program, batches[1:], views, member)
 
     cx.loop(0, batches[0].size, element, order=Order.DECLARED)
-
-
-def _element(array: View, axis: int | None, position: Value) -> View:
-    if axis is None:
-        return array
-    kept = tuple(k != axis for k in range(len(array.shape)))
-    starts = tuple(Affine() if is_kept else Affine.of(position) for is_kept in kept)
-    return Clipped(array.name, array.shape[:axis] + array.shape[axis + 1 :], array.dtype, array, starts, kept)
 
 
 def _emit_grid(cx: Converter, program: Program, arrays: Sequence[View], member: Member | None) -> None:

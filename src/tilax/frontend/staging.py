@@ -117,7 +117,7 @@ class Use:
     @staticmethod
     def of(program: Program) -> "Use":
         cores = [name for name, _ in program.cores.meshes] if program.cores else []
-        return Use(program, (*cores, *program.outer_axes), talks=False)
+        return Use(program, (*cores, *(program.place.axes if program.place else ()), *program.outer_axes), talks=False)
 
     @functools.cached_property
     def refs(self) -> list[Memory]:

@@ -74,7 +74,7 @@ class Member:
         cx = self.cx
         if not cx.talks:
             return
-        self._meet()
+        self.meet()
         sources = {op.buffer: op.source for op in traverse.walk(body) if isinstance(op, ops.Attach)}
         signals = {sources.get(x.buffer, x.buffer): x.loc for x in traverse.walk(body) if isinstance(x, ops.Signal)}
         unchecked = {*operands, *(op.buffer for op in cx.globals)}
@@ -82,9 +82,9 @@ class Member:
             if buffer not in unchecked:
                 assert_drained(cx, buffer.name, cx.load(buffer), loc)
         if self.program.batches:  # The next element uses the same semaphores.
-            self._meet()
+            self.meet()
 
-    def _meet(self) -> None:
+    def meet(self) -> None:
         cx, zero, counter = self.cx, self.cx.constant(0, dtypes.INT32), replace(self.arrivals)
         expected = cx.apply("add", cx.load(self.meetings), self.members)
         cx.store(self.meetings, None, expected)

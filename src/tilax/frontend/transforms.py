@@ -11,11 +11,18 @@ from tilax import _jax
 from tilax.errors import LimitError, SpecError
 from tilax.frontend.bitcasts import bitcast_view
 from tilax.frontend.converter import Converter, Equation, Item
+from tilax.frontend.gpu.views import Guarded, Multicast, Windows, on_block
 from tilax.frontend.indexed import Indexed
+from tilax.frontend.peers import on_peer, require_in_range
 from tilax.frontend.views import FAR, Clipped, Reshaped, Transposed, View, WriteThrough
 from tilax.ir import Affine, Shape, Value, dtypes
 from tilax.language.access import Slice
+from tilax.language.gpu.devices import OnDevice, OnDevices
+from tilax.language.gpu.views import Direct, Im2col, OnBlock, Overhang
 from tilax.language.views import Mirror, Pad, Relabel
+
+# Past the edge of these views lies no element of the array, so a copy takes each of them for its whole array.
+_REARRANGING = (_jax.ReshapeTransform, _jax.BitcastTransform, Pad, Im2col)
 
 
 def views_and_values(cx: Converter, eq: Equation, leaves: Sequence[Item]) -> tuple[list[View], Any]:
@@ -26,12 +33,15 @@ def views_and_values(cx: Converter, eq: Equation, leaves: Sequence[Item]) -> tup
 
 def transformed(cx: Converter, view: View, transforms: Sequence[Any]) -> View:
     """Apply JAX's transforms, whose leaves have been replaced by compact frontend values."""
-    for transform in transforms:
-        name, shape, dtype = view.name, view.shape, view.dtype
+    end, mode = max(((n, x.mode) for n, x in enumerate(transforms) if isinstance(x, Overhang)), default=(0, None))
+    if mode is not None:
+        view = Guarded(view.name, view.shape, view.dtype, view, mode)
+    for position, transform in enumerate(transforms):
+        name, shape, dtype, is_loose = view.name, view.shape, view.dtype, position < end
         match transform:
             case _jax.NDIndexer():
                 array_shape: Any = tuple(transform.int_indexer_shape)
-                view = _indexed(cx, view, tuple(transform.indices), array_shape)
+                view = _indexed(cx, view, tuple(transform.indices), array_shape, is_loose)
             case _jax.ReshapeTransform():
                 view = Reshaped(name, tuple(transform.shape), dtype, view)
             case _jax.TransposeTransform():
@@ -43,12 +53,32 @@ def transformed(cx: Converter, view: View, transforms: Sequence[Any]) -> View:
                 view = _padded(cx, view, transform.shape)
             case Mirror():
                 view = WriteThrough(name, shape, dtype, transform.buffer, view, cx.loc)
-            case Relabel() | _jax.MemorySpaceCast():
+            case OnBlock():
+                view = _on_block(cx, view, transform)
+            case OnDevice():
+                view = on_peer(cx, view, transform.peer)
+            case OnDevices():
+                view = Multicast(name, shape, dtype, view, tuple(on_peer(cx, view, x) for x in transform.peers))
+            case Im2col() if is_loose:
+                view = Windows(name, transform.shape_from(shape), dtype, view, transform)
+            case Im2col():
+                cause, fix = "It was indexed for a value.", "Pass it to copy_gmem_to_smem."
+                raise SpecError("Only a copy can read an im2col_ref.", cx.loc, cause=cause, fix=fix)
+            case Relabel() | _jax.MemorySpaceCast() | Overhang() | Direct():
                 pass
             case _:
                 what = f"A view made by {type(transform).__name__}"
                 raise cx.unsupported(what, "Use .at, .reshape, .transpose or .bitcast.")
+        if mode is not None and is_loose and isinstance(transform, _REARRANGING):
+            view = Guarded(name, view.shape, view.dtype, view, mode)
     return view
+
+
+def _on_block(cx: Converter, view: View, transform: OnBlock) -> View:
+    require_in_range(cx, transform.indices, transform.limits)
+    last = next((level.size - 1 for level in cx.gpu.levels if level.name == "block"), 0)
+    # Safety never rests on an assert.
+    return on_block(cx, view, Affine.of(cx.apply("min", cx.apply("max", transform.block, 0), last)))
 
 
 def _padded(cx: Converter, view: View, shape: Shape) -> View:
@@ -63,7 +93,7 @@ def _padded(cx: Converter, view: View, shape: Shape) -> View:
     return Clipped(view.name, shape, view.dtype, view, (Affine(),) * len(shape), (True,) * len(shape))
 
 
-def _indexed(cx: Converter, view: View, indices: tuple[Any, ...], array_shape: Shape) -> View:
+def _indexed(cx: Converter, view: View, indices: tuple[Any, ...], array_shape: Shape, is_loose: bool) -> View:
     indices = tuple(i.read(cx, i.whole()) if isinstance(i, View) else i for i in indices)
     for index in indices:
         start = index.start if isinstance(index, Slice) else index
@@ -78,7 +108,7 @@ def _indexed(cx: Converter, view: View, indices: tuple[Any, ...], array_shape: S
         _slice(cx, view, i, size) if isinstance(i, Slice) else i for i, size in zip(indices, view.shape, strict=True)
     )
     slices = [(i.size, size) for i, size in zip(indices, view.shape, strict=True) if isinstance(i, Slice)]
-    step = Indexed(view.name, (), view.dtype, view, indices, array_shape)
+    step = Indexed(view.name, (), view.dtype, view, indices, array_shape, is_loose)
     return replace(step, shape=step.arrange([bound if isinstance(n, Value) else n for n, bound in slices]))
 
 

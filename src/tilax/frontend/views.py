@@ -258,6 +258,15 @@ class WriteThrough(Derived):
         )
 
 
+def batch_element(array: View, axis: int | None, position: Value) -> View:
+    """One element of an array that `vmap` has given a batch `axis`, if it has."""
+    if axis is None:
+        return array
+    kept = tuple(k != axis for k in range(len(array.shape)))
+    starts = tuple(Affine() if is_kept else Affine.of(position) for is_kept in kept)
+    return Clipped(array.name, array.shape[:axis] + array.shape[axis + 1 :], array.dtype, array, starts, kept)
+
+
 def _least(expression: Affine, shape: Shape) -> Affine:
     """The minimum of `expression` over its lanes."""
     return expression.without_lanes() + sum(min(0, n * (shape[axis] - 1)) for axis, n in expression.lanes.items())

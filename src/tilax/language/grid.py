@@ -1,7 +1,7 @@
 """A program's place in the grid."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -16,6 +16,7 @@ from tilax.errors import SpecError, UnsupportedError
 # function that two kernels share is traced again for each grid.
 current_grid = jax.make_user_context(default_value=None)
 _is_enclosing = jax.make_user_context(default_value=False)
+_renumbering = jax.make_user_context(default_value=None)
 
 program_id_p = Primitive("tilax_program_id")
 num_programs_p = Primitive("tilax_num_programs")
@@ -30,13 +31,27 @@ enclosing_grid_p.def_abstract_eval(lambda *, what, axis: jax.core.ShapedArray(()
 @contextmanager
 def pipeline_grid(sizes: tuple[int | None, ...], *, is_enclosing: bool) -> Iterator[None]:
     """Within a pipeline, let `program_id` and `num_programs` describe its own grid, or the one around it."""
-    with current_grid(sizes), _is_enclosing(is_enclosing):
+    with current_grid(sizes), _is_enclosing(is_enclosing), _renumbering(None):
+        yield
+
+
+@dataclass(frozen=True, eq=False)
+class _Renumbering:
+    indices: tuple[Any, ...]
+
+
+@contextmanager
+def renumbered_grid(sizes: Sequence[int], indices: Sequence[Any]) -> Iterator[None]:
+    """Let `program_id` and `num_programs` describe a grid that the kernel walks in part by itself."""
+    with current_grid(tuple(sizes)), _is_enclosing(False), _renumbering(_Renumbering(tuple(indices))):
         yield
 
 
 def program_id(axis: int) -> jax.Array:
     """This program's index along an axis of the grid, as an int32 scalar."""
     axis = _checked_axis("program_id", axis)
+    if _renumbering.value is not None:
+        return _renumbering.value.indices[axis]
     return enclosing_grid_p.bind(what="index", axis=axis) if _is_enclosing.value else program_id_p.bind(axis=axis)
 
 

@@ -94,7 +94,9 @@ class CoreMemorySpace:
         return MemoryRef(array_type(shape, dtype), self.memory_space)
 
 
-class _Space(enum.Enum):
+class Space(enum.Enum):
+    """The base of each dialect's spaces."""
+
     def __call__(self, shape: Sequence[int], dtype: Any) -> MemoryRef:
         """Describe a buffer in this space."""
         if dtype is semaphore or dtype is dma_semaphore:
@@ -121,7 +123,7 @@ class _Space(enum.Enum):
         return str(self.value)
 
 
-class MemorySpace(_Space):
+class MemorySpace(Space):
     """The spaces that every dialect has. An operand in `ANY` or `HOST` stays in place."""
 
     ANY = "any"
@@ -132,7 +134,7 @@ class MemorySpace(_Space):
     KEY = "key"
 
 
-class TpuMemorySpace(_Space):
+class TpuMemorySpace(Space):
     """A TPU's spaces. `VMEM`, `SMEM` and `CMEM` are one kind of memory here, and an operand in `HBM` stays in place."""
 
     VMEM = "vmem"
@@ -145,10 +147,12 @@ class TpuMemorySpace(_Space):
 
 ANY = MemorySpace.ANY
 HOST = MemorySpace.HOST
+GPU_GLOBAL = "gmem"  # The value of a GPU's GMEM.
 
 
 def stays_in_place(space: Hashable) -> bool:
-    return space in (ANY, HOST, TpuMemorySpace.HBM, jax.memory.Space.Host)
+    is_gpus = isinstance(space, Space) and space.value == GPU_GLOBAL
+    return is_gpus or space in (ANY, HOST, TpuMemorySpace.HBM, jax.memory.Space.Host)
 
 
 def holds_semaphores(space: Hashable) -> bool:

@@ -11,6 +11,8 @@ from jax.typing import DTypeLike
 
 from tilax.errors import SpecError, UnsupportedError, function_location
 from tilax.language.debug import enable_poison_buffers, is_poisonable, poison_value
+from tilax.language.gpu import scopes as gpu_scopes
+from tilax.language.gpu.teams import current_place
 from tilax.language.keywords import formerly
 from tilax.language.memory import (
     ANY,
@@ -45,8 +47,21 @@ class BarrierSpace:
     space: Hashable = SemaphoreType.BARRIER
 
 
+@dataclass(frozen=True, eq=False)
+class Initial:
+    """For `run_state`: an array whose Ref is to be in a given space."""
+
+    value: Any
+    memory_space: Hashable
+
+
 def run_scoped(f: Callable[..., T], *types: Any, collective_axes: Any = (), **kw_types: Any) -> T:
-    """Call `f` with a fresh Ref for each leaf of the types. The Refs end with the call."""
+    """Call `f` with a fresh Ref for each leaf of the types. The Refs end with the call.
+
+    In a Mosaic GPU kernel, `collective_axes=thread_name` gives all threads of the block the same Refs.
+    """
+    if current_place.value is not None:
+        return gpu_scopes.run_scoped(f, types, kw_types, collective_axes)
     if collective_axes != ():
         raise UnsupportedError.here(
             "run_scoped(collective_axes=...) is not supported.",
@@ -80,6 +95,8 @@ def with_scoped(*types: Any, collective_axes: Any = (), **kw_types: Any) -> Call
 
 def get_global(what: Any) -> Any:
     """A Ref that all programs of the kernel share, and that starts as zeros. Each call gives another."""
+    if current_place.value is not None:
+        return gpu_scopes.allocate(what, "the Ref of get_global", "device")
     aval = scratch_type(what)
     return jax.empty_ref(aval.inner_aval, memory_space=Global(aval.memory_space))
 
@@ -112,7 +129,7 @@ def run_state(f: Callable[[Any], object]) -> Callable[[T], T]:
     """Make a function that copies a pytree of arrays into Refs, calls `f(refs)`, and returns their final values."""
 
     def run(values: T) -> T:
-        refs = jax.tree.map(lambda value: jax.new_ref(jnp.asarray(value)), values)
+        refs = jax.tree.map(_state_ref, values)
         if f(refs) is not None:
             raise SpecError(
                 "A function under run_state must return None.",
@@ -123,6 +140,12 @@ def run_state(f: Callable[[Any], object]) -> Callable[[T], T]:
         return jax.tree.map(lambda ref: ref[...], refs)
 
     return run
+
+
+def _state_ref(value: Any) -> Any:
+    if isinstance(value, Initial):
+        return jax.new_ref(jnp.asarray(value.value), memory_space=value.memory_space)
+    return jax.new_ref(jnp.asarray(value))
 
 
 def with_memory_space_constraint(x: T, memory_space: Hashable) -> T:

@@ -59,12 +59,12 @@ class Mirror:
         return _jax.pretty_text("{mirror}")
 
 
-def _transformed(view: Any, transform: Any) -> Any:
+def with_transform(view: Any, transform: Any) -> Any:
     ref, transforms = _jax.split_view(view)
     return _jax.TransformedRef(ref, (*transforms, transform))
 
 
-supply_ref_method("memory_space_cast", lambda ref, memory_space: _transformed(ref, Relabel(memory_space)))
+supply_ref_method("memory_space_cast", lambda ref, memory_space: with_transform(ref, Relabel(memory_space)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,11 +197,11 @@ def pad_ref(ref: Any, shape: Sequence[int]) -> Any:
             cause="Padding keeps the rank, and shrinks no axis.",
             fix="Give each axis at least its present size.",
         )
-    return _transformed(ref, Pad(shape))
+    return with_transform(ref, Pad(shape))
 
 
 def mirror_ref(ref: Any, buffer: Any) -> Any:
     """`buffer`, with each write passed on to `ref`."""
     if isinstance(ref, Choice):
         return ref.map(lambda each: mirror_ref(each, buffer))
-    return _transformed(ref, Mirror(buffer))
+    return with_transform(ref, Mirror(buffer))

@@ -25,8 +25,11 @@ from tilax.errors import (
     function_location,
 )
 from tilax.language.access import load
+from tilax.language.gpu.scopes import Scope
+from tilax.language.gpu.teams import Place, current_place
 from tilax.language.grid import DynamicSize, current_grid
 from tilax.language.memory import ANY, MemoryRef, TpuMemorySpace, array_type, holds_semaphores, ref_type, scratch_type
+from tilax.language.names import leaf_names, signature_of
 from tilax.language.params import CompilerParams, TpuCompilerParams
 from tilax.language.specs import Blocked, BlockSpec, GridSpec
 from tilax.language.tpu.peers import RemoteEffect, current_cores
@@ -48,7 +51,13 @@ class Request:
     debug: bool
     loc: Location | None
     cores: Cores | None = None
+    place: Place | None = None
     reads_past_bounds: bool = False  # From `launch.options.Options`.
+
+    @property
+    def is_on_mesh(self) -> bool:
+        """Whether it comes from `kernel` or `core_map`, whose operands are whole and may be Refs."""
+        return self.cores is not None or self.place is not None
 
 
 def trace_program(request: Request, args: tuple[Any, ...]) -> Program:
@@ -85,15 +94,18 @@ def trace_program(request: Request, args: tuple[Any, ...]) -> Program:
     params = request.compiler_params
     is_unchecked = isinstance(params, TpuCompilerParams) and bool(params.disable_bounds_checks)
     reads_past_bounds = is_unchecked or request.reads_past_bounds
-    tracer = _Tracer(request.grid, args[:split], request.cores)
+    tracer = _Tracer(request.grid, args[:split], request.cores, request.place)
     slicing = allowing_overruns if reads_past_bounds else nullcontext
     with slicing():
         operands = list(map(tracer.operand, names, leaves, specs))
     count = len(jax.tree.leaves(args))
     aliases = parse_aliases(request.aliases, operands[:count], operands[count:], loc)
     refs = [ref_type(x.block_shape, x.dtype, x.memory_space) for x in operands]
+    scratch_leaves = list(zip(leaves[len(operands) :], names[len(operands) :], strict=True))
+    # A GPU's body allocates its own scratch, as what a block gets for a description need not be one Ref.
+    given, allocated = ([], scratch_leaves) if request.place else (scratch_leaves, [])
     with slicing():
-        body = tracer.body(request.kernel, tree, [*refs, *map(scratch_type, leaves[len(operands) :])])
+        body = tracer.body(request.kernel, tree, [*refs, *(scratch_type(x) for x, _ in given)], allocated)
     mesh = max((effect.mesh for effect in body.effects if isinstance(effect, RemoteEffect)), key=len, default=())
     return Program(
         name=request.name or function_name(request.kernel),
@@ -101,7 +113,7 @@ def trace_program(request: Request, args: tuple[Any, ...]) -> Program:
         grid=request.grid,
         inputs=tuple(operands[:count]),
         outputs=tuple(operands[count:]),
-        scratch_names=tuple(names[len(operands) :]),
+        scratch_names=tuple(name for _, name in given),
         num_prefetch=len(prefetched),
         aliases=aliases,
         compiler_params=request.compiler_params,
@@ -110,6 +122,7 @@ def trace_program(request: Request, args: tuple[Any, ...]) -> Program:
         outer_axes=tuple(sorted(tracer.outer_axes | {name for name, _ in mesh}, key=str)),
         reads_past_bounds=reads_past_bounds,
         cores=request.cores,
+        place=request.place,
         mesh=mesh,
     )
 
@@ -117,7 +130,10 @@ def trace_program(request: Request, args: tuple[Any, ...]) -> Program:
 class _Tracer:
     """Traces functions that run at a point of one grid."""
 
-    def __init__(self, grid: tuple[Axis, ...], prefetched: tuple[Any, ...], cores: Cores | None) -> None:
+    def __init__(
+        self, grid: tuple[Axis, ...], prefetched: tuple[Any, ...], cores: Cores | None, place: Place | None
+    ) -> None:
+        self.place = place
         self.cores = cores.meshes if cores else ()
         self.grid = grid
         self.prefetched = prefetched
@@ -130,7 +146,9 @@ class _Tracer:
             for k, axis in enumerate(self.grid)
             if axis.name is not None
         } | dict(self.cores)
-        with current_grid(tuple(axis.size for axis in self.grid)), current_cores(self.cores), _explained():
+        named |= self.place.axes if self.place else {}
+        sizes = tuple(axis.size for axis in self.grid)
+        with current_grid(sizes), current_cores(self.cores), current_place(self.place), _explained():
             jaxpr = _jax.trace(function, avals, list(named.items()))
         self.outer_axes |= _jax.axis_names(jaxpr) - named.keys()
         return jaxpr
@@ -188,11 +206,14 @@ class _Tracer:
                 raise _capture_error(subject, jaxpr, position, operand.loc, fix)
         return jaxpr
 
-    def body(self, kernel: Callable[..., Any], tree: Any, refs: Sequence[_jax.Aval]) -> _jax.ClosedJaxpr:
+    def body(
+        self, kernel: Callable[..., Any], tree: Any, refs: Sequence[_jax.Aval], allocated: Sequence[tuple[Any, str]]
+    ) -> _jax.ClosedJaxpr:
         loc = function_location(kernel) or caller_location()
 
         def flat(*leaves: Any) -> None:
-            args, kwargs = jax.tree.unflatten(tree, leaves)
+            scratch = [Scope(is_collective=True, is_kernels=True).new(*entry) for entry in allocated]
+            args, kwargs = jax.tree.unflatten(tree, [*leaves, *scratch])
             if (result := kernel(*args, **kwargs)) is not None:
                 raise SpecError(
                     "A kernel must return None.",
@@ -203,7 +224,8 @@ class _Tracer:
 
         jaxpr = self.trace(flat, refs)
         for position, constant in enumerate(jaxpr.consts):
-            if not (_jax.is_ref(constant) or _is_empty(constant) or (self.cores and not np.ndim(constant))):
+            takes_scalars = self.cores or self.place
+            if not (_jax.is_ref(constant) or _is_empty(constant) or (takes_scalars and not np.ndim(constant))):
                 fix = "Pass it as an argument of the call, or build it in the kernel from Python numbers."
                 raise _capture_error("The kernel", jaxpr, position, loc, fix)
         return jaxpr
@@ -254,7 +276,8 @@ def update_in_place(program: Program, positions: Sequence[int]) -> Program:
 def _retraced(program: Program, body: Callable[..., None], position: int, added: Sequence[Any]) -> _jax.ClosedJaxpr:
     """Trace a new body, which takes Refs like `added` at `position` among those of the old."""
     old, new = program.body.in_avals, [ref_type(x.shape, x.dtype, x.memory_space) for x in added]
-    return _Tracer(program.grid, (), program.cores).trace(body, [*old[:position], *new, *old[position:]])
+    tracer = _Tracer(program.grid, (), program.cores, program.place)
+    return tracer.trace(body, [*old[:position], *new, *old[position:]])
 
 
 def _capture_error(subject: str, closed: _jax.ClosedJaxpr, position: int, loc: Location | None, fix: str) -> SpecError:
@@ -275,17 +298,10 @@ def function_name(function: Any) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def _signature(function: Callable[..., Any], *, follow_wrapped: bool) -> inspect.Signature | None:
-    try:
-        return inspect.signature(function, follow_wrapped=follow_wrapped)
-    except ValueError:
-        return None
-
-
 def _call_problem(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
     """Why `function` cannot take these arguments, if it cannot."""
     try:
-        if signature := _signature(function, follow_wrapped=False):
+        if signature := signature_of(function, follow_wrapped=False):
             signature.bind(*args, **kwargs)
     except TypeError as error:
         return str(error)
@@ -301,13 +317,7 @@ def _ref_names(request: Request, args: tuple[Any, ...], kwargs: dict[str, Any]) 
             cause=f"It is called with {len(args) + len(kwargs)} Refs: the inputs, the outputs, then the scratch.",
             fix="Give it a parameter for each, and bind any others with functools.partial.",
         )
-    signature = _signature(request.kernel, follow_wrapped=True)
-    parameters = signature.parameters.values() if signature else ()
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "refs")
-    names += [f"{rest}[{n}]" for n in range(len(args) - len(names))]
-    named = [*zip(names, args, strict=False), *sorted(kwargs.items())]
-    return [name + jax.tree_util.keystr(path) for name, arg in named for path, _ in jax.tree.leaves_with_path(arg)]
+    return leaf_names(request.kernel, args, kwargs)
 
 
 @contextmanager

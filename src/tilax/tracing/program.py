@@ -6,6 +6,7 @@ from typing import Any
 
 from tilax import _jax
 from tilax.errors import Location
+from tilax.language.gpu.teams import Place
 from tilax.language.params import CompilerParams
 from tilax.language.specs import BlockDim, Squeezed
 
@@ -93,6 +94,7 @@ class Program:
     choices: tuple[tuple[str, int], ...] = ()
     may_interpret: bool = False
     cores: Cores | None = None
+    place: Place | None = None  # In the Mosaic GPU dialect: the blocks and threads that run `body` at each point.
     mesh: tuple[tuple[Hashable, int], ...] = ()  # The outer axes along which devices reach each other.
     # JAX's, when the call was traced. Derivatives and lowering come later, and may find others.
     settings: _jax.Settings = field(default_factory=_jax.current_settings)

@@ -9,6 +9,7 @@ from tilax.frontend.rules import (  # noqa: F401  (Importing the rules registers
     debug,
     dot,
     elementwise,
+    gpu,
     indexing,
     random,
     reductions,

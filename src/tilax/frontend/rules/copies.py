@@ -2,36 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 from tilax.frontend.converter import EVERY_KIND, Converter, Equation, Item, rule
+from tilax.frontend.peers import on_peer
 from tilax.frontend.rules.refs import add_into
 from tilax.frontend.transforms import views_and_values
 from tilax.frontend.views import View, storage_type
 from tilax.ir import Affine, Value, Window, dtypes, lanes, ops
-from tilax.language.tpu.peers import Peer
 
 _CHUNK_SIZE = 4096  # Elements. A copy whose size is traced moves chunks of about this many, as far as it needs.
-
-
-def _on_peer(cx: Converter, view: View, peer: Peer | None) -> View:
-    if peer is None:
-        return view
-    for index, (what, size) in zip(peer.indices, peer.limits, strict=True):
-        inside = cx.all_hold(cx.affine(index), size - 1 - cx.affine(index))
-        cause = ("It is ", index, f", and only 0 to {size - 1} exist.")
-        cx.require(inside, f"The {what} is out of range.", cause, f"Wrap it around, as in (i + 1) % {size}.")
-    buffer = view.buffer_below
-    if not (buffer and buffer.size) or (peer.device is None and (peer.core is None or not cx.talks)):
-        return view
-    cx.emit(ops.Attach(alias := replace(buffer), buffer, peer.device, peer.core))
-    return view.moved_to(alias)
 
 
 @rule("tilax_copy", kinds=EVERY_KIND, compact=True)
 def _copy(cx: Converter, eq: Equation, *leaves: Item) -> None:
     (source, destination), (_, peer) = views_and_values(cx, eq, leaves)
-    destination = _on_peer(cx, destination, peer)
+    destination = on_peer(cx, destination, peer)
     sizes = _common_sizes(cx, source, destination)
 
     def move() -> None:
@@ -95,7 +80,7 @@ def _bytes(cx: Converter, view: View) -> Value:
 @rule("tilax_semaphore_signal tilax_copy_signal", kinds=EVERY_KIND, compact=True)
 def _signal(cx: Converter, eq: Equation, *leaves: Item) -> None:
     (semaphore, *counted), (amount, peer) = views_and_values(cx, eq, leaves)
-    buffer, place = _on_peer(cx, semaphore, peer).locate(cx, semaphore.whole())
+    buffer, place = on_peer(cx, semaphore, peer).locate(cx, semaphore.whole())
     cx.emit(ops.Signal(buffer, place, _bytes(cx, *counted) if counted else amount, eq.params["ends"]))
 
 

@@ -1,9 +1,10 @@
 """Making, reading and writing Refs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
+from tilax.errors import SpecError
 from tilax.frontend.converter import EVERY_KIND, Converter, Equation, Item, rule
 from tilax.frontend.indexed import Indexed
 from tilax.frontend.semaphores import check_drained
@@ -11,13 +12,30 @@ from tilax.frontend.transforms import transformed, views_and_values
 from tilax.frontend.values import Array, Bundle, parts
 from tilax.frontend.views import Memory, View, space_of
 from tilax.ir import Affine, Value, Window, dtypes, ops
+from tilax.language.gpu.memory import REGS, TMEM, BarrierMemory
+from tilax.language.gpu.views import Direct
 from tilax.language.memory import holds_semaphores
 from tilax.language.scoped import BarrierSpace, Global
 
 
 def _view(cx: Converter, eq: Equation, ref: View, leaves: Sequence[Item]) -> View:
     """The view that one of JAX's own reads or writes selects."""
-    return transformed(cx, ref, eq.params["tree"].unflatten(leaves))
+    transforms = eq.params["tree"].unflatten(leaves)
+    if not cx.gpu.copy_starts and not any(isinstance(x, Direct) for x in transforms):
+        _before_indexing(cx, ref, eq.inputs[0].memory_space)
+    return transformed(cx, ref, transforms)
+
+
+def _before_indexing(cx: Converter, ref: View, space: Hashable) -> None:
+    """What the user's own indexing means in those of a GPU's spaces that are not plain memory."""
+    if space is REGS:
+        cx.emit(ops.Fence("wgmma_wait", 0))
+    elif space == TMEM:
+        cause, fix = "It is in TMEM.", "Use async_load_tmem or async_store_tmem, on a view made with .at."
+        raise SpecError(f"{ref.name} cannot be indexed for a value.", cx.loc, cause=cause, fix=fix)
+    elif isinstance(space, BarrierMemory):
+        cause, fix = "It holds barriers, which are not arrays.", "Select one with .at[i], for barrier_wait."
+        raise SpecError(f"{ref.name} cannot be indexed for a value.", cx.loc, cause=cause, fix=fix)
 
 
 def _read(cx: Converter, view: View, mask: Value | None = None, volatile: bool = False) -> Array:

@@ -1,0 +1,1 @@
+"""The Mosaic GPU dialect: threads, barriers, and asynchronous copies and products."""
