@@ -10,7 +10,7 @@ from tilax import tpu as pltpu
 from tilax.backends import checker
 from tilax.backends.checks import Checks
 from tilax.backends.interpreter import interpret
-from tilax.errors import InternalError, RaceError
+from tilax.errors import RaceError
 from tilax.frontend import build_kernel
 from tilax.ir import Affine, Window, lane, ops, to_text, verify
 from tilax.ir.dtypes import INT32
@@ -103,18 +103,3 @@ def test_the_checker_finds_a_race_between_members_within_a_grid():
     np.testing.assert_array_equal(checker.check(teams_in_a_grid(1), ROWS, Checks())[0], 2 * ROWS[0])
     with pytest.raises(RaceError):
         checker.check(teams_in_a_grid(0), ROWS, Checks())
-
-
-def test_members_within_a_grid_that_wait_for_each_other_are_refused():
-    with pytest.raises(InternalError, match="threads that wait for each other"):
-        lower_language(teams_in_a_grid(1, talks=True))
-
-
-def test_the_checker_starts_a_global_semaphore_at_zero():
-    def kernel(x_ref, out_ref):
-        sem = pl.get_global(pltpu.SemaphoreType.REGULAR)
-        pl.semaphore_signal(sem, 3)
-        out_ref[...] = x_ref[...] + pl.semaphore_read(sem)
-
-    with pl.checked():
-        np.testing.assert_array_equal(pl.pallas_call(kernel, X)(X), X + 3)

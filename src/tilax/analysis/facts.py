@@ -139,6 +139,8 @@ class Facts(Inequalities):
             for param in block.params:
                 if param.dtype in INDEX_TYPES:
                     self.declare(param)
+            if isinstance(op, ops.Team):
+                self.declare(block.params[0], (0, op.size - 1))
             if isinstance(op, ops.For):
                 lower, last, counter = self.expand(op.lower), self.expand(op.upper) - 1, Affine.of(op.counter)
                 low, high = self.range(lower)[0], self.range(last)[1]

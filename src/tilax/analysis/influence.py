@@ -36,7 +36,7 @@ def dependence_graph(body: Block) -> dict[Node, list[Node]]:
             mine += traverse.operands(op)
         if isinstance(op, _WRITERS):
             needs[op.buffer].append(op)
-        if isinstance(op, ops.Load | ops.Atomic):
+        if isinstance(op, (ops.Load, ops.Atomic, *ops.TEAMWORK)):
             mine.append(op.buffer)
         for block in traverse.blocks(op):
             for inner in block.ops:

@@ -41,6 +41,7 @@ FenceKind: TypeAlias = Literal[
 ]
 UndefinedKind: TypeAlias = Literal["padding", "masked", "empty", "outside", "overhang"]
 Text: TypeAlias = tuple[str | Value, ...]  # Literal pieces, and values to format between them.
+Cause: TypeAlias = tuple[str | Value | Text, ...]  # A nested text is left out unless its first piece, a bool, is true.
 
 MOST_OPS = 100_000  # In a kernel. With more, compiling would take many minutes.
 
@@ -252,6 +253,7 @@ class Wait(Op):
     taken: Value
     name: str  # Of the semaphore, for reports. Empty if the user wrote no such wait.
     counts_bytes: bool = False
+    barrier: Barrier | None = None  # That it stands for, once phases are counted.
 
     @property
     def site(self) -> str:
@@ -340,6 +342,7 @@ class Members:
     rank: Buffer  # An int32 input, in which each member finds `device * cores + core`.
     talks: bool
     is_joined: bool = False  # Whether one call plays all the devices.
+    signals: Buffer | None = None  # The first device's counts all signals, for threads that take turns to sleep on.
 
     @property
     def members(self) -> int:
@@ -450,7 +453,7 @@ class Assert(Op):
     condition: Value
     where: Value | None
     summary: str
-    cause: Text = ()  # Its values stretch to the lanes, as the condition does.
+    cause: Cause = ()  # Its values stretch to the lanes, as the condition does.
     fix: str = ""
     kind: Literal["bounds", "check", "rule"] = "bounds"
 
@@ -541,6 +544,7 @@ PURE = (Constant, Index, Elementwise, Reindex, Reshape, Concatenate, Reduce, Cum
 Access: TypeAlias = Load | Store | Atomic
 COUNTING = (Signal, Wait)
 TEAMWORK = (Attach, Signal, Wait, Arrive, Await, Renew)
+WINDOWED = (Load, Store, Atomic, Signal, Wait, Arrive, Await, Renew)
 NOTES = (Promise, GridStep, Fence, Scope, Overlay)  # These do nothing.
 
 

@@ -9,8 +9,6 @@ from tilax.ir.ops import Block, Kernel, Op
 from tilax.ir.printer import to_text
 from tilax.ir.values import Buffer, Shape, Value, broadcast_shapes, stretches_to
 
-_TOUCHING = (ops.Load, ops.Store, ops.Atomic, ops.Signal, ops.Wait, ops.Arrive, ops.Await, ops.Renew)
-
 
 class _Broken(Exception):
     pass
@@ -96,7 +94,7 @@ class _Verifier:
         for op in block.ops:
             self.op = op
             _require(self.visible.issuperset(traverse.operands(op)), "operands are defined before use")
-            if isinstance(op, _TOUCHING):
+            if isinstance(op, ops.WINDOWED):
                 _require(op.buffer in self.visible, "a buffer is allocated before use")
                 _require(isinstance(op, ops.Load) or op.buffer not in self.read_only, "this operand is read-only")
             _check_types(op)

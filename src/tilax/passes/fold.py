@@ -325,6 +325,15 @@ class Folder(Builder):
         return self.index(spread + once, shape, dtype) if op.function == "rem" else once
 
 
+class LoadSharingFolder(Folder):
+    """Value numbering that also shares loads, all of which must be from read-only operands."""
+
+    def fold(self, op: Op) -> Value:
+        if isinstance(op, ops.Load):
+            return self._share(replace(op, window=self.simplify_window(op.window)))
+        return super().fold(op)
+
+
 def is_empty(window: Window) -> bool:
     """Whether a simplified window is known to have no active lane."""
     return any(guard.is_constant for guard in window.guards)

@@ -24,7 +24,7 @@ from tilax.analysis.windows import span
 from tilax.ir import Affine, Buffer, Kernel, Op, Value, Window, dtypes, ops, traverse
 from tilax.ir.remarks import remark
 from tilax.ir.rewrite import replace_ops
-from tilax.passes.fold import Folder
+from tilax.passes.fold import LoadSharingFolder
 from tilax.passes.rewriter import RewriterWithFacts
 
 _MOST_SLOTS = 16
@@ -79,12 +79,10 @@ def _events(body: Sequence[Op], buffer: Buffer, conditions: _Conditions = ()) ->
     return found
 
 
-class _Numbering(Folder):
-    """Value numbering that also shares loads, all of which are from read-only operands."""
+class _Numbering(LoadSharingFolder):
+    """It also takes a slot that a mask chooses for a remainder."""
 
     def fold(self, op: Op) -> Value:
-        if isinstance(op, ops.Load):
-            return self._share(replace(op, window=self.simplify_window(op.window)))
         if isinstance(op, ops.Elementwise) and op.function == "and" and op.result.dtype != dtypes.BOOL:
             number, bits = op.operands[0], int(self.facts.constant(op.operands[1]) or 0)
             if 0 < bits < _MOST_SLOTS and bits & (bits + 1) == 0 and self.facts.proves(self.facts.form(number)):

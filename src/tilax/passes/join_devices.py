@@ -30,7 +30,7 @@ def join_devices(kernel: Kernel) -> Kernel:
             return []
         if isinstance(op, ops.Load) and op.buffer is team.rank:
             return [replace(op, buffer=rank)]
-        if isinstance(op, ops.Access | ops.Signal | ops.Wait) and op.buffer in homes:
+        if isinstance(op, ops.WINDOWED) and op.buffer in homes:
             return [traverse.within(op, *homes[op.buffer])]
         return [ops.If((), speaks, Block(ops=(op,)), loc=op.loc)] if isinstance(op, ops.Print) else None
 
@@ -39,5 +39,5 @@ def join_devices(kernel: Kernel) -> Kernel:
         inputs=(*map(stacked.__getitem__, kernel.inputs), rank, speaker),
         outputs=tuple(map(stacked.__getitem__, kernel.outputs)),
         body=Block(ops=(*b.ops, *expand(kernel.body, joined).ops)),
-        team=replace(team, rank=rank, is_joined=True),
+        team=replace(team, rank=rank, is_joined=True, signals=team.signals and stacked[team.signals]),
     )

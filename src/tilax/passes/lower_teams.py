@@ -6,37 +6,21 @@
         attach @peer, @sem, %d, %c               attach @peer, @sem, %d
         signal @peer[], 1                        signal @peer[%c], 1
 
-Whatever another member can reach becomes an operand that starts as zeros, so no pass takes it for private. Any other
-team becomes a declared loop, which is sound if its members never wait for each other.
+Whatever another member can reach becomes an operand that starts as zeros, so no pass takes it for private. The teams
+within a core stay, for `threads/` to schedule.
 """
 
 from dataclasses import replace
 
-from tilax.errors import InternalError
-from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Op, Order, Value, Window, dtypes, ops, traverse
-from tilax.ir.rewrite import Replacement, Rewriter, rewrite
+from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Op, Value, Window, dtypes, ops, traverse
+from tilax.ir.rewrite import Replacement, Rewriter
 
 
 def lower_teams(kernel: Kernel) -> Kernel:
     match kernel.body.ops:
         case (ops.Team(level="device", body=Block(ops=(*common, ops.Team(level="core") as cores))) as devices,):
             kernel = _as_members(kernel, devices, common, cores)
-    has_teams = any(isinstance(op, ops.Team) for op in traverse.walk(kernel.body))
-    return rewrite(kernel, _as_loop) if has_teams else kernel
-
-
-def _as_loop(b: Builder, op: Op) -> Replacement:
-    if not isinstance(op, ops.Team):
-        return None
-    if op.talks:
-        raise InternalError(f"nothing schedules {op.level}s that wait for each other within a kernel")
-
-    def member(counter: Value) -> None:
-        b.emit(ops.Index(op.body.params[0], Affine.of(counter)))
-        b.ops += op.body.ops
-
-    b.loop(0, op.size, member, order=Order.DECLARED)
-    return ()
+    return kernel
 
 
 def _as_members(kernel: Kernel, devices: ops.Team, allocations: list[Op], cores: ops.Team) -> Kernel:
@@ -49,6 +33,9 @@ def _as_members(kernel: Kernel, devices: ops.Team, allocations: list[Op], cores:
     body = sharer.run(traverse.substitute(cores.body, indices))
     common = [op.buffer for op in allocations if isinstance(op, ops.Allocate)]
     added = [*common, *sharer.per_core.values(), *sharer.pauses]
+    if team.talks and any(isinstance(op, ops.Team) for op in traverse.walk(body)):
+        added.append(Buffer("signals", (), dtypes.INT32, "semaphore"))
+        team = replace(team, signals=added[-1])
     # A peer may signal a new semaphore before its owner could clear it.
     fresh = [x for x in kernel.outputs if x.space == "semaphore" and x.size and x not in kernel.inputs]
     return replace(

@@ -81,7 +81,7 @@ def _check(op: ops.Assert, points: Points, grid: tuple[Value, ...]) -> None:
             return "?"
         return str(numerics.to_scalar(np.asarray(np.broadcast_to(found, (points.count, *shape))[place])))
 
-    cause = "".join(piece if isinstance(piece, str) else show(piece) for piece in op.cause)
+    cause = "".join(show(piece) if isinstance(piece, Value) else str(piece) for piece in op.cause)
     if grid:
         cause = f"{cause} This happens at grid point ({', '.join(map(show, grid))}).".lstrip()
     raise BoundsError(op.summary, op.loc, cause=cause, fix=op.fix)

@@ -91,11 +91,14 @@ class _Simplifier(Folder):
                 self._if(op)
             case ops.Assert():
                 self._assert(op)
-            case ops.Attach() | ops.Signal() | ops.Wait():
+            case ops.Team() | ops.Fork():
                 self._forget(effects([op]))
-                self.emit(op)
+                self.emit(traverse.map_blocks(op, lambda block: self._nested(op, block)))
+            case _ if isinstance(op, ops.TEAMWORK):
+                self._forget(effects([op]))
+                self.emit(op if isinstance(op, ops.Attach) else update(op, window=self._access_window(op.window)))
             case _:
-                assert isinstance(op, ops.Print)
+                assert isinstance(op, ops.Print | ops.HostCall)
                 self.emit(op)
 
     # Checks.

@@ -11,8 +11,20 @@ from tilax.ir import Buffer, DType, Value, dtypes, lanes, linearize, ops
 
 def fail(out: Writer, op: ops.Assert, name: Callable[[Value], str]) -> None:
     before, after = errors.report_around(op.summary, op.loc, op.fix, has_cause=bool(op.cause))
-    parts = (part if isinstance(part, str) else (name(part), part.dtype) for part in (before, *op.cause, after))
-    out.line(f"fail(call, {_printf_arguments(parts)});")
+
+    def arguments(parts: ops.Cause) -> str:
+        return _printf_arguments((name(part), part.dtype) if isinstance(part, Value) else str(part) for part in parts)
+
+    if any(isinstance(part, tuple) for part in op.cause):
+        out.line("text t = {0};")
+        for part in before, *op.cause, after:
+            condition, *pieces = part if isinstance(part, tuple) else (None, part)
+            test = f"if ({name(condition)}) " if isinstance(condition, Value) else ""
+            out.line(f"{test}put(&t, {arguments(tuple(pieces))});")
+        out.line('fail(call, "%.*s", (int)t.size, t.data ? t.data : "");')
+        out.line("free(t.data);")
+    else:
+        out.line(f"fail(call, {arguments((before, *op.cause, after))});")
     out.line("return 1;")
 
 

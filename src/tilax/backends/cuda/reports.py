@@ -38,7 +38,7 @@ def log_reports(block: Block) -> tuple[Block, Log | None]:
         elif isinstance(op, ops.Assert):
             _record_fault(b, buffer, len(sites), op)
             before, after = report_around(op.summary, op.loc, op.fix, has_cause=bool(op.cause))
-            sites.append(Site(op.kind, (before, *_fields(op.cause, whole=False), after)))
+            sites.append(Site(op.kind, (before, *_fields(_flat(op.cause), whole=False), after)))
         else:
             return None
         return ()
@@ -63,6 +63,12 @@ def _abandon_waits(block: Block, log: Buffer) -> Block:
         return replace(op, body=b.block(op.body.params, body))
 
     return rewrite(block, rule)
+
+
+def _flat(cause: ops.Cause) -> ops.Text:
+    """A record of the log has fixed fields, so each optional text is there, and says whether it applies."""
+    texts = ((*part[1:], "\n(This applies: ", part[0], ".)") if isinstance(part, tuple) else (part,) for part in cause)
+    return tuple(piece for text in texts for piece in text)
 
 
 def _fields(text: ops.Text, *, whole: bool) -> tuple[str | Field, ...]:
@@ -104,7 +110,7 @@ def _record_fault(b: Builder, log: Buffer, site: int, op: ops.Assert) -> None:
         ranks = b.index(linearize(lanes(shape), shape), shape, dtypes.INT32)
         first = fold(b, "min", b.select(failed, ranks, b.constant(2**31 - 1, dtypes.INT32)))
         chosen, nothing = b.apply("eq", ranks, first), b.constant(0, log.dtype)
-        words = [fold(b, "or", b.select(chosen, word, nothing)) for word in _words(b, op.cause)]
+        words = [fold(b, "or", b.select(chosen, word, nothing)) for word in _words(b, _flat(op.cause))]
         _append(b, log, Affine.of(cuda_log.FAULT), site, words)
 
     def stop() -> None:

@@ -13,6 +13,7 @@ from tilax.ir import Block, Buffer, Builder, Kernel, Op, Order, Value, dtypes, n
 from tilax.ir.numerics import Array
 from tilax.ir.semaphores import as_counter
 from tilax.ir.verifier import refuse_assembly
+from tilax.passes.lower_language import lower_threads
 from tilax.passes.lower_teams import lower_teams
 from tilax.runtime.turns import take_turns
 
@@ -24,7 +25,7 @@ def interpret(kernel: Kernel, inputs: Sequence[Array], *, reverse_parallel: bool
 
     With `reverse_parallel`, parallel loops run backwards, which exposes one whose iterations do depend on each other.
     """
-    kernel = lower_teams(kernel)
+    kernel = lower_threads(lower_teams(kernel))
     memory = initial_memory(kernel, inputs)
     run_members(kernel, memory, lambda own, rank: Machine(own, reverse_parallel))
     return [memory[buffer] for buffer in kernel.outputs]
@@ -204,10 +205,13 @@ class Machine:
             return
         shape = space(op)
         lane = np.unravel_index(np.argmax(np.broadcast_to(failed, shape)), shape)
-        cause = "".join(
-            piece if isinstance(piece, str) else _format(np.asarray(np.broadcast_to(self.values[piece], shape)[lane]))
-            for piece in op.cause
-        )
+
+        def show(piece: str | Value | ops.Text) -> str:
+            if isinstance(piece, Value):
+                return _format(np.asarray(np.broadcast_to(self.values[piece], shape)[lane]))
+            return piece if isinstance(piece, str) else "".join(map(show, piece[1:])) * (show(piece[0]) == "True")
+
+        cause = "".join(map(show, op.cause))
         raise (BoundsError if op.kind == "bounds" else KernelError)(op.summary, op.loc, cause=cause, fix=op.fix)
 
 
