@@ -14,6 +14,7 @@ class Device(NamedTuple):
     cores: int  # A TPU's TensorCores, or a GPU's SMs.
     per_chip: int = 1  # How many such devices JAX makes of one chip.
     compute_capability: str | None = None
+    shared_bytes: int | None = None  # The most shared memory that a GPU gives one block.
 
 
 KNOWN = {
@@ -23,9 +24,9 @@ KNOWN = {
         Device("tpu-v5p", "tpu", "TPU v5", 2),
         Device("tpu-v6e", "tpu", "TPU v6 lite", 1),
         Device("tpu-7x", "tpu", "TPU7x", 1, per_chip=2),
-        Device("a100", "gpu", "NVIDIA A100-SXM4-80GB", 108, compute_capability="8.0"),
-        Device("h100", "gpu", "NVIDIA H100 80GB HBM3", 132, compute_capability="9.0"),
-        Device("b200", "gpu", "NVIDIA B200", 148, compute_capability="10.0"),
+        Device("a100", "gpu", "NVIDIA A100-SXM4-80GB", 108, compute_capability="8.0", shared_bytes=166912),
+        Device("h100", "gpu", "NVIDIA H100 80GB HBM3", 132, compute_capability="9.0", shared_bytes=232448),
+        Device("b200", "gpu", "NVIDIA B200", 148, compute_capability="10.0", shared_bytes=232448),
     )
 }
 CHOICES = f"Choose one of {', '.join(KNOWN)}."

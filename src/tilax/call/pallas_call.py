@@ -88,8 +88,13 @@ def pallas_call(
         cause = "It is one BlockSpec."
         raise SpecError("in_specs must be a list or a tuple.", loc, cause=cause, fix="Write in_specs=[spec].")
     params = parse_params(compiler_params, backend)
-    axes, dynamic_sizes = parse_grid(named_grid(grid_spec), params)
     aliases = dict(input_output_aliases or {})
+    from tilax.call import gpu_pallas_call  # It is built on `kernel`, which is built on this module.
+
+    if gpu_pallas_call.is_gpu_call(params, grid_spec):
+        options = {"aliases": aliases, "interpret": interpret, "debug": debug, "metadata": metadata}
+        return gpu_pallas_call.pallas_call(kernel, out_shape, grid_spec, params=params, name=name, **options)
+    axes, dynamic_sizes = parse_grid(named_grid(grid_spec), params)
     outputs = tuple(out_shape) if isinstance(out_shape, list) else out_shape
     request = Request(kernel, outputs, grid_spec, axes, aliases, params, name, bool(debug), loc)
     return make_call(request, dynamic_sizes, interpret, metadata)

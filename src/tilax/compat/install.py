@@ -10,8 +10,10 @@ from typing import Any
 
 from tilax import _jax
 from tilax.compat import stand_in
+from tilax.compat.gpu_facts import answer_for_cpus
 from tilax.compat.patches import edit_on_import, wrap
 from tilax.compat.private_names import offer_private_names
+from tilax.compat.tokamax import know_tokamax
 from tilax.errors import JAX_FOLDER, SetupError, caller_location, warn
 from tilax.language.tpu.random import KEY_IMPL
 from tilax_hook import devices
@@ -96,6 +98,8 @@ def _replace_pallas() -> bool:
     _keep_shipped_kernels()
     edit_on_import(_TUNED_SIZES, _assume_tpu_version)
     offer_private_names()
+    answer_for_cpus()
+    know_tokamax()
     return True
 
 

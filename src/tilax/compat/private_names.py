@@ -15,7 +15,7 @@ from tilax.compat.patches import answer_users, edit_on_import
 from tilax.language.tpu.copies import AsyncCopy
 
 _ROOT = "jax._src.pallas"
-_PACKAGES = (_ROOT, f"{_ROOT}.mosaic", f"{_ROOT}.triton", f"{_ROOT}.fuser")
+_PACKAGES = (_ROOT, f"{_ROOT}.mosaic", f"{_ROOT}.mosaic_gpu", f"{_ROOT}.triton", f"{_ROOT}.fuser")
 _DEFINED_IN = {
     "tilax": "core cost_estimate helpers pallas_call primitives utils",
     "tilax.tpu": """
@@ -23,6 +23,9 @@ _DEFINED_IN = {
         mosaic.pipeline mosaic.prefetch mosaic.primitives mosaic.random mosaic.tpu_info
     """,
     "tilax.triton": "triton.core triton.gpu_info triton.primitives",
+    "tilax.mosaic_gpu": """
+        mosaic_gpu.core mosaic_gpu.helpers mosaic_gpu.interpret.params mosaic_gpu.pipeline mosaic_gpu.primitives
+    """,
     "tilax.fuser": """
         fuser.block_spec fuser.custom_evaluate fuser.custom_fusion_lib fuser.fuser_utils fuser.fusible fuser.fusion
         fuser.jaxpr_fusion

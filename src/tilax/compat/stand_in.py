@@ -46,7 +46,8 @@ def stand_in_for(device: Device) -> None:
 
 @functools.cache
 def _patch() -> None:
-    _answer(jax.Device, _device_answers, "num_cores", "core_count", "coords", "core_on_chip", "compute_capability")
+    of_gpus = "compute_capability", "shared_memory_per_block_optin"
+    _answer(jax.Device, _device_answers, "num_cores", "core_count", "coords", "core_on_chip", *of_gpus)
     _answer(xla_client.Client, _client_answers, "platform_version")
     _answer(jax.sharding.AbstractDevice, _abstract_answers, "num_cores")
     wrap(*_jax.FIND_BACKEND, _find_backend)
@@ -69,7 +70,10 @@ def _is_user(frame: FrameType) -> bool:
 def _device_answers(cpu: Any, device: Device) -> dict[str, Any]:
     answers = {"platform": device.platform, "device_kind": device.kind, "core_count": device.cores}
     if device.platform == "gpu":
-        return answers | {"compute_capability": device.compute_capability}
+        return answers | {
+            "compute_capability": device.compute_capability,
+            "shared_memory_per_block_optin": device.shared_bytes,
+        }
     devices = cpu.client.devices()
     chip, core = divmod(devices.index(cpu), device.per_chip)
     return answers | {
