@@ -14,6 +14,7 @@ import numpy as np
 from tilax.backends.checks import Checks, Response
 from tilax.errors import KernelError, SetupError
 from tilax.ir import Kernel
+from tilax.language.gpu.interpret import InterpretGPUParams
 from tilax.language.tpu.interpret import interpret_params
 from tilax.launch import faults
 from tilax.runtime import settings
@@ -74,6 +75,9 @@ def requested_checks(interpret: Any) -> Checks | None:
         reads_out_of_bounds=params.out_of_bounds_reads == "uninitialized",
         fills_with_nan=params.uninitialized_memory == "nan",
     )
+    if isinstance(params, InterpretGPUParams):
+        undefined = races if params.detect_races and lenient.fills_with_nan else lenient.undefined
+        lenient = replace(lenient, undefined=undefined, allows_unwritten=True)
     order = {
         "seed": params.random_seed,
         "cores": params.num_cores_or_threads,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tilax.backends.checker.gpu import check_threads, has_threads
 from tilax.backends.checker.machine import Watcher
 from tilax.backends.checker.promises import assert_promises
 from tilax.backends.checker.shadow import Shadow
@@ -15,6 +16,8 @@ from tilax.passes.lower_teams import lower_teams
 def check(kernel: Kernel, inputs: Sequence[Array], checks: Checks) -> list[Array]:
     """The outputs of a kernel, if it has no fault."""
     kernel = assert_promises(lower_teams(kernel))
+    if has_threads(kernel):
+        return check_threads(kernel, inputs, checks)
     memory = initial_memory(kernel, inputs)
     shadow = Shadow(kernel, checks, memory)
     run_members(kernel, memory, lambda own, rank: Watcher(own, shadow, rank))

@@ -48,7 +48,7 @@ class Accesses:
     def _keep_unordered(self, op: ops.Access, last: Array, beside: Array) -> None:
         """`op` is about to replace the last access of its kind, which still matters if nothing orders the two."""
         replaced = self._read(last, op)
-        if unordered := [n for n in _distinct(replaced) if self.timeline.conflict(n)]:
+        if unordered := [n for n in distinct(replaced) if self.timeline.conflict(n)]:
             kept = np.where(np.isin(replaced, unordered), replaced, self._read(beside, op))
             windows.write(beside, op.window, kept, self.values)
 
@@ -57,7 +57,7 @@ class Accesses:
 
     def _compare(self, op: ops.Access, event: Event, stamps: Array) -> Array | None:
         shadow, leftover = self.shadow, []
-        for number in _distinct(stamps):
+        for number in distinct(stamps):
             earlier = shadow.history.events[number]
             if not (reason := self.timeline.conflict(number)):
                 continue
@@ -87,7 +87,7 @@ def _kind(op: ops.Access) -> str:
     return "write" if isinstance(op, ops.Store) else "update"
 
 
-def _distinct(stamps: Array) -> list[int]:
+def distinct(stamps: Array) -> list[int]:
     if (last := int(stamps.max())) == stamps.min():
         return [last] if last else []
     flat = stamps.reshape(-1)

@@ -37,20 +37,26 @@ class Watcher(Machine):
     # Control.
 
     def run(self, block: Block, arguments: Sequence[Array] = ()) -> list[Array]:
-        self._receive(block.params)
+        self.receive(block.params)
         results = super().run(block, arguments)
-        self._carried = [self.marks.get(value, CLEAN) for value in block.yields]
+        self.hand_on(block.yields)
         return results
 
     def control(self, op: ops.For | ops.While | ops.If) -> list[Array]:
+        self.enter(op)
+        results = super().control(op)
+        self.leave(op)
+        return results
+
+    def enter(self, op: ops.For | ops.While | ops.If) -> None:
         for value in traverse.deciding(op):
             self._require_defined(value, op)
-        self._carried = [] if isinstance(op, ops.If) else [self.marks.get(value, CLEAN) for value in op.inits]
-        results = super().control(op)
+        self.hand_on(() if isinstance(op, ops.If) else op.inits)
+
+    def leave(self, op: ops.For | ops.While | ops.If) -> None:
         if isinstance(op, ops.While):
             self._require_defined(op.body.yields[0], op)
-        self._receive(op.results)
-        return results
+        self.receive(op.results)
 
     def counts(self, op: ops.For) -> Iterator[int]:
         counts, outer, history = list(super().counts(op)), self.place, self.shadow.history
@@ -69,7 +75,10 @@ class Watcher(Machine):
             yield count
         self.place, self.timeline.loops = outer, loops
 
-    def _receive(self, values: Sequence[Value]) -> None:
+    def hand_on(self, values: Sequence[Value]) -> None:
+        self._carried = [self.marks.get(value, CLEAN) for value in values]
+
+    def receive(self, values: Sequence[Value]) -> None:
         for value, marks in zip(reversed(values), reversed(self._carried), strict=False):
             self._set(value, marks)
 
@@ -104,7 +113,7 @@ class Watcher(Machine):
             wanted, defined = (windows.active_lanes(window, self.values) for window in (op.wanted, op.defined))
             self._spoil(op, op.result, wanted & ~defined, op.kind, op.name)
         elif isinstance(op, ops.Copy):
-            self._copy(op)
+            self.copy(op)
         else:
             self._other(op)
 
@@ -112,8 +121,7 @@ class Watcher(Machine):
         try:
             super().execute(op)
         except KernelError as fault:
-            if self.place.steps:
-                fault.args = (f"{fault}\nThis happened at {replace(self.place, member='')}.",)
+            self.locate_fault(fault)
             raise
         match op:
             case ops.Allocate():
@@ -125,18 +133,23 @@ class Watcher(Machine):
             case ops.GridStep() if self.checks.recorder:
                 self.checks.recorder(np.array(self.all(op.indices), np.int32), np.int32(self._core))
 
+    def locate_fault(self, fault: KernelError) -> None:
+        if self.place.steps:
+            fault.args = (f"{fault}\nThis happened at {replace(self.place, member='')}.",)
+
     def _semaphore(self, op: ops.Signal | ops.Wait) -> Hashable:
         owner = None if op.buffer in self.shadow.kernel.operands else self.timeline.rank
         return op.buffer, owner, *(windows.scalar(position, self.values) for position in op.window.index)
 
-    def _copy(self, op: ops.Copy) -> None:
+    def copy(self, op: ops.Copy) -> None:
         if op.kind == "async":
             self.timeline.begin_copy()
         self._moves_block = op.kind == "block"
         self.run(op.body)
         self.timeline.copy, self._moves_block = None, False
 
-    def _access(self, op: ops.Access) -> None:
+    def record(self, op: ops.Access) -> Array | None:
+        """Report a race with `op`. Returns the lanes in which it reads scratch that another program wrote."""
         is_atomic = isinstance(op, ops.Atomic) or ops.synchronises(op)
         verb: Any = "update" if is_atomic else "read" if isinstance(op, ops.Load) else "write"
         event, leftover = Event(verb, op.loc, self.place, self.timeline.rank, self.timeline.copy), None
@@ -146,6 +159,10 @@ class Watcher(Machine):
             leftover = self.accesses.record(op, event)
         if ops.synchronises(op) and op.buffer not in self.shadow.roles.semaphores:
             self.timeline.acquire()
+        return leftover
+
+    def _access(self, op: ops.Access) -> None:
+        leftover = self.record(op)
         super().execute(op)
         if isinstance(op, ops.Store):
             self._store(op, self.marks.get(op.value, CLEAN))
@@ -179,7 +196,9 @@ class Watcher(Machine):
         unread = [n for n in np.unique(found).tolist() if n and self.shadow.origins[n].loc is None]
         for number in unread:  # The user's first read of them is the one to report.
             origin, lanes = self.shadow.origins[number], found == number
-            found[lanes] = self._new_mark(op, origin.kind, origin.what or self._elements(op, lanes))
+            what, space = origin.what or self._elements(op, lanes), op.buffer.space
+            kind: Any = space if origin.kind == "unwritten" and space in ("smem", "tmem") else origin.kind
+            found[lanes] = self.shadow.mark(Origin(kind, what, op.loc, self.place, spoiled_by=origin.spoiled_by))
         if leftover is not None:
             found[leftover] = self._new_mark(op, "leftover", self._elements(op, leftover))
         return found
@@ -207,7 +226,7 @@ class Watcher(Machine):
     def _spoil(self, op: Op, value: Value, lanes: Array, kind: Kind, what: str) -> None:
         """Mark some lanes of a value, and fill them with garbage unless the kernel was promised zeros."""
         if lanes.any():
-            if kind != "outside" or self.checks.reads_out_of_bounds:
+            if kind != "overhang" and (kind != "outside" or self.checks.reads_out_of_bounds):
                 self.values[value] = np.where(lanes, self.shadow.garbage(value.dtype), self.values[value])
             self._set(value, np.where(lanes, self._new_mark(op, kind, what), self.marks.get(value, CLEAN)))
         self.values[value] = np.broadcast_to(self.values[value], value.shape)

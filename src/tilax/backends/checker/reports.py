@@ -24,6 +24,26 @@ _UNDEFINED: dict[Kind, tuple[str, str, str]] = {
         "reads past the edge of {}, where a chip may find anything",
         "Keep the index in range, or replace those lanes with jnp.where before they are used.",
     ),
+    "overhang": (
+        "The overhang of a copy",
+        "copies from past the edge of {} under OOBFillMode.UNDEFINED",
+        "Use OOBFillMode.ZEROS, or replace those lanes with jnp.where before they are used.",
+    ),
+    "smem": (
+        "Fresh SMEM",
+        "reads {} before anything has written there",
+        "Write it first. The output block of a pipeline is fresh at every step.",
+    ),
+    "tmem": (
+        "Fresh TMEM",
+        "reads {} before anything has written there",
+        "Write it first, or pass accumulate=False to the first tcgen05_mma.",
+    ),
+    "stale": (
+        "A stale group of a RefUnion",
+        "reads {}, which a write to another group has overwritten",
+        "Read it before that write, or write it again. A RefUnion shares memory, and cannot reinterpret it.",
+    ),
     "nan": ("A NaN", "meets the first NaN in {}", "Guard that operation, or mend what is given to it."),
 }
 
@@ -31,8 +51,9 @@ _UNDEFINED: dict[Kind, tuple[str, str, str]] = {
 def undefined(origin: Origin, effect: str, use: Location | None, use_label: str) -> KernelError:
     noun, deed, fix = _UNDEFINED[origin.kind]
     cause = f"Here {origin.place} {deed.format(origin.what)}."
+    cause += excerpt("That write", origin.spoiled_by)
     if use != origin.loc:
-        cause += _excerpt(use_label, use)
+        cause += excerpt(use_label, use)
     return KernelError(f"{noun} {effect}.", origin.loc, cause=cause, fix=fix)
 
 
@@ -51,7 +72,7 @@ def race(now: Event, earlier: Event, elements: str, reason: ParallelLoop | str) 
             f"At {now.place}, {'a copy ' * bool(now.copy) or 'the kernel '}{now.verb}s {elements} "
             f"while a copy that {earlier.verb}s there is in flight.",
             now.loc,
-            cause="Nothing has waited for that copy." + _excerpt(f"It starts at {earlier.place}", earlier.loc),
+            cause="Nothing has waited for that copy." + excerpt(f"It starts at {earlier.place}", earlier.loc),
             fix="Wait for the copy first. If another core or device waits for it, wait for a signal from there.",
         )
     if now.verb == earlier.verb:
@@ -67,10 +88,10 @@ def race(now: Event, earlier: Event, elements: str, reason: ParallelLoop | str) 
         cause = f"Grid axis {reason.axis} is declared parallel, so its steps may run at once."
         fix = f'Give each step its own elements, use atomics, or declare axis {reason.axis} "arbitrary".'
     if earlier.loc != now.loc:
-        cause += _excerpt("The other access", earlier.loc)
+        cause += excerpt("The other access", earlier.loc)
     return RaceError(f"A race: {summary}", now.loc, cause=cause, fix=fix)
 
 
-def _excerpt(label: str, loc: Location | None) -> str:
+def excerpt(label: str, loc: Location | None) -> str:
     """A second place in the source, to follow a cause."""
     return f" {label}:\n{loc.excerpt()}" if loc else ""

@@ -40,7 +40,7 @@ class Roles:
 
     def __init__(self, kernel: Kernel, checks: Checks) -> None:
         buffers = {*kernel.operands, *traverse.scratch(kernel.body)}
-        self.scratch = {buffer for buffer in buffers if buffer.space == "scratch"}
+        self.scratch = {buffer for buffer in buffers if buffer.space in ("scratch", "smem", "tmem")}
         self.private = {*self.scratch, *(kernel.outputs[n] for n in checks.unused)}  # Each program has its own.
         self.raced = {*self.scratch, *kernel.outputs, *(buffer for buffer in buffers if buffer.space == "block")}
         self.semaphores = {op.buffer for op in traverse.walk(kernel.body) if isinstance(op, ops.COUNTING)}
@@ -53,7 +53,7 @@ class Shadow:
         self.bits = Bits(self.origins)
         self.marks: dict[Buffer, Array] = {}
         self.stamps: dict[Buffer, Stamps] = {}
-        self._reported: set[tuple[type, Location | None]] = set()
+        self.reported: set[tuple[type, Location | None]] = set()
         self.roles = Roles(kernel, checks)
         for buffer in kernel.outputs:
             self.begin(buffer, memory, self.marks, self.stamps, is_fresh=buffer not in kernel.inputs)
@@ -81,8 +81,8 @@ class Shadow:
     def respond(self, response: Response, fault: KernelError) -> None:
         if response == "raise":
             raise fault
-        if response == "warn" and (key := (type(fault), fault.loc)) not in self._reported:
-            self._reported.add(key)
+        if response == "warn" and (key := (type(fault), fault.loc)) not in self.reported:
+            self.reported.add(key)
             warnings.warn(str(fault), TilaxWarning, stacklevel=1)
 
     def check_outputs(self, memory: Memory) -> None:
@@ -90,13 +90,15 @@ class Shadow:
             marks = self.marks.get(buffer)
             if marks is None or buffer in self.roles.private or not marks.any():
                 continue
+            if self.checks.allows_unwritten and not (marks := np.where(marks == UNWRITTEN, 0, marks)).any():
+                continue
             origin = self.origins[marks[marks > 0].min()]
             alike = np.array([(x.kind, x.loc) == (origin.kind, origin.loc) for x in self.origins])
             elements = places.elements(buffer, np.flatnonzero(alike[marks] & (marks > 0)))
             if origin.loc is None and origin.kind == "unwritten":
-                fault = reports.never_written(elements, self.kernel.loc)
+                self.respond(self.checks.undefined, reports.never_written(elements, self.kernel.loc))
             else:
                 label = f"It is stored at {origin.stored_at}"
                 origin = replace(origin, loc=origin.loc or self.kernel.loc)
                 fault = reports.undefined(origin, f"reaches {elements}", origin.stored_by, label)
-            self.respond(self.checks.undefined, fault)
+                self.respond(self.checks.undefined, fault)

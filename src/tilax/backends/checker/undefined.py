@@ -18,7 +18,7 @@ from tilax.ir import Op, Value, Window, dtypes, ops, traverse
 from tilax.ir.numerics import Array
 
 Marks: TypeAlias = Mapping[Value, Array]
-Kind: TypeAlias = Literal["unwritten", "leftover", "nan"] | ops.UndefinedKind
+Kind: TypeAlias = Literal["unwritten", "leftover", "nan", "smem", "tmem", "stale"] | ops.UndefinedKind
 CLEAN: Array = np.zeros((), np.int32)
 ALL_BITS = 2**64 - 1
 
@@ -31,6 +31,7 @@ class Origin:
     place: Place = NOWHERE
     stored_by: Location | None = None  # The latest store that passed it on.
     stored_at: Place = NOWHERE
+    spoiled_by: Location | None = None  # The write to another group of a RefUnion.
     bits: int = ALL_BITS  # Those of the lane that mean nothing.
 
 
