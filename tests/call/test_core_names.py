@@ -79,12 +79,12 @@ def test_name_and_metadata_reach_the_module():
     [
         (lambda: pl.core_map(None), NotImplementedError, "must be a mesh of TensorCores"),
         (lambda: pl.kernel(double, X, mesh=None), NotImplementedError, "mesh of TensorCores"),
-        (lambda: pl.pallas_call(double, pl.mosaic_gpu.SMEM((2,), np.int32))(X), NotImplementedError, "Triton dialect"),
+        (lambda: pl.pallas_call(double, pl.tpu_sc.VMEM((2,), np.int32))(X), NotImplementedError, "SparseCore"),
         (lambda: pl.kernel(double, X, mesh=pl.tpu_sc.VectorSubcoreMesh())(X), NotImplementedError, "SparseCore"),
         (
-            lambda: pl.pallas_call(double, X, compiler_params=pl.mosaic_gpu.CompilerParams())(X),
+            lambda: pl.pallas_call(double, X, compiler_params=pl.tpu_sc.CompilerParams())(X),
             NotImplementedError,
-            "mosaic_gpu.CompilerParams",
+            "tpu_sc.CompilerParams",
         ),
         (lambda: pl.pallas_call(double, X, backend="cuda"), ValueError, "unknown"),
         (lambda: pl.pallas_call(double, X, grid=(2**20, 2**20, 2)), ValueError, "grid is too large"),
@@ -106,12 +106,12 @@ def test_a_call_may_be_built_from_refused_names_but_not_run():
     calls = [
         pl.kernel(double, X, mesh=mesh),
         pl.kernel(out_type=X, mesh=mesh)(double),
-        pl.pallas_call(double, X, grid_spec=pl.GridSpec(scratch_shapes=[pl.mosaic_gpu.SMEM((1,), np.int32)])),
-        pl.pallas_call(double, X, in_specs=[pl.BlockSpec(memory_space=pl.mosaic_gpu.GMEM)]),
+        pl.pallas_call(double, X, grid_spec=pl.GridSpec(scratch_shapes=[pl.tpu_sc.VMEM((1,), np.int32)])),
+        pl.pallas_call(double, X, in_specs=[pl.BlockSpec(memory_space=pl.tpu_sc.HBM)]),
         lambda _: pl.core_map(mesh)(lambda: None),
     ]
     for call in calls:
-        with pytest.raises(pl.UnsupportedError, match=r"tpu_sc|mosaic_gpu"):
+        with pytest.raises(pl.UnsupportedError, match="tpu_sc"):
             call(X)
 
 

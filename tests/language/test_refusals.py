@@ -9,26 +9,25 @@ import numpy as np
 import pytest
 
 import tilax as pl
-from tilax import mosaic_gpu as plgpu
 from tilax import tpu_sc as plsc
 
 X = np.float32([1, 2])
 
 # What portable libraries do at module level.
-ROWS = plgpu.Layout.WGMMA.reduce(1)
-LAYOUTS = {layout.name: layout for layout in plgpu.Layout}
+ROWS = plsc.Layout.TILED.reduce(1)
+LAYOUTS = {layout.name: layout for layout in plsc.Layout}
 WIDTH = 2 * plsc.get_sparse_core_info().num_lanes / 4 + 1
 MESH = plsc.VectorSubcoreMesh(core_axis_name="core", subcore_axis_name="subcore")
-Barrier = plgpu.Barrier | None
+Barrier = plsc.Barrier | None
 
 
-@plgpu.inline_mgpu(arg_types=(ROWS,), return_type=plgpu.ShapeDtypeStruct((2,), jnp.float32, layout=ROWS))
+@plsc.inline(arg_types=(ROWS,), return_type=plsc.ShapeDtypeStruct((2,), jnp.float32, layout=ROWS))
 def fence(context):
     del context
 
 
-@functools.partial(plgpu.kernel, out_shape=jax.ShapeDtypeStruct((2,), np.float32))
-def on_gpu(*refs):
+@functools.partial(plsc.kernel, out_shape=jax.ShapeDtypeStruct((2,), np.float32))
+def decorated(*refs):
     del refs
 
 
@@ -38,13 +37,13 @@ def on_sparse_core(*refs):
 
 
 @dataclasses.dataclass(frozen=True)
-class Tiled(plgpu.MemoryRefTransform[int], plgpu.Transform, tag="tiled"):
+class Tiled(plsc.MemoryRefTransform[int], plsc.Transform, tag="tiled"):
     rows: int = 8
 
 
-class Spec(plgpu.BlockSpec):
+class Spec(plsc.BlockSpec):
     def __init__(self, rows):
-        super().__init__((rows,), memory_space=plgpu.SMEM)
+        super().__init__((rows,), memory_space=plsc.SMEM)
 
 
 TILED, SPEC = Tiled(), Spec(8)
@@ -55,14 +54,14 @@ def copy(x_ref, out_ref, *scratch):
 
 
 def test_a_module_that_builds_on_them_still_works():
-    assert LAYOUTS == {} and TILED.rows == 8 and not isinstance(X, plgpu.Barrier)
+    assert LAYOUTS == {} and TILED.rows == 8 and not isinstance(X, plsc.Barrier)
     assert isinstance(MESH, plsc.VectorSubcoreMesh)
     np.testing.assert_array_equal(pl.pallas_call(copy, X)(X), X)
 
 
 @pytest.mark.parametrize(
     "use",
-    [fence, plgpu.commit_smem, lambda: WIDTH * 2, lambda: list(plgpu.Layout), TILED.apply, pl.tpu.matmul_pop],
+    [fence, plsc.subcore_barrier, lambda: WIDTH * 2, lambda: list(plsc.Layout), TILED.apply, pl.tpu.matmul_pop],
     ids=["decorated", "called", "multiplied", "iterated", "inherited", "matrix_unit"],
 )
 def test_a_kernel_that_uses_one_is_refused_at_its_line(use):
@@ -73,16 +72,16 @@ def test_a_kernel_that_uses_one_is_refused_at_its_line(use):
 @pytest.mark.parametrize(
     ("use", "name"),
     [
-        (lambda: on_gpu(X), "mosaic_gpu.kernel"),
-        (on_gpu, "mosaic_gpu.kernel"),
-        (lambda: jax.jit(on_gpu)(X), "mosaic_gpu.kernel"),
+        (lambda: decorated(X), "tpu_sc.kernel"),
+        (decorated, "tpu_sc.kernel"),
+        (lambda: jax.jit(decorated)(X), "tpu_sc.kernel"),
         (lambda: on_sparse_core(X), "tpu_sc.VectorSubcoreMesh"),
         (lambda: pl.core_map(MESH)(lambda: None), "tpu_sc.VectorSubcoreMesh"),
-        (lambda: plgpu.layout_cast(jnp.ones(2), ROWS), "mosaic_gpu.layout_cast"),
-        (lambda: np.asarray(plgpu.anything()), "mosaic_gpu.anything"),
+        (lambda: plsc.layout_cast(jnp.ones(2), ROWS), "tpu_sc.layout_cast"),
+        (lambda: np.asarray(plsc.anything()), "tpu_sc.anything"),
         (lambda: range(WIDTH), "num_lanes"),
-        (lambda: pl.pallas_call(copy, X, scratch_shapes=[plgpu.SMEM((2,), np.int32)])(X), "mosaic_gpu.SMEM"),
-        (lambda: pl.pallas_call(copy, X, out_specs=pl.BlockSpec(memory_space=plgpu.GMEM))(X), "mosaic_gpu.GMEM"),
+        (lambda: pl.pallas_call(copy, X, scratch_shapes=[plsc.SMEM((2,), np.int32)])(X), "tpu_sc.SMEM"),
+        (lambda: pl.pallas_call(copy, X, out_specs=pl.BlockSpec(memory_space=plsc.GMEM))(X), "tpu_sc.GMEM"),
     ],
 )
 def test_what_should_give_a_value_raises(use, name):

@@ -32,7 +32,7 @@ _BUDGET = 4  # The tapes take at most this many times the bytes of the operands,
 
 def choose_residuals(program: Program, given: Collection[int]) -> list[Site]:
     """What is worth keeping for the tangent in the inputs at `given`."""
-    if program.cores or program.mesh or any(axis.size is None for axis in program.grid):
+    if program.cores or program.place or program.mesh or any(axis.size is None for axis in program.grid):
         return []
     if not any(eqn.primitive.name in ("dot_general", "top_k") for eqn in all_equations(program.body)):
         return []

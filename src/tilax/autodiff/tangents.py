@@ -20,6 +20,7 @@ from jax.interpreters import ad
 from tilax import _jax
 from tilax.autodiff.linear_jaxprs import is_linear
 from tilax.errors import Location, no_derivative
+from tilax.language.gpu.teams import bind_warps
 from tilax.language.grid import current_grid
 from tilax.language.memory import ref_type
 from tilax.language.views import bind_views
@@ -28,6 +29,7 @@ from tilax.tracing.program import Axis, Batch, Program
 
 _ACCESSES = {"get", "swap", "addupdate", "freeze", "tilax_load", "tilax_swap", "tilax_atomic", "tilax_copy"}
 _BOOKKEEPING = {"free_ref", "tilax_copy_signal", "tilax_copy_wait"}
+_BOOKKEEPING |= {"tilax_overlay", "tilax_check_tiling", "tilax_is_read_only"}
 _REPORTS = {"debug_print", "debug_callback"}  # The call on the primals makes these.
 
 
@@ -51,7 +53,7 @@ def tangent_program(program: Program, given: Sequence[int]) -> tuple[Program, li
     keys = list(range(len(program.body.in_avals)))
     for i, o in program.aliases:
         keys[i] = count + o
-    pusher = _Pusher({keys[n] for n in given}, program.outer_axes)
+    pusher = _Pusher({keys[n] for n in given}, program.outer_axes, len(program.operands))
     while True:
         known = len(pusher.active)
         marks = [
@@ -108,8 +110,8 @@ def _cores_as_grid(program: Program) -> Program:
 class _Pusher:
     """`active` holds the Refs, carries and results that have tangents. Whoever adds to it must trace again."""
 
-    def __init__(self, active: set[Hashable], outer_axes: Sequence[Hashable]) -> None:
-        self.active, self.outer_axes = active, outer_axes
+    def __init__(self, active: set[Hashable], outer_axes: Sequence[Hashable], operands: int) -> None:
+        self.active, self.outer_axes, self.operands = active, outer_axes, operands
         self.loc: Location | None = None
 
     def widen(self, program: Program, marks: Sequence[Any]) -> tuple[Program, list[tuple[int, bool]]]:
@@ -136,6 +138,7 @@ class _Pusher:
             return f"the tangent of {name}" if is_tangent else name
 
         axes = [(name, 1) for name in (*self.outer_axes, *(axis.name for axis in program.grid)) if name is not None]
+        axes += program.place.axes.items() if program.place else ()
         with current_grid(tuple(axis.size for axis in program.grid)):
             traced = _jax.trace(body, [fresh(avals[n]) for n, _ in order], axes)
         inputs, outputs = (
@@ -172,6 +175,13 @@ class _Pusher:
             self._refuse("An atomic whose result is used, as in a lock,")
         if name in ("new_ref", "empty_ref"):
             return self._allocation(eqn, xs, ts)
+        if name == "tilax_allocate":
+            return self._gpu_allocation(eqn)
+        if name == "tilax_scope":
+            return _jax.bind_equation(eqn, [*xs, *filter(_is_live, ts)]), []
+        if name == "tilax_team":
+            bind_warps(eqn.params["axis_name"], functools.partial(self._warp, eqn, xs, ts))
+            return [], []
         control = {"cond": self._cond, "scan": self._scan, "while": self._while, "tilax_nested": self._nested}
         if name in control and not (name == "while" and eqn.params["cond_jaxpr"].out_avals[0].shape):
             return control[name](eqn, xs, ts)
@@ -237,6 +247,17 @@ class _Pusher:
         ref = _jax.bind_equation(eqn, xs)
         return ref, _jax.bind_equation(eqn, [_zeros(x) if t is None else t for x, t in zip(xs, ts, strict=True)])
 
+    def _gpu_allocation(self, eqn: _jax.Eqn) -> tuple[Any, Any]:
+        """Allocations with one key are one buffer, and so are their tangents."""
+        (var,), key = eqn.outvars, eqn.params["key"]
+        identity = var if key is None else ("the buffer of", key)
+        ref = _jax.bind_equation(eqn, [])
+        if identity not in self.active:
+            return ref, [_idle(var.aval, identity)]
+        # Each derivative has more operands than the last, which keeps its tangents apart from the earlier ones.
+        own_key = None if key is None else ("tangent", self.operands, key)
+        return ref, _jax.bind_equation(eqn, [], name=f"the tangent of {eqn.params['name']}", key=own_key, poison=False)
+
     def _access(self, eqn: _jax.Eqn, xs: list[Any], ts: list[Tangent]) -> tuple[Any, Any]:
         """Each of these is linear in its floats, so it applies to their tangents as it stands."""
         self._refuse_bitcasts(eqn, xs)
@@ -294,6 +315,9 @@ class _Pusher:
         self.active.update(key for key, x, t in entries if t is not None and not _jax.is_ref(x))
         slopes = [None if key not in live else _zeros(x) if t is None else t for key, x, t in entries]
         return [None if _jax.is_ref(x) else x for x in xs], slopes
+
+    def _warp(self, eqn: _jax.Eqn, xs: list[Any], ts: list[Tangent]) -> None:
+        self.run(eqn.params["jaxpr"], xs, ts)
 
     def _cond(self, eqn: _jax.Eqn, xs: list[Any], ts: list[Tangent]) -> tuple[Any, Any]:
         live = self.active.intersection(eqn.outvars)

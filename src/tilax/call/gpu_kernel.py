@@ -4,12 +4,11 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from tilax.call import cores
+from tilax.errors import SpecError
 from tilax.language.gpu.teams import Mesh
-from tilax.language.keywords import formerly
 from tilax.language.params import CostEstimate
 
 
-@formerly(out_type="out_shape", scratch_types="scratch_shapes")
 def kernel(
     body: Callable[..., None] | None = None,
     out_type: Any = (),
@@ -26,6 +25,8 @@ def kernel(
     interpret: Any = None,
     debug: bool = False,
     kernel_name: str | None = None,
+    out_shape: Any = None,
+    scratch_shapes: Any = None,
 ) -> Callable[..., Any]:
     """Make a function that runs `body` in each thread of each block of each cluster. Without `body` it is a decorator.
 
@@ -44,7 +45,11 @@ def kernel(
         interpret: `InterpretGPUParams()` selects the checker.
         debug: Print the kernel's intermediate forms as it compiles.
         kernel_name: The kernel's name in messages and profiles.
+        out_shape: An older name of `out_type`.
+        scratch_shapes: An older name of `scratch_types`.
     """
+    out_type = _either("out_type", out_type, "out_shape", out_shape)
+    scratch_types = _either("scratch_types", scratch_types, "scratch_shapes", scratch_shapes)
     mesh = Mesh(
         grid=grid,
         grid_names=grid_names,
@@ -56,3 +61,12 @@ def kernel(
     )
     options = {"compiler_params": compiler_params, "interpret": interpret or False, "debug": debug}
     return cores.kernel(body, out_type, mesh=mesh, scratch_types=scratch_types, **options)
+
+
+def _either(name: str, value: Any, old_name: str, old_value: Any) -> Any:
+    if old_value is None:
+        return value
+    if not isinstance(value, tuple) or value:
+        cause = f"{old_name} is an older name of {name}."
+        raise SpecError.here(f"kernel got both {name} and {old_name}.", cause=cause, fix=f"Give only {name}.")
+    return old_value

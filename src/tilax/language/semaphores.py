@@ -10,6 +10,7 @@ from jax.extend.core import Primitive
 from jax.typing import ArrayLike
 
 from tilax.errors import SpecError
+from tilax.language.gpu.teams import current_place
 from tilax.language.memory import SemaphoreType, TpuMemorySpace
 from tilax.language.scoped import BarrierSpace, Global
 from tilax.language.tpu.peers import DeviceIdType, Peer, RemoteEffect, find_peer
@@ -68,10 +69,11 @@ def require_semaphore(function: str, sem: Any, kinds: Collection[SemaphoreType])
     # An operand in `SEMAPHORE` comes from another call, and its kind is not known.
     if space not in kinds and not (space is TpuMemorySpace.SEMAPHORE and sem.dtype == np.int32):
         given = f"a {space.name} semaphore" if isinstance(space, SemaphoreType) else f"a Ref of type {describe(sem)}"
+        dialect, scratch = ("plgpu", "scratch_types") if current_place.value else ("pltpu", "scratch_shapes")
         raise SpecError.here(
             f"{function} takes a {' or '.join(kind.name for kind in kinds)} semaphore.",
             cause=f"It was given {given}.",
-            fix=f"Allocate one with pltpu.SemaphoreType.{next(iter(kinds)).name}, in scratch_shapes or run_scoped.",
+            fix=f"Allocate one with {dialect}.SemaphoreType.{next(iter(kinds)).name}, in {scratch} or run_scoped.",
         )
     if sem.shape:
         raise SpecError.here(

@@ -1,6 +1,7 @@
 """The entry of a scope whose memory is the block's: the threads meet, and within a loop the memory is renewed."""
 
 from dataclasses import replace
+from functools import partial
 
 from tilax.frontend.converter import Converter
 from tilax.frontend.gpu.owners import allocate
@@ -29,7 +30,7 @@ class _Meetings:
                 with self.cx.at(op.loc):
                     self._enter(op, in_loop)
             repeats = in_loop or isinstance(op, ops.For | ops.While)
-            self.cx.ops.append(traverse.map_blocks(op, lambda inner, x=repeats: self.visit(inner, in_loop=x)))  # type: ignore[misc]
+            self.cx.ops.append(traverse.map_blocks(op, partial(self.visit, in_loop=repeats)))
             self.has_acted |= self._needs_order(op)
 
     def _needs_order(self, op: Op) -> bool:

@@ -2,12 +2,13 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from tilax.ir import Buffer, Op, Value
 
 
-class Level(NamedTuple):
+@dataclass(frozen=True)
+class Level:
     """A team or a loop around the code that is being emitted, and the index along it."""
 
     name: str

@@ -154,7 +154,7 @@ def commit_smem_to_gmem_group() -> None:
 
 
 def wait_smem_to_gmem(n: int, wait_read_only: bool = False) -> None:
-    """Await all of the thread's closed groups but the last `n`. With `wait_read_only`, only that their sources are free."""
+    """Await all of the thread's closed groups but the last `n`: with `wait_read_only`, only their reads."""
     fence("wait_smem_to_gmem_read" if wait_read_only else "wait_smem_to_gmem", n)
 
 

@@ -92,7 +92,8 @@ def each_target(view: Any) -> list[Any]:
     ref, steps = _jax.split_view(view)
     for n, step in enumerate(steps):
         if isinstance(step, OnDevices):
-            return [_jax.TransformedRef(ref, (*steps[:n], OnDevice(peer), *steps[n + 1 :])) for peer in step.peers]
+            remote: list[Any] = [OnDevice(peer) for peer in step.peers]
+            return [_jax.TransformedRef(ref, (*steps[:n], each, *steps[n + 1 :])) for each in remote]
     return [view]
 
 

@@ -66,7 +66,7 @@ class Mesh:
 
 
 def _is_size(n: Any, least: int) -> bool:
-    return isinstance(n, int | np.integer) and n >= least
+    return isinstance(n, int | np.integer) and int(n) >= least
 
 
 def _refuse(cause: str, fix: str) -> NoReturn:
@@ -132,7 +132,7 @@ def cluster_axes(function: str, axes: Any) -> dict[Hashable, int]:
 
 
 def block_index(indices: Mapping[Hashable, Any] | None = None) -> jax.Array:
-    """The row-major number of a block of the cluster. Along the axes that `indices` lacks, it is where the caller is."""
+    """The row-major number of a block of the cluster. The axes that `indices` lacks keep the caller's index."""
     number = jnp.int32(0)
     for name, size in place_for("block_index").cluster:
         index = indices[name] if indices and name in indices else lax.axis_index(name)
