@@ -187,7 +187,8 @@ def _fit(points: Sequence[Any], results: Sequence[Any], counters: Sequence[Value
     wanted = np.array(results, np.int64).reshape(len(points), len(results[0]))
     used: list[int] = []
     for column in range(table.shape[1]):
-        used += [column] * (np.linalg.matrix_rank(table[:, [*used, column]]) > len(used))
+        if np.linalg.matrix_rank(table[:, [*used, column]]) > len(used):
+            used.append(column)
     factors = np.rint(np.linalg.lstsq(table[:, used], wanted)[0]).astype(np.int64)
     if not np.array_equal(table[:, used] @ factors, wanted):
         raise CannotRematerialise

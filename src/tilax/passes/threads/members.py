@@ -63,6 +63,8 @@ def parting(a: Seat, b: Seat) -> tuple[ops.Fork, int, int] | None:
 
 def blocks_until(op: Op) -> bool:
     """Whether `op` waits for another member, or asks how far one has come."""
+    if isinstance(op, ops.Atomic) and op.kind == "cas" and op.window.shape:
+        return False  # Only the frontend makes one on a tile, and tries it again at once if it fails.
     is_poll = isinstance(op, ops.Load) and op.buffer.space == "semaphore"
     return is_poll or isinstance(op, ops.Wait | ops.Await) or (isinstance(op, ops.Access) and ops.synchronises(op))
 
