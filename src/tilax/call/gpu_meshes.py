@@ -9,7 +9,7 @@ import jax
 from tilax.errors import SpecError
 from tilax.language.gpu.params import CompilerParams
 from tilax.language.gpu.teams import Mesh, Place, WarpMesh, run_on_warps
-from tilax.language.memory import SemaphoreType, holds_semaphores
+from tilax.language.memory import MemoryRef, SemaphoreType, holds_semaphores
 from tilax.language.scoped import run_scoped
 from tilax.tracing.arguments import parse_grid
 from tilax.tracing.program import Axis
@@ -24,7 +24,7 @@ def parse_gpu_mesh(mesh: Mesh, params: Any, outputs: Any) -> tuple[CompilerParam
             fix="Pass plgpu.CompilerParams, or none.",
         )
     for leaf in jax.tree.leaves(outputs):
-        if isinstance(leaf, SemaphoreType) or holds_semaphores(getattr(leaf, "memory_space", None)):
+        if isinstance(leaf, SemaphoreType) or (isinstance(leaf, MemoryRef) and holds_semaphores(leaf.memory_space)):
             raise SpecError.here(
                 "A semaphore cannot be an output of a GPU's kernel.",
                 cause="Its count would not start at 0.",

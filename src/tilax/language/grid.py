@@ -37,13 +37,15 @@ def pipeline_grid(sizes: tuple[int | None, ...], *, is_enclosing: bool) -> Itera
 
 @dataclass(frozen=True, eq=False)
 class _Renumbering:
+    sizes: tuple[Any, ...]
     indices: tuple[Any, ...]
 
 
 @contextmanager
-def renumbered_grid(sizes: Sequence[int], indices: Sequence[Any]) -> Iterator[None]:
+def renumbered_grid(sizes: Sequence[Any], indices: Sequence[Any]) -> Iterator[None]:
     """Let `program_id` and `num_programs` describe a grid that the kernel walks in part by itself."""
-    with current_grid(tuple(sizes)), _is_enclosing(False), _renumbering(_Renumbering(tuple(indices))):
+    static = tuple(None if isinstance(n, jax.Array) else n for n in sizes)
+    with current_grid(static), _is_enclosing(False), _renumbering(_Renumbering(tuple(sizes), tuple(indices))):
         yield
 
 
@@ -60,6 +62,8 @@ def num_programs(axis: int) -> int | jax.Array:
     axis = _checked_axis("num_programs", axis)
     if (size := current_grid.value[axis]) is not None:
         return size
+    if _renumbering.value is not None:
+        return _renumbering.value.sizes[axis]
     return enclosing_grid_p.bind(what="size", axis=axis) if _is_enclosing.value else num_programs_p.bind(axis=axis)
 
 

@@ -52,7 +52,7 @@ def allocate(description: Any, name: str, owner: Owner = "caller", key: Hashable
     description = description() if isinstance(description, SemaphoreType) else description
     if isinstance(description, jax.ref.AbstractRef):
         description = MemoryRef(description.inner_aval, description.memory_space)
-    space = getattr(description, "memory_space", None)
+    space = _space_in(description)
     space = GMEM if space is ANY else space
     is_known = isinstance(space, MemorySpace | TensorMemory | BarrierMemory) or holds_semaphores(space)
     if not isinstance(description, MemoryRef) or not is_known:
@@ -69,6 +69,13 @@ def allocate(description: Any, name: str, owner: Owner = "caller", key: Hashable
     aval = ref_type(description.shape, description.dtype, space)
     poison = enable_poison_buffers.value and space in (SMEM, TMEM) and not zeroed and is_poisonable(aval)
     return allocate_p.bind(aval=aval, name=name, owner=owner, key=key, tiling=tiling, zeroed=zeroed, poison=poison)
+
+
+def _space_in(description: Any) -> Hashable:
+    """None for what describes no buffer."""
+    if isinstance(description, MemoryRef | jax.ref.AbstractRef):
+        return description.memory_space
+    return description if isinstance(description, SemaphoreType) else None
 
 
 def block_state(key: Hashable, description: Any, name: str = "", *, zeroed: bool = True) -> Any:
@@ -108,7 +115,7 @@ class Scope:
     def new(self, description: Any, name: str) -> Any:
         if isinstance(description, Allocatable):
             return description.allocate(self, name)
-        space = description if isinstance(description, SemaphoreType) else getattr(description, "memory_space", None)
+        space = _space_in(description)
         self.refs.append(allocate(description, name, self._owner(space, name)))
         return self.refs[-1]
 
@@ -165,7 +172,7 @@ class RefUnion(Allocatable):
 
     def __init__(self, *refs: Any) -> None:
         self.refs = refs
-        spaces = {getattr(leaf, "memory_space", None) for leaf in jax.tree.leaves(refs)}
+        spaces = set(map(_space_in, jax.tree.leaves(refs)))
         if spaces not in ({SMEM}, {TMEM}):
             raise UnsupportedError.here(
                 "The buffers of a RefUnion must be all in SMEM or all in TMEM.",
