@@ -40,6 +40,7 @@ from tilax.language.gpu.hints import (
 )
 from tilax.language.gpu.interpret import InterpretGPUParams, force_gpu_interpret_mode, set_gpu_interpret_mode
 from tilax.language.gpu.layouts import Layout, Replicated, Tiling, TMEMLayout, find_swizzle
+from tilax.language.gpu.layouts import SomeLayout as SomeLayout  # Libraries annotate with it.
 from tilax.language.gpu.memory import GMEM, REGS, SMEM, TMEM, MemorySpace, SwizzleTransform, TilingTransform, Transform
 from tilax.language.gpu.notes import commit_smem
 from tilax.language.gpu.operand_formats import format_tcgen05_sparse_metadata
