@@ -24,15 +24,6 @@ class Place:
         return " of ".join([", ".join(parts)] * bool(parts) + [self.member] * bool(self.member)) or "the only program"
 
 
-@dataclass(frozen=True, slots=True)
-class ThreadPlace(Place):
-    """Within a GPU's cluster. `member` names its grid point too, so any steps are those of pipelines."""
-
-    def __str__(self) -> str:
-        step = tuple(count for axis, count in self.steps if axis is not None)
-        return self.member + f" at pipeline step {step}" * bool(step)
-
-
 NOWHERE = Place()
 
 

@@ -13,7 +13,7 @@ from tilax.backends.checker.gpu.clusters import Cluster, Position
 from tilax.backends.checker.gpu.counters import WHOLE, Arrival, Counter, Wait
 from tilax.backends.checker.gpu.memory import MemoryWatcher
 from tilax.backends.checker.gpu.turns import PAUSE, Obstacle, Turns, Waiter, together
-from tilax.backends.checker.places import Place, ThreadPlace
+from tilax.backends.checker.places import Place
 from tilax.backends.interpreter import windows
 from tilax.errors import KernelError
 from tilax.ir import Block, Op, dtypes, ops, traverse
@@ -173,9 +173,7 @@ class Member(MemoryWatcher):
         if op.level in ("vmap", "grid"):
             axis = None if op.level == "vmap" else sum(axis is not None for axis, _ in place.steps)
             return replace(place, steps=(*place.steps, (axis, index)))
-        if isinstance(place, ThreadPlace):
-            return replace(place, member=f"{op.level} {index} of {place.member}")
-        return ThreadPlace(f"{op.level} {index}" + f" of {place}" * bool(place.member or place.steps))
+        return Place(f"{op.level} {index}" + f" of {place}" * bool(place.member or place.steps))
 
     # Barriers and semaphores.
 
@@ -218,6 +216,7 @@ class Member(MemoryWatcher):
             if (block := self.block_of(op.buffer, offset)) != self.block:
                 self.cluster.leaders[op.buffer, self.block] = block
             launch.advance()
+        self.report_races()
 
     def _await(self, op: ops.Await, counter: Counter) -> Turns:
         assert self.actor is not None

@@ -1,5 +1,6 @@
 """Checking one member's accesses and scopes: the rules about memory."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -16,9 +17,10 @@ from tilax.backends.checker.machine import Watcher
 from tilax.backends.checker.places import Place
 from tilax.backends.checker.shadow import UNWRITTEN
 from tilax.backends.checker.undefined import Origin
+from tilax.backends.checks import Response
 from tilax.backends.interpreter import windows
 from tilax.backends.interpreter.machine import Memory
-from tilax.errors import Location
+from tilax.errors import KernelError, Location
 from tilax.ir import Buffer, ops, traverse
 from tilax.ir.numerics import Array
 
@@ -50,6 +52,7 @@ class MemoryWatcher(Watcher):
         self._copy_at_hand: ops.Copy | None = None
         self._private: set[Buffer] = set()
         self._left: list[_Leavings] = []
+        self._races: list[tuple[Response, Callable[[], KernelError]]] = []
 
     def separate(self) -> None:
         """Turn a shallow copy of a member into a member of a team within it."""
@@ -151,9 +154,16 @@ class MemoryWatcher(Watcher):
             if reason := conflict(earlier, access, clock, history.buffer):
                 response = self.checks.copies if access.work or earlier.work else self.checks.races
                 if response != "ignore":
-                    doubt = self.launch.latest_doubt(clock)
-                    self.shadow.respond(response, reports.race(access, earlier, elements(chosen), reason, clock, doubt))
+                    facts = access, earlier, elements(chosen), reason, clock, self.launch.latest_doubt(clock)
+                    self._races.append((response, functools.partial(reports.race, *facts)))
+        if access.end is not None:  # Otherwise its arrival comes next, and the report names that barrier.
+            self.report_races()
         return list(rivals)
+
+    def report_races(self) -> None:
+        while self._races:
+            response, fault = self._races.pop(0)
+            self.shadow.respond(response, fault())
 
     def _owner(self, op: ops.Access) -> int:
         owners = op.buffer.owners
