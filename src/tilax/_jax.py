@@ -139,10 +139,18 @@ def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
-def closure_converted(closed: ClosedJaxpr) -> tuple[ClosedJaxpr, list[Any]]:
-    """A jaxpr that takes the constants of `closed` before its own arguments, and those constants."""
-    jaxpr, constants = open_jaxpr(closed)
-    return jax.extend.core.ClosedJaxpr(partial_eval.convert_constvars_jaxpr(jaxpr), ()), list(constants)
+def trace_closure(function: Callable[[], Any], axes: Sequence[tuple[Hashable, Any]]) -> tuple[ClosedJaxpr, list[Any]]:
+    """A jaxpr that takes what `function` closes over, and those values."""
+    jaxpr, constants = open_jaxpr(trace(function, [], axes))
+    with extend_axis_env_nd(axes):
+        return jax.extend.core.ClosedJaxpr(partial_eval.convert_constvars_jaxpr(jaxpr), ()), list(constants)
+
+
+def trust_inner_jaxpr(primitive: jax.extend.core.Primitive) -> None:
+    """`jax_enable_checks` would check its jaxpr again, outside the named axis that the primitive binds."""
+    core.custom_typechecks[primitive] = lambda _, *atoms, **params: primitive.abstract_eval(
+        *(atom.aval for atom in atoms), **params
+    )
 
 
 def allocating_primitive(name: str) -> jax.extend.core.Primitive:

@@ -79,7 +79,8 @@ def _fuse(closed: _jax.ClosedJaxpr, debug: bool, *, opens_derivatives: bool) -> 
     flat = inlined(closed, opens)
     results = _jax.open_jaxpr(flat)[0].outvars
     eqns = list(map(with_fused_bodies, needed(flat.eqns, results)))
-    for call in [eqn for eqn in eqns if eqn.primitive is call_p]:
+    # A GPU's threads read back what they and others write, and their copies take the operands for memory.
+    for call in [eqn for eqn in eqns if eqn.primitive is call_p and not eqn.params["program"].place]:
         plan = FusionPlan(Graph(eqns, results, call))
         if debug:
             lines = dict.fromkeys(plan.notes) or ["there is nothing around it to fuse"]

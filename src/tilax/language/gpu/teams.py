@@ -149,6 +149,7 @@ def blocks_along(sizes: Mapping[Hashable, int]) -> list[jax.Array]:
 # Each warp of the calling thread applies `jaxpr` to the operands.
 team_p = Primitive("tilax_team")
 team_p.multiple_results = True
+_jax.trust_inner_jaxpr(team_p)
 
 
 @team_p.def_effectful_abstract_eval
@@ -161,7 +162,7 @@ def _effects(*avals: _jax.Aval, axis_name: Hashable, jaxpr: Any) -> tuple[list[A
 
 
 def bind_warps(axis_name: Hashable, body: Callable[[], object]) -> None:
-    jaxpr, captured = _jax.closure_converted(_jax.trace(body, [], [(axis_name, WARPS)]))
+    jaxpr, captured = _jax.trace_closure(body, [(axis_name, WARPS)])
     team_p.bind(*captured, axis_name=axis_name, jaxpr=jaxpr)
 
 
