@@ -25,6 +25,7 @@ from tilax.errors import (
     function_location,
 )
 from tilax.language.access import load
+from tilax.language.gpu.memory import GMEM
 from tilax.language.gpu.scopes import Scope
 from tilax.language.gpu.teams import Place, current_place
 from tilax.language.grid import DynamicSize, current_grid
@@ -242,7 +243,8 @@ def pass_captured(program: Program) -> tuple[Program, list[Any]]:
     if not (captured := [x for x in constants if not _is_empty(x)]):
         return program, []
     avals = list(map(jax.typeof, captured))
-    spaces = [x.memory_space if holds_semaphores(getattr(x, "memory_space", None)) else ANY for x in avals]
+    given = [getattr(x, "memory_space", None) for x in avals]
+    spaces = [space if holds_semaphores(space) or space is GMEM else ANY for space in given]
     added = tuple(
         Operand("a captured Ref", x.shape, x.dtype, tuple(map(Blocked, x.shape)), None, space)
         for x, space in zip(avals, spaces, strict=True)
