@@ -93,6 +93,24 @@ def covers(window: Window, buffer: Buffer) -> bool:
     return tuple(length(x, window.shape) for x in window.index) == buffer.shape and is_box(window)
 
 
+def offsets_within(inner: Window, outer: Window) -> list[int] | None:
+    """The lane of `outer` at which `inner` starts, if that is fixed and `inner` is a slice of it."""
+    if len(inner.shape) != len(outer.shape) or not outer.is_total or is_gather(outer):
+        return None
+    starts = [0] * len(outer.shape)
+    for x, y in zip(inner.index, outer.index, strict=True):
+        if not (x - y).is_constant or len(y.lanes) > 1 or set(y.lanes.values()) - {1} or (x != y and not y.lanes):
+            return None
+        for axis in y.lanes:
+            starts[axis] = (x - y).constant
+    fits = all(0 <= start <= m - n for start, n, m in zip(starts, inner.shape, outer.shape, strict=True))
+    return (
+        starts
+        if fits and sum(len(y.lanes) for y in outer.index) == len({a for y in outer.index for a in y.lanes})
+        else None
+    )
+
+
 def range_guards(window: Window, shape: Shape) -> list[Affine]:
     """The guards that keep a window inside a source of `shape`."""
     return [guard for x, size in zip(window.index, shape, strict=True) for guard in (x, size - 1 - x)]

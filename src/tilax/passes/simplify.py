@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from tilax.analysis.effects import Effects, effects
 from tilax.analysis.facts import Facts, through
-from tilax.analysis.windows import covers, disjoint, injective
+from tilax.analysis.windows import covers, disjoint, injective, offsets_within
 from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Op, Shape, Value, Window, dtypes, ops, traverse
 from tilax.ir.builder import like
 from tilax.ir.rewrite import update
@@ -171,9 +171,20 @@ class _Simplifier(Folder):
         known = contents.get((window, op.other)) or (contents.get(None) if window.is_total else None)
         if known is not None:
             return self.broadcast(known, window.shape)
+        if (part := self._part_of_sums(window, contents)) is not None:
+            return part
         self.emit(op)
         self._remember(op.buffer, {**contents, (window, op.other): op.result})
         return op.result
+
+    def _part_of_sums(self, window: Window, contents: _Contents) -> Value | None:
+        """A fixed box within a stored accumulator, which is a whole tile anyway, so that its scratch can go."""
+        for key, value in contents.items() if window.is_total else ():
+            if key and isinstance(self.facts.definitions.get(value), ops.Dot | ops.For) and value.shape == key[0].shape:
+                starts = offsets_within(window, key[0])
+                if starts is not None:
+                    return self.slice(value, starts, window.shape)
+        return None
 
     def narrow_load(self, load: ops.Load, window: Window) -> Value | None:
         if load.volatile or (load.other is not None and load.other.shape):

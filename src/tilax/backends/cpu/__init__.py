@@ -25,6 +25,7 @@ from tilax.passes.simplify import simplify
 from tilax.passes.target import Target
 from tilax.runtime import host
 from tilax.tiling.join_dot_steps import join_dot_steps
+from tilax.tiling.join_tiles import join_tiles
 from tilax.tiling.order_programs import start_longest_first
 from tilax.tiling.outline_programs import outline_programs
 from tilax.tiling.privatise_atomics import privatise_atomics
@@ -34,6 +35,7 @@ __all__ = ["FLAGS", "OPTIONAL", "compile_kernel", "generate", "native", "optimiz
 
 _TARGET = Target(can_stop=True)
 _OWN = (
+    join_tiles,
     join_programs,
     join_dot_steps,
     outline_programs,
@@ -59,7 +61,7 @@ def optimize(kernel: Kernel, threads: int, without: Collection[str] = ()) -> Ker
     refuse_assembly(kernel)
     whole = passes.optimize(kernel, _TARGET, without=set(without) - {step.__name__ for step in _OWN})
     manager = PassManager("tasks", whole, without=without)
-    if manager.run(join_programs):
+    if any([manager.run(join_tiles), manager.run(join_programs)]):
         manager.run(simplify, _TARGET)
     manager.run(join_dot_steps)
     if kernel.team is None:  # These make tasks, and a core is one thread.

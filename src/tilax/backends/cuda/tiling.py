@@ -26,6 +26,7 @@ from tilax.tiling.chunks import next_power_of_two, padded_size
 from tilax.tiling.cut import split_programs
 from tilax.tiling.dimensions import ProgramBody
 from tilax.tiling.fit_tiles import Limits, fit_tiles, made_from_dots
+from tilax.tiling.join_tiles import join_tiles
 from tilax.tiling.merge_loops import merge_loops
 from tilax.tiling.order_programs import order_programs
 from tilax.tiling.outline_programs import outline_programs
@@ -62,6 +63,8 @@ def tilings(kernel: Kernel, target: Target, device: Device, choices: Choices = D
     has_dot = bool(dots_in(kernel))
     for shrink, limits in _limits(kernel, device, has_dot, choices.tile_shrink):
         manager = PassManager("tiling", kernel)
+        if manager.run(join_tiles):
+            manager.run(simplify, target)
         manager.run(split_k, device, limits.tile)
         manager.run(split_programs, partial(_choose_cuts, device=device, lanes=limits.tile))
         manager.run(simplify, target)

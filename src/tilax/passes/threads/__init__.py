@@ -11,6 +11,7 @@ from tilax.passes.target import Target
 from tilax.passes.threads.count_phases import count_phases
 from tilax.passes.threads.forward_feeds import forward_feeds
 from tilax.passes.threads.in_turn import check_own_waits, drop_rehearsed_waits, run_in_turn
+from tilax.passes.threads.reroll_members import reroll_members
 from tilax.passes.threads.specialise import loop_over_members, separate_blocks, specialise_members
 from tilax.passes.threads.state_machine import take_turns
 
@@ -28,7 +29,9 @@ def schedule_threads(kernel: Kernel) -> Kernel:
         run(simplify, _ANY_TARGET)
     if run(forward_feeds):
         run(simplify, _ANY_TARGET)
-    run(drop_rehearsed_waits)
+    if run(drop_rehearsed_waits):
+        run(simplify, _ANY_TARGET)
+    run(reroll_members)
     run(count_phases)
     run(run_in_turn)
     run(check_own_waits)

@@ -6,7 +6,6 @@ thread 1: store @tile, %x; arrive @ready
 """
 
 import graphlib
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -17,12 +16,11 @@ from tilax.ir.remarks import remark
 from tilax.ir.rewrite import Replacement, Rewriter
 from tilax.passes.threads.count_phases import is_pause
 from tilax.passes.threads.deadlock import check_wait
-from tilax.passes.threads.members import Root, Seat, in_order, may_conflict, may_overlap, parting, replace_roots, seats
+from tilax.passes.threads.members import Root, Seat, conflicts, in_order, may_overlap, parting, replace_roots, seats
 from tilax.passes.threads.rehearsal import Step, rehearse
 
 _Edge: TypeAlias = tuple[ops.Fork, int, int]  # A member that must run before another.
 _Orders: TypeAlias = dict[Op, list[int]]
-_MOST_PAIRS = 20_000  # Of accesses to one buffer. With more, any two members are taken to conflict on it.
 
 
 def drop_rehearsed_waits(kernel: Kernel) -> Kernel:
@@ -32,39 +30,22 @@ def drop_rehearsed_waits(kernel: Kernel) -> Kernel:
         seated = seats(root.op)
         if not any(isinstance(op, ops.TEAMWORK) for op in seated):
             return None
-        conflicts = _conflicts(seated, facts_of(kernel.body))
-        cases = rehearse(kernel, root, conflicts, locate=False)
-        if cases is None or (orders := _sorted(set().union(*(_edges(x, conflicts, seated) for x in cases)))) is None:
+        rivals = conflicts(seated, facts_of(kernel.body))
+        cases = rehearse(kernel, root, rivals, locate=False)
+        if cases is None or (orders := _sorted(set().union(*(_edges(x, rivals, seated) for x in cases)))) is None:
             return None
-        remark("done", "The threads run one after another, and need no barrier.", root.op.loc)
+        remark("done", "The threads never need to wait, so their barriers are dropped.", root.op.loc)
         b.ops += _Serialiser(orders, seated, is_rehearsed=True).run(Block(ops=(root.op,))).ops
         return ()
 
     return replace_roots(kernel, change)
 
 
-def _conflicts(seated: dict[Op, Seat], facts: Facts) -> dict[Op, list[Op]]:
-    groups: dict[Any, list[Op]] = {}
-    for op in seated:
-        if isinstance(op, ops.Access | ops.Print | ops.HostCall):
-            groups.setdefault(getattr(op, "buffer", None), []).append(op)
-    found: dict[Op, list[Op]] = {}
-    for group in groups.values():
-        if all(isinstance(op, ops.Load) for op in group) or len({seated[op] for op in group}) == 1:
-            continue
-        is_large = len(group) ** 2 > 2 * _MOST_PAIRS
-        for a, b in itertools.combinations(group, 2):
-            if parting(seated[a], seated[b]) and (is_large or may_conflict(a, b, facts)):
-                found.setdefault(a, []).append(b)
-                found.setdefault(b, []).append(a)
-    return found
-
-
-def _edges(steps: Sequence[Step], conflicts: dict[Op, list[Op]], seated: dict[Op, Seat]) -> set[_Edge]:
+def _edges(steps: Sequence[Step], rivals: dict[Op, list[Op]], seated: dict[Op, Seat]) -> set[_Edge]:
     """Each access follows those that conflict with it and have run since their common fork began."""
     edges, latest = set[_Edge](), dict[Op, int]()
     for time, (op, *_) in enumerate(steps):
-        for other in conflicts.get(op, ()):
+        for other in rivals.get(op, ()):
             if other in latest and (edge := parting(seated[other], seated[op])) and latest[other] > latest[edge[0]]:
                 edges.add(edge)
         latest[op] = time
@@ -98,8 +79,8 @@ def run_in_turn(kernel: Kernel) -> Kernel:
         edges = (parting(seated[x], seated[op]) for op in waits for x in _rivals(op, seated, facts))
         if (orders := _sorted(filter(None, edges))) is None:
             return None
-        if any(isinstance(op, ops.Fork) and len(op.members) > 1 for op in seated):
-            remark("done", "The threads run one after another.", root.op.loc)
+        if waits and not is_alone:
+            remark("done", "The threads run one after another, each after those that it waits for.", root.op.loc)
         shared = {op for op in seated if isinstance(op, ops.COUNTING) and is_shared(kernel, op)}
         b.ops += _Serialiser(orders, seated, kept=shared).run(Block(ops=(root.op,))).ops
         return ()
@@ -164,6 +145,8 @@ class _Serialiser(Rewriter):
 
     def rewrite(self, op: Op) -> Replacement:
         if isinstance(op, ops.Fork) and self._orders is not None:
+            if self._is_rehearsed and self._original not in self._orders:
+                return None  # Its members are independent.
             order = self._orders.get(self._original or op, range(len(op.members)))
             return in_order(self, [op.members[n] for n in order])
         if not isinstance(op, ops.TEAMWORK) or isinstance(op, ops.Attach) or op in self._kept:

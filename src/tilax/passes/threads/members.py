@@ -1,5 +1,6 @@
 """Which member runs each op, and which ops of different members may run at once and meet in memory."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -11,6 +12,7 @@ from tilax.ir.rewrite import Replacement, rewrite
 Crew: TypeAlias = ops.Team | ops.Fork
 Seat: TypeAlias = tuple[tuple[Crew, int], ...]  # The teams around an op, each with its member. That is 0 in a `Team`.
 Nesting: TypeAlias = tuple[tuple[Op, Block], ...]  # The ops around another, each with the block that holds it.
+_MOST_PAIRS = 20_000  # Of accesses to one buffer. With more, any two members are taken to conflict on it.
 
 
 class Root(NamedTuple):
@@ -88,8 +90,25 @@ def _apart(x: Affine, x_shape: Shape, y: Affine, y_shape: Shape, facts: Facts) -
     return x_high - x_low < (y_low - x_low) % period < period - (y_high - y_low)
 
 
-def may_conflict(a: Any, b: Any, facts: Facts) -> bool:
-    """Whether the order of two accesses to one buffer, or of two prints, may show."""
+def conflicts(seated: dict[Op, Seat], facts: Facts) -> dict[Op, list[Op]]:
+    """For each access or print, those of other members whose order with it may show."""
+    groups: dict[Any, list[Op]] = {}
+    for op in seated:
+        if isinstance(op, ops.Access | ops.Print | ops.HostCall):
+            groups.setdefault(getattr(op, "buffer", None), []).append(op)
+    found: dict[Op, list[Op]] = {}
+    for group in groups.values():
+        if all(isinstance(op, ops.Load) for op in group) or len({seated[op] for op in group}) == 1:
+            continue
+        is_large = len(group) ** 2 > 2 * _MOST_PAIRS
+        for a, b in itertools.combinations(group, 2):
+            if parting(seated[a], seated[b]) and (is_large or _may_conflict(a, b, facts)):
+                found.setdefault(a, []).append(b)
+                found.setdefault(b, []).append(a)
+    return found
+
+
+def _may_conflict(a: Any, b: Any, facts: Facts) -> bool:
     if isinstance(a, ops.Print | ops.HostCall):
         return True
     if isinstance(a, ops.Load) and isinstance(b, ops.Load):
