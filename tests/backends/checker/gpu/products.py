@@ -120,7 +120,8 @@ def only_the_left_operand_is_released(x, out, case, tiles, total, done):
 @tolerated(SQUARES[0] + X[1] @ X[0], left=TENSOR, **SCRATCH)
 def a_product_follows_its_issuers_work(x, out, case, tiles, total, left, done):
     fill(tiles, x[...])
-    tcgen05_mma(total, tiles.at[0], tiles.at[0], accumulate=False)
+    tcgen05_mma(total, tiles.at[1], tiles.at[1], accumulate=False)
+    tcgen05_mma(total, tiles.at[0], tiles.at[0], accumulate=case.index() > 0)
     plgpu.async_copy_smem_to_tmem(tiles.at[1], left)
     tcgen05_mma(total, left, tiles.at[0], done)
     barrier_wait(done)

@@ -95,7 +95,7 @@ class MemoryWatcher(Watcher):
         if self.actor is None or op.kind in ("async", "sync", "block"):
             self._moves_block = op.kind == "block"
         else:
-            is_product = op.kind == "tcgen05" and any(isinstance(x, ops.Dot) for x in traverse.walk(op.body))
+            is_product = op.kind == "tcgen05" and _is_product(op)
             self.latest = self.actor.issue("product" if is_product else op.kind)
             self._copy_at_hand, self.collective = op, None
         self.run(op.body)
@@ -228,3 +228,9 @@ class MemoryWatcher(Watcher):
 
     def block_of(self, buffer: Buffer, offset: int) -> int:
         return offset * buffer.shape[0] // buffer.size if buffer.owners == ("block",) else self.block
+
+
+def _is_product(op: ops.Copy) -> bool:
+    """Work that reads nothing is the part of a product that clears its accumulator."""
+    kinds = {type(inner) for inner in traverse.walk(op.body)}
+    return ops.Dot in kinds or ops.Load not in kinds
