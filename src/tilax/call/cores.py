@@ -70,6 +70,8 @@ def kernel_on_mesh(
     outputs = tuple(out_type) if isinstance(out_type, list) else out_type
     if refusing := refusing_call(mesh, outputs, scratch, params):
         return (lambda body: refusing) if body is None else refusing
+    if isinstance(mesh, list | tuple) and len(mesh) == 1 and isinstance(mesh[0], Mesh):
+        (mesh,) = mesh
     if isinstance(mesh, WarpMesh):
         on_warps = functools.partial(warp_kernel, mesh, outputs, scratch)
         return on_warps if body is None else on_warps(body)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilax.frontend.converter import Converter, Item
+from tilax.frontend.gpu.views import Owned
 from tilax.frontend.views import Clipped, Derived, bounds, saturated, shown
 from tilax.ir import Affine, Shape, Value, Window, dtypes, lane, ops
 from tilax.ir.builder import extent
@@ -24,7 +25,7 @@ class Indexed(Derived):
 
     indices: tuple[Any, ...]
     array_shape: Shape  # What the integer arrays broadcast to.
-    is_loose: bool = False  # Whether it only adds offsets, and leaves the bounds to a view below.
+    is_loose: bool = False  # Whether it only adds offsets, even negative ones, and leaves the bounds to a view below.
 
     @property
     def array_axis(self) -> int:
@@ -73,8 +74,7 @@ class Indexed(Derived):
                 if isinstance(index, Value) and index.shape:
                     index = _look_up(cx, index, replace(window, index=window.index[first:last], mask=None))
                 given, is_safe = cx.affine(index), False
-                wraps = not (self.is_loose and isinstance(index, Value) and cx.known(index) is None)
-                position = _from_end(cx, index, size) if wraps else saturated(cx, given)
+                position = saturated(cx, given) if self.is_loose else _from_end(cx, index, size)
             positions.append(position)
             if not (is_safe or self.is_loose) and cx.bounds != "unchecked":
                 guards += self._check(cx, axis, given, position, window, active)
@@ -96,7 +96,7 @@ class Indexed(Derived):
             text = ("it takes indices ", shown(cx, active.least(given)), " to ", shown(cx, -active.least(-given)))
         else:
             text = ("the index is ", shown(cx, given, window.shape))
-        is_view = isinstance(self.parent, Derived) and not isinstance(self.parent, Clipped)
+        is_view = isinstance(self.parent, Derived) and not isinstance(self.parent, Clipped | Owned)
         target = f"a view of {self.name}" if is_view else self.name
         cx.emit(
             ops.Assert(

@@ -22,7 +22,7 @@ from tilax.language.gpu.views import Direct, Im2col, OnBlock, Overhang
 from tilax.language.views import Mirror, Pad, Relabel
 
 # Past the edge of these views lies no element of the array, so a copy takes each of them for its whole array.
-_REARRANGING = (_jax.ReshapeTransform, _jax.BitcastTransform, Pad, Im2col)
+REARRANGING = (_jax.ReshapeTransform, _jax.BitcastTransform, Pad, Im2col)
 
 
 def views_and_values(cx: Converter, eq: Equation, leaves: Sequence[Item]) -> tuple[list[View], Any]:
@@ -69,7 +69,7 @@ def transformed(cx: Converter, view: View, transforms: Sequence[Any]) -> View:
             case _:
                 what = f"A view made by {type(transform).__name__}"
                 raise cx.unsupported(what, "Use .at, .reshape, .transpose or .bitcast.")
-        if mode is not None and is_loose and isinstance(transform, _REARRANGING):
+        if mode is not None and is_loose and isinstance(transform, REARRANGING):
             view = Guarded(name, view.shape, view.dtype, view, mode)
     return view
 

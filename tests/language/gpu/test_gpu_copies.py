@@ -34,13 +34,13 @@ def fetched(select, shape, x=X, **options):
         (lambda x, z: x.at[1:3].at[pl.ds(z + 1, 6)], PADDED[10:16, 8:16]),
         (lambda x, z: x.at[pl.ds(z + 5, 4)].at[pl.ds(z - 3, 2)], X[2:4]),
         (lambda x, z: x.at[z - 1], 0 * X[0]),
-        (lambda x, z: x.at[-1], X[-1]),
+        (lambda x, z: x.at[-1], 0 * X[0]),
         (lambda x, z: x.at[pl.ds(z + 4, 4)].T, PADDED[12:16, 8:16].T),
         (lambda x, z: x.reshape(12, 4).at[pl.ds(z + 11, 2), pl.ds(z + 2, 4)], [[47, 48, 0, 0], [0] * 4]),
         (lambda x, z: x.at[jnp.arange(4) * 3 - 1 + z], PADDED[[7, 10, 13, 16], 8:16]),
         (lambda x, z: x.at[jnp.arange(3, dtype=jnp.uint32) * 3, 2:4], PADDED[[8, 11, 14], 10:12]),
     ],
-    ids=["corner", "past_view", "back_inside", "row", "from_end", "transposed", "reshaped", "gather", "unsigned"],
+    ids=["corner", "past_view", "back_inside", "row", "static_row", "transposed", "reshaped", "gather", "unsigned"],
 )
 def test_a_fetch_reads_zeros_outside_the_whole_array(backend, select, expected):
     np.testing.assert_array_equal(fetched(select, np.shape(expected)), expected)

@@ -70,7 +70,7 @@ def on_devices(call, **axes):
     """Each device gets one row of `X`."""
     mesh = jax.make_mesh(tuple(axes.values()), tuple(axes), (jax.sharding.AxisType.Auto,) * len(axes))
     spec = jax.P(tuple(axes))
-    return jax.jit(jax.shard_map(call, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False))(X)
+    return jax.jit(jax.shard_map(call, mesh=mesh, in_specs=spec, out_specs=spec))(X)
 
 
 @compiled_too
@@ -101,6 +101,22 @@ def test_multicast_reaches_the_devices_along_its_axes(backend):
 
     expected = [[X[2 * x], X[2 * x + 1], -X[y], -X[2 + y], X.sum(0)] for x in range(2) for y in range(2)]
     np.testing.assert_array_equal(on_devices(run, x=2, y=2), expected)
+
+
+@compiled_too
+def test_an_allocated_semaphore_is_signalled_from_another_device(backend):
+    def count(x):
+        semaphore = plgpu.alloc_semaphore()
+
+        @launch(ints(1))
+        def run(x_ref, out_ref):
+            pl.semaphore_signal(semaphore, x_ref[0, 0], device_id=3 - lax.axis_index("x"))
+            pl.semaphore_wait(semaphore, decrement=False)
+            out_ref[0] = pl.semaphore_read(semaphore)
+
+        return run(x)
+
+    np.testing.assert_array_equal(on_devices(count, x=4), X[::-1, 0])
 
 
 @pytest.mark.parametrize(

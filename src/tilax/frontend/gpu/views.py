@@ -71,6 +71,10 @@ class Windows(Derived):
 
     transform: Im2col
 
+    def write(self, cx: Converter, window: Window, value: Item) -> None:
+        cause, fix = "Its windows overlap.", "Copy to the Ref itself."
+        raise SpecError(f"An im2col view of {self.name} cannot be written.", cx.loc, cause=cause, fix=fix)
+
     def on_parent(self, cx: Converter, window: Window) -> Window:
         rest, *offsets, channel = window.index
         sizes, spatial, guards = self.parent.shape, [], list(window.guards)

@@ -6,8 +6,8 @@ from tilax.frontend.converter import EVERY_KIND, Converter, Equation, Item, rule
 from tilax.frontend.gpu.launch import team_of
 from tilax.frontend.gpu.owners import allocate
 from tilax.frontend.gpu.state import Level
-from tilax.frontend.transforms import views_and_values
-from tilax.frontend.views import Reshaped, View
+from tilax.frontend.transforms import REARRANGING, views_and_values
+from tilax.frontend.views import View
 from tilax.ir import Affine, Block, Buffer, Value, Window, dtypes, ops, traverse
 from tilax.ir.values import Space
 from tilax.language.debug import poison_value
@@ -141,9 +141,13 @@ def _reach_devices(cx: Converter, eq: Equation) -> None:
 
 @rule("tilax_check_tiling", kinds=EVERY_KIND, compact=True)
 def _check_tiling(cx: Converter, eq: Equation, *leaves: Item) -> None:
+    """Along each tiled axis of the buffer in SMEM, the copy's start in GMEM must be a multiple of the tile."""
+    (_, whole_tile), steps, _ = eq.params["tree"].unflatten(leaves)
+    tiling = cx.gpu.tilings.get(_buffer(whole_tile))
+    if not tiling or any(isinstance(step, REARRANGING) for each in steps for step in each):
+        return
     (array, tile), _ = views_and_values(cx, eq, leaves)
-    tiling = cx.gpu.tilings.get(_buffer(tile))
-    if not tiling or 0 in tile.shape or any(isinstance(x, Reshaped) for x in (*array.chain(), *tile.chain())):
+    if 0 in tile.shape:
         return
     outer, cx.bounds = cx.bounds, "unchecked"
     (_, in_array), (_, in_tile) = (view.locate(cx, view.whole()) for view in (array, tile))

@@ -17,7 +17,7 @@ from tilax.language.control import when
 from tilax.language.gpu.memory import BarrierMemory
 from tilax.language.gpu.notes import checker_rule
 from tilax.language.gpu.scopes import OneBuffer
-from tilax.language.gpu.teams import block_index, cluster_axes
+from tilax.language.gpu.teams import as_axes, block_index, cluster_axes
 from tilax.language.gpu.views import on_block
 from tilax.language.memory import MemoryRef, array_type
 from tilax.language.views import bind_views, describe, memory_space_of, require_ref, view_primitive
@@ -82,7 +82,7 @@ class ClusterBarrier(_Barriers):
     def __post_init__(self) -> None:
         super().__post_init__()
         axes = self.collective_axes
-        object.__setattr__(self, "collective_axes", tuple(axes) if isinstance(axes, tuple | list) else (axes,))
+        object.__setattr__(self, "collective_axes", as_axes(axes))
         if self.leader_tracked and (len(self.collective_axes) != 1 or isinstance(self.collective_axes[0], tuple)):
             cause, fix = f"collective_axes is {axes!r}.", "Name one axis of the cluster."
             raise SpecError.here("A leader-tracked barrier has one collective axis.", cause=cause, fix=fix)

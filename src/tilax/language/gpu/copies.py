@@ -79,7 +79,7 @@ def copy_gmem_to_smem(
     """
     require_space("The source of copy_gmem_to_smem", src, GMEM)
     require_space("The destination of copy_gmem_to_smem", dst, SMEM)
-    axes = cluster_axes("A collective copy", () if collective_axes is None else collective_axes)
+    axes = cluster_axes("A collective copy", collective_axes)
     if barrier is not None:
         require_barrier("copy_gmem_to_smem", barrier)
     elif axes:

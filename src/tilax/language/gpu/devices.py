@@ -14,6 +14,7 @@ from tilax import _jax
 from tilax.errors import SpecError
 from tilax.language.gpu.atomics import ATOMIC_KINDS, require_reduction
 from tilax.language.gpu.memory import GMEM, require_space
+from tilax.language.gpu.teams import as_axes
 from tilax.language.gpu.views import SameType
 from tilax.language.tpu.peers import DeviceIdType, Peer, RemoteEffect, find_peer
 from tilax.language.views import Choice, view_primitive, with_transform
@@ -53,7 +54,7 @@ class PeerMemRef:
 
 def peers_along(function: str, collective_axes: Any) -> list[dict[Any, int]]:
     """The id of each device that differs from the caller only along these axes, the caller included."""
-    names = tuple(collective_axes) if isinstance(collective_axes, tuple | list) else (collective_axes,)
+    names = as_axes(collective_axes)
     mesh = jax.sharding.get_abstract_mesh()
     if not names or not all(name in mesh.manual_axes for name in names):
         raise SpecError.here(

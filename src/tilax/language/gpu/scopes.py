@@ -25,7 +25,7 @@ from tilax.language.gpu.memory import (
     space_of,
 )
 from tilax.language.gpu.notes import note_primitive
-from tilax.language.gpu.teams import place_for
+from tilax.language.gpu.teams import as_axes, place_for
 from tilax.language.memory import ANY, MemoryRef, SemaphoreType, holds_semaphores, ref_type
 from tilax.language.names import leaf_names
 from tilax.language.views import memory_space_of
@@ -143,7 +143,7 @@ class Scope:
 
 
 def run_scoped(f: Callable[..., T], types: tuple[Any, ...], kw_types: dict[str, Any], collective_axes: Any) -> T:
-    axes = tuple(collective_axes) if isinstance(collective_axes, tuple | list) else (collective_axes,)
+    axes = as_axes(collective_axes)
     scope = Scope(is_collective=bool(axes))
     place = scope.place
     if axes and (place.is_warp or place.thread_name is None or axes != (place.thread_name,)):

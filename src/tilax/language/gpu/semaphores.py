@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from tilax import _jax
 from tilax.errors import SpecError
 from tilax.language import semaphores
 from tilax.language.gpu.devices import peers_along
@@ -64,7 +65,10 @@ def alloc_semaphore(shape: Sequence[int] = ()) -> Any:
         cause, fix = "It makes an operand.", "Call it before the kernel, or use pl.get_global."
         raise SpecError.here("alloc_semaphore was called within a kernel.", cause=cause, fix=fix)
     description = SemaphoreType.REGULAR(shape)
-    return jax.new_ref(jnp.zeros(description.shape, description.dtype), memory_space=description.memory_space)
+    counts = jnp.zeros(description.shape, description.dtype)
+    if _jax.checks_varying_axes():  # Each device has counts of its own.
+        counts = jax.lax.pcast(counts, tuple(jax.sharding.get_abstract_mesh().manual_axes), to="varying")
+    return jax.new_ref(counts, memory_space=description.memory_space)
 
 
 def get_barrier_semaphore() -> Any:

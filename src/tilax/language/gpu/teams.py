@@ -119,9 +119,14 @@ def place_for(function: str) -> Place:
     return current_place.value
 
 
+def as_axes(axes: Any) -> tuple[Hashable, ...]:
+    """One name, several, or None, as a tuple."""
+    return () if axes is None else tuple(axes) if isinstance(axes, tuple | list) else (axes,)
+
+
 def cluster_axes(function: str, axes: Any) -> dict[Hashable, int]:
     """The sizes of one axis of the cluster, or of a tuple of them."""
-    cluster, names = dict(place_for(function).cluster), tuple(axes) if isinstance(axes, tuple | list) else (axes,)
+    cluster, names = dict(place_for(function).cluster), as_axes(axes)
     if not all(name in cluster for name in names) or len(set(names)) < len(names):
         raise SpecError.here(
             f"{function} takes axes of the cluster, each at most once.",
