@@ -39,8 +39,7 @@ from tilax.language.gpu.hints import (
     sum,
 )
 from tilax.language.gpu.interpret import InterpretGPUParams, force_gpu_interpret_mode, set_gpu_interpret_mode
-from tilax.language.gpu.layouts import Layout, Replicated, Tiling, TMEMLayout, find_swizzle
-from tilax.language.gpu.layouts import SomeLayout as SomeLayout  # Libraries annotate with it.
+from tilax.language.gpu.layouts import Layout, Replicated, SomeLayout, Tiling, TMEMLayout, find_swizzle
 from tilax.language.gpu.memory import GMEM, REGS, SMEM, TMEM, MemorySpace, SwizzleTransform, TilingTransform, Transform
 from tilax.language.gpu.notes import commit_smem
 from tilax.language.gpu.operand_formats import format_tcgen05_sparse_metadata
@@ -109,6 +108,7 @@ __all__ = [
     "SemaphoreSignal",
     "SemaphoreType",
     "ShapeDtypeStruct",
+    "SomeLayout",
     "SwizzleTransform",
     "TMEMLayout",
     "Tiling",

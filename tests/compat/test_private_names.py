@@ -3,7 +3,7 @@
 import warnings
 
 from jax.experimental import pallas
-from jax.experimental.pallas import fuser, tpu, triton
+from jax.experimental.pallas import fuser, mosaic_gpu, tpu, triton
 from support.processes import python
 
 SCRIPT = """
@@ -17,7 +17,8 @@ for dialect, home, name in {homes!r}:
     if getattr(importlib.import_module(home), name) is not getattr(sys.modules[dialect], name):
         print("Not Tilax's:", home, name)
 
-from jax._src.pallas import core, primitives
+from jax._src.pallas import core, pallas_call, primitives
+assert pallas_call.pallas_call_p is not tilax.pallas_call_p
 assert eval("core.BlockSpec", dict(__name__="jax._src.pallas.helpers", core=core)) is not tilax.BlockSpec
 
 def kernel(x_ref, out_ref):
@@ -38,7 +39,7 @@ except tilax.UnsupportedError as error:
 
 def homes():
     """Where this version of JAX defines each public name. This process has its own Pallas."""
-    for module in pallas, tpu, triton, fuser:
+    for module in pallas, tpu, triton, fuser, mosaic_gpu:
         dialect = module.__name__.replace(pallas.__name__, "tilax")
         with warnings.catch_warnings(action="ignore"):
             for name, value in vars(module).items():

@@ -27,7 +27,7 @@ NAMES = {
         CUSTOM_CALL_TARGET_NAME GpuInfo GpuVersion dot get_gpu_info get_gpu_info_from_version is_gpu_device
     """,
     ".fuser": "Fusion fuse fusible pull_block_spec",
-    ".mosaic_gpu": "Barrier kernel",
+    ".mosaic_gpu": "Barrier kernel load max transform_ref transpose_ref wait_gmem_to_smem",
     ".tpu_sc": "VectorSubcoreMesh",
 }
 

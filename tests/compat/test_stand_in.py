@@ -71,7 +71,7 @@ def other(platform, kind, has, capability):
 
 def test_users_get_the_answers_of_each_device_and_only_on_request():
     assert ast.literal_eval(python("-c", SCRIPT, JAX_NUM_CPU_DEVICES="8")) == {
-        "": other("cpu", "cpu", {}, False),
+        "": other("cpu", "cpu", {"core_count": 132}, False),
         "tpu-v5e": tpu("TPU v5 lite", "v5e", 5, (True, False, False)),
         "v5p": tpu("TPU v5", "v5p", 5, (False, False, False), cores=2),
         "tpu-v6e": tpu("TPU v6 lite", "v6e", 6, (False, True, False)),

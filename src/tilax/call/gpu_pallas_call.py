@@ -17,9 +17,9 @@ from tilax.language.gpu.scopes import Allocatable
 from tilax.language.gpu.specs import BlockSpec as GpuBlockSpec
 from tilax.language.gpu.teams import Mesh
 from tilax.language.grid import renumbered_grid
-from tilax.language.names import leaf_names
+from tilax.language.names import leaf_names, signature_of
 from tilax.language.specs import BlockSpec, GridSpec, named_grid
-from tilax.tracing.arguments import as_array, match_specs, narrow_size, parse_grid
+from tilax.tracing.arguments import match_specs, narrow_size, parse_grid
 from tilax.tracing.kernel import function_name
 
 
@@ -39,59 +39,55 @@ def pallas_call(
     """`options` are the rest of those of `kernel_on_mesh`."""
     loc, params = caller_location(), params or CompilerParams()
     axes, dynamic = parse_grid(named_grid(spec), None)
-    is_parallel = _parallel_axes(params, [axis.size for axis in axes])
+    traced = iter(dynamic)
+    sizes = [narrow_size(next(traced), axis) if axis.size is None else axis.size for axis in axes]
     names = [f"axis {k} of the grid" if axis.name is None else axis.name for k, axis in enumerate(axes)]
+    is_parallel = _parallel_axes(params, [axis.size for axis in axes])
     parallel = {names[k]: axis.size or 0 for k, axis in enumerate(axes) if is_parallel[k]}
+    steps = [size for k, size in enumerate(sizes) if not is_parallel[k]]
     outputs = tuple(out_shape) if isinstance(out_shape, list) else out_shape
     out_specs = match_specs("out_specs", spec.out_specs, outputs, loc)
-    split, scratch = getattr(spec, "num_scalar_prefetch", 0), spec.scratch_shapes or ()
+    split, slots = getattr(spec, "num_scalar_prefetch", 0), params.max_concurrent_steps
+
+    def whole_point(point: Sequence[Any]) -> list[Any]:
+        sequential = iter(point)
+        return [lax.axis_index(x) if x in parallel else next(sequential) for x in names]
+
+    def over_steps(prefetched: Sequence[Any], given: BlockSpec) -> BlockSpec:
+        """The spec, with an index map that takes only the sequential indices."""
+        if (index_map := given.index_map) is None:
+            return given
+        replaced = given.replace(index_map=lambda *point: index_map(*whole_point(point), *prefetched))
+        replaced._loc = given._loc
+        return replaced
+
+    def run_block(count: int, *refs: Any, **named_scratch: Any) -> None:
+        end = count + (len(outputs) if isinstance(outputs, tuple) else 1)
+        tree: Any
+        operands, tree = jax.tree.flatten(refs[:end])
+        in_specs = [BlockSpec(memory_space=GMEM)] * len(jax.tree.leaves(refs[:split]))
+        in_specs += match_specs("in_specs", spec.in_specs, refs[split:count], loc)
+        specs = [[over_steps(refs[:split], x) for x in each] for each in (in_specs, out_specs)]
+        matched = match_operands(operands, specs[0], specs[1], leaf_names(kernel, refs[:end], {}))
+
+        def step(point: Sequence[Any], *blocks: Any) -> None:
+            with renumbered_grid(sizes, whole_point(point)):
+                _require_none(kernel, kernel(*tree.unflatten(blocks), *refs[end:], **named_scratch))
+
+        if all(axis.size != 0 for axis in axes):
+            run_pipeline(step, parse_sizes(steps, in_specs, slots), matched, slots)
 
     @functools.cache
     def build(count: int) -> Callable[..., Any]:
-        """The kernel for `count` arguments. It takes the dynamic sizes last."""
-
-        @functools.wraps(kernel)
-        def body(*refs: Any, **named_scratch: Any) -> None:
-            inputs, rest = refs[:count], refs[count + bool(dynamic) :]
-            traced = iter([size[...] for size in refs[count]] if dynamic else ())
-            sizes = [next(traced) if axis.size is None else axis.size for axis in axes]
-            written = len(outputs) if isinstance(outputs, tuple) else 1
-            tree: Any
-            operands, tree = jax.tree.flatten((*inputs, *rest[:written]))
-            prefetched = [BlockSpec(memory_space=GMEM)] * len(jax.tree.leaves(inputs[:split]))
-            in_specs = [*prefetched, *match_specs("in_specs", spec.in_specs, inputs[split:], loc)]
-
-            def whole_point(point: Sequence[Any]) -> list[Any]:
-                later = iter(point)
-                return [lax.axis_index(x) if x in parallel else next(later) for x in names]
-
-            def over_steps(x: BlockSpec) -> BlockSpec:
-                if (index_map := x.index_map) is None:
-                    return x
-                replaced = x.replace(index_map=lambda *point: index_map(*whole_point(point), *inputs[:split]))
-                replaced._loc = x._loc
-                return replaced
-
-            def step(point: Sequence[Any], *blocks: Any) -> None:
-                with renumbered_grid(sizes, whole_point(point)):
-                    _require_none(kernel, kernel(*tree.unflatten(blocks), *rest[written:], **named_scratch))
-
-            specs = list(map(over_steps, in_specs)), list(map(over_steps, out_specs))
-            labels = leaf_names(kernel, tree.unflatten(operands), {})
-            steps = [size for size, x in zip(sizes, names, strict=True) if x not in parallel]
-            if all(axis.size != 0 for axis in axes):
-                slots = params.max_concurrent_steps
-                run_pipeline(step, parse_sizes(steps, specs, slots), match_operands(operands, *specs, labels), slots)
-
-        mesh = Mesh(grid=tuple(parallel.values()), grid_names=tuple(parallel))
-        return kernel_on_mesh(
-            body, outputs, mesh, scratch, params=params, name=name or function_name(kernel), **options
-        )
+        """The kernel for `count` arguments."""
+        body = functools.wraps(kernel)(lambda *refs, **scratch: run_block(count, *refs, **scratch))
+        vars(body)["__signature__"] = signature_of(kernel, follow_wrapped=False)  # To check, and to name its Refs.
+        mesh, title = Mesh(grid=tuple(parallel.values()), grid_names=tuple(parallel)), name or function_name(kernel)
+        return kernel_on_mesh(body, outputs, mesh, spec.scratch_shapes or (), params=params, name=title, **options)
 
     @functools.wraps(kernel, assigned=("__name__", "__doc__"), updated=())
     def call(*args: Any) -> Any:
-        sizes = list(map(narrow_size, map(as_array, dynamic), [axis for axis in axes if axis.size is None]))
-        return build(len(args))(*args, *([sizes] if dynamic else []))
+        return build(len(args))(*args)
 
     del call.__wrapped__  # It takes arrays, not the kernel's Refs.
     return call

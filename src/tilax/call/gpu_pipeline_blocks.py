@@ -4,6 +4,7 @@ Compiled code fetches each input into a fresh buffer within its step, which the 
 The checker must see when a block dies, so it gets a ring of slots that outlives the steps.
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -195,7 +196,7 @@ class Outputs:
                 spoil()
             else:  # Any one step of a run of equal indices may write the block.
                 before = operand.index(unravel(lax.max(number - 1, np.int32(0)), self._sizes))
-                when(sum(x != y for x, y in zip(before, operand.index(point), strict=True)) > 0)(spoil)
+                when(functools.reduce(lax.bitwise_or, map(lax.ne, before, operand.index(point))))(spoil)
 
     def end_step(self, point: Point) -> None:
         self._send(self._moving, point)

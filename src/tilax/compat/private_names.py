@@ -25,6 +25,7 @@ _DEFINED_IN = {
     "tilax.triton": "triton.core triton.gpu_info triton.primitives",
     "tilax.mosaic_gpu": """
         mosaic_gpu.core mosaic_gpu.helpers mosaic_gpu.interpret.params mosaic_gpu.pipeline mosaic_gpu.primitives
+        mosaic_gpu.torch
     """,
     "tilax.fuser": """
         fuser.block_spec fuser.custom_evaluate fuser.custom_fusion_lib fuser.fuser_utils fuser.fusible fuser.fusion
@@ -38,6 +39,7 @@ def offer_private_names() -> None:
     for dialect, homes in _DEFINED_IN.items():
         public = {name: getattr(sys.modules[dialect], name) for name in sys.modules[dialect].__all__}
         names = {name: value for name, value in public.items() if not isinstance(value, ModuleType)}
+        names.pop("pallas_call_p", None)  # Code that patches or binds JAX's primitive expects JAX's parameters.
         for home in homes.split():
             edit_on_import(f"{_ROOT}.{home}", functools.partial(_overlay, names | _PRIVATE.get(home, {})))
     for package in _PACKAGES:

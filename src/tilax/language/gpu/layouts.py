@@ -15,7 +15,7 @@ _SWIZZLES = (128, 64, 32, 16)
 
 
 class SomeLayout:
-    """What every layout can do."""
+    """The base of all layouts, for annotations. JAX keeps it in a private module."""
 
     def reduce(self, axes: int | Sequence[int]) -> "SomeLayout":
         """The layout of what is left when `axes` are reduced."""

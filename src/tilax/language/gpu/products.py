@@ -24,7 +24,10 @@ _MIXABLE = {np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2)}
 class WGMMAAccumulatorRef(GpuMemoryRef):
     """Describes an accumulator for `wgmma`, which starts as zeros and belongs to one thread. `ACC` is its alias."""
 
-    def __init__(self, shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> None:
+    def __init__(self, shape: Sequence[int], dtype: DTypeLike = jnp.float32, _init: None = None) -> None:
+        if _init is not None:
+            cause, fix = "It is a private field of JAX's class.", "Write ACC.init(array)."
+            raise ArgumentTypeError.here("ACC does not take _init.", cause=cause, fix=fix)
         super().__init__(array_type(shape, dtype), MemorySpace.REGS)
 
     @staticmethod

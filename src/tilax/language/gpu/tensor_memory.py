@@ -32,7 +32,7 @@ def async_load_tmem(src: Any, *, layout: Any = None, reduce: str | None = None) 
     With `reduce`, one of "max", "min", "absmax" and "absmin", it is a pair: the value, and its reduction over the last
     axis. `layout` is a hint.
     """
-    _require_matrix("async_load_tmem", src, TMEM)
+    require_space("async_load_tmem", src, TMEM)
     if reduce is not None and (reduce not in _REDUCTIONS or src.dtype.itemsize != 4):
         raise SpecError.here(
             f"async_load_tmem cannot reduce {src.dtype} by {reduce!r}.",
@@ -52,7 +52,7 @@ def wait_load_tmem() -> None:
 
 def async_store_tmem(ref: Any, value: ArrayLike) -> None:
     """Start to write `value` to a `TMEM` Ref. `commit_tmem` awaits it."""
-    _require_matrix("async_store_tmem", ref, TMEM)
+    require_space("async_store_tmem", ref, TMEM)
     directly(ref)[...] = value
 
 
