@@ -4,6 +4,8 @@ A kernel takes `x`, `out`, a `Case` and its scratch. The report must match the p
 `# here`. A kernel gives its threads or blocks roles, which the tests deal out in both orders.
 """
 
+import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -52,7 +54,8 @@ class Kernel:
 
     @property
     def has_roles(self):
-        return max(self.threads, self.blocks, self.grid) > 1
+        is_dealt = re.search(r"case\.(role|index)", inspect.getsource(self.body))
+        return bool(is_dealt) and max(self.threads, self.blocks, self.grid) > 1
 
     def __call__(self, bug, is_swapped=False, **options):
         return plgpu.kernel(

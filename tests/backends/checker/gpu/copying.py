@@ -233,6 +233,17 @@ def multicast_overwrites_a_neighbour(x, out, case, tile, full, everyone):
 # Rule 11.
 
 
+@mistake(r"writes tile in the SMEM of block \d, which may have ended", X[0], blocks=2, tile=TILE, full=ONE)
+def block_ends_during_a_multicast(x, out, case, tile, full):
+    copy_gmem_to_smem(x.at[0], tile, full, collective_axes="block")  # here
+    case.role(1, "block")(lambda: case.mend(barrier_wait, full))
+
+    @case.role(0, "block")
+    def _():
+        barrier_wait(full)
+        out[...] = tile[...]
+
+
 @mistake(
     r"reads tile in the SMEM of block \d, which may have ended.*ClusterBarrier",
     X[0],
@@ -261,14 +272,23 @@ def follower_waits_on_the_leaders_barrier(x, out, case, led):
         out[...] = x[0]
 
 
-@mistake(r"block 1 waits for phase 0 of full.*only the leader may wait", X[0], blocks=2, tile=TILE, full=ONE)
-def follower_waits_for_a_leader_tracked_copy(x, out, case, tile, full):
+@mistake(
+    r"block 1 waits for phase 0 of full.*only the leader may wait",
+    X[0],
+    blocks=2,
+    tile=TILE,
+    full=ONE,
+    everyone=EVERYONE,
+)
+def follower_waits_for_a_leader_tracked_copy(x, out, case, tile, full, everyone):
     copy_gmem_to_smem(x.at[0], tile, full, collective_axes="block", leader_tracked=plgpu.CopyPartition.REPLICATED)
 
     @pl.when(lax.axis_index("block") == int(case.bug))
     def _():
         barrier_wait(full)  # here
         out[...] = tile[...]
+
+    plgpu.barrier_arrive_and_wait(everyone)
 
 
 # Rule 13.
@@ -302,7 +322,7 @@ def stale_group_reaches_an_output(x, out, case, union):
     out[...] = kept[...]  # here
 
 
-@mistake(r"of the same RefUnion.*copy_smem_to_gmem", X[0], union=plgpu.RefUnion(TILE, TILE))
+@mistake(r"copy_smem_to_gmem.*of the same RefUnion", X[0], union=plgpu.RefUnion(TILE, TILE))
 def one_group_is_written_while_another_is_copied(x, out, case, union):
     first, second = union
     fill(first, x[0])

@@ -114,6 +114,24 @@ def another_signal_can_satisfy_the_wait(x, out, case, tiles, ready):
         out[...] = tiles[0]  # here
 
 
+@mistake(r"A race: .*tiles\[1, ", X, threads=3, tiles=PAIR, ready=SEMAPHORE, first=ONE)
+def either_waiter_can_take_the_first_signal(x, out, case, tiles, ready, first):
+    n = case.index()
+
+    @case.role(2)
+    def _():
+        for k in range(2):
+            tiles[k] = x[k]  # here
+            pl.semaphore_signal(ready)
+
+    @pl.when(n < 2)
+    def _():
+        case.role(1)(lambda: case.mend(barrier_wait, first))
+        pl.semaphore_wait(ready)
+        case.role(0)(lambda: barrier_arrive(first))
+        out[n] = tiles[n]  # here
+
+
 @mistake(r"grid point.*semaphore", 2 * X[0], grid=2)
 def blocks_skip_a_global_semaphore(x, out, case):
     stored = pl.get_global(SEMAPHORE)
@@ -308,6 +326,20 @@ def scope_leaves_a_copy_running(x, out, case):
         case.mend(plgpu.wait_smem_to_gmem, 0, wait_read_only=True)
 
     pl.loop(0, 2)(lambda n: scoped(lambda tile: step(n, tile), TILE))
+
+
+@mistake(r"allocates again.*tile in use by the copy_smem_to_gmem of thread \d", X[0], threads=2)
+def pipeline_follows_a_scope_that_left_a_copy(x, out, case):
+    def first(tile):
+        @case.role(1)
+        def _():
+            fill(tile, x[0])
+            plgpu.copy_smem_to_gmem(tile, out)  # here
+            case.mend(plgpu.wait_smem_to_gmem, 0)
+
+    scoped(first, TILE)
+    options = {"grid": (1,), "memory_registers": 40, "wg_axis": "thread", "num_compute_wgs": 1}
+    plgpu.emit_pipeline_warp_specialized(lambda *_: None, in_specs=[plgpu.BlockSpec()], **options)(x)  # here
 
 
 @tolerated(X, threads=2)

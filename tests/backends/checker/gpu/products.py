@@ -188,3 +188,13 @@ def plain_barrier_passes_tmem(x, out, case, tensor, plain, ordered):
     def _():
         barrier_wait(ready)
         out[...] = async_load_tmem(tensor)  # here
+
+
+@mistake(r"stale group of a RefUnion reaches", X[0], union=plgpu.RefUnion(plgpu.TMEM((8, 16), X.dtype), TENSOR))
+def stale_columns_reach_an_output(x, out, case, union):
+    wide, narrow = union
+    kept = wide.at[:, pl.ds(4 if case.bug else 8, 8)]
+    async_store_tmem(kept, x[0])
+    async_store_tmem(narrow, x[1])  # here
+    plgpu.commit_tmem()
+    out[...] = async_load_tmem(kept)  # here

@@ -32,15 +32,6 @@ class Position(NamedTuple):
         ]
         return Position(op.buffer, window.shape, tuple(starts), tuple(tuple(x.lanes.items()) for x in index))
 
-    def is_beside(self, other: "Position") -> bool:
-        """Whether the two may be the halves of one window."""
-        if self._replace(starts=other.starts) != other:
-            return False
-        pairs = list(zip(self.starts, other.starts, strict=True))
-        gaps = [abs(x - y) for x, y in pairs if isinstance(x, int) and isinstance(y, int)]
-        lengths = ([abs(dict(steps).get(axis, 0)) * n for steps in self.steps] for axis, n in enumerate(self.shape))
-        return len(gaps) < len(pairs) or gaps in lengths
-
 
 @dataclass(slots=True)
 class Issue:
@@ -59,7 +50,7 @@ class Cluster:
     threads: int = 1  # In each block.
     running: dict[int, int] = field(default_factory=dict)  # How many of them each block has left.
     barriers: list[Counter] = field(default_factory=list)
-    leaders: dict[tuple[Buffer, int], int] = field(default_factory=dict)  # Where else a block's arrivals have gone.
+    leaders: dict[tuple[Buffer, int], int] = field(default_factory=dict)  # Who tracks a block's copies.
     visits: list[tuple[Access, str, int]] = field(default_factory=list)  # To a buffer in another block's SMEM.
     _ends: dict[int, Clock] = field(default_factory=dict)  # What the threads of each block knew when they returned.
     _issued: dict[Hashable, int] = field(default_factory=dict)
@@ -69,13 +60,14 @@ class Cluster:
         self.running[block] -= 1
         merge(self._ends.setdefault(block, {}), clock)
 
-    def issue(self, own: Issue, barrier: Position, is_half: bool, doubt: Doubt | None) -> Iterator[KernelError]:
+    def issue(self, own: Issue, barrier: Position, doubt: Doubt | None) -> Iterator[KernelError]:
         """The `n`-th copies of the blocks to one place are one copy, whichever of their threads issue them."""
         place = own.blocks, own.target
         n = self._issued[place, own.access.thread.block] = self._issued.get((place, own.access.thread.block), 0) + 1
+        self.visits.append((own.access, own.target.buffer.name, own.access.thread.block))  # The others write there.
         others = self._copies.setdefault((place, n), [])
         for other, other_barrier in others:
-            if own.source != other.source and not (is_half and own.source.is_beside(other.source)):
+            if own.source != other.source:
                 yield reports.unlike(own.access, other.access, "sources")
             if barrier != other_barrier:
                 yield reports.unlike(own.access, other.access, "barriers")

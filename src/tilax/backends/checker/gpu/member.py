@@ -201,7 +201,7 @@ class Member(MemoryWatcher):
         assert actor is not None
         if op.cause == "landed" and (issue := self.collective):
             self.collective = None
-            launch.report(self.cluster.issue(issue, Position.of(op, self.values), op.is_half, launch.latest_doubt()))
+            launch.report(self.cluster.issue(issue, Position.of(op, self.values), launch.latest_doubt()))
         for counter, offset in self._counters_at(op):
             clock, is_late = actor.publish(), op.cause in ("tcgen05", "tcgen05 read")
             if op.cause and is_late:
@@ -213,7 +213,7 @@ class Member(MemoryWatcher):
             counter.arrive(
                 Arrival(1 if op.is_half else WHOLE, clock, actor.entry, self.place, op.loc, landing, is_late)
             )
-            if (block := self.block_of(op.buffer, offset)) != self.block:
+            if op.is_half and (block := self.block_of(op.buffer, offset)) != self.block:
                 self.cluster.leaders[op.buffer, self.block] = block
             launch.advance()
         self.report_races()

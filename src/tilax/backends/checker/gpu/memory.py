@@ -195,9 +195,10 @@ class MemoryWatcher(Watcher):
 
     def scope(self, op: ops.Scope) -> None:
         buffers = [buffer for buffer in op.buffers if buffer.space in _IN_SMEM]
-        is_collective = not self._private.issuperset(op.buffers)
+        is_pipelines = not op.buffers  # A warp-specialised one, which has its SMEM for the whole kernel here.
+        is_collective = is_pipelines or not self._private.issuperset(op.buffers)
         if op.is_entry:
-            if buffers:
+            if buffers or is_pipelines:
                 self._check_left(op.loc, is_collective)
         elif self.actor is not None and not (is_collective and self.actor.thread.index):
             histories = [self.histories[buffer] for buffer in buffers if buffer in self.histories]

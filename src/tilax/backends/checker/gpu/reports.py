@@ -35,8 +35,7 @@ def _who(access: Access) -> str:
 
 
 def _deed(access: Access) -> str:
-    verb = "atomically updates" if access.verb == "update" else f"{access.verb}s"
-    return f"{verb}, through {access.alias} of the same RefUnion," if access.alias else verb
+    return "atomically updates" if access.verb == "update" else f"{access.verb}s"
 
 
 def _unawaited(access: Access, clock: Clock) -> tuple[str, str]:
@@ -76,7 +75,7 @@ def race(
 ) -> RaceError:
     if reason == "unordered" and earlier.work and not access.work:  # Which of them ran first is chance.
         access, earlier = earlier, access
-    summary = f"A race: {_who(access)} {_deed(access)} {elements}, which {_who(earlier)} {_deed(earlier).rstrip(',')}"
+    summary = f"A race: {_who(access)} {_deed(access)} {elements}, which {_who(earlier)} {_deed(earlier)}"
     if reason == "running":
         summary += " and may not have finished with"
         cause, fix = _unawaited(earlier, clock)
@@ -93,6 +92,8 @@ def race(
         for work in dict.fromkeys(x.work for x in (access, earlier) if x.work):
             cause += f" The {_WORK[work.kind][0]} arrives in {work.arrival}." * bool(work.arrival)
             fix += f" If the {_WORK[work.kind][0]} is meant to come first: {_WORK[work.kind][1]}"
+    if alias := access.alias or earlier.alias:
+        cause += f" The write is to {alias} of the same RefUnion, which shares that memory."
     cause += excerpt("The other access", earlier.loc)
     return _doubted(f"{summary}.", access.loc, cause, fix, doubt)
 
@@ -129,7 +130,7 @@ def multicast(access: Access, earlier: Access, name: str, block: int, doubt: Dou
 
 def unlike(access: Access, other: Access, difference: str) -> KernelError:
     return KernelError(
-        f"{access.place} and {other.place} issue a collective copy with different {difference}.",
+        f"A mismatch: {access.place} and {other.place} issue a collective copy with different {difference}.",
         access.loc,
         cause="Each block moves a part of it for all, so they must issue the very same copy."
         + excerpt("The other block's", other.loc),
@@ -139,7 +140,7 @@ def unlike(access: Access, other: Access, difference: str) -> KernelError:
 
 def lonely(access: Access, name: str, block: int) -> KernelError:
     return KernelError(
-        f"{access.place} issues a collective copy to {name}, and block {block} never does.",
+        f"A mismatch: {access.place} issues a collective copy to {name}, and block {block} never does.",
         access.loc,
         cause="Each block moves a part of it for all, so the copy never ends.",
         fix="Issue the same copy, to the same place, in every block along collective_axes.",
@@ -148,7 +149,7 @@ def lonely(access: Access, name: str, block: int) -> KernelError:
 
 def outlived(access: Access, name: str, block: int, doubt: Doubt | None) -> RaceError:
     return _doubted(
-        f"{_who(access)} {access.verb}s {name} in the SMEM of block {block}, which may have ended.",
+        f"A race: {_who(access)} {_deed(access)} {name} in the SMEM of block {block}, which may have ended.",
         access.loc,
         f"No thread of block {block} waits for this access before it returns, and a block's SMEM ends with it.",
         f"After the access, barrier_arrive at a ClusterBarrier, and make block {block} barrier_wait on it."
@@ -173,7 +174,9 @@ def overrun(counter: Counter, wait: Wait, arrival: Arrival) -> RaceError:
 
 def _reuse(place: Place, loc: Location | None, state: str, cause: str, fix: str) -> RaceError:
     cause = f"The new scope reuses the memory of the old one as it is. {cause}"
-    return RaceError(f"{place} allocates again, but an earlier scope has left {state}.", loc, cause=cause, fix=fix)
+    return RaceError(
+        f"Memory in use: {place} allocates again, but an earlier scope has left {state}.", loc, cause=cause, fix=fix
+    )
 
 
 def left_barrier(place: Place, loc: Location | None, counter: Counter) -> RaceError:
