@@ -18,6 +18,7 @@ from tilax.passes.pipeline import optimize
 from tilax.passes.remove_dead_code import remove_dead_code
 from tilax.passes.simplify import simplify
 from tilax.passes.target import Target
+from tilax.passes.threads.deadlock import is_end_of_turns
 from tilax.tiling.dimensions import op_costs, trip_count
 from tilax.tiling.nests import parallel_nest
 from tilax.tiling.privatise_atomics import privatise_atomics, without_atomics
@@ -71,6 +72,9 @@ def backward_kernels(kernel: Kernel, linear: Sequence[int], seeded: Sequence[int
 
 
 def _refuse_reversal(kernel: Kernel) -> None:
+    if turns := next(filter(is_end_of_turns, traverse.walk(kernel.body)), None):
+        what = "In reverse mode, a kernel whose threads or blocks must take turns at a wait"
+        raise no_derivative(what, turns.loc, "Use forward mode")
     for op in traverse.walk(kernel.body):
         if ops.synchronises(op):
             raise no_derivative("An access through which programs take turns", op.loc)

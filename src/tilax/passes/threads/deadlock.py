@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from tilax.ir import Affine, Buffer, Builder, Value, Window, dtypes, ops
+from tilax.ir import Affine, Buffer, Builder, Op, Value, Window, dtypes, ops
 from tilax.passes.threads.frames import Frames
 from tilax.passes.threads.members import Seat
 
@@ -14,6 +14,11 @@ _FIX = (
     "Give each phase as many arrivals as its barrier's num_arrivals, counting one for each copy, "
     "and make them before anything that waits for that phase."
 )
+
+
+def is_end_of_turns(op: Op) -> bool:
+    """Whether `op` is the check that follows the turns of threads that wait for each other."""
+    return isinstance(op, ops.Assert) and op.summary == _SUMMARY and any(isinstance(x, tuple) for x in op.cause)
 
 
 def check_wait(b: Builder, wait: ops.Wait, seat: Seat) -> None:
@@ -56,7 +61,8 @@ class Waiters:
             is_short, needed, count, *indices = self._row(n)
             waiter = _who(seat, indices[: len(_grid_indices(seat))])
             lines.append((is_short, *_describe(self._b, wait, waiter, needed, count)))
-        _report(self._b, is_done, tuple(lines))
+        with self._b.at(next((wait.loc for wait, _ in self._waits), None)):
+            _report(self._b, is_done, tuple(lines))
 
     def sleep(self, signals: Buffer, window: Window, seen: Value, is_polling: Value) -> None:
         """Wait for any device's next signal, at the line of a wait that is short. One who polls only gives way."""

@@ -82,16 +82,13 @@ class _Forwarder:
         return found
 
     def _is_copy(self, op: Op) -> bool:
-        """Whether it fills a box with lanes of a read-only operand, each of its own axes along one of the buffer's."""
-        if not isinstance(op, ops.Store) or op.value.shape != op.window.shape or is_gather(op.window):
+        """Whether it fills a box with a constant, or with lanes of a read-only operand."""
+        if not isinstance(op, ops.Store) or not _is_plain_box(op.window):
             return False
         source = self.facts.definitions.get(op.value)
         if isinstance(source, ops.Elementwise) and source.function == "convert":  # As packed elements are.
             source = self.facts.definitions.get(source.operands[0])
-        steps = [step for x in op.window.index for step in x.lanes.items()]
-        walked = [(axis, 1) for axis, n in enumerate(op.window.shape) if n > 1]
-        is_box = sorted(steps) == walked and all(len(x.lanes) <= 1 for x in op.window.index)
-        return is_box and isinstance(source, ops.Load) and source.buffer in self.kernel.read_only
+        return isinstance(source, ops.Constant) or (isinstance(source, ops.Load) and source.buffer in self.kernel.read_only)
 
     def _forwarded(self, load: ops.Load, pairs: Sequence[tuple[Step, Any]]) -> list[Op]:
         [(store, _)] = Counter(write.op for _, write in pairs).most_common(1)
@@ -112,8 +109,8 @@ class _Forwarder:
         window = Window(load.window.shape, tuple(index))
         value = self._at_counters(b, store, steps).value(store.value, window)
         b.emit(ops.Reindex(load.result, value, Window(window.shape, _stretched(value))))
-        source = next(op for op in reversed(b.ops) if isinstance(op, ops.Load))
-        remark("done", f"{source.buffer.name} is read in place of its copy in {load.buffer.name}.", load.loc)
+        if source := next((op.buffer for op in reversed(b.ops) if isinstance(op, ops.Load)), None):
+            remark("done", f"{source.name} is read in place of its copy in {load.buffer.name}.", load.loc)
         return b.ops
 
     def _at_counters(self, b: Builder, store: Op, counters: Sequence[Affine | int]) -> Rematerialiser:
@@ -133,6 +130,13 @@ class _Forwarder:
             is_alike = real is self._at_counters(b, store, supposed).value(store.value, whole)
             if not is_alike or any(isinstance(op, ops.Load) for op in b.ops[done:]):  # That one might be out of range.
                 raise CannotRematerialise
+
+
+def _is_plain_box(window: Window) -> bool:
+    """Whether each of its axes walks one of the buffer's, an element at a time."""
+    steps = sorted(step for x in window.index for step in x.lanes.items())
+    walked = [(axis, 1) for axis, n in enumerate(window.shape) if n > 1]
+    return steps == walked and all(len(x.lanes) <= 1 for x in window.index) and not is_gather(window)
 
 
 def _zeros(load: ops.Load) -> list[Op]:
