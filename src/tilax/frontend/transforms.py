@@ -18,7 +18,7 @@ from tilax.frontend.views import FAR, Clipped, Reshaped, Transposed, View, Write
 from tilax.ir import Affine, Shape, Value, dtypes
 from tilax.language.access import Slice
 from tilax.language.gpu.devices import OnDevice, OnDevices
-from tilax.language.gpu.views import Direct, Im2col, OnBlock, Overhang
+from tilax.language.gpu.views import Direct, Im2col, OnBlock, Overhang, Unswizzle, Untile
 from tilax.language.views import Mirror, Pad, Relabel
 
 # Past the edge of these views lies no element of the array, so a copy takes each of them for its whole array.
@@ -64,7 +64,7 @@ def transformed(cx: Converter, view: View, transforms: Sequence[Any]) -> View:
             case Im2col():
                 cause, fix = "It was indexed for a value.", "Pass it to copy_gmem_to_smem."
                 raise SpecError("Only a copy can read an im2col_ref.", cx.loc, cause=cause, fix=fix)
-            case Relabel() | _jax.MemorySpaceCast() | Overhang() | Direct():
+            case Relabel() | _jax.MemorySpaceCast() | Overhang() | Direct() | Untile() | Unswizzle():
                 pass
             case _:
                 what = f"A view made by {type(transform).__name__}"

@@ -191,6 +191,29 @@ def test_bad_input_is_reported_at_its_line(use, message):
         call()
 
 
+def test_a_union_is_as_large_as_its_largest_group():
+    shared = plgpu.RefUnion(ROW, [plgpu.SMEM((3, 5), np.float32), plgpu.SMEM((7,), np.float16)])
+    tensor = plgpu.RefUnion([plgpu.TMEM((128, 5), np.float32), plgpu.TMEM((128, 64), np.float16, packed=True)])
+    assert [(x.shape, x.dtype) for x in (shared, tensor)] == [((1038,), np.int8), ((128, 40), np.int32)]
+
+
+@interpreted
+def test_under_lane_semantics_a_ref_shows_its_transforms(backend):
+    tile = plgpu.SMEM(X.shape, X.dtype, transforms=(plgpu.TilingTransform((2, 8)), plgpu.SwizzleTransform(32)))
+
+    @launch(X, plgpu.Barrier(), compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane))
+    def run(x_ref, out_ref, barrier):
+        @pl.with_scoped(plgpu.RefUnion(tile))
+        def copy(union):
+            assert (union[0].transforms[0].swizzle, union[0].transforms[1].tiling) == (32, (2, 8))
+            fetch(x_ref, union[0], barrier)
+            out_ref[...] = union[0][...]
+
+        copy()
+
+    np.testing.assert_array_equal(run(X), X)
+
+
 def test_a_union_has_one_space():
     with pytest.raises(NotImplementedError, match="all in SMEM or all in TMEM"):
         plgpu.RefUnion(ROW, TENSOR)

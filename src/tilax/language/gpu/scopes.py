@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NoReturn, TypeAlias, TypeVar
 
 import jax
+import numpy as np
 
 from tilax import _jax
 from tilax.errors import SpecError, UnsupportedError
@@ -26,6 +27,7 @@ from tilax.language.gpu.memory import (
 )
 from tilax.language.gpu.notes import note_primitive
 from tilax.language.gpu.teams import as_axes, place_for
+from tilax.language.gpu.views import showing
 from tilax.language.memory import ANY, MemoryRef, SemaphoreType, holds_semaphores, ref_type
 from tilax.language.names import leaf_names
 from tilax.language.views import memory_space_of
@@ -36,6 +38,7 @@ Owner: TypeAlias = Literal["caller", "block", "device"]
 
 _SMEM_ALIGNMENT = 1024  # Bytes.
 _TMEM_ALIGNMENT = 4  # Columns of 32 bits.
+_TMEM_ROWS = 128
 
 allocate_p = _jax.allocating_primitive("tilax_allocate")
 scope_p = note_primitive("tilax_scope")  # The operands of these two are Refs.
@@ -47,7 +50,7 @@ def allocate(description: Any, name: str, owner: Owner = "caller", key: Hashable
 
     Numbers start undefined, unless they are `zeroed` or in an accumulator.
     """
-    place_for("An allocation")
+    place = place_for("An allocation")
     description = description.buffer() if isinstance(description, OneBuffer) else description
     description = description() if isinstance(description, SemaphoreType) else description
     if isinstance(description, jax.ref.AbstractRef):
@@ -61,14 +64,14 @@ def allocate(description: Any, name: str, owner: Owner = "caller", key: Hashable
             cause="Scratch needs one of this dialect's memory spaces, as well as a shape and a dtype.",
             fix="Write plgpu.SMEM(shape, dtype), or plgpu.Barrier().",
         )
-    tiling: tuple[int, ...] = ()
-    if isinstance(description, GpuMemoryRef):
-        tiling = next((x.tiling for x in description.transforms if isinstance(x, TilingTransform)), ())
-        if space is TMEM:
-            space = TensorMemory(description.layout, description.packed, description.collective)
+    transforms = description.transforms if isinstance(description, GpuMemoryRef) else ()
+    tiling = next((x.tiling for x in transforms if isinstance(x, TilingTransform)), ())
+    if isinstance(description, GpuMemoryRef) and space is TMEM:
+        space = TensorMemory(description.layout, description.packed, description.collective)
     aval = ref_type(description.shape, description.dtype, space)
     poison = enable_poison_buffers.value and space in (SMEM, TMEM) and not zeroed and is_poisonable(aval)
-    return allocate_p.bind(aval=aval, name=name, owner=owner, key=key, tiling=tiling, zeroed=zeroed, poison=poison)
+    ref = allocate_p.bind(aval=aval, name=name, owner=owner, key=key, tiling=tiling, zeroed=zeroed, poison=poison)
+    return showing(ref, transforms) if place.shows_transforms else ref
 
 
 def _space_in(description: Any) -> Hashable:
@@ -116,8 +119,9 @@ class Scope:
         if isinstance(description, Allocatable):
             return description.allocate(self, name)
         space = _space_in(description)
-        self.refs.append(allocate(description, name, self._owner(space, name)))
-        return self.refs[-1]
+        view = allocate(description, name, self._owner(space, name))
+        self.refs.append(_jax.split_view(view)[0])
+        return view
 
     def _owner(self, space: Hashable, name: str) -> Owner:
         place = self.place
@@ -180,11 +184,22 @@ class RefUnion(Allocatable):
                 fix="Make a union for each space, and allocate barriers outside it.",
             )
         (self.memory_space,) = spaces
+        self._spans = tuple(tuple(_spans(jax.tree.leaves(group))) for group in refs)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the memory which the groups share on a GPU: its bytes, or in TMEM its rows and columns."""
+        size = 1 + max(last for group in self._spans for _, last in group)
+        return (size,) if self.memory_space is SMEM else (_TMEM_ROWS, size)
+
+    @property
+    def dtype(self) -> Any:
+        return np.dtype(np.int8 if self.memory_space is SMEM else np.int32)
 
     def allocate(self, scope: Scope, name: str) -> Any:
         paths, tree = jax.tree.flatten_with_path(self.refs)
         refs = [scope.new(leaf, name + jax.tree_util.keystr(path)) for path, leaf in paths]
-        overlay_p.bind(*refs, spans=tuple(tuple(_spans(jax.tree.leaves(group))) for group in self.refs))
+        overlay_p.bind(*(_jax.split_view(ref)[0] for ref in refs), spans=self._spans)
         return UnionRefs(jax.tree.unflatten(tree, refs))
 
 

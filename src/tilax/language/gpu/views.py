@@ -13,7 +13,7 @@ import numpy as np
 
 from tilax import _jax
 from tilax.errors import SpecError
-from tilax.language.gpu.memory import GMEM, SMEM, require_space
+from tilax.language.gpu.memory import GMEM, SMEM, SwizzleTransform, TilingTransform, Transform, require_space
 from tilax.language.gpu.teams import block_index, cluster_axes
 from tilax.language.views import Choice, bind_views, describe, view_primitive, with_transform
 
@@ -54,6 +54,22 @@ class Direct(SameType):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
+class Untile(SameType):
+    """Shows that a Ref was allocated with a `TilingTransform`."""
+
+    tiling: tuple[int, ...] = field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Unswizzle(SameType):
+    """Shows that a Ref was allocated with a `SwizzleTransform`."""
+
+    swizzle: int = field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
 class OnBlock(SameType):
     """The same memory of another block of the cluster."""
 
@@ -87,6 +103,16 @@ def _with(view: Any, transform: Any) -> Any:
     if isinstance(view, Choice):
         return view.map(lambda each: _with(each, transform))
     return with_transform(view, transform)
+
+
+def showing(ref: Any, transforms: Sequence[Transform]) -> Any:
+    """The same Ref, as a view whose `.transforms` undo those of its allocation, last first. Libraries read them."""
+    for transform in reversed(transforms):
+        if isinstance(transform, TilingTransform):
+            ref = with_transform(ref, Untile(transform.tiling))
+        elif isinstance(transform, SwizzleTransform):
+            ref = with_transform(ref, Unswizzle(transform.swizzle))
+    return ref
 
 
 def overhanging(view: Any, mode: OOBFillMode = OOBFillMode.ZEROS) -> Any:
