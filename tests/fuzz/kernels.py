@@ -109,9 +109,11 @@ class Case:
     seed: int  # Of the machine that it is compiled for.
     may_warn: bool  # Whether a declared axis may have to run in order.
 
+    imports = _IMPORTS
+
     def __repr__(self):
         setting = 'jax.config.update("jax_enable_x64", True)\n' * self.x64
-        return f"\n# Machine {self.seed}.\n{_IMPORTS}{_PRELUDE}{setting}\n{self.source}\nprint(call(*operands))\n"
+        return f"\n# Machine {self.seed}.\n{self.imports}{_PRELUDE}{setting}\n{self.source}\nprint(call(*operands))\n"
 
     def _repr_pretty_(self, printer, cycle):
         """Hypothesis would otherwise print the fields."""
@@ -120,7 +122,7 @@ class Case:
     def load(self, modules=None):
         """The function and its operands, on Tilax or on stand-ins for the modules that it imports."""
         names = dict(modules or {})
-        exec(compile(("" if modules else _IMPORTS) + _PRELUDE, "<imports>", "exec"), names)
+        exec(compile(("" if modules else self.imports) + _PRELUDE, "<imports>", "exec"), names)
         exec(compile(self.source, "<kernel>", "exec"), names)
         return names["call"], names["operands"]
 

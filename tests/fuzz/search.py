@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis.database import InMemoryExampleDatabase
 
 
-def search(config, check, default_count, strategy=None, batch=0):
+def search(config, check, default_count, strategy=None, batch=0, kind=Trial):
     """Run `check` on distinct cases, and return how many. Each `batch` has cases of its own.
 
     Each comes from fresh random bytes. Hypothesis's own search favours tiny cases and near copies, which suits tests
@@ -30,7 +30,7 @@ def search(config, check, default_count, strategy=None, batch=0):
     @given(case=cases() if strategy is None else strategy)
     def agrees(case):
         if case not in passed:
-            check(Trial(case))
+            check(kind(case))
             passed.add(case)
 
     while len(passed) < count:

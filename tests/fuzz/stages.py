@@ -11,8 +11,12 @@ from fuzz.judge_gpu import LaunchMachine
 
 from tilax.backends import cpu
 from tilax.backends.cuda import backend as cuda
-from tilax.ir import Kernel, dtypes, to_text, verify
+from tilax.ir import Kernel, dtypes, ops, to_text, traverse, verify
+from tilax.passes.lower_language import lower_language
 from tilax.passes.manager import PassManager, recorded_passes
+from tilax.passes.threads.count_phases import count_phases
+from tilax.passes.threads.specialise import specialise_members
+from tilax.passes.threads.state_machine import take_turns
 
 
 def assert_equal(results, expected):
@@ -21,6 +25,14 @@ def assert_equal(results, expected):
         got, want = (x.astype(dtypes.widened(want.dtype)) for x in (got, want))
         if not np.array_equal(got, want, equal_nan=True):
             np.testing.assert_array_equal(got, want, err_msg=f"output {n}")
+
+
+def _runnable(kernel):
+    """Threads that no pass has scheduled yet take turns, which is right for any kernel."""
+    verify(kernel)
+    if not any(isinstance(op, ops.Team | ops.Fork) for op in traverse.walk(kernel.body)):
+        return kernel
+    return take_turns(count_phases(specialise_members(kernel)))
 
 
 class Coverage:
@@ -57,6 +69,11 @@ class Stages:
         self.kernel, self.inputs, self.outputs = kernel, inputs, outputs
         self.fired, self._judged = set(), set()
 
+    def of_threads(self):
+        with recorded_passes() as histories:
+            lower_language(self.kernel)
+        self._judge_kernels(histories)
+
     def on_cpu(self, hardware, without=()):
         with recorded_passes() as histories:
             cpu.to_statements(cpu.optimize(self.kernel, hardware.threads, without), hardware.isa)
@@ -87,7 +104,7 @@ class Stages:
     def _judge_kernels(self, histories):
         for history in histories:
             for name, kernel in self._changes(history):
-                self._judge(name, lambda machine, kernel=kernel: (verify(kernel), machine.run(kernel.body)))
+                self._judge(name, lambda machine, kernel=kernel: machine.run(_runnable(kernel).body))
 
     def _changes(self, history):
         """Many passes return a new object whether or not they change anything."""

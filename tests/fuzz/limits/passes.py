@@ -27,4 +27,8 @@ BUDGETS = {
     "passes.pipeline": {"_ROUNDS": (1,)},
     "passes.promote_memory": {"_WINDOWS": (1, 2)},
     "passes.split_loops": {"_CUTS": (1,), "_GROWTH": (20,), "_LONG_LOOP": (0,), "_DEPTH": (1,)},
+    "passes.threads.forward_feeds": {"_MOST_COMPARED": (1,)},
+    "passes.threads.members": {"_MOST_PAIRS": (1,)},
+    "passes.threads.rehearsal": {"_MOST_OPS": (100,)},
+    "passes.threads.reroll_members": {"_DEEPEST": (2,)},
 }
