@@ -53,6 +53,7 @@ MemorySpace: TypeAlias = Any
 
 KeyType = prng.KeyTy  # The class of the dtypes of random keys.
 MemorySpaceCast: Any = getattr(state_types, "MemorySpaceCastTransform", type(None))  # A transform since 0.12.
+SHOWS_GPU_TRANSFORMS = jax.__version_info__ < (0, 12)  # Whether a Ref allocated with some is a view that has them.
 
 # Settings.
 

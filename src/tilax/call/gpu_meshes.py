@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from tilax.errors import SpecError
-from tilax.language.gpu.params import CompilerParams, LoweringSemantics
+from tilax.language.gpu.params import CompilerParams
 from tilax.language.gpu.teams import Mesh, Place, WarpMesh, run_on_warps
 from tilax.language.memory import MemoryRef, SemaphoreType, holds_semaphores
 from tilax.language.scoped import run_scoped
@@ -33,8 +33,7 @@ def parse_gpu_mesh(mesh: Mesh, params: Any, outputs: Any) -> tuple[CompilerParam
     axes, _ = parse_grid(mesh.grid, None)
     grid = tuple(Axis(axis.size, True, name) for axis, name in zip(axes, mesh.grid_names, strict=True))
     cluster = tuple(zip(mesh.cluster_names, mesh.cluster, strict=True))
-    is_lane = params.lowering_semantics is LoweringSemantics.Lane
-    return params, grid, Place(cluster, mesh.num_threads or 1, mesh.thread_name, params.collective_id, is_lane)
+    return params, grid, Place(cluster, mesh.num_threads or 1, mesh.thread_name, params.collective_id)
 
 
 def warp_kernel(mesh: WarpMesh, outputs: Any, scratch: Any, body: Any) -> Callable[..., Any]:

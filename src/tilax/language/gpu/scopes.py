@@ -50,7 +50,7 @@ def allocate(description: Any, name: str, owner: Owner = "caller", key: Hashable
 
     Numbers start undefined, unless they are `zeroed` or in an accumulator.
     """
-    place = place_for("An allocation")
+    place_for("An allocation")
     description = description.buffer() if isinstance(description, OneBuffer) else description
     description = description() if isinstance(description, SemaphoreType) else description
     if isinstance(description, jax.ref.AbstractRef):
@@ -71,7 +71,7 @@ def allocate(description: Any, name: str, owner: Owner = "caller", key: Hashable
     aval = ref_type(description.shape, description.dtype, space)
     poison = enable_poison_buffers.value and space in (SMEM, TMEM) and not zeroed and is_poisonable(aval)
     ref = allocate_p.bind(aval=aval, name=name, owner=owner, key=key, tiling=tiling, zeroed=zeroed, poison=poison)
-    return showing(ref, transforms) if place.shows_transforms else ref
+    return showing(ref, transforms) if _jax.SHOWS_GPU_TRANSFORMS else ref
 
 
 def _space_in(description: Any) -> Hashable:

@@ -92,7 +92,6 @@ class Place:
     threads: int = 1
     thread_name: Hashable = None
     collective_id: int | None = None
-    shows_transforms: bool = False  # Whether a Ref is a view that has them, as under JAX's `Lane` semantics.
     is_warp: bool = False
 
     @property
