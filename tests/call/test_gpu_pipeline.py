@@ -31,7 +31,7 @@ def specialized(body, workers, **options):
 @ways("interpreter", "cpu")
 def test_edge_blocks_read_zeros_and_the_body_may_write_its_input(backend, interpret):
     x = counting(5, 7)
-    tile = pl.BlockSpec((4, 4), lambda i, j: (i, j))
+    tile = plgpu.BlockSpec((4, 4), lambda i, j: (i, j), transforms=[plgpu.TilingTransform((2, 4))])
     halo = pl.BlockSpec((pl.Element(4, (1, 0)), pl.Element(4)), lambda i, j: (4 * i, 4 * j - 2))
 
     @launch((x, ints(), x), interpret=interpret)
@@ -201,6 +201,45 @@ def test_only_the_memory_thread_need_be_ordered_after_the_data(backend, interpre
             pipeline(doubled_ref, allocations=memory)
 
     np.testing.assert_array_equal(run(X)[1], 2 * X)
+
+
+@ways("interpreter")
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_collective_product_reads_the_blocks_of_both_pipelines(threads, backend, interpret):
+    a, b = (counting(*shape, dtype=np.float16) % 5 for shape in [(16, 24), (24, 16)])
+    barriers = plgpu.ClusterBarrier(collective_axes=("x",)), plgpu.Barrier(orders_tensor_core=True)
+    options = {"cluster": {"x": 2}, "threads": threads, "interpret": interpret}
+
+    @launch(jax.ShapeDtypeStruct((2, 8, 16), np.float32), plgpu.TMEM((8, 16), np.float32), *barriers, **options)
+    def run(a_ref, b_ref, out_ref, acc, fetched, done):
+        block = lax.axis_index("x")
+
+        def body(indices, left, right):
+            plgpu.barrier_arrive_and_wait(fetched)
+            plgpu.tcgen05_mma(acc, left, right, done, accumulate=indices[0] > 0, collective_axis="x")
+            plgpu.barrier_wait(done)
+
+        specs = [pl.BlockSpec((8, 8), lambda k: (block, k)), pl.BlockSpec((8, 8), lambda k: (k, block))]
+        emit = plgpu.emit_pipeline if threads == 1 else functools.partial(specialized, workers=1)
+        emit(body, grid=(3,), in_specs=specs)(a_ref, b_ref)
+        pl.when(lax.axis_index("thread") == 0)(lambda: out_ref.at[block].set(plgpu.async_load_tmem(acc)))
+
+    np.testing.assert_array_equal(run(a, b).reshape(16, 16), a.astype(np.float32) @ b)
+
+
+def test_a_pipeline_has_a_gradient():
+    a, b = (counting(*shape, dtype=np.float32) % 5 for shape in [(8, 16), (16, 8)])
+    specs = [pl.BlockSpec((8, 8), lambda k: (0, k)), pl.BlockSpec((8, 8), lambda k: (k, 0))]
+
+    @launch(a @ b, plgpu.ACC((4, 8)), threads=3)
+    def run(a_ref, b_ref, out_ref, acc):
+        rows = pl.ds(4 * lax.axis_index("thread"), 4)
+        specialized(lambda _, x, y: plgpu.wgmma(acc, x.at[rows], y), 2, grid=(2,), in_specs=specs)(a_ref, b_ref)
+        pl.when(lax.axis_index("thread") < 2)(lambda: out_ref.at[rows].set(acc[...]))
+
+    weights = counting(8, 8, dtype=np.float32)
+    gradients = jax.vjp(run, a, b)[1](weights)
+    jax.tree.map(np.testing.assert_array_equal, gradients, (weights @ b.T, a.T @ weights))
 
 
 def reads_after_freeing(indices, row, out, produced, consumed):

@@ -1,18 +1,21 @@
 """The Mosaic GPU dialect's `emit_pipeline`: a nest of plain loops, whose steps copy their blocks in and out."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from tilax import _jax
 from tilax.call.gpu_pipeline_blocks import (
+    Operand,
     Operands,
     Outputs,
     OwnRing,
     Point,
+    SharedBlocksError,
     Staged,
     as_tuple,
     block_names,
@@ -23,7 +26,8 @@ from tilax.call.gpu_pipeline_blocks import (
 from tilax.errors import SpecError
 from tilax.language.gpu.loops import Carry, as_size, carrying_loop
 from tilax.language.gpu.notes import commit_smem
-from tilax.language.gpu.scopes import scope_p
+from tilax.language.gpu.scopes import Owner, scope_p
+from tilax.language.gpu.teams import place_for
 from tilax.language.tpu.interpret import checks_promises
 
 
@@ -59,32 +63,44 @@ def emit_pipeline(
 def run_pipeline(
     body: Callable[..., Any], sizes: Sequence[Any], operands: Operands, slots: int, init_carry: Any = None
 ) -> Any:
-    inputs = blocked(operands.inputs)
-    rings = {x: OwnRing(x) for x in inputs} if checks_promises.value else {}
-    sent = Outputs(operands.outputs, sizes, slots)
+    place, inputs = place_for("A pipeline"), blocked(operands.inputs)
+    is_reachable = place.blocks > 1 and place.threads == 1 and not place.is_warp
+    owner: Owner = "block" if is_reachable else "caller"
+    sent = Outputs(operands.outputs, sizes, slots, owner)
 
-    def step(point: Point, number: jax.Array, carry: Any) -> Any:
-        blocks = {x: rings[x].block(point, number) if rings else fresh_block(x, point) for x in inputs}
-        call = Step(body, (point, *operands.arguments(blocks | sent.buffers)), carry, init_carry is not None)
-        carry = call.checked(list(blocks.values()), sent, number) if checks_promises.value else call.run()
-        sent.end_step(point)
+    def run(rings: dict[Operand, OwnRing]) -> Any:
+        def step(point: Point, number: jax.Array, carry: Any) -> Any:
+            blocks = {x: rings[x].block(point, number) if rings else fresh_block(x, point) for x in inputs}
+            call = Step(body, (point, *operands.arguments(blocks | sent.buffers)), carry, init_carry is not None)
+            if checks_promises.value:
+                carry = call.checked(list(blocks.values()), sent, number)
+            else:
+                carry = (
+                    call.unless(Staged.reaches_other_blocks) if is_reachable and inputs and not rings else call.run()
+                )
+            sent.end_step(point)
+            return carry
+
+        with _scope([*(ring.slots for ring in rings.values()), *sent.buffers.values()]):
+            carry = walk(sizes, step, init_carry)
+            sent.end_run()
         return carry
 
-    with _scope([*(ring.slots for ring in rings.values()), *sent.buffers.values()]):
-        carry = walk(sizes, step, init_carry)
-        sent.end_run()
-    return carry
+    if not checks_promises.value:
+        with suppress(SharedBlocksError):
+            return run({})
+    return run({x: OwnRing(x, owner) for x in inputs})
 
 
 @contextmanager
 def _scope(buffers: Sequence[Any]) -> Iterator[None]:
     """Tell the checker that a GPU would allocate these as `run_scoped` does, and reuse their memory afterwards."""
-    is_shown = buffers and checks_promises.value
-    if is_shown:
-        scope_p.bind(*buffers, is_entry=True, meets=False)
+    refs = [_jax.split_view(x)[0] for x in buffers] if checks_promises.value else []
+    if refs:
+        scope_p.bind(*refs, is_entry=True, meets=False)
     yield
-    if is_shown:
-        scope_p.bind(*buffers, is_entry=False, meets=False)
+    if refs:
+        scope_p.bind(*refs, is_entry=False, meets=False)
 
 
 def parse_sizes(grid: Any, in_specs: Any, max_concurrent_steps: int) -> list[Any]:
@@ -125,17 +141,24 @@ class Step:
         self.body(*self.args)
         return None
 
-    def stage(self) -> Staged:
+    def _stage(self) -> Staged:
         return Staged(lambda: Carry.of(self.carry).arrays(self.run()))
 
-    def finish(self, staged: Staged) -> Any:
+    def _finish(self, staged: Staged) -> Any:
         return Carry.of(self.carry).rebuild(staged.run())
+
+    def unless(self, needs_shared_blocks: Callable[[Staged], bool]) -> Any:
+        """`run`, or raise `SharedBlocksError` if the traced body says so."""
+        staged = self._stage()
+        if needs_shared_blocks(staged):
+            raise SharedBlocksError
+        return self._finish(staged)
 
     def checked(self, inputs: Sequence[Any], outputs: Outputs, number: jax.Array) -> Any:
         """`run`, with what only the checker needs around it."""
-        staged = self.stage()
+        staged = self._stage()
         outputs.forget(self.args[0], number, staged)
-        carry = self.finish(staged)
+        carry = self._finish(staged)
         if any(map(staged.writes, inputs)):  # The next copy into that slot is the pipeline's, and so is its fence.
             commit_smem()
         return carry

@@ -25,13 +25,15 @@ from tilax.language.gpu.copies import copy_gmem_to_smem, copy_smem_to_gmem, wait
 from tilax.language.gpu.loops import unravel
 from tilax.language.gpu.memory import MemorySpace, require_space
 from tilax.language.gpu.notes import commit_smem
-from tilax.language.gpu.scopes import allocate
+from tilax.language.gpu.scopes import Owner, allocate
+from tilax.language.gpu.views import OnBlock
 from tilax.language.memory import array_type, holds_semaphores, stays_in_place
 from tilax.language.names import leaf_names
 from tilax.language.specs import BlockDim, BlockSpec, Element, Squeezed, no_block_spec
 from tilax.language.tpu.blocks import checked_block_index
 from tilax.language.views import memory_space_of, require_ref
 from tilax.tracing.arguments import parse_dims
+from tilax.tracing.jaxprs import all_equations, needed
 
 Point = tuple[jax.Array, ...]
 
@@ -147,8 +149,26 @@ class Staged:
     def writes(self, view: Any) -> bool:
         return id(_jax.split_view(view)[0]) in self._written
 
+    def reaches_other_blocks(self) -> bool:
+        """Whether it uses the `SMEM` of another block of the cluster, as a collective product does."""
+        return any(
+            _has_node(eqn.params.get("tree"), OnBlock)
+            and any(getattr(x.aval, "memory_space", None) is MemorySpace.SMEM for x in eqn.invars)
+            for eqn in all_equations(self._closed)
+        )
+
     def run(self) -> list[Any]:
         return _jax.run_jaxpr(self._closed, self._closed.consts, [])
+
+
+def _has_node(tree: Any, kind: type) -> bool:
+    if not isinstance(tree, jax.tree_util.PyTreeDef) or not (node := tree.node_data()):
+        return False
+    return node[0] is kind or any(_has_node(child, kind) for child in tree.children())
+
+
+class SharedBlocksError(Exception):
+    """Another thread or block could tell that the body's blocks are its own, so they need the memory of a GPU's."""
 
 
 def fresh_block(operand: Operand, point: Point) -> Any:
@@ -161,9 +181,9 @@ def fresh_block(operand: Operand, point: Point) -> Any:
 class OwnRing:
     """The slots of an input that one thread both fetches and uses. Each is refilled as early as a GPU may do it."""
 
-    def __init__(self, operand: Operand) -> None:
+    def __init__(self, operand: Operand, owner: Owner) -> None:
         self._operand, self._size = operand, operand.delay + 1
-        self.slots = allocate(operand.buffer(self._size), operand.name)
+        self.slots = allocate(operand.buffer(self._size), operand.name, owner)
         self._landed = allocate(InternalBarrier().buffer(), f"the arrival of {operand.name}")
 
     def block(self, point: Point, number: jax.Array) -> Any:
@@ -176,11 +196,11 @@ class OwnRing:
 class Outputs:
     """The output blocks of one run. Each keeps its buffer, so that it keeps its contents while its index stays."""
 
-    def __init__(self, operands: Sequence[Operand], sizes: Sequence[Any], max_concurrent_steps: int) -> None:
+    def __init__(self, operands: Sequence[Operand], sizes: Sequence[Any], slots: int, owner: Owner) -> None:
         self._sizes = sizes
-        self.buffers = {x: allocate(x.buffer(), x.name) for x in blocked(operands)}
+        self.buffers = {x: allocate(x.buffer(), x.name, owner) for x in blocked(operands)}
         self._moving = [x for x in self.buffers if _uses_an_index(x, len(sizes))]
-        self._has_one_slot = max_concurrent_steps == 1
+        self._has_one_slot = slots == 1
 
     def forget(self, point: Point, number: jax.Array, body: Staged) -> None:
         """For the checker: on a GPU, a step finds whatever an earlier one left in another slot."""
@@ -191,12 +211,12 @@ class Outputs:
                 commit_smem()
 
             if operand not in self._moving:
-                when(not self._has_one_slot)(spoil)
+                when(number == 0 if self._has_one_slot else True)(spoil)
             elif body.reads(buffer):
                 spoil()
             else:  # Any one step of a run of equal indices may write the block.
                 before = operand.index(unravel(lax.max(number - 1, np.int32(0)), self._sizes))
-                when(functools.reduce(lax.bitwise_or, map(lax.ne, before, operand.index(point))))(spoil)
+                when(functools.reduce(lax.bitwise_or, map(lax.ne, before, operand.index(point)), number == 0))(spoil)
 
     def end_step(self, point: Point) -> None:
         self._send(self._moving, point)
@@ -217,8 +237,5 @@ class Outputs:
 
 def _uses_an_index(operand: Operand, rank: int) -> bool:
     jaxpr, _ = _jax.open_jaxpr(_jax.trace(lambda *point: operand.index(point), [array_type((), np.int32)] * rank))
-    needed = {id(atom) for atom in jaxpr.outvars}
-    for eqn in reversed(jaxpr.eqns):
-        if any(id(var) in needed for var in eqn.outvars):
-            needed.update(map(id, eqn.invars))
-    return any(id(var) in needed for var in jaxpr.invars)
+    used = [*jaxpr.outvars, *(atom for eqn in needed(jaxpr.eqns, jaxpr.outvars) for atom in eqn.invars)]
+    return not set(map(id, jaxpr.invars)).isdisjoint(map(id, used))
