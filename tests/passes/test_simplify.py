@@ -192,3 +192,22 @@ def test_slice_of_a_loaded_row_outlives_the_row(restored):
 
     inputs = [np.arange(16, dtype=np.int32).reshape(2, 8), np.zeros((1, 4), np.int32)]
     checked(build(body, (2, 8), (1, 4), outputs=2), inputs=inputs)
+
+
+@pytest.mark.parametrize(
+    ("index", "is_forwarded"),
+    [
+        ((lane(0) + 2, lane(1) + 2), True),
+        ((lane(0) + 3, lane(1)), False),
+        ((lane(1), lane(0)), False),
+        ((2 * lane(0), lane(1)), False),
+    ],
+    ids=["a corner", "past the edge", "turned", "strided"],
+)
+def test_a_slice_of_stored_sums_needs_no_scratch(index, is_forwarded):
+    def body(b, x, out):
+        sums = b.allocate("sums", (6, 4), x.dtype)
+        b.store(sums, Window.whole((4, 4)), b.dot(b.load(x), b.load(x), x.dtype))
+        b.store(out, None, b.load(sums, Window((2, 2), index)))
+
+    assert bool(find(checked(build(body, (4, 4), (2, 2))), ops.Allocate)) != is_forwarded

@@ -45,6 +45,8 @@ def report_axes(program: Program | None, history: History) -> list[AxisReport]:
 def _report(name: str, size: int | None, search: Callable[[Kernel], list[_Path]], history: History) -> AxisReport:
     if size is not None and size < 2:
         return AxisReport(name, size, False, "It has only one step." if size else "It has no steps.")
+    if any(isinstance(op, ops.Team) and op.level == "grid" for op in traverse.walk(history[0][1].body)):
+        return AxisReport(name, size, False, "Its blocks share semaphores, so from the first use they take turns.")
     final = search(history[-1][1])
     if not final:
         return AxisReport(name, size, False, "Its loop is gone: the steps were unrolled, merged or had no effect.")

@@ -24,7 +24,9 @@ class Build:
 
     @property
     def stages(self) -> list[tuple[str, Kernel]]:
-        found = self.histories[0][:1] + [stage for history in self.histories for stage in history[1:]]
+        # Threads are scheduled within the first pass, so their history begins later and ends sooner.
+        histories = sorted(self.histories, key=lambda history: history[0][0] != "threads")
+        found = self.histories[0][:1] + [stage for history in histories for stage in history[1:]]
         return [(name, ir) for name, ir in found if isinstance(ir, Kernel)]
 
     @property
@@ -77,7 +79,8 @@ def _lineage(histories: Sequence[History], final: Kernel) -> list[History]:
             history.remarks = [(name, remark) for name, remark in history.remarks if name not in abandoned]
             del history[made[0] + 1 :]
             chain, final = [history, *chain], history[0][1]
-    return chain if chain and chain[0][0][0] == "frontend" else [histories[0], *chain]
+    chain = chain if chain and chain[0][0][0] == "frontend" else [histories[0], *chain]
+    return [chain[0], *[history for history in histories if history[0][0] == "threads"][:1], *chain[1:]]
 
 
 def _shape(shape: Shape) -> str:

@@ -56,7 +56,7 @@ def join_tiles(kernel: Kernel) -> Kernel:
 
 
 class _Forms:
-    """An optimistic dataflow analysis: a carried value takes the form of what its loop yields, unless that disagrees."""
+    """An optimistic dataflow analysis: a carried value has the form of what flows into it, if all that agrees."""
 
     def __init__(self, body: Block, counter: Value, definitions: Mapping[Value, Op]) -> None:
         self.body, self.counter, self.definitions = body, counter, definitions
@@ -67,13 +67,14 @@ class _Forms:
         self._settle()
 
     def shares_an_operand(self, count: int) -> bool:
-        """Whether each dot is stacked along its rows or its columns, to no great length."""
+        """Whether each dot is stacked along its rows or its columns, to no great length, and loops start together."""
         dots = [op for op in traverse.walk(self.body) if isinstance(op, ops.Dot) and self.variation.varies(op)]
         forms = [(op.result.shape, self.of[op.result]) for op in dots]
         are_stacked = all(
             x != "apart" and x >= len(shape) - 2 and count * shape[x] <= _LONGEST_SIDE for shape, x in forms
         )
-        return bool(dots) and are_stacked
+        counters = (op.counter for op in traverse.walk(self.body) if isinstance(op, ops.For))
+        return bool(dots) and are_stacked and self.variation.values.isdisjoint(counters)
 
     def _settle(self) -> None:
         before = None
@@ -86,7 +87,7 @@ class _Forms:
         if not isinstance(op, _Control):
             if self.variation.varies(op):
                 self._learn(traverse.results(op) or [op], self._form(op))
-        elif self.variation.diverges(op) or (isinstance(op, ops.For) and op.counter in self.variation.values):
+        elif self.variation.diverges(op):
             self._learn([op, *op.results, *traverse.definitions(op)], "apart")
         else:
             for targets, sources in _edges(op):
@@ -171,7 +172,8 @@ class _Joiner(Builder):
     def _inline(self, block: Block) -> None:
         for op in block.ops:
             with self.at(op.loc):
-                form = self._forms.of.get(op if isinstance(op, _Control) else (*traverse.results(op), op)[0])
+                results = () if isinstance(op, _Control) else traverse.results(op)
+                form = self._forms.of.get(results[0] if results else op)
                 if form == "apart":
                     self._repeat(op)
                 elif isinstance(op, _Control):
@@ -200,7 +202,7 @@ class _Joiner(Builder):
         return self.slice(self._new[value][0], starts, value.shape)
 
     def _repeat(self, op: Op) -> None:
-        copies = []
+        copies: list[Op] = []
         for n in range(self._count):
             copies += traverse.clone(Block(ops=(op,)), {x: self._own(x, n) for x in traverse.free_values(op)}).ops
             self.emit(copies[-1])

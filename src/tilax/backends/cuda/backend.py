@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from tilax.analysis.effects import is_parallel
 from tilax.backends.choices import DEFAULTS, Choices
 from tilax.backends.compiled import Compiled
-from tilax.backends.cuda.cores import as_programs, refuse_team, run_together
+from tilax.backends.cuda.cores import as_programs, refuse_team, run_together, threads_may_deadlock
 from tilax.backends.cuda.device import TENSOR_COLUMNS, Device, describe
 from tilax.backends.cuda.dialect import Descriptor
 from tilax.backends.cuda.lower import Module, lower
@@ -147,7 +147,8 @@ def _candidates(
     """At least one tiling, with its source."""
     refuse_team(kernel, device)
     together = run_together(kernel)
-    target = Target(can_stop=checks or together)  # A wait between cores must be able to end in a report.
+    # A wait between cores or threads must be able to end in a report.
+    target = Target(can_stop=checks or together or threads_may_deadlock(kernel))
     if together:
         kernel = simplify(as_programs(_optimize(kernel, target), Order.PARALLEL), target)
     else:

@@ -6,9 +6,10 @@ from tilax.analysis.effects import effects
 from tilax.backends.cuda.device import Device
 from tilax.backends.cuda.dialect import fold
 from tilax.errors import DEADLOCK_FIX, DEADLOCK_SUMMARY, LimitError, UnsupportedError
-from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Op, Order, Value, Window, dtypes, lane, ops
+from tilax.ir import Affine, Block, Buffer, Builder, Kernel, Op, Order, Value, Window, dtypes, lane, ops, traverse
 from tilax.ir.rewrite import rewrite
 from tilax.passes.lower_language import lower_language
+from tilax.passes.threads.deadlock import may_deadlock
 
 _MOST_NAMED = 8  # Cores in the report of a deadlock.
 
@@ -16,6 +17,12 @@ _MOST_NAMED = 8  # Cores in the report of a deadlock.
 def run_together(kernel: Kernel) -> bool:
     """Whether the cores may wait for each other. If not, they are a parallel axis like any other."""
     return kernel.team is not None and effects(lower_language(kernel).body.ops).synchronises
+
+
+def threads_may_deadlock(kernel: Kernel) -> bool:
+    """Whether some of a GPU kernel's waits are still checked once its threads are scheduled."""
+    teams = (op for op in traverse.walk(kernel.body) if isinstance(op, ops.Team))
+    return any(team.talks for team in teams) and may_deadlock(lower_language(kernel))
 
 
 def refuse_team(kernel: Kernel, device: Device) -> None:

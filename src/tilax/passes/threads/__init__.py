@@ -11,6 +11,7 @@ from tilax.passes.target import Target
 from tilax.passes.threads.count_phases import count_phases
 from tilax.passes.threads.forward_feeds import forward_feeds
 from tilax.passes.threads.in_turn import check_own_waits, drop_rehearsed_waits, run_in_turn
+from tilax.passes.threads.rehearsal import foresee
 from tilax.passes.threads.reroll_members import reroll_members
 from tilax.passes.threads.specialise import loop_over_members, separate_blocks, specialise_members
 from tilax.passes.threads.state_machine import take_turns
@@ -32,8 +33,10 @@ def schedule_threads(kernel: Kernel) -> Kernel:
     if run(drop_rehearsed_waits):
         run(simplify, _ANY_TARGET)
     run(reroll_members)
+    outcome = foresee(manager.result)
     run(count_phases)
-    run(run_in_turn)
-    run(check_own_waits)
-    run(take_turns)
+    if outcome != "deadlock":  # Only members that take turns get as far as they can, for the report to name them all.
+        run(run_in_turn)
+        run(check_own_waits)
+    run(take_turns, may_deadlock=outcome != "finish")
     return manager.finish()

@@ -3,29 +3,43 @@
 import functools
 from collections.abc import Sequence
 
-from tilax.ir import Affine, Buffer, Builder, Op, Value, Window, dtypes, ops
+from tilax.ir import Affine, Buffer, Builder, Kernel, Op, Value, Window, dtypes, ops, traverse
 from tilax.passes.threads.frames import Frames
 from tilax.passes.threads.members import Seat
 
 TAKING_TURNS = "The threads wait for each other, so they take turns, and keep their values in memory meanwhile."
 _SUMMARY = "Deadlock: every thread that has not finished is waiting."
+_UNFINISHED = "The threads did not finish, though a rehearsal showed that they would. This is a bug in Tilax."
 _CAUSE = "No one is left to make the arrivals or signals that these waits need."
 _FIX = (
     "Give each phase as many arrivals as its barrier's num_arrivals, counting one for each copy, "
     "and make them before anything that waits for that phase."
 )
+_FIX_OF_MEETINGS = (
+    "Let every thread of the block enter each collective run_scoped, and call each pipeline, equally often."
+)
 
 
 def is_end_of_turns(op: Op) -> bool:
     """Whether `op` is the check that follows the turns of threads that wait for each other."""
-    return isinstance(op, ops.Assert) and op.summary == _SUMMARY and any(isinstance(x, tuple) for x in op.cause)
+    return isinstance(op, ops.Assert) and (op.summary == _UNFINISHED or any(isinstance(x, tuple) for x in op.cause))
+
+
+def may_deadlock(kernel: Kernel) -> bool:
+    """Whether a scheduled kernel checks for a deadlock at a wait of the user's that is not known to end."""
+    return any(isinstance(op, ops.Assert) and op.fix == _FIX for op in traverse.walk(kernel.body))
 
 
 def check_wait(b: Builder, wait: ops.Wait, seat: Seat) -> None:
     """What `wait` does if no one else can run."""
     count = b.load(wait.buffer, wait.window)
     is_ready = b.apply("le", 0, b.apply("sub", count, wait.needed))
-    _report(b, is_ready, _describe(b, wait, _who(seat), wait.needed, count))
+    fix = _FIX_OF_MEETINGS if wait.barrier and not wait.barrier.is_users else _FIX
+    b.emit(
+        ops.Assert(
+            is_ready, None, _SUMMARY, (_CAUSE, *_describe(b, wait, _who(seat), wait.needed, count)), fix, "check"
+        )
+    )
     if wait.barrier is None:
         b.store(wait.buffer, wait.window, b.apply("sub", count, wait.taken))
 
@@ -55,14 +69,18 @@ class Waiters:
         latest, *numbers = (self._b.load(column, Window((), (Affine.of(n),))) for column in self._columns)
         return [self._b.apply("eq", latest, self._b.load(self._round)), *numbers]
 
-    def report(self, is_done: Value) -> None:
+    def report(self, is_done: Value, *, names_waiters: bool) -> None:
+        """Without `names_waiters`, nothing reads the table, and it is dead code."""
+        loc = next((wait.loc for wait, _ in self._waits), None)
+        if not names_waiters:
+            self._b.emit(ops.Assert(is_done, None, _UNFINISHED, kind="check", loc=loc))
+            return
         lines = []
         for n, (wait, seat) in enumerate(self._waits):
             is_short, needed, count, *indices = self._row(n)
             waiter = _who(seat, indices[: len(_grid_indices(seat))])
             lines.append((is_short, *_describe(self._b, wait, waiter, needed, count)))
-        with self._b.at(next((wait.loc for wait, _ in self._waits), None)):
-            _report(self._b, is_done, tuple(lines))
+        self._b.emit(ops.Assert(is_done, None, _SUMMARY, (_CAUSE, *lines), _FIX, "check", loc=loc))
 
     def sleep(self, signals: Buffer, window: Window, seen: Value, is_polling: Value) -> None:
         """Wait for any device's next signal, at the line of a wait that is short. One who polls only gives way."""
@@ -76,10 +94,6 @@ class Waiters:
 
 def _grid_indices(seat: Seat) -> list[Value]:
     return [crew.body.params[0] for crew, _ in seat if isinstance(crew, ops.Team)]
-
-
-def _report(b: Builder, goes_on: Value, waiters: ops.Cause) -> None:
-    b.emit(ops.Assert(goes_on, None, _SUMMARY, (_CAUSE, *waiters), _FIX, "check"))
 
 
 def _who(seat: Seat, indices: Sequence[Value] = ()) -> ops.Text:

@@ -18,12 +18,12 @@ import numpy as np
 from tilax.analysis.effects import accesses, defined_in, facts_of
 from tilax.analysis.rematerialise import CannotRematerialise, Rematerialiser
 from tilax.analysis.windows import is_gather
-from tilax.ir import Affine, Buffer, Builder, Kernel, Op, Value, Window, lane, ops, traverse
+from tilax.ir import Affine, Buffer, Builder, Kernel, Op, Value, Window, dtypes, lane, ops, traverse
 from tilax.ir.remarks import remark
 from tilax.ir.rewrite import replace_ops
 from tilax.passes.fold import LoadSharingFolder
 from tilax.passes.threads.members import Root, roots
-from tilax.passes.threads.rehearsal import Step, rehearse
+from tilax.passes.threads.rehearsal import Case, Step, rehearse
 
 _MOST_COMPARED = 512  # Runs of other copies than the usual one, such as those that first fill a ring.
 _SCALAR = Window((), ())
@@ -73,12 +73,13 @@ class _Forwarder:
         watched = [op for group in groups for op in group]
         if not watched or (cases := rehearse(self.kernel, self.root, watched, locate=True)) is None:
             return {}
-        reads = _reads_from(cases)
+        inputs = [x for case in cases[:1] for x in case.inputs if x.dtype in dtypes.INDEX_TYPES]
+        reads = _reads_from(cases, inputs)
         found: dict[Op, Sequence[Op]] = {x: _zeros(x) for x in watched if isinstance(x, ops.Load) and x not in reads}
         for load, pairs in reads.items():
             if all(write is not None and self._is_copy(write.op) for _, write in pairs):
                 with suppress(CannotRematerialise):
-                    found[load] = self._forwarded(load, pairs)
+                    found[load] = self._forwarded(load, pairs, inputs)
         return found
 
     def _is_copy(self, op: Op) -> bool:
@@ -88,12 +89,16 @@ class _Forwarder:
         source = self.facts.definitions.get(op.value)
         if isinstance(source, ops.Elementwise) and source.function == "convert":  # As packed elements are.
             source = self.facts.definitions.get(source.operands[0])
-        return isinstance(source, ops.Constant) or (isinstance(source, ops.Load) and source.buffer in self.kernel.read_only)
+        return isinstance(source, ops.Constant) or (
+            isinstance(source, ops.Load) and source.buffer in self.kernel.read_only
+        )
 
-    def _forwarded(self, load: ops.Load, pairs: Sequence[tuple[Step, Any]]) -> list[Op]:
+    def _forwarded(self, load: ops.Load, pairs: Sequence[tuple[Step, Any]], inputs: Sequence[Value]) -> list[Op]:
         [(store, _)] = Counter(write.op for _, write in pairs).most_common(1)
         usual = [(read, write) for read, write in pairs if write.op is store]
-        counters = [loop.counter for loop in self.loops[load]]
+        b = Builder(load.loc)
+        copier = self._rematerialiser(b, {})
+        counters = [*(copier.value(x, _SCALAR) for x in inputs), *(loop.counter for loop in self.loops[load])]
         steps = _fit([read.counters for read, _ in usual], [write.counters for _, write in usual], counters)
         offsets = [np.array(read.start) - np.array(write.start) for read, write in pairs]
         starts = _fit([read.counters for read, _ in pairs], offsets, counters)
@@ -105,7 +110,6 @@ class _Forwarder:
         for written, read, start in zip(store.window.index, load.window.index, starts, strict=True):
             for axis in written.lanes:
                 index[axis] = read - read.without_lanes() + start
-        b = Builder(load.loc)
         window = Window(load.window.shape, tuple(index))
         value = self._at_counters(b, store, steps).value(store.value, window)
         b.emit(ops.Reindex(load.result, value, Window(window.shape, _stretched(value))))
@@ -115,6 +119,9 @@ class _Forwarder:
 
     def _at_counters(self, b: Builder, store: Op, counters: Sequence[Affine | int]) -> Rematerialiser:
         known = {(loop.counter, _SCALAR): b.index(x) for loop, x in zip(self.loops[store], counters, strict=True)}
+        return self._rematerialiser(b, known)
+
+    def _rematerialiser(self, b: Builder, known: dict[tuple[Value, Window], Value]) -> Rematerialiser:
         definitions, inner = self.facts.definitions, self.inner
         return Rematerialiser(b, definitions, self.kernel.read_only, lambda value, _: value not in inner, known)
 
@@ -162,10 +169,13 @@ def _loops_around(op: Op, loops: tuple[ops.For, ...]) -> Iterator[tuple[Op, tupl
                 yield from _loops_around(inner, (*loops, op) if isinstance(op, ops.For) else loops)
 
 
-def _reads_from(cases: Sequence[Sequence[Step]]) -> dict[ops.Load, list[tuple[Step, Step | None]]]:
-    """Each run of each load, with the write that gives all its lanes, if one is known to."""
+def _reads_from(cases: Sequence[Case], inputs: Sequence[Value]) -> dict[ops.Load, list[tuple[Step, Step | None]]]:
+    """Each run of each load, with the write that gives all its lanes, if one is known to.
+
+    The `inputs` of its case come before the counters of a load.
+    """
     found: dict[ops.Load, list[tuple[Step, Step | None]]] = {}
-    for steps in cases:
+    for case, steps in cases:
         written: dict[Buffer, list[tuple[_Box, Step]]] = {}
         for step in steps:
             if not isinstance(step.op, ops.Access):
@@ -174,7 +184,8 @@ def _reads_from(cases: Sequence[Sequence[Step]]) -> dict[ops.Load, list[tuple[St
             if isinstance(step.op, ops.Load):
                 where, write = next((x for x in reversed(earlier) if x[0].meets(box)), (box, None))
                 is_fed = write is not None and _is_certain(write) and _is_certain(step) and where.holds(box)
-                found.setdefault(step.op, []).append((step, write if is_fed else None))
+                read = step._replace(counters=(*map(case.__getitem__, inputs), *(step.counters or ())))
+                found.setdefault(step.op, []).append((read, write if is_fed else None))
             else:  # A write that this one hides from the search is forgotten.
                 earlier[:] = [*(x for x in earlier if not box.holds(x[0])), (box, step)]
     return found

@@ -32,7 +32,7 @@ def drop_rehearsed_waits(kernel: Kernel) -> Kernel:
             return None
         rivals = conflicts(seated, facts_of(kernel.body))
         cases = rehearse(kernel, root, rivals, locate=False)
-        if cases is None or (orders := _sorted(set().union(*(_edges(x, rivals, seated) for x in cases)))) is None:
+        if cases is None or (orders := _sorted(set().union(*(_edges(x.steps, rivals, seated) for x in cases)))) is None:
             return None
         remark("done", "The threads never need to wait, so their barriers are dropped.", root.op.loc)
         b.ops += _Serialiser(orders, seated, is_rehearsed=True).run(Block(ops=(root.op,))).ops

@@ -7,7 +7,7 @@ there is a rehearsal for each distinct case. It may depend on data only where th
 import functools
 from collections import Counter
 from collections.abc import Collection, Generator, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,7 +16,9 @@ from tilax.analysis.influence import Node, dependence_graph, reachable
 from tilax.analysis.points import Points
 from tilax.ir import Affine, Block, Buffer, DType, Kernel, Op, Value, Window, dtypes, numerics, ops, traverse
 from tilax.ir.remarks import remark
-from tilax.passes.threads.members import Root, blocks_until
+from tilax.passes.threads.members import Root, blocks_until, roots
+
+Outcome: TypeAlias = Literal["finish", "deadlock", "unknown"]
 
 _MOST_OPS = 600_000  # Run in all the cases together, which takes about a second.
 _WARPS = 4
@@ -34,28 +36,70 @@ class Step(NamedTuple):
     is_whole: bool = False  # Whether all its lanes are known to be active, if that was asked for.
 
 
+class Case(NamedTuple):
+    inputs: dict[Value, int]  # The scalars that control depends on, and that are the same throughout the team.
+    steps: list[Step]
+
+
 class _Unknown(Exception):
     """The schedule depends on data, or takes too long to find."""
 
 
-def rehearse(kernel: Kernel, root: Root, watched: Collection[Op], *, locate: bool) -> list[list[Step]] | None:
-    """The steps of each case, or None if they are not known or end in a deadlock. `locate` asks for indices."""
-    own = traverse.scratch(root.op) | {op.buffer for op in root.block.ops if isinstance(op, ops.Allocate)}
-    inner = list(traverse.walk(root.op))
-    meetings = [op for op in inner if isinstance(op, ops.TEAMWORK) or blocks_until(op)]
-    if any(isinstance(op, ops.Team) for op in inner) or not all(_is_plain(op, own) for op in meetings):
-        return None
-    script = _Script(root.op, {*meetings, *watched}, {*meetings, *(watched if locate else ())})
+class _Deadlock(_Unknown):
+    pass
+
+
+def rehearse(kernel: Kernel, root: Root, watched: Collection[Op], *, locate: bool) -> list[Case] | None:
+    """Every case, or None if one is not known or ends in a deadlock. `locate` asks for indices."""
     try:
-        stage = _Stage(script)
-        return [stage.perform(case) for case in _cases(kernel, root, script.inputs)]
+        return _rehearse(kernel, root, watched, locate=locate)
     except _Unknown:
         return None
 
 
+def foresee(kernel: Kernel) -> Outcome:
+    """How the teams of a kernel end. A deadlock may be in a case that never comes about."""
+    try:
+        for root in roots(kernel.body):
+            _rehearse(kernel, root, (), locate=False)
+    except _Unknown as reason:
+        return "deadlock" if isinstance(reason, _Deadlock) else "unknown"
+    return "finish"
+
+
+def _rehearse(kernel: Kernel, root: Root, watched: Collection[Op], *, locate: bool) -> list[Case]:
+    own = traverse.scratch(root.op) | {op.buffer for op in root.block.ops if isinstance(op, ops.Allocate)}
+    inner = list(traverse.walk(root.op))
+    meetings = list(filter(_meets, inner))
+    if any(isinstance(op, ops.Team) for op in inner) or not all(_is_plain(op, own) for op in meetings):
+        raise _Unknown
+    if not _decide_only_waits([op for op in meetings if isinstance(op, ops.Load)], root.op):
+        raise _Unknown
+    script = _Script(root.op, {*meetings, *watched}, {*meetings, *(watched if locate else ())})
+    stage = _Stage(script)
+    return [Case(case, stage.perform(dict(case))) for case in _cases(kernel, root, script.inputs)]
+
+
 def _is_plain(op: Any, own: Collection[Buffer]) -> bool:
-    """Whether it is private to the team, and tells nothing of the schedule."""
+    """Whether it is private to the team, and is not a test of a barrier."""
+    if isinstance(op, ops.Load):
+        return op.buffer in own and op.buffer.space == "semaphore" and not op.window.shape
     return isinstance(op, ops.TEAMWORK) and op.buffer in own and getattr(op, "result", None) is None
+
+
+def _decide_only_waits(reads: Sequence[ops.Load], root: Op) -> bool:
+    """Whether the counts that are read serve only to say what to wait for, and so go when the waits do."""
+    counts = {op.result for op in reads}
+    for op in traverse.walk(root) if counts else ():
+        if not counts.isdisjoint(traverse.operands(op)):
+            if not (_is_scalar_arithmetic(op) or isinstance(op, ops.Wait)):
+                return False
+            counts.update(traverse.results(op))
+    return counts.isdisjoint(x for op in traverse.walk(root) for block in traverse.blocks(op) for x in block.yields)
+
+
+def _meets(op: Op) -> bool:
+    return isinstance(op, ops.TEAMWORK) or blocks_until(op)
 
 
 class _Script:
@@ -118,7 +162,7 @@ def _is_data(op: ops.Access, value: Value) -> bool:
     return not any(value in x.values for x in op.window.index + op.window.guards) and value is not op.window.mask
 
 
-def _cases(kernel: Kernel, root: Root, inputs: Collection[Value]) -> Iterator[dict[Value, _Number]]:
+def _cases(kernel: Kernel, root: Root, inputs: Collection[Value]) -> Iterator[dict[Value, int]]:
     """Each combination of values that the inputs may have, and perhaps some that the branches around rule out."""
     definitions = facts_of(kernel.body).definitions
     deciding = reachable(dependence_graph(Block(ops=tuple(filter(_is_pure, traverse.walk(kernel.body))))), inputs)
@@ -151,7 +195,7 @@ class _Stage:
         assert isinstance(self.script.root, ops.Fork)
         for _ in self._fork(self.script.root, ((), None), ()):
             if seen == self.signals:
-                raise _Unknown
+                raise _Deadlock
             seen = self.signals
         return self.steps
 
@@ -184,7 +228,7 @@ class _Stage:
                 yield from self._fork(op, member, counters)
             elif isinstance(op, ops.For | ops.While | ops.If):
                 values.update(zip(op.results, (yield from self._control(op, member, counters)), strict=True))
-            elif isinstance(op, ops.TEAMWORK):
+            elif _meets(op):
                 yield from self._meet(op, member)
             elif op in self.script.events:
                 self.steps.append(self._located(op, counters) if op in self.script.located else Step(op, counters))
@@ -211,7 +255,7 @@ class _Stage:
     def _skip(self, op: ops.For | ops.While | ops.If) -> list[_Number]:
         """It runs at once, since nothing in it waits."""
         events = self.script.events_in(op)
-        if any(isinstance(event, ops.TEAMWORK) for event in events):
+        if any(map(_meets, events)):
             raise _Unknown
         self.steps += [Step(x, None) for x in traverse.walk(op) if x in self.script.events or isinstance(x, ops.Fork)]
         return [None] * len(op.results)
@@ -250,6 +294,8 @@ class _Stage:
             case ops.Arrive() | ops.Signal():
                 counts[element] += self._known(op.amount) if isinstance(op, ops.Signal) else 2 - op.is_half
                 self.signals += 1
+            case ops.Load():
+                self.values[op.result] = counts[element]
             case ops.Renew():
                 owner = element[: len(op.buffer.owners)]
                 for key in [key for key in counts if key[: len(owner)] == owner]:

@@ -27,10 +27,10 @@ MOST_IDLE_ROUNDS = 2**20  # In which members only poll, in loops with no bound.
 _ONE = Window((), ())
 
 
-def take_turns(kernel: Kernel) -> Kernel:
+def take_turns(kernel: Kernel, *, may_deadlock: bool) -> Kernel:
     def change(b: Builder, root: Root) -> Replacement:
         remark("missed", deadlock.TAKING_TURNS, next(filter(_is_wait, traverse.walk(root.op)), root.op).loc)
-        b.ops += _Machine(kernel, root.op).build()
+        b.ops += _Machine(kernel, root.op).build(may_deadlock)
         return ()
 
     return replace_roots(kernel, change)
@@ -67,12 +67,12 @@ class _Machine(Builder):
         self.waiters = deadlock.Waiters(self, self.frames, sum(map(_is_wait, traverse.walk(root))))
         self._passed: list[Value] = []  # The parameters and results of the ops that wait, which no op defines any more.
 
-    def build(self) -> list[Op]:
+    def build(self, may_deadlock: bool) -> list[Op]:
         def rounds() -> None:
             rest = self._start_together(self.root, _Place())
             true, zero = self.constant(True, dtypes.BOOL), self.constant(0, dtypes.INT32)
             is_done, _ = self.loop_while(true, functools.partial(self._round, rest), [true, zero])
-            self.waiters.report(is_done)
+            self.waiters.report(is_done, names_waiters=may_deadlock)
 
         code = self.frames.finish(self.block((), rounds), self._passed)
         return [*self.frames.allocations, *traverse.clone(code).ops]  # Two loops may define one member's index.
