@@ -85,6 +85,21 @@ def test_an_output_block_keeps_its_contents_while_its_index_stays(backend, inter
     np.testing.assert_array_equal(run(X), X[::2])
 
 
+def test_indices_are_int32_under_any_settings():
+    @launch(X, grid={"i": 1}, interpret=CHECKER)
+    def run(x_ref, out_ref):
+        @plgpu.nd_loop((1,), collective_axes="i")
+        def _(info):
+            def body(indices, row, out):
+                assert {x.dtype for x in (*indices, *info.index, info.local_index)} == {np.dtype(np.int32)}
+                out[...] = row[...]
+
+            plgpu.emit_pipeline(body, grid=(6,), in_specs=[ROW], out_specs=[ROW])(x_ref, out_ref)
+
+    with jax.enable_x64(), jax.numpy_dtype_promotion("strict"):
+        np.testing.assert_array_equal(run(X), X)
+
+
 def test_an_accumulator_is_a_carry(backend):
     a, b = (counting(*shape, dtype=np.float16) % 5 for shape in [(32, 48), (48, 16)])
     specs = [plgpu.BlockSpec((32, 16), lambda k: (0, k)), plgpu.BlockSpec((16, 16), lambda k: (k, 0))]

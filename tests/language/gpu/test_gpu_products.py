@@ -85,7 +85,7 @@ def test_each_thread_has_accumulators_that_start_afresh(backend):
             refs["acc"][...] += refs["plain"][...]
             pl.loop(0, 2)(lambda _: plgpu.wgmma(refs["acc"], tile, tile))
 
-        start = {"acc": plgpu.ACC.init(jnp.full((8, 8), 5)), "plain": jnp.ones((8, 8), np.int32)}
+        start = {"acc": plgpu.ACC.init(jnp.full((8, 8), 5, np.int32)), "plain": jnp.ones((8, 8), np.int32)}
         out_ref[thread, 2] = pl.run_state(twice)(start)["acc"]
 
     squares = product(a, a)

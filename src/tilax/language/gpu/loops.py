@@ -82,7 +82,7 @@ def carrying_loop(steps: Any, body: Callable[[jax.Array, Any], Any], init: Any) 
     carry = Carry.of(init)
 
     def step(number: jax.Array, arrays: list[Any]) -> list[Any]:
-        return carry.arrays(body(number, carry.rebuild(arrays)))
+        return carry.arrays(body(lax.convert_element_type(number, np.int32), carry.rebuild(arrays)))
 
     stop = np.int32(steps) if is_static(steps) else steps
     return carry.rebuild(lax.fori_loop(np.int32(0), stop, step, carry.arrays(init)))
