@@ -15,9 +15,22 @@ class Channel:
       "own"       the sender is the only receiver
     """
 
-    def __init__(self, s, sender, receivers, most, *, fills=1, least=1, across=(), tensor_core=False, plain=False):
-        """`across` names which of "full" and "free" are the cluster's. `plain` allows semaphores."""
-        self.s, self.sender, self.across = s, sender, across
+    def __init__(
+        self,
+        s,
+        sender,
+        receivers,
+        most,
+        *,
+        fills=1,
+        least=1,
+        across=(),
+        tensor_core=False,
+        plain=False,
+        is_leaders=False,
+    ):
+        """`across` names which of "full" and "free" are the cluster's, or its leader's. `plain` allows semaphores."""
+        self.s, self.sender, self.across, self.is_leaders = s, sender, across, is_leaders
         must_drain = bool(across) or s.here.scope is not s.top
         ways = ["primed"] + ["guarded"] * 2 * (not must_drain) + ["one way"] * (most <= _MOST_SLOTS and not across)
         is_alone = list(receivers) == [sender] and not across and not tensor_core
@@ -41,6 +54,7 @@ class Channel:
         if self.counts:
             return self.s.declare(name, f"plgpu.SemaphoreType.REGULAR(({self.depth},))")
         if name in self.across:
+            options += ", leader_tracked=True" * self.is_leaders
             return self.s.declare(name, f'plgpu.ClusterBarrier(collective_axes=("b",), {options})')
         return self.s.declare(name, f"plgpu.Barrier({options})")
 
@@ -80,6 +94,8 @@ class Channel:
         )
 
     def acquire(self, p):
+        if self.is_leaders:
+            return when("b == 0", self._wait(self.free, p))
         if self.way == "guarded":
             return when(f"{p} >= {self.depth}", self._wait(self.free, p))
         return self._wait(self.free, p) if self.way == "primed" else []

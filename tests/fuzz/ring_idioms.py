@@ -37,7 +37,8 @@ class _Ring:
             tensor_core=self.use == "tcgen05",
         )
         self.dtype = s.pick(["f32", "bf16", "i8"] if self.use in ("wgmma", "tcgen05") else ["i32", "f32", "bf16", "i8"])
-        self.slots = s.declare("ring", f"plgpu.SMEM({self.channel.depth, rows, columns}, {self.dtype})")
+        self.parts = s.threads if self.miss != "written source" and s.one_in(2) else 1  # A thread reads one of them.
+        self.slots = s.declare("ring", f"plgpu.SMEM({self.channel.depth, self.parts * rows, columns}, {self.dtype})")
         self.source = s.source(self.dtype, is_alike=self.is_multicast)
         self.other = s.source(self.dtype, is_alike=self.is_multicast) if s.one_in(2) else self._shifted
         if self.miss == "written source":
@@ -47,7 +48,7 @@ class _Ring:
             self.told = s.declare("told", f"plgpu.Barrier(num_barriers={self.channel.depth})")
         s.drawn |= {"ring", self.use, self.miss or "plain ring", *["multicast"] * self.is_multicast}
 
-    def _shifted(self, k, rows=None):
+    def _shifted(self, k, rows):
         return self.source(f"({k} + 1)", rows)
 
     def _write_source(self):
@@ -56,18 +57,24 @@ class _Ring:
         own = f"g, b, ({s.here.position}) % {s.here.cost}"
         part = f"{array}[{own}, pl.ds({s.number(0, self.count.most - 1) * rows}, {rows})]"
         s.do([self.producer], f"{part} = (acc % 5).astype({self.dtype})")
-        self.source = lambda k, _=None: f"{array}.at[{own}, pl.ds({k} * {rows}, {rows})]"
+        self.source = lambda k, _: f"{array}.at[{own}, pl.ds({k} * {rows}, {rows})]"
 
-    def fill(self, base, k, *, is_early=False):
-        p, channel, rows = plus(base, k), self.channel, self.s.tile[0]
+    def fill(self, base, k, *, is_early=False, only_if=None):
+        p, channel, rows = plus(base, k), self.channel, self.parts * self.s.tile[0]
         slot, source = channel.slot(p), self.other if is_early and self.miss == "other prologue" else self.source
-        copies = [(source(k), f"{self.slots}.at[{slot}]")]
+        copies = [(source(k, (0, rows)), f"{self.slots}.at[{slot}]")]
         if self.miss == "two copies":
             halves = (source, (0, rows // 2)), (self.other, (rows // 2, rows - rows // 2))
             copies = [(x(k, half), f"{self.slots}.at[{slot}, pl.ds{half}]") for x, half in halves]
         options = f"{channel.full}.at[{slot}]" + ', collective_axes="b"' * self.is_multicast
         lines = [f"plgpu.copy_gmem_to_smem({x}, {target}, {options})" for x, target in copies]
-        return channel.acquire(p) + lines
+        if only_if and self.s.one_in(3):
+            return when(only_if, channel.acquire(p)) + [f"{line[:-1]}, predicate={only_if})" for line in lines]
+        return when(only_if, channel.acquire(p) + lines) if only_if else channel.acquire(p) + lines
+
+    def part(self, p):
+        rows = self.s.tile[0]
+        return f"{self.slots}.at[{self.channel.slot(p)}{f', pl.ds(t * {rows}, {rows})' * (self.parts > 1)}]"
 
     def receive(self, p):
         s, channel = self.s, self.channel
@@ -87,27 +94,26 @@ class _Ring:
             s.do(self.consumers, f"{part} = -{part}", "plgpu.commit_smem()")
 
     def read(self, p):
-        s, (rows, columns), slot = self.s, self.s.tile, self.channel.slot(p)
-        whole = f"{self.slots}[{slot}]"
+        s, (rows, columns), part = self.s, self.s.tile, self.part(p)
         forms = [
-            whole,
-            whole,
-            f"{self.slots}.at[{slot}].transpose((1, 0))[...].reshape{s.tile}",
-            f"{whole}.T.reshape{s.tile}",
-            f"{self.slots}[{slot}, {s.pick([rows - 1, f't % {rows}', f'({p}) % {rows}', f'table[4] % {rows}'])}]",
-            f"{self.slots}[{slot}, :, pl.ds({s.pick([columns - 1, f'({p}) % {columns}'])}, 1)]",
-            f"{self.slots}[{slot}, {s.number(0, rows - 1)}, {s.number(0, columns - 1)}]",
-            f"{self.slots}[{slot}, {s.pick(['1:', '::2'])}].astype(i32).sum(0, dtype=i32)",
+            "[...]",
+            "[...]",
+            f".transpose((1, 0))[...].reshape{s.tile}",
+            f"[...].T.reshape{s.tile}",
+            f"[{s.pick([rows - 1, f't % {rows}', f'({p}) % {rows}', f'table[4] % {rows}'])}]",
+            f"[:, pl.ds({s.pick([columns - 1, f'({p}) % {columns}'])}, 1)]",
+            f"[{s.number(0, rows - 1)}, {s.number(0, columns - 1)}]",
+            f"[{s.pick(['1:', '::2'])}].astype(i32).sum(0, dtype=i32)",
         ]
-        return [fold(f"{s.pick(forms)}.astype(i32)") for _ in range(s.pick([1, 1, 2]))]
+        return [fold(f"{part}{s.pick(forms)}.astype(i32)") for _ in range(s.pick([1, 1, 2]))]
 
     def consume(self, base, k):
         s, channel, p = self.s, self.channel, plus(base, k)
         self.receive(p)
-        slot = f"{self.slots}.at[{channel.slot(p)}]"
+        slot = self.part(p)
         if self.use == "window":  # The slot before is still held.
             before = f"({p} - 1)"
-            earlier = f"{self.slots}[{channel.slot(f'jnp.maximum({before}, {base})')}]"
+            earlier = self.part(f"jnp.maximum({before}, {base})") + "[...]"
             s.do(
                 self.consumers,
                 *self.read(p),
@@ -160,8 +166,7 @@ class _Ring:
                 s.do([self.producer], *self.fill(base, k, is_early=True))
             return
         for k in range(min(ahead, self.count.most)):
-            lines = self.fill(base, k, is_early=True)
-            s.do([self.producer], *(lines if n.isdigit() else when(f"{k} < {n}", lines)))
+            s.do([self.producer], *self.fill(base, k, is_early=True, only_if=None if n.isdigit() else f"{k} < {n}"))
 
     def produce(self, base):
         """In a loop of its own, which may be cut in two, or be two that are nested."""
@@ -197,4 +202,36 @@ def ring(s):
         r.prologue(base, ahead := s.number(1, r.channel.depth - (r.use == "window")))
         with r.consuming(base), r.steps() as k:
             r.consume(base, k)
-            s.do([r.producer], *when(f"{k} + {ahead} < {r.count.text}", r.fill(base, f"({k} + {ahead})")))
+            s.do([r.producer], *r.fill(base, f"({k} + {ahead})", only_if=f"{k} + {ahead} < {r.count.text}"))
+
+
+def paired_product(s):
+    """Two blocks each fetch half of both operands. The first multiplies for both, and each reads its own result."""
+    (rows, columns), dtype, count, p = s.tile, s.pick(["f32", "bf16"]), s.count(4, least=1), s.here.position
+    producer, issuer, reader = s.actor(), s.actor(), s.actor()
+    feed = Channel(s, producer, [issuer], s.here.most * count.most, fills=2, tensor_core=True)
+    result = Channel(s, issuer, [reader], s.here.most, across=["free"], tensor_core=True, is_leaders=True)
+    shapes = (rows, columns), (columns, columns // 2)
+    rings = [s.declare("ring", f"plgpu.SMEM({feed.depth, *shape}, {dtype})") for shape in shapes]
+    sources = s.source(dtype, is_alike=True), s.source(dtype, is_alike=True)
+    memory = s.declare("tmem", f"plgpu.TMEM({rows, result.depth * columns}, f32, collective=True)")
+    total = f"{memory}.at[:, pl.ds({result.slot(p)} * {columns}, {columns})]"
+
+    def commit(barrier):
+        return f'plgpu.tcgen05_commit_arrive({barrier}, collective_axis="b")'
+
+    s.do([issuer], *result.acquire(p))
+    with s.tally(count) as base, s.loop(count) as k:
+        q = plus(base, k)
+        slots = [f"{name}.at[{feed.slot(q)}]" for name in rings]
+        s.do([producer], *feed.acquire(q))
+        for axis, height in enumerate([2 * rows, columns]):
+            options = f'collective_axes="b", leader_tracked=plgpu.CopyPartition.PARTITIONED({axis})'
+            operands = f"{sources[axis](k, (0, height))}, {slots[axis]}, {feed.full}.at[{feed.slot(q)}]"
+            s.do([producer], f"plgpu.copy_gmem_to_smem({operands}, {options})")
+        product = f'plgpu.tcgen05_mma({total}, {", ".join(slots)}, accumulate={k} > 0, collective_axis="b")'
+        release = [commit(f"{feed.free}.at[{feed.slot(q)}]")] if feed.is_freed else []
+        s.do([issuer], *when("b == 0", [*feed.receive(q), product, *release]))
+    s.do([issuer], *when("b == 0", [commit(f"{result.full}.at[{result.slot(p)}]")]))
+    load = fold(f"plgpu.async_load_tmem({total}).astype(i32)")
+    s.do([reader], *result.receive(p), load, "plgpu.wait_load_tmem()", *result.release(p))

@@ -147,6 +147,37 @@ def shared_tile(s):
     s.do(actors, *first, fold(f"{rows}[...].sum(0, dtype=i32)"), *second)
 
 
+def lock(s):
+    """A semaphore guards a tile that all add to. One of them then waits for the count of those that have."""
+    actors, (held, done) = s.some(), (s.declare("count", "plgpu.SemaphoreType.REGULAR((1,))") + ".at[0]" for _ in "ab")
+    total, reader = s.declare("total", f"plgpu.SMEM({s.tile}, i32)"), s.actor()
+    s.do([reader], f"{total}[...] = acc", f"pl.semaphore_signal({held})")
+    s.do(actors, f"pl.semaphore_wait({held})", f"{total}[...] += acc", f"pl.semaphore_signal({held})")
+    s.do(actors, f"pl.semaphore_signal({done}, 2)")
+    s.do([reader], f"pl.semaphore_wait({done}, {2 * len(actors)})", f"pl.semaphore_wait({held})")
+    again = s.declare("again", "plgpu.Barrier()")
+    s.do([reader], fold(f"{total}[...]"), f"plgpu.barrier_arrive({again})")
+    s.do(actors, f"plgpu.barrier_wait({again})")
+
+
+def mixed_waits(s):
+    """A thread awaits one phase of a barrier, and its warps the next."""
+    sender, receiver = s.actor(), s.actor()
+    channel, own = Channel(s, sender, [receiver], 2 * s.here.most), [receiver._replace(warp=w) for w in range(4)]
+    slots = s.declare("slots", f"plgpu.SMEM({channel.depth, *s.tile}, i32)")
+    kept = s.declare("kept", f"plgpu.SMEM({4, *s.tile}, i32)")
+    for n, is_warps in enumerate(s.pick([(False, True), (True, False), (True, True)])):
+        p = f"(2 * ({s.here.position}) + {n})"
+        slot = f"{slots}[{channel.slot(p)}]"
+        s.do([sender], *channel.acquire(p), f"{slot} = acc + {n}", *channel.publish(p))
+        if is_warps:
+            with s.nest(in_warps, warps_of=receiver.thread):
+                s.do(own, *channel.receive(p), f"{kept}[w] = {slot} * w")
+            s.do([receiver], fold(f"{kept}[...].sum(0, dtype=i32)"), *channel.release(p))
+        else:
+            s.do([receiver], *channel.receive(p), fold(slot), *channel.release(p))
+
+
 def between_blocks(s):
     """Each block stores to the next one's memory, or reads or writes it in place."""
     way, sender, receiver, p = s.pick(["store", "read", "write"]), s.actor(), s.actor(), s.here.position

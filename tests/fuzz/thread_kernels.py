@@ -25,7 +25,7 @@ class Kernel(Choreography):
         self.grid = self.pick([(1,), (2,), (3,), (3,), (2, 2), (5,)])
         self.grid_names, self.points = tuple(f"g{axis}" for axis in range(len(self.grid))), math.prod(self.grid)
         self.blocks = self.pick([1, 1, 1, 1, 2, 2, 3 if self.points < 4 else 2])
-        self.tile = self.pick([(2, 4), (4, 8), (3, 5), (8, 16), (16, 16)])
+        self.tile = self.pick([(2, 4), (4, 8), (3, 5), (8, 16), (16, 16), (16, 32)])
         self.polls = self.one_in(6)
         self.inputs, self.workspaces, self.preamble = {"table": ((TABLE,), "i32", 0, 4)}, {}, []
         self._idioms, self._depth = 0, 0
@@ -45,7 +45,7 @@ class Kernel(Choreography):
         return name
 
     def source(self, dtype, *, is_alike):
-        """A function from a step, and perhaps the start and size of some rows, to a tile of a new input."""
+        """A function from a step, and the start and size of some rows, to a tile of a new input."""
         (rows, columns), counters = self.tile, [x.text for x in self.here.counters]
         leading = self.pick([[], [], ["g"]])
         cut = self.pick([(0, 0), (0, 0), (1, 0), (1, 1)])
@@ -56,8 +56,8 @@ class Kernel(Choreography):
         column = self.pick(["0", "1", "g % 2", "{k} % 2", *["b % 2"] * (not is_alike)])
         shift = self.pick([0, 0, 0, -1])
 
-        def tile(k, part=None):
-            start, size = part or (0, rows)
+        def tile(k, part):
+            start, size = part
             down = f"pl.ds(jnp.int32({row.format(k=k, o=offset)}) * {rows} + {start + shift}, {size})"
             across = f"pl.ds(jnp.int32({column.format(k=k)}) * {columns}, {columns})"
             return f"{array}.at[{', '.join([*leading, down, across])}]"
@@ -86,6 +86,9 @@ class Kernel(Choreography):
             idioms.shares: 2 * in_threads,
             idioms.accumulate: 2,
             idioms.shared_tile: 1,
+            idioms.lock: 1,
+            idioms.mixed_waits: 2 * in_threads,
+            ring_idioms.paired_product: 8 * (self.spans_cluster and self.blocks == 2 and self.tile[1] % 2 == 0),
             idioms.pipeline: 2 * in_threads,
             idioms.specialised_pipeline: 2 * (in_threads and self.threads > 1),
             idioms.between_blocks: 6 * self.spans_cluster,

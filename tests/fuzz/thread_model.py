@@ -187,8 +187,8 @@ def semaphore_read(semaphore):
     return seen
 
 
-def arrive(barrier):
-    for block in range(len(barrier.parts)) if barrier.space.is_clusters else [barrier.block]:
+def arrive(barrier, collective_axis=None):
+    for block in range(len(barrier.parts)) if barrier.space.is_clusters or collective_axis else [barrier.block]:
         signal(barrier.on(block))
 
 
@@ -223,12 +223,18 @@ def while_loop(condition, body, carry):
     return carry
 
 
-def fetch(source, target, barrier, collective_axes=None):
-    def land():
-        target.write(source.read())
-        arrive(barrier)
+def fetch(source, target, barrier, collective_axes=None, leader_tracked=None, predicate=True):
+    """`leader_tracked` is the axis that two blocks halve. Each has made half of the leader's arrival."""
 
-    return me.turns.spawn(land) if me.turns.rng else land()
+    def land():
+        if leader_tracked is None:
+            target.write(source.read())
+            return arrive(barrier)
+        target.write(np.split(source.read(), 2, leader_tracked)[target.block])
+        signal(barrier.on(0), 0.5)
+
+    if predicate:
+        me.turns.spawn(land) if me.turns.rng else land()
 
 
 def async_store_smem(value, ref, barrier, *, cluster_idx, cluster_dim):
@@ -236,7 +242,11 @@ def async_store_smem(value, ref, barrier, *, cluster_idx, cluster_dim):
     arrive(barrier.on(cluster_idx))
 
 
-def product(acc, a, b, accumulate=True):
+def product(acc, a, b, accumulate=True, collective_axis=None):
+    if collective_axis:
+        for block in range(2):
+            product(acc.on(block), a.on(block), np.hstack([b.on(0).read(), b.on(1).read()]), accumulate)
+        return
     a, b = ((x.read() if isinstance(x, Ref) else x).astype(acc.dtype) for x in (a, b))
     acc.write(a @ b, "add" if accumulate else None)
 
@@ -305,8 +315,8 @@ def vmap(function, in_axes):
     return mapped
 
 
-def _barrier(num_arrivals=1, num_barriers=1, collective_axes=None, orders_tensor_core=False):
-    return Space((num_barriers,), np.int32, 0, num_arrivals, bool(collective_axes))
+def _barrier(num_arrivals=1, num_barriers=1, collective_axes=None, **_):
+    return Space((num_barriers,), np.float64, 0, num_arrivals, bool(collective_axes))
 
 
 def _nothing(*_, **__):
@@ -322,7 +332,8 @@ def modules(seed=None):
         **{f"atomic_{kind}": functools.partial(Ref.write, combiner=kind) for kind in _COMBINERS},
         kernel=functools.partial(kernel, seed=seed),
         SMEM=Space,
-        TMEM=Space,
+        TMEM=lambda shape, dtype, collective=False: Space(shape, dtype),
+        CopyPartition=SimpleNamespace(PARTITIONED=int),
         ACC=functools.partial(Space, first=0),
         Barrier=_barrier,
         ClusterBarrier=_barrier,
