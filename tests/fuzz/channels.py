@@ -38,6 +38,7 @@ class Channel:
         self.depth = max(most, least) if self.way == "one way" else max(least, s.pick([2, 1, 2, 3, 4]))
         self.counts = plain and len(receivers) == 1 and not across and s.one_in(3)
         self.keeps_count = self.counts and s.one_in(2)
+        self.waits = self._declare("waits", 1, False) if self.keeps_count and s.one_in(2) else None  # So far.
         self.remainder = s.pick(["{} % {}", "lax.rem({}, {})"])
         self.full = self._declare("full", fills, tensor_core)
         if self.way in ("primed", "guarded"):
@@ -104,6 +105,10 @@ class Channel:
         return self._arrive(self.full, p)
 
     def receive(self, p):
+        if self.waits:
+            own = f"{self.waits}.at[{self.slot(p)}]"
+            wait = f"pl.semaphore_wait({self.full}.at[{self.slot(p)}], pl.semaphore_read({own}), decrement=False)"
+            return [f"pl.semaphore_signal({own})", wait]
         return self._wait(self.full, p, f"({p}) // {self.depth} + 1" if self.keeps_count else None)
 
     @property

@@ -87,7 +87,10 @@ class Choreography(Values):
         self.threads = self.pick([1, 2, 2, 2, 3, 3, 4])
         self.top = Scope()
         self.workers = list(map(Actor, range(self.threads)))
-        self.loader = self.workers.pop() if self.threads > 1 and self.one_in(3) else None  # It only fills rings.
+        self.loader = (
+            self.workers.pop() if self.threads > 1 and self.one_in(6 - self.threads) else None
+        )  # It only fills rings.
+        self.is_even = bool(self.loader) and self.threads > 2 and not self.one_in(4)  # The workers mostly do the same.
         self.here = Context([], self.top, tuple(self.workers))
         self.tallies, self.drawn = [], set()
 
@@ -99,7 +102,7 @@ class Choreography(Values):
         return self.pick([x for x in self.here.actors if x not in but] or self.here.actors)
 
     def some(self, but=()):
-        chosen, takes_all = [self.actor(but)], bool(self.loader) and not self.one_in(4)
+        chosen, takes_all = [self.actor(but)], self.is_even
         return chosen + [x for x in self.here.actors if x not in (*but, *chosen) and (takes_all or self.one_in(3))]
 
     def declare(self, prefix, description, scope=None):
@@ -159,7 +162,7 @@ class Choreography(Values):
         )
         forms = ["for"] * 5 + ["while", "shifted"] + ["unrolled"] * is_short
         usual = self.pick(forms)
-        spelled = [self.pick(forms) if self.one_in(4) else usual for _ in range(self.threads)]
+        spelled = [self.pick(forms) if not self.is_even and self.one_in(4) else usual for _ in range(self.threads)]
 
         def wrap(lines, state, thread):
             form = usual if thread is None else spelled[thread]

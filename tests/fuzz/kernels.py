@@ -6,7 +6,16 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
-from fuzz import access_idioms, arithmetic_idioms, axis_idioms, dot_idioms, index_idioms, memory_idioms, tensor_idioms
+from fuzz import (
+    access_idioms,
+    arithmetic_idioms,
+    axis_idioms,
+    dot_idioms,
+    index_idioms,
+    memory_idioms,
+    share_idioms,
+    tensor_idioms,
+)
 from fuzz.operands import Operand, Operands
 from fuzz.statements import Memory
 from fuzz.values import Counter, is_float, listed
@@ -41,6 +50,7 @@ _IDIOMS = {
     arithmetic_idioms.signed_division: (3, (0, 1)),
     dot_idioms.loop_of_dots: (8, (0, 0, 1)),
     dot_idioms.thin_dot: (6, (0, 0, 1)),
+    share_idioms.shared_operand: (12, (2, 2, 3)),
     tensor_idioms.dense_layer: (10, (0, 0, 1, 1, 2)),
     tensor_idioms.shallow_dot: (4, (0, 0, 1)),
     tensor_idioms.transposed_chain: (9, (0, 0, 1)),
@@ -221,6 +231,8 @@ def cases(draw, dtypes=DTYPES, features=FEATURES):
     s = Operands(draw, [], [], 0, features=features)
     weighted = [idiom for idiom, (weight, _) in _IDIOMS.items() for _ in range(weight)]
     idioms = [s.pick(weighted) for _ in range(s.pick([0, 1, 2, 2, 2]) if "idioms" in features else 0)]
+    if share_idioms.shared_operand in idioms and not s.one_in(4):  # Another's dots would keep the programs apart.
+        idioms = [share_idioms.shared_operand]
     is_large = not idioms and s.one_in(4)
     s.dtypes = [s.pick(dtypes) for _ in range(3)]
     s.sizes = [s.pick(_LARGE_SIZES if is_large and n < 2 else _SMALL_SIZES) for n in range(3)]

@@ -59,8 +59,8 @@ class Operands(Statements):
         spec = self.spec([size for size, _, _ in dimensions], indices)
         return Operand(memory, shape, spec, {axis for _, axis, _ in dimensions} - {None})
 
-    def input(self, shape, dtype, *, follows=None, short=None, extreme=False):
-        free = [axis for axis in range(len(self.grid)) if axis not in (follows or ())]
+    def input(self, shape, dtype, *, follows=None, short=None, shared=(), extreme=False):
+        free = [axis for axis in range(len(self.grid)) if axis not in (*(follows or ()), *shared)]
         batch = [axis for axis in free if not self.one_in(3)]
         memory = Memory(f"x{len(self.inputs)}", tuple(shape), dtype, False)
         return self.add_input(self._blocked(memory, batch, follows, short), extreme=extreme)

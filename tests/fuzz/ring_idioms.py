@@ -5,7 +5,7 @@ import contextlib
 from fuzz.channels import Channel
 from fuzz.choreography import Count, fold, plus, when
 
-_NEAR_MISSES = ("written slot", "written source", "other prologue", "two copies", "relay", "patched slot")
+_NEAR_MISSES = ("written slot", "written source", "other prologue", "two copies", "relay", "patched slot", "constants")
 
 
 class _Ring:
@@ -68,7 +68,12 @@ class _Ring:
             copies = [(x(k, half), f"{self.slots}.at[{slot}, pl.ds{half}]") for x, half in halves]
         options = f"{channel.full}.at[{slot}]" + ', collective_axes="b"' * self.is_multicast
         lines = [f"plgpu.copy_gmem_to_smem({x}, {target}, {options})" for x, target in copies]
-        if only_if and self.s.one_in(3):
+        if self.miss == "constants":
+            store = f"{self.slots}[{slot}] = jnp.full({rows, self.s.tile[1]}, {self.s.pick([0, 0, 3])}, {self.dtype})"
+            is_set = self.s.pick(["0 == 0", "0 == 0", f"{k} == 1", f"{k} > 1"])
+            stores = when(is_set, [store, "plgpu.commit_smem()", *channel.publish(p)])
+            lines = stores + when(f"~jnp.bool_({is_set})", lines)
+        elif only_if and self.s.one_in(3):
             return when(only_if, channel.acquire(p)) + [f"{line[:-1]}, predicate={only_if})" for line in lines]
         return when(only_if, channel.acquire(p) + lines) if only_if else channel.acquire(p) + lines
 
@@ -139,7 +144,8 @@ class _Ring:
         if self.use in ("read", "window"):
             yield
             if self.use == "window":
-                s.do(self.consumers, *self.channel.release(f"({plus(base, self.count.text)} - 1)"))
+                last = f"({plus(base, self.count.text)} - 1)"
+                s.do(self.consumers, *self.read(last), *self.channel.release(last))
             return
         self.weights = s.weights(self.dtype, self.consumers)
         wide = "i32" if self.dtype == "i8" else "f32"

@@ -237,6 +237,7 @@ def _pipeline(s, *, may_store, is_manual=None):
         names.append("result")
         lines.append("result[...] = carry")
     consumed = [f"consumed{n}" for n in range(len(specs)) if is_manual and not delay]
+    lines += ["plgpu.commit_smem()"] * bool(consumed)
     lines += [f"plgpu.barrier_arrive({name})  # Of the pipeline." for name in consumed]
     options += f", manual_consumed_barriers={bool(consumed)}" * (is_manual is not None)
     header = f"def {body}({', '.join(['indices', *names, *consumed, 'carry'])}):"

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from fuzz import ring_idioms, thread_idioms
+from fuzz import ring_idioms, share_idioms, thread_idioms
 from fuzz.choreography import TABLE, Choreography, Step, indented
 from fuzz.kernels import Case
 from fuzz.values import listed
@@ -78,7 +78,11 @@ class Kernel(Choreography):
         here, idioms = self.here, thread_idioms
         nests = self._depth < _DEEPEST and self._idioms < _MOST_IDIOMS and here.cost <= 10
         in_threads, is_top = not here.in_warps, here.scope is self.top
+        if self.is_even:
+            even = {ring_idioms.ring: 3, share_idioms.threads_product: 2, idioms.shares: 1, idioms.compute: 1}
+            return even | {idioms.loop: nests, idioms.persistent_loop: nests}
         return {
+            share_idioms.threads_product: 2 * in_threads,
             idioms.hand_over: 5,
             ring_idioms.ring: 12,
             idioms.round_trip: 3,
@@ -103,6 +107,9 @@ class Kernel(Choreography):
 
     def block(self):
         self._depth += 1
+        if self.is_even and self._idioms == 0:
+            self._idioms += 1
+            ring_idioms.ring(self)
         for n in range(self.pick([1, 1, 2])):
             if n == 0 or self._idioms < _MOST_IDIOMS:
                 self._idioms += 1
@@ -116,7 +123,7 @@ class Kernel(Choreography):
         block = 'lax.axis_index("b")' if has_cluster else "jnp.int32(0)"
         lines = [
             f'g, b, t = lax.axis_index({self.grid_names}), {block}, lax.axis_index("t")',
-            f"acc = jnp.arange({rows * columns}, dtype=i32).reshape{self.tile} + g * 100 + b * 10 + t",
+            f"acc = jnp.arange({rows * columns}, dtype=i32).reshape{self.tile} + (g * 100 + b * 10 + t + 1)",
             *(f"{name} = jnp.int32(0)" for name in self.tallies),
             *self.preamble,
         ]

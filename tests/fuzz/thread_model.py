@@ -179,6 +179,7 @@ def signal(semaphore, amount=1):
 def semaphore_wait(semaphore, value=1, *, decrement=True):
     me.turns.until(lambda: semaphore.read() >= value)
     semaphore.write(-value * decrement, "add")
+    me.polled = None
 
 
 def semaphore_read(semaphore):

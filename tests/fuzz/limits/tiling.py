@@ -27,7 +27,7 @@ SIZES = {
     },
     "tiling.dimensions": {"_MOST_ADDED_WORK": (2, 8)},
 }
-EAGER = {}
+EAGER = {"tiling.join_tiles": {"_ENOUGH_PROGRAMS": (2,)}}
 BUDGETS = {
     "backends.cuda.launches": {"_MAX_REPEATS": (1, 3)},
     "backends.cuda.streaming": {"_BYTES_IN_FLIGHT": (64,)},
