@@ -50,7 +50,7 @@ _IDIOMS = {
     arithmetic_idioms.signed_division: (3, (0, 1)),
     dot_idioms.loop_of_dots: (8, (0, 0, 1)),
     dot_idioms.thin_dot: (6, (0, 0, 1)),
-    share_idioms.shared_operand: (12, (2, 2, 3)),
+    share_idioms.shared_operand: (14, (2, 2, 3)),
     tensor_idioms.dense_layer: (10, (0, 0, 1, 1, 2)),
     tensor_idioms.shallow_dot: (4, (0, 0, 1)),
     tensor_idioms.transposed_chain: (9, (0, 0, 1)),
@@ -231,7 +231,7 @@ def cases(draw, dtypes=DTYPES, features=FEATURES):
     s = Operands(draw, [], [], 0, features=features)
     weighted = [idiom for idiom, (weight, _) in _IDIOMS.items() for _ in range(weight)]
     idioms = [s.pick(weighted) for _ in range(s.pick([0, 1, 2, 2, 2]) if "idioms" in features else 0)]
-    if share_idioms.shared_operand in idioms and not s.one_in(4):  # Another's dots would keep the programs apart.
+    if share_idioms.shared_operand in idioms and not s.one_in(8):  # Another's dots would keep the programs apart.
         idioms = [share_idioms.shared_operand]
     is_large = not idioms and s.one_in(4)
     s.dtypes = [s.pick(dtypes) for _ in range(3)]

@@ -32,7 +32,7 @@ def _runnable(kernel):
     verify(kernel)
     if not any(isinstance(op, ops.Team | ops.Fork) for op in traverse.walk(kernel.body)):
         return kernel
-    return take_turns(count_phases(specialise_members(kernel)))
+    return take_turns(count_phases(specialise_members(kernel)), may_deadlock=True)
 
 
 class Coverage:

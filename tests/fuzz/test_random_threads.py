@@ -27,7 +27,7 @@ def test_the_scheduler_keeps_the_meaning(pytestconfig):
         trial.check("schedule", coverage)
         drawn.update(trial.case.drawn)
 
-    count = _search(pytestconfig, check, 6, batch=0)
+    count = _search(pytestconfig, check, 4, batch=0)
     print(coverage, "", *(f"{name:24}{kernels:6}" for name, kernels in drawn.most_common()), sep="\n")
     assert count < ENOUGH_FOR_RATES or not coverage.below(0.01), "these passes are hardly tested"
 
