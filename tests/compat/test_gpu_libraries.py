@@ -91,7 +91,7 @@ def test_fences_are_known_and_other_functions_are_refused(library):
             library.named(name)()
 
     kinds = [op.kind for op in ops_of(run) if isinstance(op, ops.Fence)]
-    assert kinds == ["commit_smem", "wait_load_tmem", "commit_tmem"]
+    assert kinds == ["commit_smem", "wait_load_tmem", "order_tensor_core", "commit_tmem"]
     with pytest.raises(pl.UnsupportedError, match="encode is an inline_mgpu function"):
         launch(ints())(lambda out_ref: library.named("encode")())()
 

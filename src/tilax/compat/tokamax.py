@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from tilax.language.gpu.foreign import know_library
-from tilax.language.gpu.notes import commit_smem
+from tilax.language.gpu.notes import commit_smem, fence
 from tilax.language.gpu.scopes import block_state
 from tilax.language.gpu.teams import WARPS, place_for
 from tilax.language.gpu.tensor_memory import commit_tmem, wait_load_tmem
@@ -41,7 +41,7 @@ def _translate(function: Callable[..., Any], return_type: Any) -> Callable[..., 
         "fence_async_shared_cta": commit_smem,
         "tcgen05_wait_ld": wait_load_tmem,
         "tcgen05_wait_st": commit_tmem,
-        "tcgen05_fence_before_thread_sync": _nothing,
+        "tcgen05_fence_before_thread_sync": functools.partial(fence, "order_tensor_core"),
         "tcgen05_fence_after_thread_sync": _nothing,
         "warp_any": jnp.any,
         "unpack_booleans": functools.partial(_unpack_booleans, return_type),

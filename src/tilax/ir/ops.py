@@ -38,6 +38,7 @@ FenceKind: TypeAlias = Literal[
     "wgmma_wait",
     "wait_load_tmem",
     "commit_tmem",
+    "order_tensor_core",  # Later arrivals at any barrier pass on what the thread now knows of work on TMEM.
 ]
 UndefinedKind: TypeAlias = Literal["padding", "masked", "empty", "outside", "overhang"]
 Text: TypeAlias = tuple[str | Value, ...]  # Literal pieces, and values to format between them.

@@ -179,3 +179,48 @@ def test_a_deadlock_between_devices_names_a_wait(backend):
     sharded = jax.shard_map(call, mesh=mesh, in_specs=jax.P(), out_specs=jax.P("d"), check_vma=False)
     with pytest.raises(Exception, match=r"(?s)Deadlock.*waits on arrived.*semaphore_wait\(arrived, 2\)"):
         jax.block_until_ready(jax.jit(sharded)(X))
+
+
+@on_a_cpu
+def test_blocks_that_wait_for_a_device_keep_in_step(backend):
+    """Every count is there in time, and block g's threads poll and meet 4g times a step. Block 0 must not run ahead."""
+
+    @launch(ints(4, 4), plgpu.Barrier(num_arrivals=2), grid={"g": 4}, threads=2)
+    def call(x, out, meeting):
+        arrived, g = pl.get_global(plgpu.SemaphoreType.REGULAR), lax.axis_index("g")
+        clock = pl.get_global(plgpu.GMEM((1,), np.int32))
+
+        @pl.loop(0, 4)
+        def _(step):
+            pl.semaphore_signal(arrived, device_id=lax.axis_index("d"))
+            pl.semaphore_wait(arrived, 1, decrement=False)
+
+            @pl.loop(0, 4 * g)
+            def _(_):
+                plgpu.barrier_arrive(meeting, predicate=pl.semaphore_read(arrived) > 0)
+                plgpu.barrier_wait(meeting)
+
+            thread(0)(lambda: (out.at[step, g].set(clock[0]), clock.set(clock[...] + 1))[1])
+
+    mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
+    times = jax.jit(jax.shard_map(call, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False))(X)
+    np.testing.assert_array_equal(times, np.arange(16).reshape(4, 4))
+
+
+@on_a_cpu
+def test_threads_that_signal_each_other_while_they_poll_let_other_blocks_run(backend):
+    @launch(ints(2), plgpu.Barrier(), grid={"g": 2})
+    def call(x, out, own):
+        arrived, g = pl.get_global(plgpu.SemaphoreType.REGULAR), lax.axis_index("g")
+
+        def poll(_):
+            plgpu.barrier_arrive(own)
+            plgpu.barrier_wait(own)
+            return pl.semaphore_read(arrived)
+
+        pl.when(g == 1)(lambda: pl.semaphore_signal(arrived, 7, device_id=1 - lax.axis_index("d")))
+        out[g] = lax.while_loop(lambda count: count == 0, poll, 0)
+
+    mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
+    counts = jax.jit(jax.shard_map(call, mesh=mesh, in_specs=jax.P(), out_specs=jax.P("d"), check_vma=False))(X)
+    np.testing.assert_array_equal(counts, [7] * 4)

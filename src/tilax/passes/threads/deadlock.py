@@ -53,11 +53,15 @@ class Waiters:
         self._columns: list[Buffer] = []
         self._waits: list[tuple[ops.Wait, Seat]] = []
 
+    def round(self) -> Value:
+        """The first is 1."""
+        return self._b.load(self._round)
+
     def begin_round(self) -> None:
-        self._b.store(self._round, None, self._b.apply("add", self._b.load(self._round), 1))
+        self._b.store(self._round, None, self._b.apply("add", self.round(), 1))
 
     def note(self, wait: ops.Wait, seat: Seat, count: Value) -> None:
-        numbers = [self._b.load(self._round), wait.needed, count, *_grid_indices(seat)]
+        numbers = [self.round(), wait.needed, count, *_grid_indices(seat)]
         while len(self._columns) < len(numbers):
             self._columns.append(self._frames.variable("waiters", (self._rows,), dtypes.INT32, ()))
         for column, number in zip(self._columns, numbers, strict=False):
@@ -67,7 +71,7 @@ class Waiters:
     def _row(self, n: int) -> list[Value]:
         """Whether it was short in the last round, then its other numbers."""
         latest, *numbers = (self._b.load(column, Window((), (Affine.of(n),))) for column in self._columns)
-        return [self._b.apply("eq", latest, self._b.load(self._round)), *numbers]
+        return [self._b.apply("eq", latest, self.round()), *numbers]
 
     def report(self, is_done: Value, *, names_waiters: bool) -> None:
         """Without `names_waiters`, nothing reads the table, and it is dead code."""

@@ -24,6 +24,7 @@ from tilax.passes.threads.in_turn import is_shared
 from tilax.passes.threads.members import Root, Seat, blocks_until, in_order, replace_roots
 
 MOST_IDLE_ROUNDS = 2**20  # In which members only poll, in loops with no bound.
+_MOST_TURNS = 2**14  # Of one block in a round, since its threads may signal each other while they poll for another.
 _ONE = Window((), ())
 
 
@@ -65,6 +66,7 @@ class _Machine(Builder):
         self.frames = Frames(ops.Fork("", (self.root,)), self.facts.definitions, kernel.read_only)
         self.moved, self.polled = (self._flag(name, _Place()) for name in ("moved", "polled"))
         self.waiters = deadlock.Waiters(self, self.frames, sum(map(_is_wait, traverse.walk(root))))
+        self._has_peers = kernel.team is not None and kernel.team.signals is not None
         self._passed: list[Value] = []  # The parameters and results of the ops that wait, which no op defines any more.
 
     def build(self, may_deadlock: bool) -> list[Op]:
@@ -162,8 +164,12 @@ class _Machine(Builder):
     def _resume_op(self, op: Op, place: _Place) -> Value:
         with self.at(op.loc):
             match op:
+                case ops.Wait() if is_pause(op):
+                    return self._pause(op, place)
+                case ops.Wait() if place.teams and is_shared(self.kernel, op):
+                    return self._wait_in_step(op, place)
                 case ops.Wait():
-                    return self._pause(op, place) if is_pause(op) else self._wait(op, place)
+                    return self._wait(op, place)
                 case ops.If():
                     save = functools.partial(self._save, op.results)
                     sides = [functools.partial(self._side, x, place, save) for x in traverse.blocks(op)]
@@ -210,13 +216,15 @@ class _Machine(Builder):
     def _members(self, op: ops.Fork | ops.Team, place: _Place) -> Value:
         all_done, flags = self._flag("joined", place), list[Buffer]()
         self._set(all_done, True)
+        keeps_step = isinstance(op, ops.Team) and _is_innermost(op) and self._has_peers
 
         def member(n: int, block: Block) -> None:
             inside = replace(place, seat=(*place.seat, (op, n)))
             flags.append(done := self._flag("finished", inside))
 
             def turn() -> None:
-                self.store(done, None, has_finished := self._resume(block, inside, lambda _: None))
+                resume = functools.partial(self._resume, block, inside, lambda _: None)
+                self.store(done, None, has_finished := self._to_a_halt(resume) if keeps_step else resume())
                 self.store(all_done, None, self.apply("and", self.load(all_done), has_finished))
 
             self.branch(self.apply("not", self.load(done)), turn)
@@ -279,6 +287,35 @@ class _Machine(Builder):
 
     # Other devices.
 
+    def _wait_in_step(self, op: ops.Wait, place: _Place) -> Value:
+        """A block passes one wait for another device in a round, so that none gets two steps ahead of the rest.
+
+        JAX's collective matmul relies on that, as its count of signals does not say which step they are from.
+        """
+        arrival = self.frames.variable("round of arrival", (), dtypes.INT32, place.teams)  # Or 0, if not here.
+        now, is_new = self.waiters.round(), self.apply("eq", self.load(arrival), 0)
+        since = self.select(is_new, now, self.load(arrival))
+        self.branch(is_new, lambda: self._set(self.moved, True))
+        false = self.constant(False, dtypes.BOOL)
+        (is_over,) = self.branch(self.apply("ne", since, now), lambda: [self._wait(op, place)], lambda: [false])
+        self.store(arrival, None, self.select(is_over, self.constant(0, dtypes.INT32), since))
+        return is_over
+
+    def _to_a_halt(self, resume: Callable[[], Value]) -> Value:
+        """Give a block turns for as long as its threads move, so that a busy one needs no more rounds than the rest."""
+
+        def turn(_: Value, has_moved: Value, turns: Value) -> list[Value]:
+            self._set(self.moved, False)
+            is_done, moved = resume(), self.load(self.moved)
+            may_go_on = self.apply("and", self.apply("not", is_done), self.apply("lt", turns, _MOST_TURNS))
+            has_moved = self.apply("or", has_moved, moved)
+            return [self.apply("and", moved, may_go_on), is_done, has_moved, self.apply("add", turns, 1)]
+
+        true, zero = self.constant(True, dtypes.BOOL), self.constant(0, dtypes.INT32)
+        is_done, has_moved, _ = self.loop_while(true, turn, [true, self.load(self.moved), zero])
+        self.store(self.moved, None, has_moved)
+        return is_done
+
     def _all_signals(self, b: Builder) -> tuple[Buffer, Window]:
         """The count of every device's signals."""
         team = self.kernel.team
@@ -290,7 +327,7 @@ class _Machine(Builder):
 
     def _signals_seen(self) -> Value | None:
         """The wait passes at once, and keeps the round from reading older counts than this one."""
-        if self.kernel.team is None or self.kernel.team.signals is None:
+        if not self._has_peers:
             return None
         signals = self._all_signals(self)
         seen = self.load(*signals, volatile=True)
@@ -312,6 +349,10 @@ class _Machine(Builder):
     def _save(self, places: Sequence[Value], values: Sequence[Value]) -> None:
         for place, value in zip(places, values, strict=True):
             self.store(self.frames.slot(place), None, value)
+
+
+def _is_innermost(team: ops.Team) -> bool:
+    return not any(isinstance(op, ops.Team) for op in traverse.walk(team.body))
 
 
 def _counts(op: Op) -> bool:

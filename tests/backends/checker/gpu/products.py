@@ -7,6 +7,7 @@ from jax import lax
 
 import tilax as pl
 from tilax import mosaic_gpu as plgpu
+from tilax.language.gpu.notes import fence
 from tilax.mosaic_gpu import async_load_tmem, async_store_tmem, barrier_arrive, barrier_wait, tcgen05_mma, wgmma
 
 ACC = plgpu.ACC((8, 8))
@@ -182,6 +183,22 @@ def plain_barrier_passes_tmem(x, out, case, tensor, plain, ordered):
     def _():
         async_store_tmem(tensor, x[0])  # here
         plgpu.commit_tmem()
+        barrier_arrive(ready)
+
+    @case.role(1)
+    def _():
+        barrier_wait(ready)
+        out[...] = async_load_tmem(tensor)  # here
+
+
+@mistake(r"lacks orders_tensor_core", X[0], threads=2, tensor=TENSOR, ready=ONE)
+def a_librarys_own_fence_comes_too_early(x, out, case, tensor, ready):
+    @case.role(0)
+    def _():
+        async_store_tmem(tensor, x[0])  # here
+        fence("order_tensor_core")
+        plgpu.commit_tmem()
+        case.mend(lambda: fence("order_tensor_core"))
         barrier_arrive(ready)
 
     @case.role(1)

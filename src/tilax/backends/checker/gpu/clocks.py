@@ -118,6 +118,7 @@ class Actor:
         self.warps = range(WARPS) if warp is None else range(warp, warp + 1)
         self.clock: Clock = {self.entry: 1}
         self._queues = [thread.first_entry + ENTRIES * (1 + n) for n in self.warps]
+        self._fenced: Clock = {}  # The clock at the latest "order_tensor_core".
         self._is_known = False  # Whether another may have heard of the present time.
 
     def now(self) -> Moment:
@@ -130,6 +131,10 @@ class Actor:
         """The clock, for another to merge. Arrivals with nothing between them share a time."""
         self._is_known = True
         return dict(self.clock)
+
+    def without_tensor_core(self, clock: Clock) -> Clock:
+        """What a barrier that lacks `orders_tensor_core` passes on of `clock`."""
+        return self._fenced | {entry: time for entry, time in clock.items() if entry % ENTRIES < ORDERED}
 
     def fork(self) -> list["Actor"]:
         thread = self.thread
@@ -158,6 +163,8 @@ class Actor:
         if kind == "commit_smem":
             own = {entry + Queue.COMMITTED: time for entry, time in self.publish().items() if entry % ENTRIES == 0}
             merge(self.clock, own)
+        elif kind == "order_tensor_core":
+            self._fenced = dict(self.clock)
         elif kind == "commit_group":
             for entry in (queues + Queue.LANDED for queues in self._queues):
                 self.thread.issued[entry] = self.thread.issued.get(entry, 0) + 1

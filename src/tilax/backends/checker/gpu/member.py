@@ -8,7 +8,7 @@ import numpy as np
 
 from tilax.backends.checker import places
 from tilax.backends.checker.gpu import reports
-from tilax.backends.checker.gpu.clocks import ENTRIES, ORDERED, Actor
+from tilax.backends.checker.gpu.clocks import Actor
 from tilax.backends.checker.gpu.clusters import Cluster, Position
 from tilax.backends.checker.gpu.counters import WHOLE, Arrival, Counter, Wait
 from tilax.backends.checker.gpu.memory import MemoryWatcher
@@ -207,7 +207,7 @@ class Member(MemoryWatcher):
             if op.cause and is_late:
                 clock |= actor.ended(op.cause)
             if op.barrier.is_users and not op.barrier.orders_tensor_core:
-                clock = {entry: time for entry, time in clock.items() if entry % ENTRIES < ORDERED}
+                clock = actor.without_tensor_core(clock)
             if landing := self.latest if op.cause == "landed" else None:
                 landing.arrival = counter.describe_phase()
             counter.arrive(
