@@ -98,8 +98,8 @@ def test_a_deadlock_names_each_waiter(backend, is_data):
         jax.block_until_ready(waiting_for_each_other(is_data=is_data)(X))
     waiters = re.findall(r"(?s)Here (.*?):\n.*?# (One|Other)\.", str(report.value))
     assert waiters == [
-        ("thread 0 awaits phase 1 of first, which has 0 of its 1 arrivals", "One"),
-        ("thread 1 awaits phase 1 of second, which has 2 of its 3 arrivals", "Other"),
+        ("thread 0 awaits phase 0 of first, which has 0 of its 1 arrivals", "One"),
+        ("thread 1 awaits phase 0 of second, which has 2 of its 3 arrivals", "Other"),
     ]
 
 
@@ -113,7 +113,7 @@ def test_a_gpu_checks_for_a_deadlock_unless_there_can_be_none(is_data, is_mended
 
 @pytest.mark.parametrize("backend", ["triton-interpreter"], indirect=True)
 def test_a_gpu_reports_a_deadlock(backend):
-    with pytest.raises(Exception, match=r"(?s)Deadlock.*thread 1 awaits phase 1 of second, which has 2 of"):
+    with pytest.raises(Exception, match=r"(?s)Deadlock.*thread 1 awaits phase 0 of second, which has 2 of"):
         jax.block_until_ready(waiting_for_each_other(is_data=False)(X))
 
 

@@ -116,7 +116,7 @@ def _describe(b: Builder, wait: ops.Wait, waiter: ops.Text, needed: Value, count
     if wait.barrier is None:
         return "\nHere ", *waiter, " needs ", needed, f" on {wait.name}, which holds ", count, place
     arrivals = wait.barrier.arrivals
-    phase = b.apply("div", needed, 2 * arrivals)
+    phase = b.apply("sub", b.apply("div", needed, 2 * arrivals), 1)  # From 0, as the checker counts them.
     made = b.apply("div", b.apply("add", b.apply("sub", count, needed), 2 * arrivals), 2)
     made = b.apply("max", made, b.constant(0, dtypes.INT32))
     return (
