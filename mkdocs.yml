@@ -44,6 +44,7 @@ nav:
       - numerics.md
       - dialects.md
       - copies.md
+      - mosaic-gpu.md
       - derivatives.md
       - fusion.md
       - fusibles.md
@@ -64,6 +65,7 @@ nav:
       - api/tilax.md
       - api/tpu.md
       - api/triton.md
+      - api/mosaic_gpu.md
       - api/fuser.md
       - api/compute_on.md
       - api/ops.md
