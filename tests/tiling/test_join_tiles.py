@@ -10,9 +10,9 @@ from tilax.tiling.join_tiles import join_tiles
 OPERANDS = [((24, 8), I32), ((8, 24), I32)], [((16, 24, 24), I32)]
 
 
-def joined_dots(body, count=2, programs=16):
+def joined_dots(body, count=2, programs=16, **options):
     kernel = build(body, *OPERANDS, grid=(programs, count))
-    joined = join_tiles(kernel)
+    joined = join_tiles(kernel, **options)
     verify(joined)
     assert_same_results(kernel, joined)
     return [op.result.shape for op in find(joined, ops.Dot)]
@@ -57,6 +57,20 @@ def test_the_limits_of_a_join(monkeypatch, count, programs, side, rows):
     ]
 
 
+@pytest.mark.parametrize(
+    ("count", "programs", "side", "rows"), [(8, 8, 8, 8), (8, 7, 8, 4), (8, 8, 7, 4), (6, 8, 8, 4), (7, 16, 99, 2)]
+)
+def test_a_long_loop_joins_in_groups_that_divide_it(monkeypatch, count, programs, side, rows):
+    monkeypatch.setattr(module, "_LONGEST_SIDE", side)
+
+    def body(b, i, t, x, y, out):
+        lhs = b.load(x, Window((2, 8), (lane(0) + 2 * t, lane(1)), (12 - lane(0) - 2 * t,)))
+        total = b.apply("add", b.dot(lhs, b.load(y), I32), b.index(lane(0) + 2 * t, (2, 1), I32))
+        b.store(out, Window((2, 24), (i, lane(0) + 2 * t, lane(1))), total)
+
+    assert joined_dots(body, count, programs, in_groups=True) == [(rows, 24)]
+
+
 EPILOGUES = {
     "a sum down the rows": lambda b, t, x: b.apply("add", x, b.reduce("add", x, [0])),
     "a scan down the rows": lambda b, t, x: b.cumulative("add", x, 0),
@@ -76,6 +90,7 @@ def test_what_cannot_be_stacked_is_repeated(name):
         put(b, out, i, t, EPILOGUES[name](b, t, product(b, x, y, 4 * t, 0)))
 
     assert joined_dots(body) == [(8, 4)]
+    assert joined_dots(body, 6, in_groups=True) == [(24 if name == "a global iota" else 4, 4)]
 
 
 @pytest.mark.parametrize("start", ["zeros", "a shared tile", "later for each"])

@@ -31,28 +31,40 @@ _Control = ops.For | ops.While | ops.If
 _JOINED = (*ops.PURE, ops.Load, ops.Store, ops.Assert, ops.For, ops.While, ops.If)
 
 
-def join_tiles(kernel: Kernel) -> Kernel:
+def join_tiles(kernel: Kernel, *, in_groups: bool = False) -> Kernel:
+    """With `in_groups`, a long loop's programs are joined a few at a time, if every tile of theirs is stacked."""
     definitions = traverse.definitions(kernel.body)
 
-    def join(nest: list[ops.For]) -> Sequence[Op] | None:
+    def join(nest: list[ops.For]) -> list[Op] | None:
         inner = list(traverse.walk(nest[-1].body))
         is_plain = all(isinstance(op, _JOINED) and not ops.synchronises(op) for op in inner)
         if not is_plain or rectangular(nest) != nest or not any(isinstance(op, ops.Dot) for op in inner):
             return None
-        for loop in reversed(nest):
-            count, others = loop.trips.constant, [x for x in nest if x is not loop]
-            is_small = loop.trips.is_constant and loop.lower == Affine() and 1 < count <= _MOST_JOINED
-            if not is_small or math.prod(map(trip_count, others)) < _ENOUGH_PROGRAMS:
-                continue
+        for loop, count in _candidates(nest, in_groups):
             forms = _Forms(Block(ops=nest[-1].body.ops), loop.counter, definitions)
-            if forms.shares_an_operand(count):
+            groups = loop.trips.constant // count
+            if forms.shares_an_operand(count) and (groups == 1 or forms.stacks_every_tile()):
                 remark("done", f"{count} programs that share an operand of their dots are joined.", loop.loc)
-                joined = nested(others, _Joiner(forms, count).program().ops)
+                group = Value(loop.counter.shape, loop.counter.dtype)
+                over_groups = replace(loop, upper=Affine.of(groups), body=Block((group,)))
+                loops = [over_groups if x is loop else x for x in nest if x is not loop or groups > 1]
+                start = Affine.of(group) * count if groups > 1 else Affine()
+                joined = nested(loops, _Joiner(forms, count, start).program().ops)
                 definitions.update(traverse.definitions(joined))
                 return join(parallel_nest(joined)) or [joined]
         return None
 
     return map_nests(kernel, join)
+
+
+def _candidates(nest: list[ops.For], in_groups: bool) -> list[tuple[ops.For, int]]:
+    """Loops, each with a number of its programs to join. Whole loops come first, and inner ones."""
+    loops = [x for x in reversed(nest) if x.trips.is_constant and x.lower == Affine()]
+    counts = [(x, x.trips.constant) for x in loops if 1 < x.trips.constant <= _MOST_JOINED]
+    if in_groups:
+        counts += [(x, n) for x in loops for n in (4, 2) if x.trips.constant > n and x.trips.constant % n == 0]
+    programs = math.prod(map(trip_count, nest))
+    return [(loop, count) for loop, count in counts if programs // count >= _ENOUGH_PROGRAMS]
 
 
 class _Forms:
@@ -75,6 +87,11 @@ class _Forms:
         )
         counters = (op.counter for op in traverse.walk(self.body) if isinstance(op, ops.For))
         return bool(dots) and are_stacked and self.variation.values.isdisjoint(counters)
+
+    def stacks_every_tile(self) -> bool:
+        """Whether only scalars are repeated, so that the code does not grow."""
+        apart = (x for x, form in self.of.items() if form == "apart")
+        return not any(x.shape if isinstance(x, Value) else not isinstance(x, ops.Assert) for x in apart)
 
     def _settle(self) -> None:
         before = None
@@ -157,14 +174,16 @@ def _edges(op: _Control) -> list[tuple[tuple[Value, ...], tuple[Value, ...]]]:
 
 
 class _Joiner(Builder):
-    def __init__(self, forms: _Forms, count: int) -> None:
+    """Joins the `count` programs whose counters begin at `start`."""
+
+    def __init__(self, forms: _Forms, count: int, start: Affine) -> None:
         super().__init__()
-        self._forms, self._count = forms, count
+        self._forms, self._count, self._start = forms, count, start
         self._new: dict[Value, Sequence[Value]] = {}  # One stacked value, or one for each program.
 
     def program(self) -> Block:
         def body() -> None:
-            self._new[self._forms.counter] = [self.index(n) for n in range(self._count)]
+            self._new[self._forms.counter] = [self.index(self._start + n) for n in range(self._count)]
             self._inline(self._forms.body)
 
         return self.block((), body)
@@ -210,7 +229,7 @@ class _Joiner(Builder):
 
     def _stack(self, op: Any, axis: int) -> None:
         def first(expression: Affine) -> Affine:
-            return expression.substitute(lambda atom: 0 if atom is self._forms.counter else atom)
+            return expression.substitute(lambda atom: self._start if atom is self._forms.counter else atom)
 
         if isinstance(op, ops.Index):
             op = replace(op, expression=first(op.expression))

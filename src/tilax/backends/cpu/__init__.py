@@ -61,7 +61,7 @@ def optimize(kernel: Kernel, threads: int, without: Collection[str] = ()) -> Ker
     refuse_assembly(kernel)
     whole = passes.optimize(kernel, _TARGET, without=set(without) - {step.__name__ for step in _OWN})
     manager = PassManager("tasks", whole, without=without)
-    if any([manager.run(join_tiles), manager.run(join_programs)]):
+    if any([manager.run(join_tiles, in_groups=True), manager.run(join_programs)]):
         manager.run(simplify, _TARGET)
     manager.run(join_dot_steps)
     if kernel.team is None:  # These make tasks, and a core is one thread.
