@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import importlib.util
 import os
 import zlib
@@ -82,6 +83,16 @@ def pytest_collection_modifyitems(config, items):
         (dropped if is_left_out else kept).append(item)
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept
+
+
+def pytest_runtest_logfinish():
+    """JAX's caches grow throughout a run. Once frozen, they are not scanned by every full collection."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton's bindings report what is still alive at exit as leaks.
 
 
 def pytest_generate_tests(metafunc):
