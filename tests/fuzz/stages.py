@@ -30,7 +30,8 @@ def assert_equal(results, expected):
 def _runnable(kernel):
     """Threads that no pass has scheduled yet take turns, which is right for any kernel."""
     verify(kernel)
-    if not any(isinstance(op, ops.Team | ops.Fork) for op in traverse.walk(kernel.body)):
+    unscheduled = ops.Team | ops.Fork | ops.Arrive | ops.Await | ops.Renew  # Barriers can outlive their team.
+    if not any(isinstance(op, unscheduled) for op in traverse.walk(kernel.body)):
         return kernel
     return take_turns(count_phases(specialise_members(kernel)), may_deadlock=True)
 

@@ -10,7 +10,7 @@ from fuzz.compilers import machines
 from fuzz.search import search
 from fuzz.stages import Coverage
 from fuzz.thread_checks import ThreadTrial
-from fuzz.thread_kernels import thread_cases
+from fuzz.thread_kernels import ThreadCase, thread_cases
 
 ENOUGH_FOR_RATES = 500
 
@@ -30,6 +30,22 @@ def test_the_scheduler_keeps_the_meaning(pytestconfig):
     count = _search(pytestconfig, check, 4, batch=0)
     print(coverage, "", *(f"{name:24}{kernels:6}" for name, kernels in drawn.most_common()), sep="\n")
     assert count < ENOUGH_FOR_RATES or not coverage.below(0.01), "these passes are hardly tested"
+
+
+def test_arrivals_that_nobody_awaits_outlive_their_threads():
+    source = """
+def kernel(out, ready):
+    plgpu.barrier_arrive(ready)
+    out[lax.axis_index("t")] = lax.axis_index("t") + 5
+
+scratch = dict(ready=plgpu.Barrier(num_arrivals=2))
+out = [jax.ShapeDtypeStruct((2,), i32)]
+call, operands = plgpu.kernel(kernel, out_type=out, scratch_types=scratch, num_threads=2, thread_name="t"), []
+"""
+    trial, coverage = ThreadTrial(ThreadCase(source, x64=False, seed=0, may_warn=False)), Coverage()
+    trial.check("schedule", coverage)
+    assert coverage.fired["loop_over_members"]
+    assert trial.case.run()[0].tolist() == [5, 6]
 
 
 def test_later_passes_keep_the_meaning(pytestconfig):
