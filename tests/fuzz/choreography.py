@@ -156,7 +156,7 @@ class Choreography(Values):
     def loop(self, count, base="0"):
         """Threads may spell it differently. `base` is from `tally`."""
         i, body, is_short = (
-            self.fresh("i"),
+            self.fresh("step"),
             self.fresh("body"),
             count.text.isdigit() and count.most * self.here.cost < 4,
         )
@@ -183,7 +183,7 @@ class Choreography(Values):
     @contextlib.contextmanager
     def persistent_loop(self, axes, points):
         """The grid's `points` share some tiles."""
-        i, local, body = self.fresh("i"), self.fresh("local"), self.fresh("body")
+        i, local, body = self.fresh("step"), self.fresh("local"), self.fresh("body")
         rows, columns = self.number(1, 3), self.number(1, 3)
         count = Count(
             f"(({rows * columns + points - 1} - g) // {points})", -(-rows * columns // points), frozenset("g")

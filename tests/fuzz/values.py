@@ -62,6 +62,7 @@ class Values:
         return self.number(1, n) == n
 
     def fresh(self, prefix):
+        """The prefix must not be that of a dtype: a counter named `i8` would hide the type."""
         return f"{prefix}{next(self._serials)}"
 
     def emit(self, line):
