@@ -239,8 +239,10 @@ def cases(draw, dtypes=DTYPES, features=FEATURES):
     s.largest = 40_000 if is_large else 2_000
     rank = s.pick(_IDIOMS[idioms[0]][1] if idioms else (0, 1, 2) if is_large else (0, 1, 1, 2, 2, 3))
     s.grid = [s.pick([2, 3, 1] if is_large else [2, 3, 2, 4, 1]) for _ in range(rank)]
-    if idioms == [share_idioms.shared_operand] and s.grid and s.one_in(2):  # Long enough to be joined in groups.
-        s.grid = [*[s.pick([1, 1, 2])] * (rank - 1), s.pick([6, 8])]
+    if idioms == [share_idioms.shared_operand]:  # A long axis is joined in groups, and a short one whole.
+        s.grid = s.pick([[1, 6], [1, 8], [2, 6], [2, 2], [2, 3], [3, 2], [2, 4], s.grid])
+    if memory_idioms.shared_workspace in idioms:  # Steps can only share it along an axis that has several.
+        s.grid = [max(n, 2) for n in s.grid] or [2]
     s.has_table, s.repeats = s.may("prefetch", 4), math.prod(s.grid) * (8 if is_large else 1)
     s.overruns = s.may("overruns", 4)
     for axis, n in enumerate(s.grid):

@@ -26,7 +26,7 @@ def dense_layer(s):
     products = [product, product.replace(f"{x}[:, {part}]", f"abs({x}[:, {part}])")][: s.pick([1, 1, 2])]  # A gate.
     with s.function(f"def {name}(k, c):"):
         s.emit(f"return {listed([f'c[{n}] + {term}' for n, term in enumerate(products)])}")
-    trips = steps if s.one_in(2) else f"i32({steps}) - {s.loaded((1,), 'i32')}[0] % 2"  # It may not run at all.
+    trips = steps if s.one_in(4) else f"i32({steps}) - {s.loaded((1,), 'i32')}[0] % 2"  # It may not run at all.
     totals = f"lax.fori_loop(0, {trips}, {name}, {listed([f'jnp.zeros({(m, n)}, {dtype})'] * len(products))})"
     total = s.let(f"sum({totals})", (m, n), dtype, 64 * k * steps * len(products))
     bias = s.loaded(s.pick([(1, n), (m, 1), (m, n)]), dtype)
