@@ -15,6 +15,7 @@ class Checks:
     copies: Response = "raise"  # To a buffer that is touched while a copy is in flight.
     undefined: Response = "raise"  # To unwritten memory or padding in an output.
     allows_unwritten: bool = False  # Whether the kernel may leave parts of an output alone.
+    revisits: bool = False  # Whether the grid may not return to an output block, as on a TPU.
     nans: bool = False
     reads_out_of_bounds: bool = False  # Whether they give what unwritten memory holds, rather than raise.
     fills_with_nan: bool = False  # Whether unwritten memory and padding hold NaN or the largest integer, or zero.

@@ -135,6 +135,7 @@ class Converter(Builder):
         self._lasting: dict[str, Buffer] = {}
         self.talks = False  # Whether other cores or devices may signal this one's semaphores.
         self.bounds: Bounds = "raise"
+        self.is_triton = False  # Whether the checker is to hold indices to Triton's rule.
         self.globals: list[ops.Allocate] = []  # Of the Refs that last for the whole call, and that its cores share.
         self.gpu = GpuState()
         self.symbols: dict[Symbol, Value] = {}  # The entries of the table of sizes, in its order.

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tilax.frontend.chip_rules import forbid_negative
 from tilax.frontend.converter import Converter, Item
 from tilax.frontend.gpu.views import Owned
 from tilax.frontend.views import Clipped, Derived, bounds, saturated, shown
@@ -79,6 +80,8 @@ class Indexed(Derived):
             positions.append(position)
             if not (is_safe or self.is_loose) and cx.bounds != "unchecked":
                 guards += self._check(cx, axis, given, position, window, active)
+                if not isinstance(index, Slice):
+                    forbid_negative(cx, self.name, axis, given, window)
         return replace(window, index=tuple(positions), guards=tuple(guards))
 
     def _check(

@@ -496,6 +496,19 @@ class GridStep(Op):
     indices: tuple[Value, ...]
 
 
+class Visit(Op):
+    """The grid is at one of the `count` blocks of an output. `indices` are the index map's, and `number` counts blocks.
+
+    A TPU writes a block out when the grid leaves it, and does not fetch it again.
+    """
+
+    output: int
+    name: str
+    indices: tuple[Value, ...]
+    number: Value
+    count: int
+
+
 class Fence(Op):
     """A GPU thread orders or awaits its asynchronous work, but for the latest `count` of it."""
 
@@ -551,7 +564,7 @@ Access: TypeAlias = Load | Store | Atomic
 COUNTING = (Signal, Wait)
 TEAMWORK = (Attach, Signal, Wait, Arrive, Await, Renew)
 WINDOWED = (Load, Store, Atomic, Signal, Wait, Arrive, Await, Renew)
-NOTES = (Promise, GridStep, Fence, Scope, Overlay)  # These do nothing.
+NOTES = (Promise, GridStep, Visit, Fence, Scope, Overlay)  # These do nothing.
 
 
 def synchronises(op: Op) -> bool:

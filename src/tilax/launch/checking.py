@@ -78,12 +78,13 @@ def requested_checks(interpret: Any) -> Checks | None:
     if isinstance(params, InterpretGPUParams):
         undefined = races if params.detect_races and lenient.fills_with_nan else lenient.undefined
         lenient = replace(lenient, undefined=undefined, allows_unwritten=True)
-    order = {
+    asked = {
+        "revisits": not isinstance(params, InterpretGPUParams),
         "seed": params.random_seed,
         "cores": params.num_cores_or_threads,
         "recorder": _recorder(params.grid_point_recorder),
     }
-    return replace(strict or lenient, **order)  # type: ignore[arg-type]
+    return replace(strict or lenient, **asked)  # type: ignore[arg-type]
 
 
 @functools.lru_cache(64)

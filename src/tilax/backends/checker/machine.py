@@ -13,6 +13,7 @@ from tilax.backends.checker.order import Event, ParallelLoop, Timeline
 from tilax.backends.checker.places import Place
 from tilax.backends.checker.shadow import UNWRITTEN, Shadow
 from tilax.backends.checker.undefined import CLEAN, Kind, Origin
+from tilax.backends.checker.visits import Visits
 from tilax.backends.interpreter import windows
 from tilax.backends.interpreter.machine import Machine, Memory
 from tilax.errors import KernelError
@@ -21,11 +22,14 @@ from tilax.ir.numerics import Array
 
 
 class Watcher(Machine):
+    tests_rules = True
+
     def __init__(self, memory: Memory, shadow: Shadow, rank: int) -> None:
         super().__init__(memory)
         self.shadow, self.checks, team = shadow, shadow.checks, shadow.kernel.team
         self.timeline = Timeline(shadow.history, rank)
         self.accesses = Accesses(shadow, self.timeline, self.values)
+        self.visits = Visits()
         self.place = Place(team.name(rank) if team else "")
         self.marks: dict[Value, Array] = {}  # Of the values that have any.
         self.memory_marks = dict(shadow.marks)
@@ -130,6 +134,8 @@ class Watcher(Machine):
                 self.timeline.signal(self._semaphore(op), int(self.values[op.amount]), op.ends)
             case ops.Wait():
                 self.timeline.wait(self._semaphore(op), int(self.values[op.needed]), int(self.values[op.taken]))
+            case ops.Visit() if self.checks.revisits:
+                self.visits.record(op, tuple(map(int, self.all(op.indices))), self.place, self._core)
             case ops.GridStep() if self.checks.recorder:
                 self.checks.recorder(np.array(self.all(op.indices), np.int32), np.int32(self._core))
 

@@ -1,8 +1,10 @@
 """The words of the checker's reports."""
 
 from tilax.backends.checker.order import Event, ParallelLoop
+from tilax.backends.checker.places import Place
 from tilax.backends.checker.undefined import Kind, Origin
 from tilax.errors import KernelError, Location, RaceError
+from tilax.ir import ops
 
 _MASK = "Replace those lanes with jnp.where before they are used. Multiplying by 0 is not enough, as they may be NaN."
 _UNDEFINED: dict[Kind, tuple[str, str, str]] = {
@@ -63,6 +65,17 @@ def never_written(elements: str, loc: Location | None) -> KernelError:
         loc,
         cause="No grid point stores to these elements of the output, so they hold whatever the memory held.",
         fix="Cover the output with the grid and its index_map, or start it from an input with input_output_aliases.",
+    )
+
+
+def revisit(op: ops.Visit, index: tuple[int, ...], now: Place, earlier: Place) -> KernelError:
+    return KernelError(
+        f"Revisited block {index} of {op.name}: {now} returns to it, after the grid left it at {earlier}.",
+        op.loc,
+        cause="A TPU writes an output block out when the index_map moves on, and does not fetch it again. "
+        "So what the earlier steps wrote there is lost.",
+        fix="Order the grid so that the steps of one block are consecutive, with the summed axes last. "
+        "Or give its BlockSpec pipeline_mode=pl.Buffered(1, revisit=pl.RevisitMode.ANY).",
     )
 
 

@@ -73,6 +73,7 @@ def poison(buffer: Buffer) -> Array:
 
 class Machine:
     block_until: Callable[[ops.Wait, Array, int], None]  # For a member of a team.
+    tests_rules = False  # Those that only a real chip punishes.
 
     def __init__(self, memory: Memory, reverse_parallel: bool = False) -> None:
         self.memory = memory
@@ -136,10 +137,11 @@ class Machine:
                 self.count(op)
             case ops.Undefined():
                 self.values[op.result] = self.values[op.source]
-            case ops.Promise() | ops.GridStep():
+            case ops.Promise() | ops.GridStep() | ops.Visit():
                 pass
             case ops.Assert():
-                self.check(op)
+                if op.kind != "rule" or self.tests_rules:
+                    self.check(op)
             case ops.HostCall():
                 self.values.update(zip(op.results, op.function(*self.all(op.operands)), strict=True))
             case ops.Print():

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from tilax.backends.checker.promises import assert_promises
 from tilax.backends.checker.screen.marks import Marks
 from tilax.backends.checker.screen.order import Copies, Steps
+from tilax.backends.checker.screen.visits import Visits
 from tilax.backends.checker.shadow import Roles
 from tilax.backends.checks import Checks
 from tilax.ir import Block, Buffer, Builder, Kernel, Op, Order, Value, dtypes, ops, traverse, verify
@@ -64,6 +65,7 @@ class _Screener:
         self.b = b = Builder(kernel.loc)
         self.roles, self.flag = Roles(kernel, checks), Buffer("alarm", (), dtypes.BOOL)
         self.marks, self.steps, self.copies = Marks(b), Steps(b), Copies(b, self.alarm)
+        self.visits = Visits(b, kernel.body if checks.revisits else Block())
         self.shadows: dict[Buffer, _Shadow] = {}
         self._copied: set[tuple[Buffer, type]] = set()
         self._beside_others: set[Buffer] = set()  # Those that outlast a parallel loop in which they are accessed.
@@ -109,6 +111,8 @@ class _Screener:
                 case ops.Assert():
                     failed = b.apply("not", op.condition)
                     self.alarm(b.apply("and", failed, op.where) if op.where else failed)
+                case ops.Visit():
+                    self.alarm(self.visits.returns(op))
                 case ops.Undefined():
                     spoilt = b.apply("and", b.active(op.wanted), b.apply("not", b.active(op.defined)))
                     b.emit(ops.Elementwise(op.result, "select", (spoilt, b.constant(0, op.source.dtype), op.source)))
@@ -176,6 +180,8 @@ class _Screener:
         decides = isinstance(op, ops.While)  # Then the first yield says whether to go on.
 
         def body(*_: Value) -> list[Value]:
+            if isinstance(op, ops.For) and op.grid_axis is None:
+                self.visits.forget(block)
             with step:
                 self.inline(block)
             self.alarm(self.marks.get(block.yields[0]) if decides else None)
