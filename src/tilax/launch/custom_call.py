@@ -16,6 +16,7 @@ from tilax.ir import ops, to_text, traverse
 from tilax.language.params import CostEstimate
 from tilax.launch.costs import cost_label, count_cost
 from tilax.launch.handlers import configure_cpu, local_gpus, register_handlers
+from tilax.launch.labels import named_location
 from tilax.launch.placed_effects import is_partitioned, lower_replicated
 from tilax.launch.prepared import PreparedKernel
 from tilax.launch.stored import stored
@@ -181,7 +182,8 @@ def _custom_call(
     attributes = {} if prepared.symbols else {"cost": cost_label(prepared, compiled.cost)}
     if prepared.shards and compiled.may_fail:
         attributes["shards"] = str(prepared.shards)
-    results: Any = lower(ctx, *operands, kernel=compiled.payload, **attributes)
+    with named_location(kernel.name):
+        results: Any = lower(ctx, *operands, kernel=compiled.payload, **attributes)
     return list(results)[: len(kernel.outputs)]
 
 
