@@ -69,8 +69,18 @@ def test_edges_accumulators_masks_copies_and_aliases(backend, kernel):
 )
 def test_debug_says_what_was_fused_and_why_the_rest_was_not(capsys, function, notes):
     jax.eval_shape(fuser.fuse(function, debug=True), X)
-    printed = capsys.readouterr().out
-    assert all(note in printed for note in notes), printed
+    verdict, _, jaxpr = capsys.readouterr().out.partition("The jaxpr")
+    assert verdict.startswith("Kernel ") and all(note in verdict for note in notes), verdict
+    assert "lambda" in jaxpr
+
+
+def test_debug_has_a_verdict_on_a_kernel_that_fusion_does_not_reach(capsys):
+    mesh = jax.make_mesh((1,), ("d",), axis_types=(jax.sharding.AxisType.Auto,))
+    sharded = jax.shard_map(lambda x: negate(x + 1, name="inner"), mesh=mesh, in_specs=jax.P(), out_specs=jax.P())
+    jax.eval_shape(fuser.fuse(sharded, debug=True), X)
+    assert capsys.readouterr().out.startswith(
+        "Kernel inner:\n  nothing around it is fused, as it is inside a shard_map"
+    )
 
 
 def test_vmap_loops_and_custom_derivatives():

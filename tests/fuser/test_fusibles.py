@@ -281,7 +281,8 @@ def test_eager_calls_trace_once_for_each_static_argument():
 
 def test_debug_says_why_an_op_stays_outside(capsys):
     fuser.fuse(lambda a: jnp.tanh(matmul(-a, B)).sum(1), debug=True)(A)
-    report = capsys.readouterr().out.partition("Fused into matmul:")[2]
+    report = capsys.readouterr().out.partition("The jaxpr")[0]
+    assert report.startswith("Fused into matmul:")
     assert "input 0: neg" in report and "output 0: tanh" in report
     assert "not reduce_sum at test_fusibles.py" in report and "does not span each reduced axis" in report
 

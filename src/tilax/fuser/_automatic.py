@@ -79,6 +79,8 @@ def _fuse(closed: _jax.ClosedJaxpr, debug: bool, *, opens_derivatives: bool) -> 
     flat = inlined(closed, opens)
     results = _jax.open_jaxpr(flat)[0].outvars
     eqns = list(map(with_fused_bodies, needed(flat.eqns, results)))
+    for eqn in eqns if debug else ():
+        _report_unreached(eqn)
     # A GPU's threads read back what they and others write, and their copies take the operands for memory.
     for call in [eqn for eqn in eqns if eqn.primitive is call_p and not eqn.params["program"].place]:
         plan = FusionPlan(Graph(eqns, results, call))
@@ -88,6 +90,17 @@ def _fuse(closed: _jax.ClosedJaxpr, debug: bool, *, opens_derivatives: bool) -> 
         if plan.producers or plan.consumers:
             eqns = needed(plan.graph.replaced(_fused_call(plan), plan.consumers), results)
     return None if set(eqns).issubset(flat.eqns) else lambda args: run(flat, args, _apply, eqns)
+
+
+def _report_unreached(eqn: _jax.Eqn) -> None:
+    """The verdict on the kernels of an equation that get no plan."""
+    if eqn.primitive is call_p:
+        reason = "it is in the Mosaic GPU dialect" if eqn.params["program"].place else ""
+    else:
+        reason = "" if eqn.primitive.name in _BODIES else f"it is inside a {eqn.primitive.name} that stays whole"
+    for inner in with_inner(eqn) if reason else ():
+        if inner.primitive is call_p:
+            print(f"Kernel {inner.params['program'].name}:\n  nothing around it is fused, as {reason}")
 
 
 def _apply(eqn: _jax.Eqn, operands: list[Any]) -> Sequence[Any]:

@@ -28,8 +28,8 @@ def fuse(
 ) -> Any:
     """`f`, with the ops around each of its kernels moved into that kernel. An op that cannot move stays outside.
 
-    `f` is traced as by `jax.jit`, which also defines the static arguments. `debug` prints the jaxpr, what was fused,
-    and why the rest was not. `resolve_fusion_dtypes` has no effect, because Tilax has no packed fusion dtypes.
+    `f` is traced as by `jax.jit`, which also defines the static arguments. `debug` prints what was fused, why the
+    rest was not, and then the jaxpr. `resolve_fusion_dtypes` has no effect, because Tilax has no packed fusion dtypes.
     """
     if f is None:
         statics: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": static_argnames}
@@ -40,8 +40,13 @@ def fuse(
         # The arguments stay captured, so that a fusible which closes over one can be traced a second time.
         with marking((FUSIBLE, CUSTOM)), jax.disable_jit(False):
             closed, types = jax.make_jaxpr(lambda: f(*args, **kwargs), return_shape=True)()
-        if debug:
-            print(f"The jaxpr to fuse:\n{closed}\n")
+        try:
+            return jax.tree.unflatten(jax.tree.structure(types), run_all(closed))
+        finally:
+            if debug:  # Last, as it may be long, and each kernel's verdict is what the user came for.
+                print(f"\nThe jaxpr before fusion:\n{closed}\n")
+
+    def run_all(closed: _jax.ClosedJaxpr) -> list[Any]:
         if not any(map(_holds_either, closed.eqns)):
             raise SpecError(
                 "`fuse` found no kernel to fuse into.",
@@ -51,7 +56,7 @@ def fuse(
             )
         with marking(()), jax.disable_jit(False):
             expanded = jax.make_jaxpr(lambda: _FusibleExpander(debug, strict_mode, closed.consts).run(closed, []))()
-            return jax.tree.unflatten(jax.tree.structure(types), run_fused(expanded, debug=debug))
+            return run_fused(expanded, debug=debug)
 
     jitted = _jax.inlined_jit(fused, static_argnums=static_argnums, static_argnames=static_argnames)
 
