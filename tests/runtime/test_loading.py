@@ -20,7 +20,7 @@ from tilax.launch.handlers import configure_cpu
 from tilax.launch.primitive import trace_kernels
 from tilax.runtime import toolchain
 from tilax.runtime.cpu import payload
-from tilax.runtime.signature import signature
+from tilax.runtime.signature import named_types, signature
 
 pytestmark = pytest.mark.parametrize("backend", ["cpu"], indirect=True)
 
@@ -55,8 +55,30 @@ def test_other_buffers_are_refused(backend, operands, results, found):
     np.testing.assert_array_equal(run(code, [X], X), 2 * X)
 
 
+def xla_has(name):
+    try:
+        jax.device_put(np.ones(2, getattr(ml_dtypes, name)))
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def test_a_type_is_passed_if_xla_has_it_and_else_refused(backend):
+    """The handler has no name for these. JAX 0.12.1 has float8_e5m3fnu, and 0.10.2 float6, ahead of their XLA."""
+    for name in {name for name in dir(jax.numpy) if re.fullmatch(r"float[468]_\w+", name)} - named_types():
+        narrow, wide = np.ones(4, getattr(ml_dtypes, name)), np.ones(4, np.float32)
+        for x, out in (narrow, wide), (wide, narrow):
+            call = pl.pallas_call(lambda x_ref, out_ref: out_ref.set(x_ref[...].astype(out_ref.dtype)), out)
+            if xla_has(name):
+                np.testing.assert_array_equal(np.asarray(call(x)).astype(np.float32), wide)
+                continue
+            with pytest.raises(pl.UnsupportedError, match=f"(?s)_ref has dtype {name}, which XLA.*test_loading.py"):
+                call(x)
+
+
 def test_the_handler_knows_every_type_by_its_name(backend):
     small = [name for name in dir(jax.numpy) if re.fullmatch(r"bfloat16|float[48]_\w+|u?int[24]", name)]
+    small = list(filter(xla_has, small))  # The others never reach a handler.
     names = [
         *small,
         "bool",

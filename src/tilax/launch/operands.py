@@ -12,6 +12,7 @@ from tilax.ir import Buffer, DType
 from tilax.launch.callback import callback_p, from_words, to_words
 from tilax.launch.checking import screened
 from tilax.launch.custom_call import custom_call_p
+from tilax.launch.element_types import require_passable
 from tilax.launch.options import COMPILED, Backend
 from tilax.launch.prepared import PreparedKernel
 from tilax.launch.symbolic import with_sizes
@@ -26,6 +27,9 @@ def launch(prepared: PreparedKernel, backend: Backend, operands: Sequence[jax.Ar
 
 def _launch(prepared: PreparedKernel, backend: Backend, operands: Sequence[jax.Array]) -> list[jax.Array]:
     kernel = prepared.header
+    types = [*(x.dtype for x in operands), *prepared.result_types]
+    for dtype, buffer in zip(types, kernel.inputs + kernel.outputs, strict=True):
+        require_passable(dtype, buffer, kernel.loc)
     held = [to_storage(x, buffer) for x, buffer in zip(operands, kernel.inputs, strict=True)]
 
     def interpreted() -> list[jax.Array]:

@@ -25,11 +25,11 @@ def signature(operands: Sequence[Array], results: Iterable[Array]) -> str:
 
 
 def _word(array: Array) -> str:
-    name = array.dtype.name if array.dtype.name in _named_types() else "other"
+    name = array.dtype.name if array.dtype.name in named_types() else "other"
     return f"{name}[{getattr(array, 'size_formula', None) or array.size}]"
 
 
 @cache
-def _named_types() -> frozenset[str]:
+def named_types() -> frozenset[str]:
     """Those in the handlers' table. They call any other type "other"."""
     return frozenset(re.findall(r'\] = \{"(\w+)"', Path(__file__).with_name("ffi_buffers.h").read_text()))
