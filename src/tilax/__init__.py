@@ -6,6 +6,7 @@ from tilax.call.pallas_call import pallas_call
 from tilax.compat.install import install
 from tilax.errors import BoundsError, KernelError, RaceError, TilaxError, TilaxWarning, UnsupportedError
 from tilax.language.access import Slice, ds, dslice, load, store, swap
+from tilax.language.annotations import Ref
 from tilax.language.arithmetic import (
     align_to,
     broadcast_to,
@@ -84,6 +85,7 @@ __all__ = [
     "MemoryRef",
     "MemorySpace",
     "RaceError",
+    "Ref",
     "RevisitMode",
     "Slice",
     "Squeezed",

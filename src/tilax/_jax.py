@@ -31,6 +31,7 @@ from jax._src import (
 from jax._src.core import extend_axis_env_nd
 from jax._src.dtypes import check_and_canonicalize_user_dtype
 from jax._src.effects import custom_derivatives_allowed_effects, remat_allowed_effects
+from jax._src.export.shape_poly import _DimExpr
 from jax._src.interpreters import mlir as _mlir
 from jax._src.interpreters import partial_eval
 from jax._src.random import prng
@@ -54,6 +55,7 @@ ClosedJaxpr: TypeAlias = Any
 Eqn: TypeAlias = Any
 LoweringContext: TypeAlias = Any
 MemorySpace: TypeAlias = Any
+SymbolicSize: TypeAlias = _DimExpr
 
 KeyType = prng.KeyTy  # The class of the dtypes of random keys.
 MemorySpaceCast: Any = getattr(state_types, "MemorySpaceCastTransform", type(None))  # A transform since 0.12.

@@ -12,6 +12,7 @@ from tilax.call.gpu_meshes import parse_gpu_mesh, warp_kernel
 from tilax.call.pallas_call import AlsoCapturedError, make_call, parse_params
 from tilax.call.passed_refs import PassedView, distinct_refs, pack_views, unpacking_views
 from tilax.errors import ArgumentTypeError, SpecError, UnsupportedError, caller_location
+from tilax.language.annotations import Scratch, Shapes
 from tilax.language.control import when
 from tilax.language.gpu.memory import GMEM
 from tilax.language.gpu.teams import Mesh, WarpMesh
@@ -27,18 +28,18 @@ from tilax.tracing.program import Axis, Cores
 
 def kernel(
     body: Callable[..., None] | Sequence[Callable[..., None]] | None = None,
-    out_type: Any = (),
+    out_type: Shapes = (),
     *,
     mesh: Any,
-    scratch_types: Any = (),
+    scratch_types: Scratch = (),
     compiler_params: Any = None,
     interpret: Any = False,
     cost_estimate: CostEstimate | None = None,
     debug: bool = False,
     name: str | None = None,
     metadata: Mapping[str, str] | None = None,
-    out_shape: Any = None,
-    scratch_shapes: Any = None,
+    out_shape: Shapes = None,
+    scratch_shapes: Scratch = None,
 ) -> Callable[..., Any]:
     """Make a function that runs `body` on all cores of `mesh` at once. Without `body` this is a decorator.
 
@@ -134,7 +135,7 @@ def kernel_on_mesh(
 def core_map(
     mesh: Any,
     *,
-    scratch_shapes: Any = (),
+    scratch_shapes: Scratch = (),
     compiler_params: Any = None,
     interpret: Any = False,
     debug: bool = False,

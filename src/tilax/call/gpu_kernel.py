@@ -5,15 +5,16 @@ from typing import Any
 
 from tilax.call import cores
 from tilax.errors import SpecError
+from tilax.language.annotations import Scratch, Shapes
 from tilax.language.gpu.teams import Mesh
 from tilax.language.params import CostEstimate
 
 
 def kernel(
     body: Callable[..., None] | None = None,
-    out_type: Any = (),
+    out_type: Shapes = (),
     *,
-    scratch_types: Any = (),
+    scratch_types: Scratch = (),
     compiler_params: Any = None,
     cost_estimate: CostEstimate | None = None,
     grid: Sequence[int] = (),
@@ -25,8 +26,8 @@ def kernel(
     interpret: Any = None,
     debug: bool = False,
     kernel_name: str | None = None,
-    out_shape: Any = None,
-    scratch_shapes: Any = None,
+    out_shape: Shapes = None,
+    scratch_shapes: Scratch = None,
 ) -> Callable[..., Any]:
     """Make a function that runs `body` in each thread of each block of each cluster. Without `body` it is a decorator.
 

@@ -17,10 +17,11 @@ from tilax.compat.patches import limiting_length
 from tilax.errors import SpecError, UnsupportedError, caller_location
 from tilax.frontend import converter
 from tilax.frontend.staging import Use
+from tilax.language.annotations import Grid, Scratch, Shapes
 from tilax.language.debug import enable_debug_checks, enable_poison_buffers
 from tilax.language.params import CompilerParams, CostEstimate, parse_cost
 from tilax.language.refusals import refusing_call
-from tilax.language.specs import BlockSpec, GridSpec, named_grid, no_block_spec
+from tilax.language.specs import BlockSpec, GridSpec, InSpecs, OutSpecs, named_grid, no_block_spec
 from tilax.language.tpu.interpret import checks_promises
 from tilax.launch.options import Options
 from tilax.launch.primitive import call_p
@@ -40,13 +41,13 @@ class AlsoCapturedError(Exception):
 
 def pallas_call(
     kernel: Callable[..., None],
-    out_shape: Any,
+    out_shape: Shapes,
     *,
     grid_spec: GridSpec | None = None,
-    grid: Any = (),
-    in_specs: Any = no_block_spec,
-    out_specs: Any = no_block_spec,
-    scratch_shapes: Any = (),
+    grid: Grid = (),
+    in_specs: InSpecs = no_block_spec,
+    out_specs: OutSpecs = no_block_spec,
+    scratch_shapes: Scratch = (),
     input_output_aliases: Mapping[int, int] | None = None,
     debug: bool = False,
     interpret: Any = False,

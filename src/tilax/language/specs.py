@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
 from tilax.errors import Location, SpecError, caller_location
+from tilax.language.annotations import Grid, Scratch, Tree
 
 
 @dataclass(frozen=True)
@@ -131,9 +132,11 @@ class NoBlockSpec:
 
 
 no_block_spec = NoBlockSpec()
+OutSpecs: TypeAlias = "Tree[BlockSpec | NoBlockSpec]"
+InSpecs: TypeAlias = "Sequence[OutSpecs] | NoBlockSpec"
 
 
-@dataclass
+@dataclass(init=False)
 class GridSpec:
     """The four arguments of `pallas_call` with these names, as one value.
 
@@ -145,6 +148,19 @@ class GridSpec:
     out_specs: Any = no_block_spec
     scratch_shapes: Any = ()
     grid_names: tuple[Hashable, ...] | None = dataclasses.field(default=None, kw_only=True)
+
+    def __init__(
+        self,
+        grid: Grid = (),
+        in_specs: InSpecs = no_block_spec,
+        out_specs: OutSpecs = no_block_spec,
+        scratch_shapes: Scratch = (),
+        *,
+        grid_names: tuple[Hashable, ...] | None = None,
+    ) -> None:
+        self.grid, self.grid_names = grid, grid_names
+        self.in_specs, self.out_specs, self.scratch_shapes = in_specs, out_specs, scratch_shapes
+        self.__post_init__()
 
     def __post_init__(self) -> None:
         for name in ("in_specs", "out_specs", "scratch_shapes"):
@@ -165,10 +181,10 @@ class PrefetchScalarGridSpec(GridSpec):
     def __init__(
         self,
         num_scalar_prefetch: int,
-        grid: Any = (),
-        in_specs: Any = no_block_spec,
-        out_specs: Any = no_block_spec,
-        scratch_shapes: Any = (),
+        grid: Grid = (),
+        in_specs: InSpecs = no_block_spec,
+        out_specs: OutSpecs = no_block_spec,
+        scratch_shapes: Scratch = (),
         *,
         grid_names: tuple[Hashable, ...] | None = None,
     ) -> None:
