@@ -7,6 +7,7 @@
 
 #include "cpu_loader.h"
 #include "cpu_memory.h"
+#include "cpu_sampler.h"
 
 enum {
   CYCLES_PER_THREAD = 150000, /* The least work that repays waking a thread. */
@@ -137,7 +138,9 @@ static void help(void *data) {
   if (atomic_load(&loop->next) < loop->count && reserve_arena(&own_arenas.task, loop->task_bytes)) {
     uint64_t mode = swap_float_mode(XLA_FLOAT_MODE);
     atomic_fetch_add(&loop->running_helpers, 1);
+    mark_running(loop->prototype.kernel, 1);
     take_iterations(loop);
+    mark_running(loop->prototype.kernel, -1);
     if (atomic_fetch_sub(&loop->running_helpers, 1) == 1) {
       pthread_mutex_lock(&loop->lock);
       pthread_cond_signal(&loop->helpers_done);
@@ -197,7 +200,7 @@ static int parallel(tx_call *call, tx_task *task, const void *closure, int64_t c
   }
 
   *loop = (shared_loop){
-      .prototype = {.call = *call},
+      .prototype = {.call = *call, .kernel = self->kernel},
       .task = task,
       .closure = closure,
       .count = count,
@@ -210,11 +213,15 @@ static int parallel(tx_call *call, tx_task *task, const void *closure, int64_t c
       .lock = PTHREAD_MUTEX_INITIALIZER,
       .helpers_done = PTHREAD_COND_INITIALIZER,
   };
+  mark_running(self->kernel, -1); /* On a busy machine, waking a helper is where this thread loses its core. */
   start_helpers(self->frame, loop, threads - 1);
+  mark_running(self->kernel, 1);
   /* XLA may have run a helper on this very thread, which then gave its arena back. */
   if (reserve_arena(&own_arenas.task, task_bytes)) take_iterations(loop);
   bool unfinished = atomic_exchange(&loop->next, count) < count;
+  mark_running(self->kernel, -1);
   wait_for_helpers(loop);
+  mark_running(self->kernel, 1);
   int failed = atomic_load(&loop->first_fault) < count;
   if (loop->report) fail(call, loop->report);
   free(loop->report);
@@ -225,8 +232,10 @@ static int parallel(tx_call *call, tx_task *task, const void *closure, int64_t c
 static int run_main(runner *self) {
   const tx_kernel_info *kernel = self->kernel;
   uint64_t mode = swap_float_mode(XLA_FLOAT_MODE);
+  mark_running(kernel, 1);
   int failed = reserve_arena(&own_arenas.main, kernel->main_bytes) ? kernel->main(&self->call, own_arenas.main.start)
                                                                    : fail_for_memory(self, kernel->main_bytes);
+  mark_running(kernel, -1);
   swap_float_mode(mode);
   trim_arena(&own_arenas.main);
   trim_arena(&own_arenas.task);
