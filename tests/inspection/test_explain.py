@@ -7,6 +7,7 @@ import inspect
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -305,21 +306,69 @@ document.body.textContent = JSON.stringify(seen);
 </script>"""
 
 
-def test_the_page_in_a_browser(tmp_path):
+def seen_in_browser(report, driver, folder):
+    """What `driver` puts in the place of the page."""
     browser = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
     if browser is None:
         pytest.skip("Chromium is not installed")
-    order, page = [2, 0, 3, 1], tmp_path / "page.html"
-    explain(lambda order, x: gather(order, scale(x, name=HOSTILE, text=HOSTILE)))(jnp.array(order), X).save(page)
+    report.save(page := folder / "page.html")
     assert not re.search(r"""(src|href)=["'][^#]|url\(|@import""", page.read_text())
-    page.write_text(page.read_text().replace("</body>", f"{DRIVER}</body>"))
+    page.write_text(page.read_text().replace("</body>", f"{driver}</body>"))
     flags = ["--headless", "--disable-gpu", "--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
     flags += ["--no-sandbox"] * (os.geteuid() == 0)  # Chromium has no sandbox for root.
-    command = [browser, *flags, f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom", page.as_uri()]
+    command = [browser, *flags, f"--user-data-dir={folder / 'profile'}", "--dump-dom", page.as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
-    seen = json.loads(html.unescape(re.search(r"<body>(\{.*\})", dom)[1]))
+    return json.loads(html.unescape(re.search(r"<body>(\{.*\})", dom)[1]))
+
+
+def test_the_page_in_a_browser(tmp_path):
+    order = [2, 0, 3, 1]
+    report = explain(lambda order, x: gather(order, scale(x, name=HOSTILE, text=HOSTILE)))(jnp.array(order), X)
+    seen = seen_in_browser(report, DRIVER, tmp_path)
     assert seen["name"] == HOSTILE and HOSTILE in seen["title"] and seen["scripts"] == 2
     assert "</script><script>" in seen["ir"]
     assert seen["steps"] == [
         [f"grid point ({i})", f"[{16 * n}:{16 * n + 16}, 0:128]", 16 * n, 16] for i, n in enumerate(order)
     ]
+
+
+MARKUP = "</code></div><script>document.title='run'</script><b x='&amp;'>\x1b[2J"
+IDLE_LINES = "    pass\n" * 50
+HOT_SOURCE = f"""
+def look_up(table_ref, x):
+    return table_ref[x]  # {MARKUP}
+
+def through(table_ref, x):
+    return look_up(table_ref, x)
+
+def kernel(x_ref, table_ref, out_ref):
+{IDLE_LINES}    out_ref[...] = through(table_ref, x_ref[...])
+"""
+HEAT_DRIVER = """<script>
+const rows = [...document.querySelectorAll(".line")], colour = (row) => getComputedStyle(row).backgroundColor;
+const chain = document.querySelector(".chain"), link = document.querySelector(".findings a");
+const seen = {title: document.title, scripts: document.scripts.length, file: document.querySelector("h3").textContent};
+link.click();
+const target = document.querySelector(":target");
+seen.target = [...target.children].map((cell) => cell.textContent);
+seen.isColoured = colour(target) !== colour(rows[0]);
+seen.hidden = rows.filter((row) => !row.checkVisibility()).length;
+seen.chain = [chain.querySelector("summary").textContent, chain.querySelector("pre").checkVisibility()];
+chain.querySelector("summary").click();
+seen.chain.push(chain.querySelector("pre").checkVisibility());
+document.body.textContent = JSON.stringify(seen);
+</script>"""
+
+
+def test_the_heat_map_in_a_browser(tmp_path):
+    path = tmp_path / "<img src=x>.py"
+    path.write_text(HOT_SOURCE)
+    x = np.random.default_rng(0).integers(0, 1 << 20, (256, 1024), np.int32)
+    report = explain(pl.pallas_call(runpy.run_path(str(path))["kernel"], x), "cpu")(x, x.ravel().repeat(4))
+    assert "\x1b" not in str(report) and MARKUP[:20] in str(report)
+    report.kernels[0].findings.sort(key=lambda finding: finding.cause != "gather")
+    seen = seen_in_browser(report, HEAT_DRIVER, tmp_path)
+    assert (seen["title"], seen["scripts"], seen["file"]) == ("Tilax: kernel", 2, str(path))
+    share, *line = seen["target"]
+    assert re.fullmatch(r"\d+%", share) and line == ["3", f"    return table_ref[x]  # {MARKUP}"]
+    assert seen["isColoured"] and seen["hidden"] > 40 and seen["chain"] == ["2 calls lead here", False, True]

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,7 +25,8 @@ class Work:
         return sum(self.operations.values())
 
 
-def count_work(kernel: Kernel) -> Work:
+def count_work(kernel: Kernel, runs: Mapping[Block, int] | None = None) -> Work:
+    """`runs` says how often blocks ran in one call, if they were counted."""
     operations: dict[str, float] = defaultdict(float)
     touched: dict[tuple[Buffer, bool], float] = defaultdict(float)
     operands, transcendentals, exact = set(kernel.operands), 0.0, True
@@ -40,8 +42,11 @@ def count_work(kernel: Kernel) -> Work:
                 for writes in (False, True) if isinstance(op, ops.Atomic) else (isinstance(op, ops.Store),):
                     touched[op.buffer, writes] += times * math.prod(op.window.shape)
             for inner in traverse.blocks(op):
+                if runs and inner in runs:
+                    visit(inner, points.somewhere(), runs[inner])
+                    continue
                 repeats = _repeats(op, inner, points)
-                exact &= repeats is not None and (points.complete or _is_fixed(op))
+                exact &= repeats is not None and (points.complete or is_fixed(op))
                 if repeats != 0 and (inside := points.enter(op, inner)).count:
                     visit(inner, inside, times * (repeats or 1))
 
@@ -51,7 +56,7 @@ def count_work(kernel: Kernel) -> Work:
     return Work({dtype: round(n) for dtype, n in operations.items()}, round(transcendentals), bits // 8, exact)
 
 
-def _is_fixed(op: ops.Op) -> bool:
+def is_fixed(op: ops.Op) -> bool:
     return isinstance(op, ops.For) and op.trips.is_constant
 
 

@@ -20,6 +20,7 @@ class AxisReport:
     parallel: bool
     reason: str = ""
     loc: Location | None = None
+    is_serial: bool = False  # Whether it is still a loop, whose steps could not run at once.
 
     @property
     def title(self) -> str:
@@ -57,10 +58,10 @@ def _report(name: str, size: int | None, search: Callable[[Kernel], list[_Path]]
     counters = {path[-1].counter for _, kernel in history for path in search(kernel)}
     for _, remark in reversed(history.remarks):
         if remark.counter in counters:
-            return AxisReport(name, size, False, remark.text, remark.loc)
+            return AxisReport(name, size, False, remark.text, remark.loc, is_serial=True)
     carries = any(path[-1].inits for path in final)
     reason = "Each step passes a value on to the next." if carries else "It shares a program with other work around it."
-    return AxisReport(name, size, False, reason)
+    return AxisReport(name, size, False, reason, is_serial=True)
 
 
 def _trips(loop: ops.For) -> int | None:

@@ -8,8 +8,10 @@ from tilax.backends.choices import Choices
 from tilax.backends.cpu import statements
 from tilax.backends.cpu.c_program import print_program
 from tilax.backends.cpu.isa import native
+from tilax.errors import Location
+from tilax.inspection.profile import ProfilingBuild
 from tilax.ir import Kernel, Shape, ops, traverse
-from tilax.ir.remarks import Remark
+from tilax.ir.remarks import Cost, Remark
 from tilax.passes.manager import History, recorded_passes
 from tilax.runtime import host
 from tilax.tiling.nests import map_nests
@@ -21,6 +23,8 @@ class Build:
     final: Kernel  # As it is after tiling.
     tiles: list[str]
     code: str
+    profiling: ProfilingBuild | None = None  # For a CPU.
+    costs: Sequence[tuple[Cost, Location | None]] = ()  # For a GPU.
 
     @property
     def stages(self) -> list[tuple[str, Kernel]]:
@@ -49,11 +53,16 @@ def build_cpu(kernel: Kernel, choices: Choices, recorded: Sequence[History]) -> 
     multiplies = (op for op in statements.walk(lowered) if isinstance(op, statements.Multiply))
     registers = [f"dots keep {_shape(op.tile)} sums in registers" for op in multiplies]
     tiles = [*_tasks(final, threads), *_tiles(final), *registers, f"vectors of {isa.lanes} lanes"]
-    return Build(histories, final, list(dict.fromkeys(tiles)), print_program(replace(final, body=lowered), isa))
+    printed = replace(final, body=lowered)
+    return Build(
+        histories, final, list(dict.fromkeys(tiles)), print_program(printed, isa), ProfilingBuild(printed, isa)
+    )
 
 
 def build_cuda(kernel: Kernel, capability: int, sms: int | None, checks: bool, choices: Choices) -> Build:
     from tilax.backends.cuda.backend import build
+    from tilax.backends.cuda.costs import costs_of
+    from tilax.backends.cuda.device import describe
     from tilax.backends.cuda.printer import IMPORTS
 
     with recorded_passes() as histories:
@@ -66,7 +75,8 @@ def build_cuda(kernel: Kernel, capability: int, sms: int | None, checks: bool, c
         f"{built.shared_bytes:,} bytes of shared memory, {built.spilled_bytes:,} bytes of registers spilled",
     ]
     code = "\n\n".join([IMPORTS, *(function.source for function in functions)])
-    return Build(_lineage(histories, tiling.kernel), tiling.kernel, list(dict.fromkeys(tiles)), code)
+    costs = list(costs_of(built, describe(capability, sms)))
+    return Build(_lineage(histories, tiling.kernel), tiling.kernel, list(dict.fromkeys(tiles)), code, costs=costs)
 
 
 def _lineage(histories: Sequence[History], final: Kernel) -> list[History]:

@@ -1,13 +1,18 @@
 """A report as one HTML page. All that a user wrote goes through `escape`, and none of it into the script."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from html import escape
 from importlib import resources
 
 from tilax.errors import Location
 from tilax.inspection.blocks import Walk
+from tilax.inspection.findings import Finding
+from tilax.inspection.hotspots import SHOWN
+from tilax.inspection.listing import Line, chain
 from tilax.inspection.report import NO_KERNELS, KernelReport, Report
+
+_SHORT_CHAIN = 2  # Calls. Of a longer chain, only the last is shown until the reader asks.
 
 
 def render(report: Report) -> str:
@@ -45,6 +50,11 @@ def _kernel(number: int, kernel: KernelReport, language: str) -> str:
         cards.append(_card("Remarks", f"<ul>{remarks}</ul>", "wide"))
     if kernel.walk:
         cards.insert(0, _card("Blocks", _walk(kernel.walk), "wide"))
+    if kernel.code:
+        cards[:0] = [
+            _card("Findings", _findings(kernel, number), "wide"),
+            _card(escape(kernel.source_title()), _heat_map(kernel, number), "wide"),
+        ]
     tabs = "".join(f"<button>{escape(name)}</button>" for name, _ in kernel.passes)
     stages = "".join(f"<pre>{escape(ir)}</pre>" for _, ir in kernel.passes)
     cards.append(_card("IR after each pass", f'<div class="tabs">{tabs}</div>{stages}', "wide passes"))
@@ -63,18 +73,56 @@ def _badge(text: str, is_good: bool) -> str:
 
 
 def _item(badge: str, text: str, loc: Location | None = None) -> str:
-    return f"<li>{badge}{escape(text)}{f'<pre>{escape(loc.excerpt())}</pre>' if loc else ''}</li>"
+    return f"<li>{badge}{escape(text)}{_excerpt(loc) if loc else ''}</li>"
+
+
+def _excerpt(loc: Location) -> str:
+    if loc.caller is None or len(chain(loc)) <= _SHORT_CHAIN:
+        return f"<pre>{escape(loc.excerpt())}</pre>"
+    callers = f"<summary>{len(chain(loc.caller))} calls lead here</summary><pre>{escape(loc.caller.excerpt())}</pre>"
+    return f'<details class="chain">{callers}</details><pre>{escape(replace(loc, caller=None).excerpt())}</pre>'
+
+
+def _findings(kernel: KernelReport, number: int) -> str:
+    rows = {(line.file, line.number): f"line-{number}-{row}" for row, line in enumerate(kernel.lines)}
+
+    def item(finding: Finding) -> str:
+        where = escape(finding.where(kernel.file))
+        if row := finding.loc and rows.get((finding.loc.file, finding.loc.line)):
+            where = f'<a href="#{row}">{where}</a>'
+        share = "" if finding.share is None else f"{finding.share:.0%}"
+        fix = f"<small>{escape(finding.fix[0].upper() + finding.fix[1:])}.</small>"
+        return f"<li><b>{share}</b><p>{where}: {escape(finding.text)}.{fix}</p></li>"
+
+    return f'<ol class="findings">{"".join(map(item, kernel.findings[:SHOWN]))}</ol>' if kernel.findings else "none"
+
+
+def _heat_map(kernel: KernelReport, number: int) -> str:
+    hottest = max((line.share for line in kernel.lines), default=0) or 1
+    rows = {line: row for row, line in enumerate(kernel.lines)}
+
+    def row(line: Line) -> str:
+        cells = f"<b>{line.label}</b><i>{line.number}</i><code>{escape(line.text)}</code>"
+        return (
+            f'<div class="line" id="line-{number}-{rows[line]}" style="--heat:{line.share / hottest:.3f}">{cells}</div>'
+        )
+
+    parts = []
+    for stretch in kernel.source_stretches():
+        lines = "".join(map(row, stretch.lines))
+        folded = f"<details><summary>{len(stretch.lines)} lines</summary>{lines}</details>"
+        parts.append(f"<h3>{escape(stretch.lines[0].file)}</h3>" * stretch.starts_file + "<hr>" * stretch.follows_gap)
+        parts.append(folded if stretch.is_folded else lines)
+    return f'<div class="source"><div>{"".join(parts)}</div></div>'
 
 
 def _gauge(kernel: KernelReport) -> str:
     if kernel.speed is None:
         return ""
-    times = {"arithmetic": kernel.speed.compute_seconds, "memory": kernel.speed.memory_seconds}
-    shares = {name: seconds / kernel.speed.seconds for name, seconds in times.items()}
     return "".join(
-        f'<div class="gauge"><span>{name}</span><div><i style="width:{min(share, 1):.1%}"></i></div>'
+        f'<div class="gauge"><span>{name}</span><div><i style="width:{share:.1%}"></i></div>'
         f"<span>{share:.0%} of peak</span></div>"
-        for name, share in shares.items()
+        for name, share in kernel.speed.of_peaks.items()
     )
 
 

@@ -4,17 +4,26 @@ import html
 import os
 import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from tilax.analysis.work import Work
 from tilax.errors import Location
 from tilax.inspection.axes import AxisReport
 from tilax.inspection.blocks import Walk
+from tilax.inspection.findings import Finding
+from tilax.inspection.hotspots import SHOWN, Hotspots
+from tilax.inspection.listing import Line, Stretch, stretches
 from tilax.inspection.sharding import ShardingLine
+from tilax.inspection.speed import Speed
 from tilax.ir.remarks import Remark
 
 NO_KERNELS = "No kernel was called."
+_BEATEN = {
+    "arithmetic": "It beats the peak of arithmetic, which is left out: it skips masked work, or the machine is busy.",
+    "memory": "It beats the peak of memory, which is left out: its operands fit in a cache, or the machine is busy.",
+}
+_MOSTLY_OWN = 0.7  # Of a call. If the kernel's code is less, the rest is worth a line.
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,22 +31,6 @@ class Check:
     kind: Literal["stops", "masks"]  # What it does about an index that is out of bounds.
     summary: str
     loc: Location | None
-
-
-@dataclass(frozen=True, slots=True)
-class Speed:
-    seconds: float
-    compute_seconds: float  # What the arithmetic takes at the machine's peak.
-    memory_seconds: float  # What the bytes take at the machine's peak.
-    peaks: str
-
-    @property
-    def of_roofline(self) -> float:
-        return max(self.compute_seconds, self.memory_seconds) / self.seconds
-
-    @property
-    def limit(self) -> str:
-        return "arithmetic" if self.compute_seconds > self.memory_seconds else "memory"
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +48,29 @@ class KernelReport:
     walk: Walk | None
     remarks: Sequence[Remark] = ()  # What the passes did, did not do, or gave up proving.
     sharding: Sequence[ShardingLine] = ()  # A backward kernel has none: it follows its forward kernel.
+    hotspots: Hotspots = field(default_factory=Hotspots)
+
+    @property
+    def lines(self) -> Sequence[Line]:
+        """The kernel's source, with each line's share of the time."""
+        return self.hotspots.lines
+
+    @property
+    def findings(self) -> Sequence[Finding]:
+        """What makes it slow, the costliest first."""
+        return self.hotspots.findings
+
+    @property
+    def file(self) -> str | None:
+        return self.lines[0].file if self.lines else None
+
+    def source_stretches(self) -> list[Stretch]:
+        return list(stretches(self.lines, [(x.loc.file, x.loc.line) for x in self.findings[:SHOWN] if x.loc]))
+
+    def source_title(self) -> str:
+        if profile := self.hotspots.profile:
+            return f"Time by line, from {profile.samples:,} samples" + " on a busy machine" * profile.is_disturbed
+        return f"Source (not sampled, as {self.hotspots.unsampled})" if self.hotspots.unsampled else "Source"
 
     def performance(self) -> list[str]:
         work, speed = self.work, self.speed
@@ -67,10 +83,15 @@ class KernelReport:
             return [*lines, f"Not measured: {self.unmeasured.rstrip('.')}."]
         rates = f"{_scaled(work.flops / speed.seconds, 'FLOP/s')} and {_scaled(work.bytes / speed.seconds, 'B/s')}"
         lines.append(f"{speed.seconds * 1e3:.3f} ms a call: {rates}")
-        lines.append(f"{speed.of_roofline:.0%} of the roofline, which {speed.limit} sets")
-        if speed.of_roofline > 1 and speed.limit == "memory":
-            lines[-1] += " (operands that fit in a cache can beat it)"
-        return [*lines, f"This machine's peaks: {speed.peaks}"]
+        if (profile := self.hotspots.profile) and profile.own_share < _MOSTLY_OWN:
+            rest = "The rest is JAX's dispatch, and XLA's copies of aliased operands."
+            lines.append(f"The kernel's own code takes {profile.own_share:.0%} of that. {rest}")
+        if speed.is_near_peak:
+            lines.append(f"{speed.of_roofline:.0%} of the roofline, which {speed.limit} sets")
+        elif not speed.beaten:
+            lines.append(f"{speed.of_roofline:.0%} of the roofline, so neither peak is what holds it back")
+        lines += [_BEATEN[name] for name in speed.beaten]
+        return [*lines, f"This machine's peaks: {speed.peaks}"] if speed.peaks else lines
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -96,7 +117,7 @@ class Report:
         sections = {"Speed": kernel.performance()}
         if kernel.code:
             found = {"Grid": axes or ["none"], "Tiles": kernel.tiles, "Bounds checks left": checks or ["none"]}
-            sections = found | sections
+            sections = {kernel.source_title(): _source(kernel), "Findings": _findings(kernel)} | found | sections
         if kernel.sharding:
             sections["Sharding"] = [_located(f"{x.kind}: {x.text}", x.loc) for x in kernel.sharding]
         if kernel.remarks:
@@ -131,6 +152,19 @@ class Report:
         # A frame keeps the page's styles and script apart from the notebook's.
         page, style = html.escape(self.html()), "width:100%;height:720px;border:0;resize:vertical"
         return f'<iframe title="Tilax" sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
+
+
+def _source(kernel: KernelReport) -> list[str]:
+    rows: list[str] = []
+    for stretch in kernel.source_stretches():
+        rows += [stretch.lines[0].file] * stretch.starts_file + [""] * stretch.follows_gap
+        shown = [f"{line.label:>6} {line.number:>5}  {line.text.expandtabs(4)}".rstrip() for line in stretch.lines]
+        rows += [f"{'...':>12}"] if stretch.is_folded else shown
+    return rows
+
+
+def _findings(kernel: KernelReport) -> list[str]:
+    return [f"{x.where(kernel.file)}: {'; '.join(x.clauses)}." for x in kernel.findings[:SHOWN]] or ["none"]
 
 
 def _located(text: str, loc: Location | None) -> str:

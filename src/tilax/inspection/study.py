@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,15 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from tilax import _jax
-from tilax.analysis.work import Work, count_work
+from tilax.analysis.work import count_work
 from tilax.errors import TilaxWarning
-from tilax.inspection import parse_target
+from tilax.inspection import hotspots, parse_target
 from tilax.inspection.axes import report_axes
 from tilax.inspection.blocks import Values, unfused, walk_grid
 from tilax.inspection.build import build_cpu, build_cuda
 from tilax.inspection.calls import Call, Calls
-from tilax.inspection.report import Check, KernelReport, Report, Speed
+from tilax.inspection.report import Check, KernelReport, Report
 from tilax.inspection.sharding import report_sharding
+from tilax.inspection.speed import time_call
+from tilax.inspection.trips import count_runs
 from tilax.ir import Kernel, ops, to_text, traverse
 from tilax.launch.custom_call import Gpu
 from tilax.launch.operands import launch
@@ -27,9 +29,7 @@ from tilax.launch.options import COMPILED, use_backend
 from tilax.launch.primitive import call_p
 from tilax.passes.manager import History, recorded_passes
 from tilax.timing import measure
-from tilax.timing.peaks import Peaks, measure_peaks
 
-_SECONDS = 0.1  # For each timing.
 _IDLE = "it did not run with these arguments"
 
 
@@ -101,22 +101,28 @@ def _study(call: Call, gpu: Gpu | None, unmeasured: str, done: Sequence[History]
     built = build_cuda(kernel, gpu.capability, gpu.sms, checks, choices) if gpu else build_cpu(kernel, choices, done)
     if program and (inner := unfused(program, values)[0]) is not program:
         program = replace(inner, batches=program.batches + inner.batches)
-    work, unmeasured = count_work(built.histories[0][-1][1]), unmeasured or _why_not_repeatable(kernel)
+    optimized, operands = built.histories[0][-1][1], call.operands or []
+    work, unmeasured = count_work(optimized), unmeasured or _why_not_repeatable(kernel)
+    if not (unmeasured or work.exact):
+        work = count_work(optimized, count_runs(call.prepared, optimized, operands))
+    axes, speed = report_axes(program, built.histories[0]), None if unmeasured else time_call(_runner(call), work)
+    hot = hotspots.on_gpu(built, axes) if gpu else hotspots.on_cpu(built, program, axes, speed, operands)
     texts = [(name, to_text(stage)) for name, stage in built.stages]
     return KernelReport(
         name=kernel.name,
         loc=kernel.loc,
-        axes=report_axes(program, built.histories[0]),
+        axes=axes,
         tiles=built.tiles,
         checks=_checks(built.final),
         work=work,
-        speed=None if unmeasured else _time(call, work),
+        speed=speed,
         unmeasured=unmeasured,
         passes=[stage for n, stage in enumerate(texts) if not n or stage[1] != texts[n - 1][1]],
         code=built.code,
         walk=walk,
         remarks=built.remarks,
         sharding=report_sharding(call.prepared, call.plans) if call.program else (),
+        hotspots=hot,
     )
 
 
@@ -138,19 +144,11 @@ def _why_not_repeatable(kernel: Kernel) -> str:
     return "it prints" if any(isinstance(op, ops.Print) for op in traverse.walk(kernel.body)) else ""
 
 
-@cache
-def _peaks() -> Peaks:
-    return measure_peaks(_SECONDS)
-
-
-def _time(call: Call, work: Work) -> Speed:
+def _runner(call: Call) -> Callable[[], Any]:
     def run(*operands: jax.Array) -> Any:
         if call.program is None:
             return launch(call.prepared, COMPILED, operands)
         varying = (frozenset[str](),) * len(call.program.outputs)
         return call_p.bind(*operands, program=call.program, backend=COMPILED, varying=varying)
 
-    [seconds] = measure.time_together([partial(jax.jit(run), *map(jnp.asarray, call.operands or ()))], _SECONDS)
-    peaks = _peaks()
-    computing = sum(peaks.least_seconds(count, dtype, 0) for dtype, count in work.operations.items())
-    return Speed(seconds, computing, work.bytes / peaks.bytes_per_second, str(peaks))
+    return partial(jax.jit(run), *map(jnp.asarray, call.operands or ()))

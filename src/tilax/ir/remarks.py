@@ -19,6 +19,23 @@ class Remark(NamedTuple):
     counter: Value | None = None  # That of the loop which it keeps in order.
 
 
+# These are the work that the user asked for. Any other cause is time that another spelling could save.
+_WORK = ("dot", "function", "operation", "arithmetic", "memory")
+
+
+class Cost(NamedTuple):
+    """A remark on code that may be slow. `explain` makes a finding of it, with its line and the time that it took."""
+
+    cause: str  # One of those that docs/explain.md lists.
+    text: str  # What the compiler did, and why. It and `fix` are clauses.
+    fix: str
+    part: float = 1.0  # Of the code's time, how much is due to this cause.
+
+    @property
+    def is_waste(self) -> bool:
+        return self.cause not in _WORK
+
+
 _remarks: ContextVar[list[Remark] | None] = ContextVar("remarks", default=None)
 
 

@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -62,9 +62,13 @@ class Peaks:
         rate = self.operations_per_second.get(dtype, self.operations_per_second["float32"])
         return max(operations / rate, traffic / self.bytes_per_second)
 
+    def describe(self, without: Collection[str] = ()) -> str:
+        rates = [f"{rate / 1e9:.0f} GFLOP/s in {dtype}" for dtype, rate in self.operations_per_second.items()]
+        parts = {"arithmetic": ", ".join(rates), "memory": f"{self.bytes_per_second / 1e9:.0f} GB/s"}
+        return ", ".join(text for name, text in parts.items() if name not in without)
+
     def __str__(self) -> str:
-        rates = (f"{rate / 1e9:.0f} GFLOP/s in {dtype}" for dtype, rate in self.operations_per_second.items())
-        return f"{', '.join(rates)}, {self.bytes_per_second / 1e9:.0f} GB/s"
+        return self.describe()
 
 
 def measure_peaks(seconds: float) -> Peaks:

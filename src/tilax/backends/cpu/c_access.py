@@ -117,6 +117,7 @@ def load(out: Writer, at: Address, mask: str | None) -> str:
     elif not _gathers_inline(out, at):
         return _gather(out, at, mask)
     else:
+        out.note_lane_by_lane(at.buffer, at.stride, writes=False)
         reach = at.stride * (out.isa.lanes - 1)
         start, count = at.first + min(0, reach), abs(reach) + 1
         whole = f"gather_every({at.width}, {_pointer(out, at.buffer, at.first)}, {at.stride})"
@@ -150,6 +151,7 @@ def _load_packed(out: Writer, at: Address, mask: str | None) -> str:
         return f"gather_packed({name}, {at.offsets(dtypes.INT64)}, {mask or _ALL}, {bits})"
 
     if at.stride != 1:
+        out.note_lane_by_lane(at.buffer, at.stride, writes=False)
         return careful()
     whole = f"load_packed({name}, {out.affine(at.first, at.buffer)}, {bits})"
     return _whole_if_within(out, at, at.first, out.isa.lanes, whole, mask, careful)
@@ -199,6 +201,7 @@ def _gather_active(out: Writer, at: Address, mask: str | None) -> str:
 
 
 def _gather(out: Writer, at: Address, mask: str | None) -> str:
+    out.note_lane_by_lane(at.buffer, at.stride, writes=False)
     if not _gathers_inline(out, at) or at.offset_type == dtypes.INT64 or not at.buffer.size:
         return _gather_active(out, at, mask)
     offsets = at.offsets(dtypes.INT32)
@@ -256,6 +259,7 @@ def store(out: Writer, at: Address, values: Sequence[str], mask: str | None) -> 
         _store_interleaved(out, at, [*values, *[None] * (step - len(values))], mask)
         return
     (value,) = values
+    out.note_lane_by_lane(at.buffer, at.stride, writes=True)
     far = "far_" * (at.offset_type == dtypes.INT64)
     if mask or far or out.compact:
         offsets = at.offsets(at.offset_type)

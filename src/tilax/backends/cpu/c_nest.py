@@ -91,8 +91,9 @@ class _NestPrinter:
             dtype, folded, name = fold.value.dtype, Value((), fold.value.dtype), self.folds[fold]
             lanes = apply(fold.combiner, [name, f"other_{name}"], dtype, dtype, True) if fold in self.paired else name
             across = f"FOLD_{max(32, dtypes.bits(dtype))}({_combine(fold)}, {lanes})"
-            out.line(f"{register_type(dtype)} {out.name(folded)} = {across};")
-            scalars.emit(ops.Store(fold.buffer, fold.window, folded))
+            with out.printing(fold):
+                out.line(f"{register_type(dtype)} {out.name(folded)} = {across};")
+                scalars.emit(ops.Store(fold.buffer, fold.window, folded))
 
     def _total_in_registers(self, loop: str, load: ops.Load) -> None:
         out, axis, body = self.out, self.rank - 1, self.levels[-1]
@@ -121,7 +122,7 @@ class _NestPrinter:
             # A term of a sum keeps its place in a vector wherever the runs end, and so the sum keeps its bits.
             origin, skipped = (f"row + (({first} - row) & -LANES)", first) if self.folds else (first, None)
             if end.general:
-                with out.braces(f"if (end - {first} < {_FEW_LANES})"):
+                with out.braces(f"if (end - {first} < {_FEW_LANES})"), out.printing(end):
                     out.line(f"end = min_i64({origin} + 2 * LANES, limit);")
                     self._vector_loop(end.general.ops, origin, "end", skipped, is_rare=True)
                     out.line("continue;")
@@ -213,7 +214,8 @@ class _NestPrinter:
             if isinstance(op, Prefetch):
                 self._prefetch(op.buffer, op.offset)
             elif isinstance(op, Fold | Scan):
-                self._combine(op, point.operand(op.value), is_masked=active is not None)
+                with self.out.printing(op):
+                    self._combine(op, point.operand(op.value), is_masked=active is not None)
             else:
                 point.emit(op)
 

@@ -34,6 +34,10 @@ class PointPrinter:
         return name if self.axis is None or self.is_vector(value) else splat(name, value.dtype)
 
     def emit(self, op: Op) -> None:
+        with self.out.printing(op):
+            self._emit(op)
+
+    def _emit(self, op: Op) -> None:
         match op:
             case ops.Constant():
                 self.out.constant(op)

@@ -36,14 +36,18 @@ def prelude(isa: Isa) -> str:
     return "\n".join([f'#define LANES {isa.lanes}\n#include "kernel_abi.h"', *headers])
 
 
-def print_program(kernel: Kernel, isa: Isa) -> str:
-    return _KernelPrinter(kernel, isa).text()
+def print_program(kernel: Kernel, isa: Isa, out: Writer | None = None) -> str:
+    return _KernelPrinter(kernel, out or Writer(kernel, isa, compact=is_long(kernel))).text()
+
+
+def is_long(kernel: Kernel) -> bool:
+    return sum(1 for _ in statements.walk(kernel.body)) > _LONG_KERNEL
 
 
 class _KernelPrinter:
-    def __init__(self, kernel: Kernel, isa: Isa) -> None:
+    def __init__(self, kernel: Kernel, out: Writer) -> None:
         self.kernel = kernel
-        self.out = Writer(kernel, isa, compact=sum(1 for _ in statements.walk(kernel.body)) > _LONG_KERNEL)
+        self.out = out
         self.scalars = PointPrinter(self.out)
         self.main = arena.with_margins(arena.lay_out(kernel.body, is_parallel))
         self.layout = self.main
@@ -88,10 +92,11 @@ class _KernelPrinter:
         for op in block.ops:
             if not isinstance(op, ops.Constant | ops.Allocate):
                 self.out.locate(op.loc)
-            if self.is_outlined(op):
-                self.outline(op)
-            else:
-                self.statement(op)
+            with self.out.printing(op):
+                if self.is_outlined(op):
+                    self.outline(op)
+                else:
+                    self.statement(op)
 
     def is_outlined(self, op: Op) -> bool:
         """A C compiler's time grows faster than a function's length, and peeled or unrolled code repeats itself."""

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from tilax.backends.cpu.isa import Isa
 from tilax.backends.cpu.statements import Strips, walk
 from tilax.errors import Location
-from tilax.ir import Affine, Atom, Buffer, DType, Kernel, Lane, Value, dtypes, numerics, ops
+from tilax.ir import Affine, Atom, Buffer, DType, Kernel, Lane, Op, Value, dtypes, numerics, ops
 from tilax.ir.functions import Scalar
 
 ROUTINE = "ROUTINE"  # Starts the functions that may be compiled apart from their callers.
@@ -191,6 +191,13 @@ class Writer:
             self._lines.append(f"#line {loc.line} {string(loc.file)}")
         self._loc = loc
 
+    def printing(self, op: Op) -> AbstractContextManager[None]:
+        """The lines of this block are for `op`. Only a profiling build keeps this, and the next."""
+        return nullcontext()
+
+    def note_lane_by_lane(self, buffer: Buffer, stride: int | None, *, writes: bool) -> None:
+        """The access that is being printed takes its lanes one at a time."""
+
     @contextmanager
     def braces(self, header: str = "") -> Iterator[None]:
         self.line(f"{header} {{".lstrip())
@@ -214,12 +221,16 @@ class Writer:
         with self.function(""):
             body()
         text = f"({', '.join(parameters)}) {self.functions.pop()}"
-        code = result + re.sub(r"(?m)^#line .*\n", "", text)
+        code = self.identity(result + text)
         if code not in self._routines:
             self._routines[code] = f"{stem}_{len(self._routines)}"
             hint = " SCHEDULED" * (INTERLEAVED in text)
             self.functions.append(f"{ROUTINE}{hint} {result} {self._routines[code]}{text}")
         return self._routines[code]
+
+    def identity(self, code: str) -> str:
+        """What two routines must have in common to be one."""
+        return re.sub(r"(?m)^#line .*\n", "", code)
 
     def outline(self, stem: str, body: Callable[[], None]) -> str:
         """Write `body` as a routine, and return the call. Whatever it uses of the caller's becomes a parameter."""

@@ -11,7 +11,7 @@ from tilax.backends.cpu.demand import upper_limits
 from tilax.backends.cpu.dot_formats import DotFormat
 from tilax.backends.cpu.expand import Expander, Position, Source, anywhere
 from tilax.backends.cpu.scope import Scope
-from tilax.backends.cpu.statements import Extent, Region, Transpose, bounded
+from tilax.backends.cpu.statements import PACKED, Extent, Region, Transpose, bounded
 from tilax.ir import Affine, Block, Buffer, DType, Lane, Value, dtypes, lane, ops
 
 _COMPACT_BYTES = 32 << 10
@@ -109,7 +109,7 @@ def right_operand(scope: Scope, matrix: Matrix, format: DotFormat, panel: int, r
         return Region(region.buffer, tuple(by_panel))
     words = -(-depth // format.group)
     padding = words * panel * format.word.itemsize % _CONFLICTING_BYTES == 0  # Panels are filled side by side.
-    packed = scope.allocate("packed", (-(-columns // panel), words + padding, panel), format.word, zeroed=False)
+    packed = scope.allocate(PACKED, (-(-columns // panel), words + padding, panel), format.word, zeroed=False)
     if matrix.is_column_major(scope.sources) and format.word == dtypes.UINT32:
         source = rows_of_words(scope, matrix.transpose(), format)
         target = Region(packed, (lane(0), lane(1), lane(2)))

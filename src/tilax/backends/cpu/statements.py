@@ -10,6 +10,7 @@ from tilax.ir import Affine, Block, Buffer, Kernel, Lane, Op, Shape, Value, Wind
 from tilax.ir.functions import Combiner
 from tilax.ir.verifier import verify_scopes
 
+PACKED = "packed"  # The name of a buffer that holds the panels of a `Multiply`.
 _UNKNOWN_TRIPS = 64
 _LANES = 16
 
