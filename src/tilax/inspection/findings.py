@@ -67,7 +67,7 @@ class Tally:
         self._groups[cost._replace(part=1), line if cost.cause in _BY_LINE else None].update({line: share * cost.part})
 
     def add_sites(self, shares: Shares, operations: ByPlace, repeated: ByPlace, plain: Cost) -> None:
-        """`operations` explain a line better than the pieces that they were expanded into. A repeat counts only as that."""
+        """`operations` explain a line better than their pieces do. Time that is `repeated` counts only as that."""
         for site, share in shares.items():
             if repeat := repeated.get(site.loc):
                 self.add(repeat, site.loc, share)
