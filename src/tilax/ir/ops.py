@@ -438,7 +438,7 @@ class If(Op):
 
 
 class Print(Op):
-    """Print one line."""
+    """Print one line. A `formats.Spec` in the text says how to format the value after it."""
 
     text: Text
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilax.errors import BoundsError, KernelError
+from tilax.formats import render
 
 USED = 0  # How many words the printed records asked for, which may be more than there are.
 FAULTS = 1  # How many programs failed. The first writes its record at FAULT.
@@ -23,6 +24,7 @@ RECORD_WORDS = 2**20
 class Field(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
+    spec: str = ""  # Python's format spec. It is stored only if there is one, and 0.1.0 never has.
 
 
 class Site(NamedTuple):
@@ -31,12 +33,15 @@ class Site(NamedTuple):
 
 
 def encode(sites: Sequence[Site]) -> bytes:
-    return json.dumps(sites).encode()
+    def stored(piece: str | Field) -> Any:
+        return piece[:2] if isinstance(piece, Field) and not piece.spec else piece
+
+    return json.dumps([(site.kind, list(map(stored, site.pieces))) for site in sites]).encode()
 
 
 def decode(data: bytes) -> list[Site]:
     return [
-        Site(kind, tuple(piece if isinstance(piece, str) else Field(piece[0], tuple(piece[1])) for piece in pieces))
+        Site(kind, tuple(x if isinstance(x, str) else Field(x[0], tuple(x[1]), *x[2:]) for x in pieces))
         for kind, pieces in json.loads(data)
     ]
 
@@ -64,7 +69,8 @@ def _fill(site: Site, words: np.ndarray[Any, Any]) -> str:
     for piece in site.pieces:
         if isinstance(piece, Field):
             dtype, size = np.dtype(piece.dtype), math.prod(piece.shape)
-            text.append(str(words[:size].astype(f"u{dtype.itemsize}").view(dtype).reshape(piece.shape)))
+            values = words[:size].astype(f"u{dtype.itemsize}").view(dtype).reshape(piece.shape)
+            text.append(render(values, piece.spec))
             words = words[size:]
         else:
             text.append(piece)

@@ -258,7 +258,7 @@ def test_prints_read_as_the_interpreters_do(check, capsys):
     check(body, GRID, compiles=True)
     lines = capsys.readouterr().out.splitlines()
     runs = len(lines) // 2  # In both interpreters, and as PTX or on a GPU or both.
-    assert runs in (3, 4) and lines == [f'"%s" {{x}}\\[10. 11. 12.] -2True{i}' for i in range(2)] * runs
+    assert runs in (3, 4) and lines == [f'"%s" {{x}}\\[10.0 11.0 12.0] -2True{i}' for i in range(2)] * runs
 
 
 def test_a_program_that_fails_while_it_holds_a_lock_does_not_hang_the_others(kernel_of):

@@ -5,6 +5,7 @@ assert %ok, "..."       =>      if any (not %ok): if first to fail, store the nu
 
 from dataclasses import dataclass, replace
 
+from tilax import formats
 from tilax.analysis.axes import space
 from tilax.analysis.effects import effects
 from tilax.backends.cuda.dialect import Stop, fold, to_word
@@ -73,8 +74,8 @@ def _flat(cause: ops.Cause) -> ops.Text:
 
 def _fields(text: ops.Text, *, whole: bool) -> tuple[str | Field, ...]:
     return tuple(
-        part if isinstance(part, str) else Field(dtypes.widened(part.dtype).name, part.shape if whole else ())
-        for part in text
+        part if isinstance(part, str) else Field(dtypes.widened(part.dtype).name, part.shape if whole else (), spec)
+        for part, spec in formats.with_specs(text)
     )
 
 

@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from tilax import formats
 from tilax.analysis.axes import space
 from tilax.backends.interpreter import tiles, windows
 from tilax.backends.interpreter.cores import Waits
@@ -145,7 +146,8 @@ class Machine:
             case ops.HostCall():
                 self.values.update(zip(op.results, op.function(*self.all(op.operands)), strict=True))
             case ops.Print():
-                pieces = (piece if isinstance(piece, str) else _format(self.values[piece]) for piece in op.text)
+                text = formats.with_specs(op.text)
+                pieces = (x if isinstance(x, str) else formats.render(self.values[x], spec) for x, spec in text)
                 print(printable("".join(pieces)) + "\n", end="", flush=True)
             case _:
                 raise InternalError("the interpreter has no rule for this op")
@@ -210,12 +212,8 @@ class Machine:
 
         def show(piece: str | Value | ops.Text) -> str:
             if isinstance(piece, Value):
-                return _format(np.asarray(np.broadcast_to(self.values[piece], shape)[lane]))
+                return formats.render(np.asarray(np.broadcast_to(self.values[piece], shape)[lane]))
             return piece if isinstance(piece, str) else "".join(map(show, piece[1:])) * (show(piece[0]) == "True")
 
         cause = "".join(map(show, op.cause))
         raise (BoundsError if op.kind == "bounds" else KernelError)(op.summary, op.loc, cause=cause, fix=op.fix)
-
-
-def _format(x: Array) -> str:
-    return str(numerics.convert(x, dtypes.widened(x.dtype)))

@@ -1,56 +1,44 @@
 """Prints and checks."""
 
 import math
-import re
-import string
 from typing import Any
 
 import jax
 
+from tilax.formats import Spec
 from tilax.frontend.converter import EVERY_KIND, Converter, Equation, Item, rule
 from tilax.frontend.values import kind_of, parts
 from tilax.frontend.views import View
 from tilax.ir import Value, ops
-
-
-class _Field:
-    """Formats as a mark that `_print` finds again, whatever the format's spec says."""
-
-    def __init__(self, position: int) -> None:
-        self.position = position
-
-    def __format__(self, spec: str) -> str:
-        return repr(self)
-
-    def __repr__(self) -> str:
-        return f"\ud800{self.position}\ud800"  # No encodable text holds a lone surrogate.
+from tilax.language.lines import Field, split_line
 
 
 @rule("debug_print", kinds=EVERY_KIND)
 def _print(cx: Converter, eq: Equation, *operands: Item) -> None:
-    leaves: list[Any] = list(map(_Field, range(len(operands))))
+    constants = [cx.known(x) if isinstance(x, Value) else None for x in operands]
+    fields = {n: Field(n, aval.dtype, constants[n]) for n, aval in enumerate(eq.inputs)}
+    leaves: list[Any] = list(fields.values())
     for position, constant in sorted(eq.params["static_args"], key=lambda entry: entry[0]):
         leaves.insert(position, constant)
     args, kwargs = jax.tree.unflatten(eq.params["in_tree"], leaves)
-    fmt = eq.params["fmt"]
-    if all(field is None for _, field, _, _ in string.Formatter().parse(fmt)):
-        fmt += " {}" * len(args)
-    try:
-        line = fmt.format(*args, **kwargs)
-    except (AttributeError, LookupError, TypeError, ValueError):
-        raise cx.unsupported(f"The format {fmt!r}", "Write one plain {} for each value.") from None
     text: list[str | Value] = []
-    for n, piece in enumerate(re.split("\ud800", line)):
-        text += _shown(cx, operands[int(piece)], eq.inputs[int(piece)]) if n % 2 else [piece]
-    cx.emit(ops.Print(tuple(piece for piece in text if piece != "")))
+    for piece in split_line(eq.params["fmt"], args, kwargs, fields, cx.loc):
+        if isinstance(piece, str):
+            text.append(piece)
+        else:
+            position, spec = piece
+            text += _shown(cx, operands[position], eq.inputs[position], spec)
+    cx.emit(ops.Print(tuple(text)))
 
 
-def _shown(cx: Converter, item: Item, aval: Any) -> list[str | Value]:
+def _shown(cx: Converter, item: Item, aval: Any, spec: str) -> list[str | Value]:
     if kind_of(aval) == "empty":
         return ["[]"]
     if isinstance(item, View):
         item = item.read(cx, item.whole())
-    return [parts(item)[0], " + ", parts(item)[1], "j"] if kind_of(aval) == "complex" else list(parts(item))
+    if kind_of(aval) == "complex":
+        return [parts(item)[0], " + ", parts(item)[1], "j"]
+    return [Spec(spec), *parts(item)] if spec else list(parts(item))
 
 
 @rule("tilax_check", kinds=("plain", "empty"), compact=True)
