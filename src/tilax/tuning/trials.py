@@ -1,7 +1,7 @@
 """Compiling a candidate, checking its answer and timing it."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from tilax import _jax
 from tilax.timing.measure import take_turns, time_call
 from tilax.tuning.config import Config
+from tilax.tuning.deciders import Decision, find_deciders
 
 Run = Callable[[], Any]
 
@@ -30,6 +31,8 @@ class Trials:
         self._arrays = {n: _concrete(x, random) for n, x in enumerate(self._leaves) if is_array(x)}
         self._expected: tuple[Any, list[np.ndarray]] | None = None
         self._programs: set[bytes] = set()
+        self._followed: set[Any] = set()  # The arguments of the candidates that `deciders` covers.
+        self.deciders: dict[Hashable, Decision] = {}  # By leaf, the made-up integers that decide some candidate's work.
 
     def build(self, config: Config) -> Run | None:
         """None if it compiles to the same program as an earlier candidate."""
@@ -40,14 +43,23 @@ class Trials:
             results = config.call(self._function, *jax.tree.unflatten(self._tree, leaves))
             return results, [ref[...] for ref in refs.values()]
 
-        lowered = jax.jit(run).lower(self._arrays)
+        traced = jax.jit(run).trace(self._arrays)
+        lowered = traced.lower()
         digest = hashlib.sha256(lowered.as_text().encode()).digest()
         if digest in self._programs:
             return None
         compiled = lowered.compile()
         self._check(compiled(self._arrays))
         self._programs.add(digest)
+        self._follow_made_up_integers(traced.jaxpr, config)
         return lambda: jax.block_until_ready(compiled(self._arrays))
+
+    def _follow_made_up_integers(self, jaxpr: Any, config: Config) -> None:
+        """Each candidate counts, as one that skips work may have lost only for lack of real data."""
+        sources = [n if _is_made_up_integer(self._leaves[n]) and n not in self.deciders else None for n in self._arrays]
+        if config.arguments not in self._followed and any(n is not None for n in sources):
+            self._followed.add(config.arguments)
+            self.deciders |= find_deciders(jaxpr, sources)
 
     def _check(self, results: Any) -> None:
         leaves, tree = jax.tree.flatten(results)
@@ -69,6 +81,11 @@ def race(runs: Sequence[Run], seconds: float) -> list[float]:
 
 def is_array(x: Any) -> bool:
     return _jax.is_ref(x) or isinstance(x, jax.Array | np.ndarray | np.generic | jax.core.Tracer)
+
+
+def _is_made_up_integer(x: Any) -> bool:
+    """Booleans count."""
+    return isinstance(x, jax.core.Tracer) and not (_jax.is_key(x) or jnp.issubdtype(x.dtype, jnp.inexact))
 
 
 def _concrete(x: Any, random: np.random.Generator) -> jax.Array:

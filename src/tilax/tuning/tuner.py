@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from tilax.launch.options import COMPILED, Options
 from tilax.runtime import cache
 from tilax.tuning import keys, results
 from tilax.tuning.config import Config, Space, frozen, is_storable
+from tilax.tuning.deciders import Decision
 from tilax.tuning.progress import Progress
 from tilax.tuning.results import Key
 from tilax.tuning.search import Search
@@ -81,7 +82,27 @@ class Tuner:
             search = Search(space, choices, trials.build)
             starts = [start, stored or _still_listed(entry, space) or start]
             self._known[key] = self._search(key, search, starts, tried, candidates)
+        if trials.deciders:
+            self._warn_of_made_up(trials.deciders, args, kwargs)
         return self._known[key]
+
+    def _warn_of_made_up(self, deciders: dict[Hashable, Decision], args: Any, kwargs: Any) -> None:
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        args, kwargs = jax.tree.unflatten(tree, range(len(leaves)))
+        named = {
+            name + jax.tree_util.keystr(path): deciders[leaf]
+            for name, argument in self._signature.bind_partial(*args, **kwargs).arguments.items()
+            for path, leaf in jax.tree.leaves_with_path(argument)
+            if leaf in deciders
+        }
+        uses = [f"`{name}` decides {x.what}" + (f" at {x.loc}." if x.loc else ".") for name, x in named.items()]
+        warn(
+            f"autotune timed {self._name} on made-up values of {', '.join(named)}, so its choice may be slow.",
+            next(iter(named.values())).loc or self.loc,
+            cause=" ".join(["Traced arguments have no values, so the search took integers of 0 and 1.", *uses]),
+            fix="Give autotune `inputs=`, which returns typical positional arguments, or call the function once "
+            f"outside jit. First delete this result from {self._path}.",
+        )
 
     def _stored(self, entry: dict[str, Any], space: Space) -> Config:
         """Any value will do, listed or not, if it has the type of one that is."""
