@@ -53,6 +53,7 @@ nav:
       - gpt2.md
   - Tools:
       - debugging.md
+      - eager.md
       - explain.md
       - autotune.md
       - exports.md

@@ -60,6 +60,7 @@ from tilax.language.triton.atomics import (
 from tilax.language.views import pad_ref, select_ref
 from tilax.launch.checking import checked
 from tilax.launch.primitive import call_p as pallas_call_p
+from tilax.stepping.switch import eager
 
 # isort: split
 from tilax import compute_on, fuser, mosaic_gpu, ops, tpu, tpu_sc, triton  # These are built on the names above.
@@ -114,6 +115,7 @@ __all__ = [
     "dot",
     "ds",
     "dslice",
+    "eager",
     "empty",
     "empty_like",
     "empty_ref_like",

@@ -24,6 +24,7 @@ from jax._src import (
     hijax,
     pretty_printer,
     sharding_impls,
+    traceback_util,
     util,
     xla_bridge,
     xla_metadata_lib,
@@ -33,7 +34,7 @@ from jax._src.dtypes import check_and_canonicalize_user_dtype
 from jax._src.effects import custom_derivatives_allowed_effects, remat_allowed_effects
 from jax._src.export.shape_poly import _DimExpr
 from jax._src.interpreters import mlir as _mlir
-from jax._src.interpreters import partial_eval
+from jax._src.interpreters import partial_eval, pxla
 from jax._src.random import prng
 from jax._src.state import types as state_types
 from jax._src.state.indexing import NDIndexer
@@ -156,9 +157,9 @@ def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
 
 def trace_closure(function: Callable[[], Any], axes: Sequence[tuple[Hashable, Any]]) -> tuple[ClosedJaxpr, list[Any]]:
     """A jaxpr that takes what `function` closes over, and those values."""
-    jaxpr, constants = open_jaxpr(trace(function, [], axes))
+    closed = trace(function, [], axes)
     with extend_axis_env_nd(axes):
-        return jax.extend.core.ClosedJaxpr(partial_eval.convert_constvars_jaxpr(jaxpr), ()), list(constants)
+        return without_constants(closed)
 
 
 def trust_inner_jaxpr(primitive: jax.extend.core.Primitive) -> None:
@@ -454,6 +455,79 @@ def _has_reverse_rule(primitive: Any) -> bool:
     if kind.jvp is _HI_PRIMITIVE.jvp:
         return kind.vjp_fwd is not _HI_PRIMITIVE.vjp_fwd
     return isinstance(primitive, hijax.CustomVJPTraced) or not kind.vjp_fwd.__module__.startswith("jax.")
+
+
+# Eager mode.
+
+Trace: Any = core.Trace
+
+
+def register_tracer(kind: type) -> None:
+    core.pytype_aval_mappings[kind] = lambda tracer: tracer.aval
+
+
+def tracing_with(trace: Any) -> AbstractContextManager[Any]:
+    """Send the primitives of this block to `trace`. With None, JAX evaluates them."""
+    return core.set_current_trace(trace or core.eval_trace)
+
+
+def current_trace() -> Any:
+    return core.trace_ctx.trace
+
+
+def is_outside_traces() -> bool:
+    return current_trace() is core.eval_trace
+
+
+def is_live(tracer: Any) -> bool:
+    """Whether the transformation that made a tracer is still running."""
+    return bool(tracer._trace.is_valid())
+
+
+def is_jit_disabled() -> bool:
+    return config.disable_jit.value
+
+
+def named_axes() -> dict[Hashable, Any]:
+    """The size of each axis that is in view."""
+    return dict(core.get_axis_env().axis_sizes)
+
+
+@contextmanager
+def as_in_kernel(settings: Settings, axes: dict[Hashable, Any]) -> Iterator[None]:
+    """What `trace` sets around a function."""
+    with using(settings), using(_KERNEL_SETTINGS), extend_axis_env_nd(axes.items()), off_explicit_mesh():
+        yield
+
+
+def array_of(value: np.ndarray, weak_type: bool = False) -> jax.Array:
+    """An array on the default device, with exactly this type. `jax.device_put` can give none a weak one."""
+    value, device = np.asarray(value, order="C"), pxla.get_default_device()
+    aval = core.ShapedArray(value.shape, value.dtype, weak_type)
+    sharding = jax.sharding.make_single_device_sharding(device)
+    return pxla.batched_device_put(aval, sharding, [value], [device], committed=False, enable_x64=True)
+
+
+def without_constants(closed: ClosedJaxpr) -> tuple[ClosedJaxpr, list[Any]]:
+    """A jaxpr that takes the constants of `closed` before its arguments, and those constants."""
+    jaxpr, constants = open_jaxpr(closed)
+    return jax.extend.core.ClosedJaxpr(partial_eval.convert_constvars_jaxpr(jaxpr), ()), list(constants)
+
+
+def written_operands(effects: Any) -> list[int]:
+    """From the effects that a primitive's abstract evaluation gives, the positions of the Refs that it may write."""
+    return [effect.input for effect in effects if is_on_ref(effect) and not isinstance(effect, ReadEffect)]
+
+
+def hide_frames(path: str) -> None:
+    """Let JAX take the code in a file or a folder for its own, in tracebacks, locations and its debugger."""
+    traceback_util.register_exclusion(path)
+    source_info_util.register_exclusion(path)
+
+
+def implementation_of(function: Any) -> tuple[Any, str]:
+    """Where one of JAX's public functions keeps its work. A wrapper there is seen by those who have imported it too."""
+    return function.__closure__[function.__code__.co_freevars.index("fun")], "cell_contents"
 
 
 # Lowering.

@@ -51,6 +51,7 @@ pl.pallas_call(kernel, x, scratch_shapes={"sems": pltpu.SemaphoreType.DMA((2,))}
 pl.pallas_call(kernel, x, in_specs=[plgpu.BlockSpec((8,))], scratch_shapes=[plgpu.SMEM((8,), x.dtype), plgpu.Barrier()])
 pl.pallas_call(kernel, x, scratch_shapes=[plgpu.ACC((64, 64), x.dtype), plgpu.SemaphoreType.REGULAR])
 pl.pallas_call(kernel, x, grid_spec=pltpu.PrefetchScalarGridSpec(1, (2,), [spec], spec))
+plgpu.kernel(kernel, shape, scratch_types=[plgpu.RefUnion(plgpu.SMEM((8,), x.dtype))])
 pl.GridSpec(grid=2, in_specs=(spec,), out_specs=(spec, None)).grid[0]
 pl.kernel(kernel, [shape], mesh=mesh, scratch_types=[pltpu.SemaphoreType.REGULAR])
 """

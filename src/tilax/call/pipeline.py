@@ -28,6 +28,8 @@ from tilax.language.params import GridDimensionSemantics
 from tilax.language.specs import BlockSpec, no_block_spec
 from tilax.language.tpu.buffered import BufferedRef, BufferedRefBase, BufferType, Tiling, makes_own_copies, spec_of
 from tilax.language.views import require_ref, with_chosen
+from tilax.stepping.body import is_stepping
+from tilax.stepping.pipelines import put_off_step
 from tilax.tracing.arguments import parse_grid
 from tilax.tracing.nested import BlockedRef, run_nested
 
@@ -110,6 +112,9 @@ def emit_pipeline(
         operands, tree = jax.tree.flatten(nested)
         emit = functools.partial(walk, tree, share, scratches, body_prologue, init_accumulators)
         reach = Reach()
+        if is_stepping.get():  # The body is not traced, so any array may be among those that it reaches.
+            everything = set(range(len(operands)))
+            operands = with_reached_arrays(operands, Reach(everything, everything))
         traced = _jax.trace(functools.partial(emit, operands, reach), [])
         # Only the traced body tells which blocks need a buffer. Most need none, and are traced just once.
         revised = with_reached_arrays(with_used_buffers(operands, traced.consts), reach)
@@ -135,9 +140,14 @@ def emit_pipeline(
             first = [PipelineStep(point, share.steps_before(point))] if _explicit_indices else []
 
             def run_body(given: Sequence[Any]) -> None:
+                args = (*first, *jax.tree.unflatten(tree, given), *_as_tuple(scratches))
+                if is_stepping.get():
+                    skipped = [x.unused_buffer.window_ref for x in operands if x.unused_buffer and x.buffer is None]
+                    put_off_step(body, body_prologue, args, skipped)
+                    return
                 if body_prologue is not None:
                     body_prologue()
-                result = body(*first, *jax.tree.unflatten(tree, given), *_as_tuple(scratches))
+                result = body(*args)
                 if result is not None:
                     raise SpecError(
                         "The body of a pipeline must return None.",

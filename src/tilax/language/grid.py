@@ -1,8 +1,8 @@
 """A program's place in the grid."""
 
 import operator
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -47,6 +47,12 @@ def renumbered_grid(sizes: Sequence[Any], indices: Sequence[Any]) -> Iterator[No
     static = tuple(None if isinstance(n, jax.Array) else n for n in sizes)
     with current_grid(static), _is_enclosing(False), _renumbering(_Renumbering(tuple(sizes), tuple(indices))):
         yield
+
+
+def present_grid() -> Callable[[], AbstractContextManager[None]]:
+    """A way to let `program_id` and `num_programs` mean later what they mean now."""
+    sizes, is_enclosing = current_grid.value, _is_enclosing.value
+    return lambda: pipeline_grid(sizes, is_enclosing=is_enclosing)
 
 
 def program_id(axis: int) -> jax.Array:

@@ -23,3 +23,18 @@ def leaf_names(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
     names += [f"{rest}[{n}]" for n in range(len(args) - len(names))]
     named = [*zip(names, args, strict=False), *sorted(kwargs.items())]
     return [name + jax.tree_util.keystr(path) for name, arg in named for path, _ in jax.tree.leaves_with_path(arg)]
+
+
+class Named:
+    """A Ref that prints its name, as those of eager mode do."""
+
+    name: str
+
+
+def name_refs(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Call each `Named` leaf of `(args, kwargs)` what `function` calls it."""
+    leaves = jax.tree.leaves((args, kwargs))
+    if any(isinstance(leaf, Named) for leaf in leaves):
+        for leaf, name in zip(leaves, leaf_names(function, args, kwargs), strict=True):
+            if isinstance(leaf, Named):
+                leaf.name = name

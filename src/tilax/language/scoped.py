@@ -25,6 +25,7 @@ from tilax.language.memory import (
     holds_semaphores,
     scratch_type,
 )
+from tilax.language.names import name_refs
 from tilax.language.views import Choice, describe, memory_space_of, require_ref, view_primitive
 
 T = TypeVar("T")
@@ -72,6 +73,7 @@ def run_scoped(f: Callable[..., T], *types: Any, collective_axes: Any = (), **kw
     leaves, tree = jax.tree.flatten((types, kw_types))
     refs = list(map(_allocate, leaves))
     args, kwargs = jax.tree.unflatten(tree, refs)
+    name_refs(f, args, kwargs)
     result = f(*args, **kwargs)
     for ref in refs:
         if holds_semaphores(memory_space_of(ref)):

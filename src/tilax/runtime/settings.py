@@ -13,6 +13,10 @@ def check() -> str:
     return os.environ.get("TILAX_CHECK") or "0"
 
 
+def eager() -> str:
+    return os.environ.get("TILAX_EAGER", "").strip() or "0"
+
+
 def reads_past_bounds() -> bool:
     """Whether a read out of bounds gives zero in every kernel."""
     text = os.environ.get("TILAX_OUT_OF_BOUNDS_READS") or "raise"
