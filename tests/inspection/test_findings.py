@@ -16,6 +16,7 @@ from jax import lax
 import tilax as pl
 from tilax import tpu
 from tilax.analysis.repeats import repeats
+from tilax.backends.cpu import c_sites
 from tilax.backends.cpu.c_sites import Site
 from tilax.errors import Location
 from tilax.inspection.findings import ARITHMETIC, Tally
@@ -79,6 +80,35 @@ def test_a_table_that_fits_in_registers_is_no_gather():
 
     assert "gather" in causes(kernel, shape(64, 1024, dtype=jnp.int32), shape(4096, dtype=jnp.int32))
     assert "gather" not in causes(kernel, shape(64, 1024, dtype=jnp.int32), shape(1, dtype=jnp.int32))
+
+
+def test_a_gather_from_a_value_has_its_own_line_though_it_is_fused():
+    def kernel(x_ref, at_ref, out_ref):
+        picked = jnp.take_along_axis(x_ref[...], at_ref[...], 1)
+        out_ref[...] = picked + 1
+
+    first, *_ = findings(*benchmark.by_rows(kernel, shape(2048, 4096), shape(8, 4096, dtype=jnp.int32)))
+    assert first.cause == "gather" and source(first).startswith("picked =")
+
+
+def test_a_scatter_at_the_same_indices_is_no_recomputation():
+    def kernel(x_ref, at_ref, out_ref):
+        out_ref[:, at_ref[...]] = x_ref[...]
+
+    found = causes(kernel, shape(64, 4096), shape(4096, dtype=jnp.int32))
+    assert "gather" in found and "recomputation" not in found
+
+
+def test_a_parallel_loop_that_is_too_small_to_wake_a_thread_counts_as_serial(monkeypatch):
+    handler = (Path(pl.__file__).parent / "runtime" / "cpu_handler.c").read_text()
+    assert f"CYCLES_PER_THREAD = {c_sites._CYCLES_PER_THREAD}," in handler
+
+    def kernel(x_ref, out_ref):
+        out_ref[...] = x_ref[...] + 1
+
+    assert causes(kernel, shape(4096, 1024)) == set()
+    monkeypatch.setattr(c_sites, "_CYCLES_PER_THREAD", 10**9)
+    assert causes(kernel, shape(4096, 1024)) == {"serial"}
 
 
 def test_a_bounds_check_is_found_until_the_index_is_clamped():

@@ -1,6 +1,7 @@
 """The profiling build is the kernel's own code, its samples lead to lines, and loops are counted as they ran."""
 
 import io
+import platform
 import re
 import shutil
 import signal
@@ -77,6 +78,18 @@ def test_samples_in_inlined_code_and_in_micro_kernels_lead_to_the_users_line(com
     places = {(site.cost.cause, site.loc.function) for site in found.shares if site.cost}
     assert {("function", "waves"), ("dot", "kernel")} <= places
     assert signals_and_timers() == before
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="Only an x86 processor tells of a page fault")
+def test_page_faults_go_to_the_store_and_not_to_the_op_before_it():
+    def kernel(x_ref, out_ref):
+        quotient = x_ref[...] / (pl.program_id(0) + x_ref[...])
+        out_ref[...] = quotient
+
+    out = jax.ShapeDtypeStruct((64 << 10, 256), jnp.float32)  # So large that the allocator never keeps it.
+    call = pl.pallas_call(kernel, out, grid=1024, out_specs=pl.BlockSpec(X.shape, lambda i: (i, 0)))
+    [faults] = [x for x in pl.explain(call, "cpu")(X).kernels[0].findings if x.cause == "page faults"]
+    assert faults.loc.line == kernel.__code__.co_firstlineno + 2
 
 
 def test_a_kernel_that_is_too_short_to_sample_says_so(monkeypatch):

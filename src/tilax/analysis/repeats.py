@@ -15,7 +15,7 @@ class Repeat(NamedTuple):
 
 
 def repeats(kernel: Kernel) -> list[Repeat]:
-    """An entry for each op that does arithmetic on a tile. Memory that the kernel writes may differ at every step."""
+    """An entry for each op on tiles. Memory that the kernel writes may differ at every step."""
     varying: dict[Value, frozenset[Loop]] = {}
     constant = kernel.read_only
 
@@ -27,7 +27,7 @@ def repeats(kernel: Kernel) -> list[Repeat]:
             if not isinstance(op, ops.PURE) and not (effects([op]).reads | effects([op]).writes) <= constant:
                 own = frozenset(around)
             varying.update(dict.fromkeys(traverse.results(op), own))
-            if isinstance(op, ops.Elementwise | ops.Reduce | ops.Cumulative | ops.Dot) and op.result.shape:
+            if not inner and any(value.shape for value in (*used, *traverse.results(op))):
                 yield Repeat(op, tuple(loop for loop in around if loop not in own))
             if isinstance(op, Loop):
                 varying.update(dict.fromkeys(op.body.params, own | {op}))

@@ -11,7 +11,7 @@ from tilax.analysis.repeats import Loop, repeats
 from tilax.backends.cpu.c_sites import Site
 from tilax.errors import Location
 from tilax.inspection.axes import AxisReport
-from tilax.ir import Kernel, ops
+from tilax.ir import Kernel, ops, traverse
 from tilax.ir.remarks import Cost
 
 Shares: TypeAlias = Mapping[Site, float]
@@ -20,7 +20,10 @@ ByPlace: TypeAlias = Mapping[Location | None, Cost]
 _LEAST_SHARE = 0.03  # Less is within the noise of sampling.
 _GRAVE_SHARE = 0.1  # Waste that takes this much comes before any of the work that the user asked for.
 _LEAST_IMBALANCE = 0.15  # Threads never finish quite together.
-_BY_LINE = ("gather", "atomic", "check", "copy", "function", "library", "operation", "dot", "arithmetic", "memory")
+_OF_ONE_OP = ("gather", "atomic", "function", "library")
+# Each line with one of these causes is a finding. Any other cause is one finding, however many lines it slows.
+_BY_LINE = (*_OF_ONE_OP, "check", "copy", "operation", "dot", "arithmetic", "memory", "page faults")
+_ARITHMETIC_OPS = (ops.Elementwise, ops.Reduce, ops.Cumulative, ops.Dot)
 
 ARITHMETIC = Cost("arithmetic", "it loads, computes and stores whole vectors", "only less work will help")
 MEMORY = Cost("memory", "it runs on whole vectors, and waits for memory", "move fewer bytes: narrow the types, or fuse")
@@ -68,11 +71,13 @@ class Tally:
 
     def add_sites(self, shares: Shares, operations: ByPlace, repeated: ByPlace, plain: Cost) -> None:
         """`operations` explain a line better than their pieces do. Time that is `repeated` counts only as that."""
+        # What else a costly function or access needs, such as its index, goes with it.
+        main = {x.loc: x.cost for x in sorted(shares, key=shares.__getitem__) if x.cost and x.cost.cause in _OF_ONE_OP}
         for site, share in shares.items():
             if repeat := repeated.get(site.loc):
                 self.add(repeat, site.loc, share)
                 share *= 1 - repeat.part
-            self.add(operations.get(site.loc) or site.cost or plain, site.loc, share)
+            self.add(operations.get(site.loc) or site.cost or main.get(site.loc) or plain, site.loc, share)
 
     def add_serial(self, shares: Shares, axes: Sequence[AxisReport], threads: int, has_cores: bool) -> None:
         culprit = next((axis for axis in axes if axis.is_serial), None)
@@ -87,7 +92,7 @@ class Tally:
                 reason = f"the steps of {culprit.name} must keep their order ({culprit.reason.rstrip('.')})"
                 cost, loc = Cost("serial", text + reason, "give each step memory of its own"), culprit.loc or loc
             else:
-                cost = Cost("serial", f"{text}the compiler found no more independent work", fix)
+                cost = Cost("serial", f"{text}the compiler found too little independent work", fix)
             self.add(cost._replace(part=1 - tasks / threads), loc, share)
 
     def add_imbalance(self, shares: Shares, lost: float) -> None:
@@ -106,12 +111,13 @@ class Tally:
 
 
 def recomputed(kernel: Kernel) -> Iterator[tuple[Location | None, Cost]]:
-    """The places all of whose arithmetic is repeated."""
+    """The places that do arithmetic, and all of whose ops are repeated."""
+    computing = {op.loc for op in traverse.walk(kernel.body) if isinstance(op, _ARITHMETIC_OPS)}
     loops: dict[Location | None, list[tuple[Loop, ...]]] = defaultdict(list)
     for op, around in repeats(kernel):
         loops[op.loc].append(around)
     for loc, found in loops.items():
-        if loc and all(found):
+        if loc and loc in computing and all(found):
             known = [loop.trips.constant for loop in found[0] if isinstance(loop, ops.For) and loop.trips.is_constant]
             times, outermost = math.prod(known), found[0][0]
             if len(known) < len(found[0]):

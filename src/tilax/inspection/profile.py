@@ -65,8 +65,7 @@ class ProfilingBuild:
 
     def _attribute(self, samples: Samples, seconds: float, library: bytes) -> Profile:
         taken, sites = samples.taken, list(self.writer.numbers)
-        # A return address follows its call. So does the address of an interrupt follow the instruction that was slow.
-        lines = lines_at(library, "tx_kernel", taken["frames"] - 1, FIRST_LINE)
+        lines = lines_at(library, "tx_kernel", taken["frames"] - 1, FIRST_LINE)  # The instruction before.
         innermost = lines[np.arange(len(lines)), (lines > 0).argmax(1)]
         # Threads that run side by side share their wall time.
         weights = 1 / taken["running"]
@@ -74,8 +73,9 @@ class ProfilingBuild:
         weights /= weights.sum()
         between_tasks = Site(self.kernel.loc, costs.SCHEDULING, np.inf)
         shares: Counter[Site] = Counter()
-        for line, weight in zip(innermost.tolist(), weights.tolist(), strict=True):
-            shares[sites[line - FIRST_LINE] if line else between_tasks] += weight
+        for line, is_page_fault, weight in zip(innermost, taken["is_page_fault"], weights.tolist(), strict=True):
+            site = sites[line - FIRST_LINE] if line else between_tasks
+            shares[site._replace(cost=costs.PAGE_FAULTS) if is_page_fault else site] += weight
         imbalance = weights @ (1 - taken["running"] / np.maximum(taken["started"], taken["running"]))
         return Profile(shares, float(imbalance), len(taken), min(1, samples.seconds / seconds), is_disturbed)
 

@@ -20,7 +20,7 @@ class Remark(NamedTuple):
 
 
 # These are the work that the user asked for. Any other cause is time that another spelling could save.
-_WORK = ("dot", "function", "operation", "arithmetic", "memory")
+_WORK = ("dot", "function", "operation", "arithmetic", "memory", "page faults")
 
 
 class Cost(NamedTuple):

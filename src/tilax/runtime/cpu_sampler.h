@@ -16,7 +16,8 @@ enum { SAMPLE_FRAMES = 14, MOST_SAMPLED_THREADS = 1024 };
 
 typedef struct {
   int64_t running, started; /* The threads in the kernel now, and the most that have been since there were none. */
-  void *frames[SAMPLE_FRAMES];
+  int64_t is_page_fault;
+  void *frames[SAMPLE_FRAMES]; /* Each follows an instruction that was running: a call, or the last to finish. */
 } sample;
 
 typedef struct {
@@ -45,6 +46,19 @@ static int64_t nanoseconds(void) {
   return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
 }
 
+/* A signal that waits for a page fault to end finds the thread before the access, and not after. An x86 processor then
+   has its resume flag set, as it also has within a string instruction. */
+static void allow_for_page_fault(sample *taken, const ucontext_t *context) {
+#ifdef __x86_64__
+  enum { RESUME_FLAG = 1 << 16, REPEAT_PREFIX = 0xf3 };
+  unsigned char *next = (unsigned char *)context->uc_mcontext.gregs[REG_RIP];
+  if (!(context->uc_mcontext.gregs[REG_EFL] & RESUME_FLAG) || *next == REPEAT_PREFIX) return;
+  taken->is_page_fault = true;
+  for (int n = 0; n < SAMPLE_FRAMES; n++)
+    if (taken->frames[n] == next) taken->frames[n] = next + 1;
+#endif
+}
+
 /* `backtrace` may take the loader's lock. It only interrupts a kernel, which never holds that. */
 static void take_sample(int number, siginfo_t *info, void *context) {
   sampled_thread *thread = info->si_value.sival_ptr;
@@ -53,8 +67,10 @@ static void take_sample(int number, siginfo_t *info, void *context) {
   sampler.writers++;
   int64_t slot = sampler.kernel && thread->depth ? sampler.count++ : INT64_MAX;
   if (slot < sampler.room) {
-    sampler.samples[slot].running = sampler.running, sampler.samples[slot].started = sampler.started;
-    backtrace(sampler.samples[slot].frames, SAMPLE_FRAMES);
+    sample *taken = &sampler.samples[slot];
+    taken->running = sampler.running, taken->started = sampler.started;
+    backtrace(taken->frames, SAMPLE_FRAMES);
+    allow_for_page_fault(taken, context);
   }
   sampler.writers--;
   errno = saved;

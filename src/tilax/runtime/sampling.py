@@ -13,7 +13,7 @@ from tilax.runtime import toolchain
 
 # A sample costs some 40 microseconds in a virtual machine. Calls might keep in step with a round number.
 PERIOD_SECONDS = 1.97e-3
-_SAMPLE = np.dtype([("running", np.int64), ("started", np.int64), ("frames", np.int64, 14)])
+_SAMPLE = np.dtype([("running", "i8"), ("started", "i8"), ("is_page_fault", "i8"), ("frames", "i8", 14)])
 _MOST_SAMPLES = 1 << 16
 
 _one_at_a_time = threading.Lock()

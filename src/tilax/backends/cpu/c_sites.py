@@ -25,12 +25,13 @@ from tilax.tiling.nests import parallel_nest, rectangular
 FIRST_LINE = 1_000_000  # Beyond those of the headers.
 _NO_SITE = "#line 1"
 _UNKNOWN_TRIPS = 64
+_CYCLES_PER_THREAD = 150_000  # As in cpu_handler.c, which wakes no thread for less.
 
 
 class Site(NamedTuple):
     loc: Location | None
     cost: Cost | None
-    tasks: float  # How many may run it at once.
+    tasks: float  # How many threads may run it at once.
 
 
 class SiteWriter(Writer):
@@ -40,7 +41,7 @@ class SiteWriter(Writer):
         self.estimates: Counter[Site] = Counter()  # Rough work, which orders the sites of a kernel that cannot be run.
         self._site: Site | None = Site(kernel.loc, None, kernel.team.cores if kernel.team else 1)
         self._nest: tuple[costs.NestCosts, Cost | None] | None = None
-        self._times = 1
+        self._call_loc, self._times = kernel.loc, 1
 
     @contextmanager
     def printing(self, op: Op) -> Iterator[None]:
@@ -50,10 +51,15 @@ class SiteWriter(Writer):
             if is_parallel(op) and tasks == 1:
                 loops = rectangular(parallel_nest(op))
                 cost, tasks = costs.SCHEDULING, math.prod(_trips(loop, math.inf) for loop in loops)
+                if tasks < math.inf:
+                    tasks = max(1, min(tasks, statements.cycles(op) // _CYCLES_PER_THREAD))
                 self._times *= math.prod(int(_trips(loop, _UNKNOWN_TRIPS)) for loop in loops)
             else:
                 self._times *= self._repeats(op)
-            self._site = Site(op.loc or site.loc, cost, tasks)
+            loc = op.loc or site.loc
+            if cost and cost.cause == "copy" and loc == self._call_loc:  # It is not in the body, so it moves a block.
+                cost = cost._replace(fix=costs.STAGING_FIX)
+            self._site = Site(loc, cost, tasks)
         try:
             yield
         finally:

@@ -4,19 +4,28 @@ import math
 
 from tilax.backends.cpu import statements
 from tilax.backends.cpu.isa import Isa
-from tilax.backends.cpu.statements import Fold, LoopNest, Multiply, Region, ThinMultiply, Transpose
+from tilax.backends.cpu.statements import Choice, Fold, LoopNest, Multiply, Region, ThinMultiply, Transpose
 from tilax.ir import Buffer, Op, Value, dtypes, functions, ops, traverse
 from tilax.ir.remarks import Cost
 
 _ONE_INSTRUCTION = frozenset("add sub mul max min neg abs floor ceil round_even eq ne lt le".split())  # noqa: SIM905
 _VECTORISED_IN_64_BITS = frozenset({"exp", "log", "logistic", "div", "sqrt", "rsqrt"})
+_MOVING, _PACKING = ("convert", "bitcast"), ("shl", "or", "xor")
 _UNCACHED_BYTES = 1 << 20
 _SHORT_RUN_BYTES, _FAR_BYTES = 128, 1024  # Runs this short and this far apart defeat the processor's prefetcher.
+
+_LONG_ROWS = "make the last axis a long one, by a reshape or a transpose outside the kernel"
+STAGING_FIX = "write only to outputs and scratch, and keep each block within its array"
 
 SCHEDULING = Cost(
     "overhead",
     "the programs are so short that starting each takes much of its time",
     "give each program more work, with larger blocks",
+)
+PAGE_FAULTS = Cost(
+    "page faults",
+    "the system maps and clears the pages of a fresh array, as they are first touched",
+    "write over an input, with input_output_aliases and a donated argument",
 )
 _WAITING = Cost("waiting", "it waits for another core", "share the work more evenly, or start copies earlier")
 _DOT = Cost("dot", "the dot runs from registers, on whole vectors", "only fewer products or a narrower type will help")
@@ -46,6 +55,9 @@ def of_statement(op: Op, isa: Isa) -> Cost | None:
             return _idle(f"the dot has only {op.columns.size} columns", op.columns.size, lanes, fix)
         case Multiply() | ThinMultiply():
             return _DOT
+        case Transpose() if (short := min(op.rows.size, op.columns)) < isa.lanes:
+            text = f"{_named(op.source.buffer)} is transposed into a copy, since rows of {short} would leave lanes idle"
+            return Cost("copy", text, _LONG_ROWS)
         case Transpose():
             fix = "store the array the way round in which it is used"
             return Cost("copy", f"{_named(op.source.buffer)} is transposed into a copy", fix)
@@ -64,11 +76,11 @@ def _idle(reason: str, used: int, lanes: int, fix: str) -> Cost:
 
 
 def _of_nest(nest: LoopNest, isa: Isa) -> Cost | None:
-    row, fix = nest.shape[-1], "make the last axis a long one, by a reshape or a transpose outside the kernel"
+    row = nest.shape[-1]
     if nest.scalar:
         return _idle("each element waits for the one before", 1, isa.lanes, "run along an axis that is not the last")
     if 2 * row <= isa.lanes:
-        return _idle(f"the last axis has only {row} elements", row, isa.lanes, fix)
+        return _idle(f"the last axis has only {row} elements", row, isa.lanes, _LONG_ROWS)
     if row <= isa.lanes and any(isinstance(op, Fold) and op.axis == len(nest.shape) - 1 for op in nest.ops):
         text = f"each row of {row} is reduced across the lanes of one vector, with more of them idle at each step"
         return Cost("idle lanes", text, "reduce along an axis that is not the last")
@@ -180,7 +192,10 @@ def _moves(value: Value, definitions: dict[Value, Op], *, is_packing: bool) -> l
             return []
         case ops.Load():
             return [op]
-        case ops.Elementwise() if op.function in ("convert", "bitcast", *("shl", "or", "xor") * is_packing):
+        case Choice():  # As of a concatenation, of which one piece may be computed and the other copied.
+            pieces = [_moves(operand, definitions, is_packing=is_packing) or [] for operand in op.operands[1:]]
+            return [op, *pieces[0], *pieces[1]] if any(pieces) else None
+        case ops.Elementwise() if op.function in _MOVING + _PACKING * is_packing:
             found = [_moves(operand, definitions, is_packing=is_packing) for operand in op.operands]
             return None if None in found else [op, *(move for moves in found for move in moves or ())]
     return [] if is_packing else None
@@ -193,13 +208,14 @@ def _copy(store: ops.Store, moves: list[Op]) -> Cost | None:
         fix = "use taller blocks of the left operand, so that each copy serves more rows"
         return Cost("copy", f"{what} is copied into the panels that the dot reads", fix)
     if "block" in (target.space, source and source.space):
-        fix = "write only to outputs and scratch, and keep each block within its array"
-        return Cost("copy", f"each block of {target.name} is copied through scratch", fix)
+        return Cost("copy", f"each block of {target.name} is copied through scratch", STAGING_FIX)
     if target.space == "operand":
         return None
     if source is None:
         size = math.prod(store.window.shape) * target.dtype.itemsize
         return Cost("copy", f"{_named(target)} is filled, {size:,} bytes at a time", "make it smaller, or fill it once")
+    if source.dtype != target.dtype:
+        return Cost("copy", f"{what} is converted into a copy of type {target.dtype}", "keep it in that type")
     if target.space == "temporary":
         fix = "read it where it is used, and store parts to a Ref in place of building a whole new value"
         return Cost("copy", f"{what} is copied to a temporary array", fix)

@@ -66,7 +66,11 @@ class Expander(Builder):
             return value
         key = self._key(value, self.here if position is None else position)
         if key not in self._known:
+            # A profile gives the time of each op to its line. A stored tile is read at the line of its reader.
+            outer, source = self.loc, self._sources[value]
+            self.loc = (source.loc if isinstance(source, Op) else None) or outer
             self._known[key] = self._expand(value, key[1])
+            self.loc = outer
         return self._known[key]
 
     def _key(self, value: Value, position: Sequence[Affine]) -> tuple[Value, Position, tuple[Affine, ...]]:
@@ -198,8 +202,7 @@ class Expander(Builder):
                 return self.fold(replace(source, result=result, operands=operands))
             case ops.Load():
                 other = self.optional(source.other, position)
-                with self.at(source.loc):
-                    return self._load(source.buffer, self.window(source.window, position, other), other)
+                return self._load(source.buffer, self.window(source.window, position, other), other)
             case ops.Reduce():
                 return self._written_out(source, position)
             case ops.Concatenate():

@@ -166,8 +166,9 @@ def _in_chunks(b: Builder, loop: ops.For, columns: list[_Column]) -> tuple[Value
         for op in columns:
             if not isinstance(op, ops.Store):
                 rank = len(op.window.shape)
-                block = b.load(buffers[op], window(op), op.other)
-                b.store(staged[op], None, b.transpose(block, [rank, *range(rank)]))
+                with b.at(op.loc):
+                    block = b.load(buffers[op], window(op), op.other)
+                    b.store(staged[op], None, b.transpose(block, [rank, *range(rank)]))
         count = b.apply("min", b.index(loop.upper - first), steps) if is_ragged else steps
         counting = ops.Index(loop.counter, first + step_number)
         body = Block((step_number, *loop.carried), (counting, *map(on_scratch, loop.body.ops)), loop.body.yields)
@@ -175,7 +176,9 @@ def _in_chunks(b: Builder, loop: ops.For, columns: list[_Column]) -> tuple[Value
         b.emit(replace(loop, results=results, lower=Affine(), upper=Affine.of(count), inits=carried, body=body))
         for op in columns:
             if isinstance(op, ops.Store):
-                b.store(op.buffer, window(op), b.transpose(b.load(staged[op]), [*range(1, len(staged[op].shape)), 0]))
+                with b.at(op.loc):
+                    block = b.transpose(b.load(staged[op]), [*range(1, len(staged[op].shape)), 0])
+                    b.store(op.buffer, window(op), block)
         return results
 
     if loop.trips.is_constant:
