@@ -74,12 +74,11 @@ def test_a_sound_kernel_has_no_waste():
     assert causes(kernel, shape(2048, 1024), shape(32, 1024)) == set()
 
 
-def test_a_table_that_fits_in_registers_is_no_gather():
+def test_a_start_plus_an_arange_is_no_gather():
     def kernel(x_ref, table_ref, out_ref):
-        out_ref[...] = table_ref[x_ref[...] & (len(table_ref) - 1)]
+        out_ref[...] = x_ref[...] + table_ref[(x_ref[0, 0] + jnp.arange(1024)) % 4096]
 
-    assert "gather" in causes(kernel, shape(64, 1024, dtype=jnp.int32), shape(4096, dtype=jnp.int32))
-    assert "gather" not in causes(kernel, shape(64, 1024, dtype=jnp.int32), shape(1, dtype=jnp.int32))
+    assert "gather" not in causes(kernel, shape(64, 1024, dtype=jnp.int32), shape(4096, dtype=jnp.int32))
 
 
 def test_a_gather_from_a_value_has_its_own_line_though_it_is_fused():
