@@ -231,6 +231,18 @@ def test_triton_code_without_a_gpu(target, name):
     assert all(part in str(report) for part in ("tl.dot", "warps", "Not measured: there is no GPU"))
 
 
+@pytest.mark.parametrize("setting", [jax.disable_jit, jax.debug_nans])
+def test_the_aids_to_debugging_are_set_aside(setting):
+    with setting(True):
+        assert explain(scale)(X).kernels[0].speed
+
+
+def test_a_call_that_xla_drops_has_a_report():
+    call = pl.pallas_call(lambda x_ref, o_ref: o_ref.set(x_ref[...]), X[:0])
+    [kernel] = explain(call)(X[:0]).kernels
+    assert kernel.speed and not kernel.hotspots.profile
+
+
 def test_bad_arguments():
     with pytest.raises(pl.TilaxError, match="no target named 'tpu'"):
         explain(scale, "tpu")

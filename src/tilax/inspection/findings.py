@@ -127,7 +127,5 @@ def recomputed(kernel: Kernel) -> Iterator[tuple[Location | None, Cost]]:
             axis = outermost.grid_axis if isinstance(outermost, ops.For) else None
             over = "the loop around it" if axis is None else f"grid axis {axis}"
             text = f"the same value is recomputed {how_often}, though it does not depend on {over}"
-            yield (
-                loc,
-                Cost("recomputation", text, "compute it once, outside the kernel or the loop, and pass it in", part),
-            )
+            fix = "compute it once, outside the kernel or the loop, and pass it in"
+            yield loc, Cost("recomputation", text, fix, part)

@@ -1,7 +1,7 @@
 """The part of a report that says which lines are slow, and why."""
 
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,12 +13,13 @@ from tilax.errors import Location
 from tilax.inspection import findings
 from tilax.inspection.axes import AxisReport
 from tilax.inspection.build import Build
-from tilax.inspection.findings import ByPlace, Finding, Tally
+from tilax.inspection.findings import Finding, Shares, Tally
 from tilax.inspection.listing import Line, list_source
 from tilax.inspection.operations import costly_operations
 from tilax.inspection.profile import Profile
 from tilax.inspection.speed import Speed
 from tilax.ir import Kernel, traverse
+from tilax.ir.remarks import Cost
 from tilax.runtime import host, settings
 from tilax.runtime.sampling import can_sample
 from tilax.tracing.program import Program
@@ -45,32 +46,43 @@ def on_cpu(
     operands: Sequence[np.ndarray],
 ) -> Hotspots:
     assert built.profiling
-    kernel, is_tried = built.final, speed is not None and can_sample()
-    profile = built.profiling.profile(operands) if is_tried else None
-    if speed and profile:
-        shares, is_long = profile.shares, speed.seconds * profile.own_share >= _WORTH_THREADS_SECONDS
-    else:
-        estimates = built.profiling.writer.estimates
-        total = estimates.total()
-        shares, is_long = {site: work / total for site, work in estimates.items() if work}, total >= _WORTH_THREADS_WORK
-    tally, waits = Tally(), speed and ("memory" in speed.beaten or (speed.is_near_peak and speed.limit == "memory"))
-    operations: ByPlace = dict(reversed(list(costly_operations(program.body)))) if program else {}  # A line's first.
-    tally.add_sites(
-        shares, operations, dict(findings.recomputed(kernel)), findings.MEMORY if waits else findings.ARITHMETIC
-    )
-    if is_long:
-        threads = min(host.usable_cpus(), settings.integer("TILAX_NUM_THREADS", sys.maxsize, lowest=1))
-        tally.add_serial(shares, axes, threads, kernel.team is not None)
-        if profile and not profile.is_disturbed and _may_be_uneven(kernel, shares, threads):
-            tally.add_imbalance(shares, profile.imbalance)
-    is_too_short = is_tried and not profile
-    found = [] if is_too_short else tally.findings(is_measured=profile is not None)
-    by_place: Counter[Location | None] = Counter()
+    estimates = built.profiling.writer.estimates
+    total = estimates.total()
+    guessed = {site: work / total for site, work in estimates.items() if work}
+    if speed is None or not can_sample():
+        tally = _tally(built.final, program, guessed, findings.ARITHMETIC)
+        if total >= _WORTH_THREADS_WORK:
+            tally.add_serial(guessed, axes, _threads(), built.final.team is not None)
+        unsampled = "that needs Linux with glibc" if speed else ""
+        return _listed(built.final, _by_place(guessed), tally.findings(is_measured=False), unsampled=unsampled)
+    if (profile := built.profiling.profile(operands)) is None:
+        return _listed(built.final, _by_place(guessed), [], unsampled="it is too small a part of its call")
+    tally = _tally(built.final, program, profile.shares, findings.MEMORY if speed.waits else findings.ARITHMETIC)
+    if speed.seconds * profile.own_share >= _WORTH_THREADS_SECONDS:
+        tally.add_serial(profile.shares, axes, _threads(), built.final.team is not None)
+        if not profile.is_disturbed and _may_be_uneven(built.final, profile.shares, _threads()):
+            tally.add_imbalance(profile.shares, profile.imbalance)
+    return _listed(built.final, _by_place(profile.shares), tally.findings(is_measured=True), profile)
+
+
+def _tally(kernel: Kernel, program: Program | None, shares: Shares, plain: Cost) -> Tally:
+    operations: dict[Location | None, Cost] = {}
+    for loc, cost in costly_operations(program.body) if program else ():
+        operations.setdefault(loc, cost)
+    tally = Tally()
+    tally.add_sites(shares, operations, dict(findings.recomputed(kernel)), plain)
+    return tally
+
+
+def _threads() -> int:
+    return min(host.usable_cpus(), settings.integer("TILAX_NUM_THREADS", sys.maxsize, lowest=1))
+
+
+def _by_place(shares: Shares) -> dict[Location | None, float]:
+    found: dict[Location | None, float] = defaultdict(float)
     for site, share in shares.items():
-        by_place.update({site.loc: share})
-    why = "it is too small a part of its call" if is_too_short else "that needs Linux with glibc"
-    listed = _listed(kernel, by_place, found, timed=profile is not None)
-    return replace(listed, profile=profile, unsampled=why if speed and not profile else "")
+        found[site.loc] += share
+    return found
 
 
 def _may_be_uneven(kernel: Kernel, sites: Iterable[Site], threads: int) -> bool:
@@ -84,7 +96,7 @@ def on_gpu(built: Build, axes: Sequence[AxisReport]) -> Hotspots:
     if culprit := next((axis for axis in axes if axis.is_serial), None):
         found = [_blaming(finding, culprit) if finding.cause == "programs" else finding for finding in found]
     places = Counter(op.loc for op in traverse.walk(built.final.body))
-    return _listed(built.final, {loc: count / places.total() for loc, count in places.items()}, found, timed=False)
+    return _listed(built.final, {loc: count / places.total() for loc, count in places.items()}, found)
 
 
 def _blaming(finding: Finding, axis: AxisReport) -> Finding:
@@ -92,6 +104,14 @@ def _blaming(finding: Finding, axis: AxisReport) -> Finding:
     return replace(finding, text=text, loc=axis.loc or finding.loc)
 
 
-def _listed(kernel: Kernel, weights: Mapping[Location | None, float], found: list[Finding], *, timed: bool) -> Hotspots:
-    weights = {loc: weight for loc, weight in weights.items() if timed or loc != kernel.loc}
-    return Hotspots(list_source(weights, [finding.loc for finding in found[:SHOWN]], kernel.loc, timed=timed), found)
+def _listed(
+    kernel: Kernel,
+    weights: Mapping[Location | None, float],
+    found: list[Finding],
+    profile: Profile | None = None,
+    unsampled: str = "",
+) -> Hotspots:
+    """Weights that are not from a `profile` only choose the functions to list."""
+    weights = {loc: weight for loc, weight in weights.items() if profile or loc != kernel.loc}
+    lines = list_source(weights, [finding.loc for finding in found[:SHOWN]], kernel.loc, timed=profile is not None)
+    return Hotspots(lines, found, profile, unsampled)

@@ -37,6 +37,11 @@ class Speed:
         return self.of_roofline >= _NEAR
 
     @property
+    def waits(self) -> bool:
+        """Whether it moves its bytes about as fast as memory can, or faster."""
+        return "memory" in self.beaten or (self.is_near_peak and self.limit == "memory")
+
+    @property
     def of_peaks(self) -> dict[str, float]:
         times = {"arithmetic": self.compute_seconds, "memory": self.memory_seconds}
         return {name: seconds / self.seconds for name, seconds in times.items() if name not in self.beaten}

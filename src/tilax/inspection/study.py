@@ -1,7 +1,8 @@
 """Putting together the report on each kernel."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -33,6 +34,14 @@ from tilax.timing import measure
 _IDLE = "it did not run with these arguments"
 
 
+@contextmanager
+def _compiled_as_usual() -> Iterator[None]:
+    """JAX's aids to debugging would run a program op by op."""
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        yield
+
+
+@_compiled_as_usual()
 def study_function(f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], target: str | None) -> Report:
     leaves, tree = jax.tree.flatten((args, kwargs))
     arrays = {n: x for n, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)}
@@ -54,6 +63,7 @@ def study_function(f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[s
     return study_calls(calls.finish(), target, done=histories if _is_local(target) else ())
 
 
+@_compiled_as_usual()
 def study_calls(calls: Sequence[Call], target: str | None, idle: str = _IDLE, done: Sequence[History] = ()) -> Report:
     """`idle` says why a call may have no operands. `done` has the passes that ran to compile the calls."""
     gpu, is_local = _gpu(target), _is_local(target)

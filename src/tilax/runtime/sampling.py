@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tilax.errors import InternalError
 from tilax.runtime import toolchain
 
 # A sample costs some 40 microseconds in a virtual machine. Calls might keep in step with a round number.
@@ -33,7 +32,7 @@ def can_sample() -> bool:
 
 @contextmanager
 def sampling(payload: bytes) -> Iterator[Samples]:
-    """Sample the runs of a kernel that has run before. The result is filled in when the block ends."""
+    """Sample the runs of a kernel, if it has run before. The result is filled in when the block ends."""
     handler = toolchain.build_handler("cpu_handler.c")
     start, stop = handler.tx_cpu_start_sampling, handler.tx_cpu_stop_sampling
     start.argtypes = ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64
@@ -41,11 +40,9 @@ def sampling(payload: bytes) -> Iterator[Samples]:
     result, room = Samples(), np.zeros(_MOST_SAMPLES, _SAMPLE)
     with _one_at_a_time:
         origin = start(payload, round(PERIOD_SECONDS * 1e9), room.ctypes.data, len(room))
-        if not origin:
-            raise InternalError("the kernel to sample is not loaded")
         try:
             yield result
         finally:
-            result.seconds = stop() / 1e9
+            result.seconds = stop() / 1e9 if origin else 0
     result.taken = room[room["running"] > 0]
     result.taken["frames"] -= origin
