@@ -16,9 +16,10 @@ from typing import Any, Self, TypeAlias
 Frame: TypeAlias = tuple[CodeType, int]  # The code, and the offset of the instruction that it is running.
 
 JAX_FOLDER = str(importlib.resources.files("jax"))
+_NUMPY_FOLDER = str(importlib.resources.files("numpy"))
 _PYTHON_FOLDER = os.path.dirname(functools.__file__)
 _TILAX_FOLDER = os.path.dirname(__file__)
-_OWN_FOLDERS = tuple(folder + os.sep for folder in (JAX_FOLDER, _TILAX_FOLDER, f"{_TILAX_FOLDER}_hook"))
+_OWN_FOLDERS = tuple(folder + os.sep for folder in (JAX_FOLDER, _NUMPY_FOLDER, _TILAX_FOLDER, f"{_TILAX_FOLDER}_hook"))
 _KERNEL_FOLDERS = (os.path.join(JAX_FOLDER, "experimental", "pallas", "ops"), os.path.join(_TILAX_FOLDER, "ops"))
 
 

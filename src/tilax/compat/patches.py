@@ -17,6 +17,7 @@ from tilax_hook.imports import after_import
 
 _MOST_TRACES = 4  # JAX traces some code several times, as when a loop's carry changes its weak type.
 _counting = threading.local()
+_noting = threading.local()
 _slicing = threading.local()
 
 
@@ -83,12 +84,26 @@ def limiting_length(limit: int, error: Callable[[], Exception]) -> Iterator[None
         _counting.count = outer
 
 
+@contextmanager
+def noting_variables() -> Iterator[list[Any]]:
+    """Collect the result of each operation that this block traces, even in a jaxpr that is then thrown away."""
+    _watch_equations()
+    made: list[Any] = []
+    outer, _noting.made = getattr(_noting, "made", None), made
+    try:
+        yield made
+    finally:
+        _noting.made = outer
+
+
 @functools.cache
 def _watch_equations() -> None:
     def add_and_count(add: Callable[..., None], frame: Any, eqn: Any) -> None:
         add(frame, eqn)
         if count := getattr(_counting, "count", None):
             count(frame, eqn)
+        if (made := getattr(_noting, "made", None)) is not None:
+            made.extend(eqn.outvars)
 
     wrap(*_jax.ADD_EQUATION, add_and_count)
 

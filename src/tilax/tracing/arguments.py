@@ -123,6 +123,13 @@ def parse_dims(name: str, spec: BlockSpec, shape: tuple[int, ...]) -> tuple[Bloc
         if spec.index_map is not None:
             check_static(f"The block of {name}", shape, spec._loc)
         return tuple(map(Blocked, shape))
+    if callable(spec.block_shape):
+        raise SpecError(
+            f"The BlockSpec of {name} has a function in place of its block shape.",
+            spec._loc,
+            cause="The shape comes first, and then the index map. Early versions of Pallas had the other order.",
+            fix="Write pl.BlockSpec(block_shape, index_map).",
+        )
     if not isinstance(spec.block_shape, Sequence) or len(spec.block_shape) != len(shape):
         raise SpecError(
             f"The block shape of {name} does not have the rank of its array.",

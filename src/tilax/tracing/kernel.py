@@ -1,10 +1,7 @@
 """Tracing a kernel and its index maps into a `Program`."""
 
-import inspect
-import re
-import traceback
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,18 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from tilax import _jax
-from tilax.compat.patches import allowing_overruns
+from tilax.compat.patches import allowing_overruns, noting_variables
 from tilax.errors import (
     ArgumentTypeError,
-    BoundsError,
     Location,
     SpecError,
-    TilaxError,
     caller_location,
-    error_location,
     function_location,
 )
-from tilax.language.access import load
+from tilax.language.access import Slice
 from tilax.language.gpu.scopes import Scope
 from tilax.language.gpu.teams import Place, current_place
 from tilax.language.grid import DynamicSize, current_grid
@@ -34,8 +28,10 @@ from tilax.language.params import CompilerParams, CostEstimate, TpuCompilerParam
 from tilax.language.specs import BlockSpec, GridSpec
 from tilax.language.tpu.peers import RemoteEffect, current_cores
 from tilax.tracing.arguments import match_specs, parse_aliases, parse_dims
-from tilax.tracing.program import ZERO_READS_FIX, Axis, Cores, Operand, Program
-from tilax.tracing.symbols import check_static_values, needs_number, operand_ref_type, operand_type
+from tilax.tracing.mistakes import explained
+from tilax.tracing.mistakes.escapes import refuse_escapes
+from tilax.tracing.program import Axis, Cores, Operand, Program
+from tilax.tracing.symbols import check_static_values, operand_ref_type, operand_type
 
 
 @dataclass(frozen=True)
@@ -71,8 +67,8 @@ def trace_program(request: Request, args: tuple[Any, ...]) -> Program:
             raise SpecError(
                 "out_shape must give a shape and a dtype for each output.",
                 loc,
-                cause=f"It holds {leaf!r}.",
-                fix="Write jax.ShapeDtypeStruct(shape, dtype).",
+                cause=f"It holds {leaf!r}" + (", as if it were a shape alone." if isinstance(leaf, int) else "."),
+                fix="Write jax.ShapeDtypeStruct(shape, dtype), or give an array like the output.",
             )
     if not 0 <= split <= len(args):
         cause = f"It is {split}, and the call has {len(args)} arguments."
@@ -91,7 +87,7 @@ def trace_program(request: Request, args: tuple[Any, ...]) -> Program:
     else:
         parameters = ((*positional, *(scratch if isinstance(scratch, Sequence) else [scratch])), {})
     leaves, tree = jax.tree.flatten(parameters)
-    names = _ref_names(request, *parameters)
+    names = _ref_names(request, len(args), *parameters)
 
     params = request.compiler_params
     is_unchecked = isinstance(params, TpuCompilerParams) and bool(params.disable_bounds_checks)
@@ -151,8 +147,10 @@ class _Tracer:
         } | dict(self.cores)
         named |= self.place.axes if self.place else {}
         sizes = tuple(axis.size for axis in self.grid)
-        with current_grid(sizes), current_cores(self.cores), current_place(self.place), _explained():
-            jaxpr = _jax.trace(function, avals, list(named.items()))
+        with current_grid(sizes), current_cores(self.cores), current_place(self.place):
+            with explained(), noting_variables() as made:
+                jaxpr = _jax.trace(function, avals, list(named.items()))
+            refuse_escapes(jaxpr, made)
         self.outer_axes |= _jax.axis_names(jaxpr) - named.keys()
         return jaxpr
 
@@ -170,6 +168,9 @@ class _Tracer:
     def _index_map(self, operand: Operand, function: Callable[..., Any]) -> _jax.ClosedJaxpr:
         rank, count = len(self.grid), len(self.prefetched)
         subject = f"The index_map of {operand.name}"
+        if not callable(function):
+            cause, fix = f"It is {function!r}.", "Give a function from grid indices to block indices: lambda i: (i, 0)."
+            raise ArgumentTypeError(f"{subject} is not a function.", operand.loc, cause=cause, fix=fix)
         if problem := _call_problem(function, [None] * (rank + count), {}):
             raise ArgumentTypeError(
                 f"{subject} has the wrong parameters: {problem}.",
@@ -192,11 +193,14 @@ class _Tracer:
                 is_numeric = isinstance(entry, jax.Array | np.ndarray | np.generic | int | float)
                 aval = jax.typeof(entry) if is_numeric else None
                 if aval is None or aval.shape or not jnp.issubdtype(aval.dtype, jnp.integer):
+                    fix = "Divide with //, convert with .astype(jnp.int32), and read one element of a Ref."
+                    if isinstance(entry, slice | Slice) or entry is None:
+                        fix = "Return which block to take, as in (i, 0). The block shape gives its size."
                     raise SpecError(
                         f"{subject} must return integer scalars.",
                         operand.loc,
                         cause=f"For axis {axis} it returns {aval.str_short() if aval else repr(entry)}.",
-                        fix="Divide with //, convert with .astype(jnp.int32), and read one element of a Ref.",
+                        fix=fix,
                     )
             return entries
 
@@ -283,40 +287,24 @@ def _call_problem(function: Callable[..., Any], args: Sequence[Any], kwargs: Map
     return ""
 
 
-def _ref_names(request: Request, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+def _ref_names(request: Request, inputs: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
     """What the kernel calls each leaf of its arguments."""
+    if not callable(request.kernel):
+        raise ArgumentTypeError(
+            "The kernel is not a function.",
+            request.loc,
+            cause=f"It is of type {type(request.kernel).__name__}.",
+            fix="Pass the function itself, and the arrays to the result: pl.pallas_call(kernel, out_shape)(x).",
+        )
     if problem := _call_problem(request.kernel, args, kwargs):
+        total = len(args) + len(kwargs)
+        outputs = len(request.outputs) if isinstance(request.outputs, tuple) else 1
         raise ArgumentTypeError(
             f"The kernel has the wrong parameters: {problem}.",
             request.loc,
-            cause=f"It is called with {len(args) + len(kwargs)} Refs: the inputs, the outputs, then the scratch.",
-            fix="Give it a parameter for each, and bind any others with functools.partial.",
+            cause=f"It is called with {total} Refs: {inputs} for the arguments of the call, {outputs} for out_shape,"
+            f" and {total - inputs - outputs} for scratch.",
+            fix="Give it a parameter for each, in that order, and bind any others with functools.partial. Pass only"
+            " inputs to the call, which makes its outputs and returns them.",
         )
     return leaf_names(request.kernel, args, kwargs)
-
-
-@contextmanager
-def _explained() -> Iterator[None]:
-    """Give the user's line and a fix for the mistakes that JAX's own Refs report."""
-    try:
-        yield
-    except TilaxError:
-        raise
-    except jax.errors.InconclusiveDimensionOperation as error:
-        raise needs_number(error, error_location(error)) from None
-    except ValueError as error:
-        text, loc = str(error).partition("\n")[0], error_location(error)
-        if found := re.match(r"Invalid (shape|dtype) for `(?:swap|addupdate)`\. (.*?)\s*(?:Transforms:.*)?$", text):
-            fixes = {
-                "shape": "A store does not broadcast. Use jnp.broadcast_to, jnp.full or .reshape.",
-                "dtype": "A store does not convert. Use value.astype(ref.dtype).",
-            }
-            summary = f"Invalid {found[1]} for the Ref that this value is stored in."
-            raise SpecError(summary, loc, cause=found[2], fix=fixes[found[1]]) from None
-        if text.startswith("Out of bound"):
-            fix = "Keep a static slice inside the Ref. To mask an overhang, index with jnp.arange."
-            readers = [inspect.unwrap(jax.ref.get).__code__, load.__code__]  # A view alone may yet be written.
-            if any(frame.f_code in readers for frame, _ in traceback.walk_tb(error.__traceback__)):
-                fix += ZERO_READS_FIX
-            raise BoundsError("A slice of a Ref is out of bounds.", loc, cause=text, fix=fix) from None
-        raise
