@@ -30,6 +30,7 @@ from tilax.language.tpu.peers import RemoteEffect, current_cores
 from tilax.tracing.arguments import match_specs, parse_aliases, parse_dims
 from tilax.tracing.mistakes import explained
 from tilax.tracing.mistakes.escapes import refuse_escapes
+from tilax.tracing.outputs import warn_of_unwritten_outputs
 from tilax.tracing.program import Axis, Cores, Operand, Program
 from tilax.tracing.symbols import check_static_values, operand_ref_type, operand_type
 
@@ -105,7 +106,7 @@ def trace_program(request: Request, args: tuple[Any, ...]) -> Program:
     with slicing():
         body = tracer.body(request.kernel, tree, [*refs, *(scratch_type(x) for x, _ in given)], allocated)
     mesh = max((effect.mesh for effect in body.effects if isinstance(effect, RemoteEffect)), key=len, default=())
-    return Program(
+    program = Program(
         name=request.name or function_name(request.kernel),
         body=body,
         grid=request.grid,
@@ -124,6 +125,8 @@ def trace_program(request: Request, args: tuple[Any, ...]) -> Program:
         mesh=mesh,
         cost=request.cost,
     )
+    warn_of_unwritten_outputs(program, request.kernel)
+    return program
 
 
 class _Tracer:
