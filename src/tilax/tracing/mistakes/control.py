@@ -75,7 +75,7 @@ def _used_as_statement(failure: Failure) -> Advice | None:
             if body.name == last_name(failure.call):
                 cause = f"pl.{kind} runs the function where it is defined, and binds its name to None."
                 return Advice(f"{body.name} is called after pl.{kind} has run it.", cause, "Remove the call.")
-    if re.search("'function' object .*(context manager|not iterable)", failure.text):
+    if re.search("context manager|not iterable", failure.text):
         candidates = (
             [x.context_expr for x in failure.node.items] if isinstance(failure.node, ast.With) else failure.operands
         )
