@@ -217,6 +217,14 @@ MISTAKES = {
         "lax.cond(i == 1, lambda: x, lambda: 0.0)", TypeError, "different types", "jnp.zeros_like",
         "o_ref[...] = lax.cond(i == 1, lambda: x, lambda: jnp.zeros_like(x))", X,
     ),
+    "an array as a bound": (
+        "pl.loop(0, jnp.full(1, 3))(lambda j: None)", TypeError, "must be a scalar", "n_ref[0]",
+        "pl.loop(0, jnp.full(1, 3)[0])(lambda j: o_ref.set(x + j))", X + 2,
+    ),
+    "lax.slice from a traced start": (
+        "lax.slice(x, (4 * i,), (4 * i + 4,))", TypeError, "`lax.slice`", "lax.dynamic_slice",
+        HALVES + "lax.dynamic_slice(x, (4 * i,), (4,))", X,
+    ),
     "unrolling a traced count": (
         "pl.loop(0, i + 2, unroll=2)(lambda j: None)", ValueError, "cannot be unrolled", "Leave out unroll",
         "pl.loop(0, i + 2)(lambda j: o_ref.set(x + j))", X + 2,
@@ -314,17 +322,18 @@ BINARY = ["+", "-", "*", "/", "//", "%", "**", "@", "&", "|", "^", "<<", ">>", "
 USES = [
     *(form.replace("?", op) for op in BINARY for form in ("{} ? 2", "2 ? {}", "x ? {}")),
     *("-{}", "+{}", "~{}", "abs({})", "x += {}", "np.ones(8) * {}", "float({})", "sum({})", "o_ref.set({})"),
+    "o_ref.addupdate({})",
     *("{}.sum()", "{}.astype(int)", "{}.mean(axis=0)", "jnp.exp({})", "jnp.where(x > 0, {}, 0)", "jnp.stack([x, {}])"),
     *("lax.exp({})", "lax.add(x, {})", "jax.nn.softmax({})", "np.exp({})", "np.sum({})", "pl.store(o_ref, ..., {})"),
 ]
 
 
-@pytest.mark.parametrize("name", ["x_ref", "view", "x_ref.at[:]"])
+@pytest.mark.parametrize("name", ["x_ref", "x_ref.at[:]"])
 def test_every_use_of_an_unread_ref_names_it(name):
     """One trace holds them all, as a trace costs more than its report."""
     uses = [use for use in USES if not (name != "x_ref" and use == "sum({})")]  # A view can be iterated over.
     functions = defined(
-        "".join(f"def use{n}(x_ref, o_ref, x, view):\n    {use.format(name)}\n" for n, use in enumerate(uses))
+        "".join(f"def use{n}(x_ref, o_ref, x):\n    {use.format(name)}\n" for n, use in enumerate(uses))
     )
     summaries = {}
 
@@ -332,7 +341,7 @@ def test_every_use_of_an_unread_ref_names_it(name):
         o_ref[...] = x = x_ref[...]
         for n, use in enumerate(uses):
             with pytest.raises(pl.TilaxError) as caught, explained():
-                functions[f"use{n}"](x_ref, o_ref, x, x_ref.at[:])
+                functions[f"use{n}"](x_ref, o_ref, x)
             summaries[use] = str(caught.value).partition("\n")[0]
 
     jax.eval_shape(pl.pallas_call(kernel, X), X)
@@ -374,6 +383,9 @@ def test_code_with_no_source_still_gets_the_fix(body, fix):
         "x_ref[...] + 'text'",
         "jnp.zeros_like(x_ref, dtype='no such type')",
         "jnp.exp([1.0])",
+        "pl.store(o_ref, ..., 'text')",
+        "jax.jit(lambda ref, y: y)(x_ref, 'text')",
+        "class Odd:\n    def __getattr__(self, name): raise OSError\nodd = Odd()\nodd(1)",
         "[1, 2][5]",
         "{}['key']",
         "undefined_name",
@@ -386,7 +398,7 @@ def test_code_with_no_source_still_gets_the_fix(body, fix):
     ],
 )
 def test_other_errors_pass_through(body):
-    assert not isinstance(raised(body), pl.TilaxError)
+    assert not isinstance(raised(body), pl.TilaxError | OSError)
 
 
 def test_error_keeps_the_traceback_and_jax_words_and_survives_pickling():

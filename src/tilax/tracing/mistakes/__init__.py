@@ -5,13 +5,13 @@ passes through untouched. The rules run only once tracing has failed, so a corre
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import jax
 
 from tilax.errors import TilaxError, error_location
 from tilax.tracing.mistakes import calls, control, indexing, stores, traced, unread
-from tilax.tracing.mistakes.advice import restated
+from tilax.tracing.mistakes.advice import Advice, restated
 from tilax.tracing.mistakes.failure import Failure
 from tilax.tracing.symbols import needs_number
 
@@ -30,8 +30,14 @@ def explained() -> Iterator[None]:
     except jax.errors.InconclusiveDimensionOperation as error:
         raise needs_number(error, error_location(error)) from None
     except Exception as error:
-        failure = Failure.of(error)
-        advice = next(filter(None, (rule(failure) for rule in _RULES)), None) if failure else None
-        if advice is None:
+        if (advice := _advice(error)) is None:
             raise
         raise restated(error, advice).with_traceback(error.__traceback__) from None
+
+
+def _advice(error: Exception) -> Advice | None:
+    # The rules look into the user's objects, which may raise. That must not take the place of the user's error.
+    with suppress(Exception):
+        if failure := Failure.of(error):
+            return next(filter(None, (rule(failure) for rule in _RULES)), None)
+    return None

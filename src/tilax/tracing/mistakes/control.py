@@ -4,6 +4,8 @@ import ast
 import re
 from collections.abc import Iterator
 
+from jax import lax
+
 from tilax.language import control
 from tilax.tracing.mistakes.advice import Advice
 from tilax.tracing.mistakes.failure import Failure
@@ -127,6 +129,14 @@ def _branches_differ(failure: Failure) -> Advice | None:
     return Advice("The branches return different types.", _details(failure), fix)
 
 
+def _array_as_bound(failure: Failure) -> Advice | None:
+    is_counted = failure.callee is lax.fori_loop or any(frame.f_globals is vars(control) for frame in failure.below)
+    if not (is_counted and failure.text.startswith("cond_fun must return a boolean scalar")):
+        return None
+    fix = "Read one element, as in n_ref[0]. n_ref[...] keeps the axes of the Ref."
+    return Advice("A bound of a loop is an array.", "It must be a scalar, with no axes.", fix)
+
+
 def _unrolls_traced_count(failure: Failure) -> Advice | None:
     if not failure.text.startswith("Can only use `unroll` in `fori_loop`"):
         return None
@@ -140,5 +150,6 @@ RULES = (
     _body_parameters,
     _carry_changes,
     _branches_differ,
+    _array_as_bound,
     _unrolls_traced_count,
 )

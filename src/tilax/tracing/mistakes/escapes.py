@@ -18,7 +18,8 @@ from tilax.tracing.mistakes.advice import error_of_both
 from tilax.tracing.mistakes.control import BRANCH_FIX, LOOP_FIX, SCOPE_CAUSE
 from tilax.tracing.mistakes.source import nodes_at
 
-_PLACES = {"cond": ("a branch", BRANCH_FIX), "scan": ("a loop", LOOP_FIX), "while": ("a loop", LOOP_FIX)}
+_LOOP = "a loop, such as pl.loop", LOOP_FIX
+_PLACES = {"cond": ("a branch, such as pl.when", BRANCH_FIX), "scan": _LOOP, "while": _LOOP}
 _ELSEWHERE = "an inner function", "Write it to a Ref that is made outside that function, and read the Ref afterwards."
 
 
@@ -38,7 +39,7 @@ def refuse_escapes(closed: _jax.ClosedJaxpr, made: Sequence[Any]) -> None:
         if id(var) in captured:
             place, fix = _PLACES.get(owner, _ELSEWHERE)
             source, use = maker and _jax.equation_location(maker, None), _first_use(jaxpr, captured[id(var)], None)
-            summary = f"{_name(maker)} is made in {place}, and used outside it."
+            summary = f"{_name(maker)} is made in {place}, and escapes to a use outside it."
             cause = f"It comes from {source}. {SCOPE_CAUSE}" if source else SCOPE_CAUSE
             error = error_of_both(SpecError, jax.errors.UnexpectedTracerError, report(summary, use, cause, fix))
             error.loc = use

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from tilax import _jax
-from tilax.errors import JAX_FOLDER, is_user_code
+from tilax.errors import is_user_code
 from tilax.tracing.mistakes.source import items, nodes_at, operation_at, quoted, value_of
 
 # How Python and NumPy ask an array for its contents.
@@ -118,8 +118,9 @@ class Failure:
 
     @property
     def converts_directly(self) -> bool:
-        """Whether Python or NumPy asked for it, and not a function of JAX that it was passed to."""
-        first = next((frame for frame in self.below if frame.f_code.co_filename.startswith(JAX_FOLDER)), None)
+        """Whether Python or NumPy asked for it, and not a function of JAX or Tilax that it was passed to."""
+        packages = ((frame, frame.f_globals.get("__name__", "").partition(".")[0]) for frame in self.below)
+        first = next((frame for frame, package in packages if package in ("jax", "tilax")), None)
         return self.conversion is not None and first is self.conversion
 
     def passed(self) -> Iterator[Any]:

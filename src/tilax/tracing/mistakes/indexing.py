@@ -34,7 +34,8 @@ def _traced_slice(failure: Failure) -> Advice | None:
         "The length of a Python slice follows from its bounds, and every shape must be known when a kernel compiles."
     )
     if is_traced(slices[0].step):
-        return Advice(summary, cause, f"Index with an array: {name}[start + step * jnp.arange(size)].")
+        fix = f"Index with an array: {name}[start + step * jnp.arange(size)]. In pl.ds, only the start may be traced."
+        return Advice(summary, cause, fix)
     if not is_traced(slices[0].start):
         return Advice(summary, cause, f"Slice a fixed size, as in pl.ds(start, size). {_MASK_FIX}")
     fix = f"Write {_as_ds(failure)} in place of the slice. Its start may be traced, and its size is a Python int."

@@ -10,7 +10,7 @@ from typing import Any
 
 from tilax import _jax
 from tilax.errors import Frame
-from tilax.language.views import Choice
+from tilax.language.views import Choice, select_ref
 
 _VIEW_METHODS = ("reshape", "transpose", "bitcast")
 _LONGEST_QUOTE = 60
@@ -87,6 +87,8 @@ def value_of(node: ast.AST | None, names: Mapping[str, Any]) -> Any:
             return owner if is_ref(owner := value_of(base, names)) else None
         case ast.Call(func=ast.Attribute(attr=method, value=base)) if method in _VIEW_METHODS:
             return owner if is_ref(owner := value_of(base, names)) else None
+        case ast.Call(args=[_, first, *_]) if value_of(node.func, names) is select_ref:
+            return value_of(first, names)
         case ast.Attribute():
             return _attribute(value_of(node.value, names), node.attr)
         case ast.Subscript():

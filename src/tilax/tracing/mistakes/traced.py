@@ -6,6 +6,7 @@ import re
 
 import jax
 import numpy as np
+from jax import lax
 
 from tilax.tracing.mistakes.advice import Advice
 from tilax.tracing.mistakes.failure import Failure, is_traced
@@ -148,7 +149,7 @@ def _python_function(failure: Failure) -> Advice | None:
     summary = f"`{failure.callee_name}` cannot take a traced value."
     if is_numpy or (callee is not None and vars(math).get(own_name) is callee):
         fix = f"Use jnp.{own_name}." if hasattr(jax.numpy, own_name) else "Use a function of jax.numpy or jax.lax."
-        if failure.conversion is None or failure.conversion.f_code.co_name == "__index__":
+        if failure.conversion is None or failure.conversion.f_code.co_name == "__index__" or own_name == "arange":
             fix += " Sizes must still be Python ints."
         return Advice(summary, _CAUSE, fix)
     if name in _BUILTINS:
@@ -167,15 +168,19 @@ def _static_argument(failure: Failure) -> Advice | None:
     """A function of JAX needs a size, an axis or the like."""
     is_shape = failure.text.startswith("Shapes must be 1D sequences") and "Tracer" in failure.text
     kinds = jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError
-    if not (is_shape or isinstance(failure.error, kinds)):
-        return None
     whole = str(failure.error)
+    is_parameter = "parameters to jaxpr equations must have __hash__" in whole and "Tracer" in whole
+    if not (is_shape or is_parameter or isinstance(failure.error, kinds)):
+        return None
     if "jnp.arange argument" in whole:
         summary = "A bound of jnp.arange is traced."
         fix = "Write start + jnp.arange(size), with a Python int for the size. If the length varies, mask the rest."
     elif "size argument of" in whole:
         summary = f"The result of `{failure.callee_name}` has a size that depends on the data."
         fix = "Pass size=, or keep the shape and choose in each lane with jnp.where(condition, a, b)."
+    elif failure.callee in (lax.slice, lax.slice_in_dim):
+        summary = f"A bound of `{failure.callee_name}` is traced."
+        fix = "Use lax.dynamic_slice, or index with pl.ds(start, size). The size is a Python int."
     elif is_shape:
         summary = f"`{failure.callee_name}` is given a shape that is traced."
         fix = f"{_NUMBER_FIX} If the length varies, take the largest, and mask with jnp.arange(size) < n."

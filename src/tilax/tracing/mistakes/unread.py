@@ -3,6 +3,7 @@
 import ast
 import builtins
 import functools
+import inspect
 import math
 import re
 import sys
@@ -28,7 +29,7 @@ _COMPARED = "A view of a Ref cannot be compared with an array or a number"
 # JAX's and Python's words for this mistake and no other.
 _CERTAIN = re.compile(
     r"got a Ref of type|Attempting to pass a Ref|Cannot store a Ref into|TransformedRefs cannot be abstractified"
-    r"|valid indices\. Got \w+\(Ref\{"
+    r"|(valid indices\. Got|must be a scalar, got) \w+\(Ref\{|Cannot return `Ref`s from"
     r"|(operand type|not supported between|requires ndarray|argument must be).*[.']TransformedRef'"
     r"|'TransformedRef' object cannot be interpreted"
     f"|{_COMPARED}"
@@ -50,13 +51,16 @@ def _unread_ref(failure: Failure) -> Advice | None:
     if failure.call and isinstance(failure.call.func, ast.Attribute) and _lacks_array_method(failure):
         operands = [*operands, failure.call.func.value]
     refs = [node for node in operands if is_ref(failure.value(node))]
-    takes_arrays = _takes_only_arrays(failure.callee)
-    is_likely = takes_arrays or _LIKELY.search(failure.text) or _rejects_operator(failure)
+    if failure.call:
+        forbids_refs = _takes_only_arrays(failure.callee) or _stores_by_method(failure, failure.call)
+    else:
+        forbids_refs = bool(_LIKELY.search(failure.text)) or _rejects_operator(failure)
     is_certain = _CERTAIN.search(failure.text) or is_ref(failure.converted) or _lacks_array_method(failure)
-    if not (is_certain or (is_likely and (refs or _meets_unnamed_ref(failure)))):
+    if not (is_certain or (refs and forbids_refs) or _meets_unnamed_ref(failure)):
         return None
-    if failure.call and not takes_arrays:
-        refs = refs[-1:]  # A function such as `store` takes its Ref first.
+    if failure.call and not forbids_refs:
+        rightful = failure.call.args[:1] if _takes_ref_first(failure.callee) else []
+        refs = [node for node in refs if node not in rightful][-1:]
     names = list(dict.fromkeys(quoted(node, "ref") for node in refs))
     if not names:
         return Advice("A Ref is used as if it were an array.", _CAUSE, _read_it("ref"))
@@ -70,6 +74,18 @@ def _takes_only_arrays(function: Any) -> bool:
         return False
     modules = (*_ARRAY_MODULES, builtins) if name in _NUMERIC_BUILTINS else _ARRAY_MODULES
     return any(vars(module).get(name) is function for module in modules)
+
+
+def _stores_by_method(failure: Failure, call: ast.Call) -> bool:
+    """Whether this is `ref.addupdate(other_ref)` or the like."""
+    if not (isinstance(call.func, ast.Attribute) and call.func.attr in ("set", "swap", "addupdate") and call.args):
+        return False
+    return is_ref(failure.value(call.func.value)) and is_ref(failure.value(call.args[0]))
+
+
+def _takes_ref_first(function: Any) -> bool:
+    """As `store` and the atomics do."""
+    return inspect.isfunction(function) and "ref" in next(iter(inspect.signature(function).parameters), "")
 
 
 def _rejects_operator(failure: Failure) -> bool:
@@ -92,8 +108,7 @@ def _meets_unnamed_ref(failure: Failure) -> bool:
     if not _LIKELY.search(failure.text):
         return False
     if failure.below:
-        held = list(failure.below[-1].f_locals.values())
-        return any(map(is_ref, held))
+        return any(map(is_ref, failure.below[-1].f_locals.values()))
     # Two traced arrays take every operator, so one of these tracers is a Ref.
     return len(re.findall(r"Tracer'", failure.text)) == 2 and any(map(is_ref, failure.frame.f_locals.values()))
 
