@@ -54,7 +54,7 @@ def test_a_check_fires_only_when_enabled(backend):
 
 
 def test_checks_follow_jax_s_own_option():
-    call = pl.pallas_call(lambda out_ref: pl.debug_check(False, "never true"), X)
+    call = pl.pallas_call(lambda _: pl.debug_check(False, "never true"), X)
     call().block_until_ready()
     jax.config.update("jax_pallas_enable_debug_checks", True)
     try:

@@ -151,7 +151,7 @@ def test_the_digest_covers_all_that_shapes_the_kernel():
         scratch = plgpu.RefUnion(tile), plgpu.Barrier(num_arrivals=arrivals), plgpu.TMEM((8, 8), np.int32)
 
         @launch(X, *scratch, threads=threads, cluster={"block": cluster})
-        def body(x_ref, out_ref, union, barrier, tensor):
+        def body(x_ref, _out_ref, union, barrier, tensor):
             plgpu.warp_map(lambda _: fetch(x_ref.at[0], plgpu.cluster_ref(union[0], {}), barrier, oob_mode=mode))
 
         return program_digest(program_of(body, X))

@@ -49,13 +49,13 @@ def test_element_windows_overlap_and_reach_into_padding(backend):
     [((2, 3), lambda i, k: i, 2, 1), ((6,), lambda n: n // 3, 2, 0), ((2, 3), lambda i, k: 1 + 0 * i, 5, 0)],
 )
 def test_overhang_lasts_while_the_index_is_unchanged(backend, grid, index_map, want, depth):
-    def kernel(o_ref):
-        o_ref[0] = o_ref[3]
-        o_ref[3] += 1
+    def kernel(_o_ref):  # The last case visits only the block that overhangs.
+        _o_ref[0] = _o_ref[3]
+        _o_ref[3] += 1
 
     call = pl.pallas_call(kernel, floats(6), grid=grid, out_specs=pl.BlockSpec((4,), index_map))
     assert call()[4] == want
-    assert allocations(call)["o_ref"] == depth
+    assert allocations(call)["_o_ref"] == depth
 
 
 def count_in_overhang(_, o_ref):
@@ -63,9 +63,9 @@ def count_in_overhang(_, o_ref):
     o_ref[3] += 1
 
 
-def count_in_input(x_ref, o_ref):
+def count_in_input(x_ref, _o_ref):  # Its grid visits only a part of the output.
     x_ref[...] += 1
-    o_ref[...] = x_ref[...]
+    _o_ref[...] = x_ref[...]
 
 
 def add_to_snapshot(x_ref, o_ref):

@@ -52,12 +52,12 @@ def test_a_blocks_memory_comes_before_its_team_with_the_users_names():
 @pytest.mark.parametrize(("before", "meetings"), [("nothing", 0), ("read", 0), ("write", 1), ("loop", 2)])
 def test_threads_meet_at_a_scope_only_if_something_can_precede_it(before, meetings):
     @launch(X, threads=2)
-    def run(x_ref, out_ref):
+    def run(x_ref, _out_ref):
         def enter(_=None):
             pl.run_scoped(lambda tile: None, ROW, collective_axes="thread")
 
         if before == "write":
-            out_ref[lax.axis_index("thread")] = x_ref[0]
+            _out_ref[lax.axis_index("thread")] = x_ref[0]
         pl.when(x_ref[0, 0] > 0 if before == "read" else True)(
             lambda: pl.loop(0, 2)(enter) if meetings > 1 else enter()
         )

@@ -31,7 +31,7 @@ def test_it_is_new_memory(backend):
 
 @pytest.mark.parametrize("space", [None, pl.ANY, pltpu.VMEM, pltpu.SMEM, pltpu.HBM])
 def test_it_keeps_the_shape_the_dtype_and_the_space(space):
-    def kernel(x_ref, out_ref, semaphores):
+    def kernel(x_ref, _out_ref, semaphores):
         i = pl.program_id(0)
         views = [x_ref, x_ref.at[i], x_ref.at[pl.ds(i, 2), ::2], x_ref.reshape(2, 12), x_ref.bitcast(jnp.int32)]
         views += [x_ref.T, pl.select_ref(i, x_ref, x_ref), x_ref.memory_space_cast(pltpu.SMEM), semaphores.at[0]]

@@ -89,6 +89,7 @@ def test_warning_comes_with_code_from_the_disk_cache():
         ("pass", {"compiler_params": pltpu.CompilerParams(has_side_effects=True)}),
         ("del o_ref", {}),
         ("pl.debug_print('{}', i)", {}),
+        ("with pl.enable_debug_checks(True):\n    pl.debug_check(i < 2, 'too far')", {}),
         ("pltpu.sync_copy(x_ref, o_ref)", {}),
         ("pltriton.atomic_add(o_ref, i, 1.0)", {}),
         ("o_ref.addupdate(x)", {}),

@@ -120,7 +120,7 @@ def test_a_gpu_reports_a_deadlock(backend):
 @on_a_cpu
 def test_a_deadlock_names_waiters_that_do_not_wait_for_each_other(backend):
     @launch(ints(16), plgpu.Barrier(num_barriers=2), threads=2)
-    def call(x, out, never):
+    def call(x, _out, never):
         plgpu.barrier_wait(never.at[lax.axis_index("thread")])
 
     with pytest.raises(Exception, match=r"(?s)Deadlock.*thread 0 awaits.*thread 1 awaits"):
@@ -130,7 +130,7 @@ def test_a_deadlock_names_waiters_that_do_not_wait_for_each_other(backend):
 @on_a_cpu
 def test_a_deadlock_of_blocks_names_a_grid_point(backend):
     @launch(ints(16), grid={"g": 3})
-    def call(x, out):
+    def call(x, _out):
         done = pl.get_global(plgpu.SemaphoreType.REGULAR)
         pl.semaphore_signal(done)
         pl.when(lax.axis_index("g") == 1)(lambda: pl.semaphore_wait(done, 4))

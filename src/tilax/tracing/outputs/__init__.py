@@ -12,6 +12,7 @@ from jax.export import is_symbolic_dim
 
 from tilax import _jax
 from tilax.errors import function_location, warn
+from tilax.language.debug import CheckEffect
 from tilax.language.memory import holds_semaphores
 from tilax.language.params import SideEffectType, side_effects
 from tilax.language.specs import Blocked
@@ -71,6 +72,7 @@ def _runs_for_effects(program: Program) -> bool:
         not written.isdisjoint(updated)
         or side_effects(program.compiler_params) is not SideEffectType.PURE
         or _jax.reaches_host(program.body)
+        or any(isinstance(effect, CheckEffect) for effect in program.body.effects)
         or bool(program.mesh)
     )
 
