@@ -93,7 +93,7 @@ def test_page_faults_go_to_the_store_and_not_to_the_op_before_it():
 
 
 def test_a_kernel_that_is_too_short_to_sample_says_so(monkeypatch):
-    monkeypatch.setattr(profile, "_FEWEST_SAMPLES", 10**9)
+    monkeypatch.setattr(profile, "_SHORTEST_SECONDS", 1000)
     report = pl.explain(pl.pallas_call(kernel, X))(X)
     assert "not sampled, as it is too small a part of its call" in str(report) and "x = x_ref[...] + 1" in str(report)
     assert report.kernels[0].findings == [] and not any(line.share for line in report.kernels[0].lines)

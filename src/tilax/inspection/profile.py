@@ -25,7 +25,9 @@ from tilax.runtime.sampling import PERIOD_SECONDS, Samples, sampling
 
 SECONDS = 0.5  # For how long a kernel is sampled, unless one call takes longer.
 _TRIAL_SECONDS = 0.02
+_SHORTEST_SECONDS = 3e-6  # A kernel that takes less is lost in its dispatch.
 _FEWEST_SAMPLES = 25
+_PATIENCE = 4  # So many times as long, if there were fewer.
 _QUIET = 0.85  # Of the samples that were due. A thread that is not scheduled misses them.
 
 
@@ -56,12 +58,13 @@ class ProfilingBuild:
     def profile(self, operands: Sequence[np.ndarray]) -> Profile | None:
         """None if the kernel is too small a part of its call to be sampled."""
         run, library, payload = self.load(operands)
-        samples, seconds = _sample(run, payload, _TRIAL_SECONDS)
-        if samples.seconds / seconds * SECONDS / PERIOD_SECONDS < _FEWEST_SAMPLES:
-            return None
-        if seconds < SECONDS:
-            samples, seconds = _sample(run, payload, SECONDS)
-        return self._attribute(samples, seconds, library) if len(samples.taken) else None
+        for duration in (_TRIAL_SECONDS, SECONDS, _PATIENCE * SECONDS):
+            samples, calls, seconds = _sample(run, payload, duration)
+            if samples.seconds < calls * _SHORTEST_SECONDS:
+                break
+            if seconds >= SECONDS and len(samples.taken) >= _FEWEST_SAMPLES:
+                return self._attribute(samples, seconds, library)
+        return None
 
     def _attribute(self, samples: Samples, seconds: float, library: bytes) -> Profile:
         taken, sites = samples.taken, list(self.writer.numbers)
@@ -98,10 +101,11 @@ def _runner(kernel: Kernel, payload: bytes, operands: Sequence[np.ndarray]) -> C
     return run
 
 
-def _sample(run: Callable[[], Any], payload: bytes, seconds: float) -> tuple[Samples, float]:
-    """The samples of as many calls as take `seconds`, and how long those took."""
+def _sample(run: Callable[[], Any], payload: bytes, seconds: float) -> tuple[Samples, int, float]:
+    """The samples of as many calls as take `seconds`, the number of those, and how long they took."""
     with sampling(payload) as samples:
-        start = time.perf_counter()
+        calls, start = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - start) < seconds:
             run()
-    return samples, elapsed
+            calls += 1
+    return samples, calls, elapsed
