@@ -306,3 +306,22 @@ def unawaited(x_ref, out_ref, sem):
 def test_faults_are_those_of_compiled_code(kernel, options, report):
     with pytest.raises(pl.KernelError, match=report), pl.eager():
         pl.pallas_call(kernel, X, scratch_shapes=[pltpu.SemaphoreType.DMA], **options)(X)
+
+
+def test_debug_nans_stops_at_the_kernel():
+    call = pl.pallas_call(lambda x_ref, out_ref: out_ref.set(x_ref[...] / 0), X)
+    with pytest.raises(FloatingPointError, match="Output 0 holds one"), jax.debug_nans(True), pl.eager():
+        call(X)
+
+
+def test_autotune_takes_its_first_candidate_and_times_nothing(tmp_path):
+    sizes = []
+
+    @pl.autotune({"size": [4, 8]}, file=tmp_path / "tuned.json")
+    def tuned(x, size):
+        sizes.append(size)
+        return tripled(x)
+
+    with pl.eager():
+        np.testing.assert_array_equal(tuned(X), 3 * X)
+    assert sizes == [4] and not list(tmp_path.iterdir())

@@ -26,7 +26,6 @@ from tilax.language.tpu.interpret import checks_promises
 from tilax.launch.options import Options
 from tilax.launch.primitive import call_p
 from tilax.stepping.primitive import bind_eagerly, with_stand_in
-from tilax.stepping.switch import Switch, switch_for
 from tilax.tracing.arguments import as_array, narrow_size, parse_grid
 from tilax.tracing.captures import pass_captured, prefetch_captured
 from tilax.tracing.kernel import Request, function_name, trace_program, update_in_place
@@ -110,10 +109,10 @@ def make_call(
 ) -> Callable[..., Any]:
     labels = {"kernel_metadata": json.dumps(dict(metadata), default=str)} if metadata else {}
 
-    def bind(options: Options, switch: Switch | None, sizes: list[jax.Array], args: tuple[Any, ...]) -> Any:
+    def bind(options: Options, sizes: list[jax.Array], args: tuple[Any, ...]) -> Any:
         """The results, and by position the new values of the arguments that the kernel updates."""
         backend, checks, poison = options.backend, options.checks, options.poison
-        own = replace(with_stand_in(request) if switch else request, reads_past_bounds=options.reads_past_bounds)
+        own = replace(with_stand_in(request) if options.eager else request, reads_past_bounds=options.reads_past_bounds)
         with enable_debug_checks(checks), enable_poison_buffers(poison), checks_promises(not isinstance(backend, str)):
             traced, tables, captured, updated = _trace(own, args)
         program = replace(
@@ -126,8 +125,8 @@ def make_call(
         operands = list(map(cast_operand, operand_keys(program, [*scalars, *inputs])))
         varying = varying_axes(program, operands, outputs)
         with jax.named_scope(program.name), set_xla_metadata(**labels):
-            if switch:
-                results = bind_eagerly(own, program, len(tables), switch, operands)
+            if options.eager:
+                results = bind_eagerly(own, program, len(tables), options.eager, operands)
             else:
                 results = call_p.bind(*operands, program=program, backend=backend, varying=varying)
             results = fresh_keys(results)
@@ -141,7 +140,7 @@ def make_call(
 
     def new_trace() -> Callable[..., Any]:
         """JAX keeps each trace for as long as its function lives, and knows which of its settings it depends on."""
-        return jax.make_jaxpr(lambda *args: bind(*args), static_argnums=(0, 1), return_shape=True)
+        return jax.make_jaxpr(lambda *args: bind(*args), static_argnums=0, return_shape=True)
 
     trace = new_trace()
 
@@ -152,9 +151,9 @@ def make_call(
         leaves = [x[...] if request.is_on_mesh and _jax.is_ref(x) else x for x in given]
         _check_arrays(leaves)
         sizes = list(map(as_array, dynamic_sizes))
-        switch = switch_for(request.name or function_name(request.kernel))
-        tracer = new_trace() if switch else trace  # Eager mode looks at the kernel's variables as they are now.
-        jaxpr, shapes = tracer(Options.resolve(interpret), switch, sizes, jax.tree.unflatten(tree, leaves))
+        options = Options.resolve(interpret, request.name or function_name(request.kernel))
+        tracer = new_trace() if options.eager else trace  # Eager mode takes the kernel's variables as they are now.
+        jaxpr, shapes = tracer(options, sizes, jax.tree.unflatten(tree, leaves))
         if not all(map(_jax.is_ref, jaxpr.consts)):
             trace = new_trace()  # By the next call, the kernel may close over other arrays or other tracers.
         if both := {id(x) for x in given if _jax.is_ref(x)} & set(map(id, jaxpr.consts)):

@@ -34,20 +34,25 @@ def _jitted(keyed: Keyed) -> Callable[..., Any]:
 def run_eagerly(function: Keyed, operands: Sequence[Any], name: str, loc: Location | None) -> Any:
     """On a NaN, JAX runs a jitted function again one primitive at a time. A kernel is the last step of that search."""
     jitted = _jitted(function)
-    nans, infs = _jax.option("jax_debug_nans"), _jax.option("jax_debug_infs")
-    if not (nans or infs):
+    if not (_jax.option("jax_debug_nans") or _jax.option("jax_debug_infs")):
         with jax.disable_jit(False):
             return _call(jitted, operands)
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         results = _call(jitted, operands)
-    for position, result in enumerate(results):
+    refuse_invalid_values(results, name, loc)
+    return results
+
+
+def refuse_invalid_values(results: Sequence[jax.Array], name: str, loc: Location | None) -> None:
+    """Raise for a NaN or an infinity, if JAX's options ask for that."""
+    nans, infs = _jax.option("jax_debug_nans"), _jax.option("jax_debug_infs")
+    for position, result in enumerate(results if nans or infs else ()):
         for shard in result.addressable_shards if jnp.issubdtype(result.dtype, jnp.inexact) else ():
             values = np.asarray(shard.data)
             if nans and np.isnan(values).any():
                 raise _invalid("nan", position, name, loc)
             if infs and np.isinf(values).any():
                 raise _invalid("inf", position, name, loc)
-    return results
 
 
 def _call(jitted: Callable[..., Any], operands: Sequence[Any]) -> Any:

@@ -10,6 +10,7 @@ from tilax.backends.checks import Checks
 from tilax.errors import SetupError
 from tilax.language.debug import enable_debug_checks, enable_poison_buffers
 from tilax.launch.checking import requested_checks
+from tilax.launch.switch import Switch, requested_switch
 from tilax.runtime import settings
 
 Backend: TypeAlias = str | Checks
@@ -33,17 +34,19 @@ class Options:
     poison: bool
     reads_past_bounds: bool  # Whether reads out of bounds are allowed, whatever the call's own parameters say.
     choices: tuple[tuple[str, int], ...]  # The compiler's, where `autotune` departs from the defaults.
+    eager: Switch | None  # If eager mode is to run it, which is built on the interpreter.
 
     @staticmethod
-    def resolve(interpret: Any = False) -> "Options":
-        checker = requested_checks(interpret)
+    def resolve(interpret: Any = False, kernel: str | None = None) -> "Options":
+        checker, eager = requested_checks(interpret), requested_switch(kernel)
         return Options(
-            backend=checker or _override.value or _checked(settings.backend() or COMPILED),
+            backend=INTERPRETER if eager else checker or _override.value or _checked(settings.backend() or COMPILED),
             may_interpret=bool(interpret),
             checks=checker is not None or enable_debug_checks.value,
             poison=enable_poison_buffers.value,
             reads_past_bounds=settings.reads_past_bounds() or (checker is not None and checker.reads_out_of_bounds),
             choices=compiler_choices.value,
+            eager=eager,
         )
 
 

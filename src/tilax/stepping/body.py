@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,7 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from tilax import _jax
+from tilax.compat.patches import allowing_overruns
 from tilax.errors import SpecError, function_location
 from tilax.language.debug import enable_debug_checks, enable_poison_buffers
 from tilax.language.grid import present_grid
@@ -73,6 +74,7 @@ class Body:
     def __init__(self, function: Callable[..., Any], closure: Closure | None, /, *args: Any, **kwargs: Any) -> None:
         self.function, self.closure = function, closure
         self.snapshots: Sequence[int] = ()  # The aliased inputs that keep their old values, unless they are written.
+        self.reads_past_bounds = False
         leaves, self._tree = jax.tree.flatten(_opened((args, kwargs, closure.operands() if closure else [])))
         self._is_passed = list(map(is_operand, leaves))
         self._others = [x for x, is_passed in zip(leaves, self._is_passed, strict=True) if not is_passed]
@@ -122,7 +124,7 @@ class Body:
         """Its jaxpr, made in silence. A body that is being debugged may well have none, as it may test a value."""
         token = is_stepping.set(False)
         try:
-            with silently(), self.surroundings():
+            with silently(), self.surroundings(), allowing_overruns() if self.reads_past_bounds else nullcontext():
                 return _jax.trace(lambda *operands: self.call(operands), self.types)
         except Exception as error:
             return error

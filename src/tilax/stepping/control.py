@@ -14,13 +14,14 @@ from jax import lax
 
 from tilax import _jax
 from tilax.compat import patches
+from tilax.launch.switch import is_eager
 from tilax.stepping.silence import silently
 
 
 @functools.cache
-def keep_types_in_control_flow(is_on: Callable[[], bool]) -> None:
+def keep_types_in_control_flow() -> None:
     def choose(typed: Callable[..., Any], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if _jax.is_jit_disabled() and is_on():
+        if _jax.is_jit_disabled() and is_eager():
             return typed(original, *args, **kwargs)
         return original(*args, **kwargs)
 

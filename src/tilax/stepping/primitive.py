@@ -18,13 +18,16 @@ from tilax.frontend.team import talks
 from tilax.language.memory import stays_in_place
 from tilax.language.params import TritonCompilerParams
 from tilax.launch.checking import requested_checks
+from tilax.launch.eager import refuse_invalid_values
 from tilax.launch.operands import from_storage, to_storage
 from tilax.launch.options import COMPILED
+from tilax.launch.prepared import KernelEffect
 from tilax.launch.primitive import call_p
+from tilax.launch.switch import Switch
 from tilax.stepping import refusals
 from tilax.stepping.body import Body, StandIn, body_p
+from tilax.stepping.control import keep_types_in_control_flow
 from tilax.stepping.steps import Stepper, Walk
-from tilax.stepping.switch import Switch
 from tilax.stepping.tracebacks import users_traceback
 from tilax.tracing.batching import batch_program
 from tilax.tracing.captures import pass_captured
@@ -45,6 +48,7 @@ def with_stand_in(request: Request) -> Request:
         raise refusals.in_checker(request.loc)
     if jax.sharding.get_abstract_mesh().manual_axes:
         raise refusals.on_devices(request.loc)
+    keep_types_in_control_flow()
     return replace(request, kernel=StandIn(request.kernel))
 
 
@@ -54,17 +58,20 @@ def bind_eagerly(request: Request, program: Program, tables: int, switch: Switch
     if talks(program):
         raise refusals.cores_meet(program.loc, "Its cores share a semaphore.")
     body = request.kernel.body
+    body.reads_past_bounds = program.reads_past_bounds
     if not isinstance(program.compiler_params, TritonCompilerParams):
         body.snapshots = [n - tables for n, _ in program.aliases if not stays_in_place(program.inputs[n].memory_space)]
     return eager_call_p.bind(*operands, program=program, body=body, start=switch.start)
 
 
-@eager_call_p.def_abstract_eval
-def _result_types(*operands: _jax.Aval, program: Program, **_: Any) -> list[_jax.Aval]:
-    return [
+@eager_call_p.def_effectful_abstract_eval
+def _result_types(*operands: _jax.Aval, program: Program, **_: Any) -> tuple[list[_jax.Aval], set[KernelEffect]]:
+    """Any body may print or stop, so a call is kept even if nothing uses its results."""
+    results = [
         jax.core.ShapedArray(program.batched_shape(position, output.shape), output.dtype)
         for position, output in enumerate(program.outputs, len(operands))
     ]
+    return results, {KernelEffect()}
 
 
 @eager_call_p.def_impl
@@ -86,7 +93,9 @@ def _run(*operands: Any, program: Program, body: Body, start: tuple[int, ...] | 
             raise
     with jax.enable_x64(True):
         pairs = zip(kernel.outputs, program.outputs, strict=True)
-        return [from_storage(_jax.array_of(memory[buffer]), output.dtype) for buffer, output in pairs]
+        results = [from_storage(_jax.array_of(memory[buffer]), output.dtype) for buffer, output in pairs]
+    refuse_invalid_values(results, program.name, program.loc)
+    return results
 
 
 def _check_start(start: tuple[int, ...], program: Program, operands: Sequence[Any]) -> None:

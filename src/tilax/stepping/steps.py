@@ -1,7 +1,6 @@
 """Walking the IR of a call, and running the user's Python at each step of its grid."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -157,8 +156,7 @@ class _Site:
 
     def _hurry(self, step: Step, operands: Sequence[Any]) -> None:
         """Interpret the traced body if there is one, which is many times faster than running its Python."""
-        with allowing_overruns() if self.bounds == "zero" else nullcontext():
-            traced = self.body.traced
+        traced = self.body.traced
         constants = [] if isinstance(traced, Exception) else traced.consts
         if not self.has_tried_whole:
             self.has_tried_whole, self.whole = True, self._converted(step, traced, operands)
