@@ -190,14 +190,13 @@ def test_the_debugger_of_jax_stops_in_the_body():
 
     def kernel(x_ref, out_ref):
         doubled = 2 * x_ref[...]
-        commands = io.StringIO("p doubled\np x_ref\np x_ref[1] + 1\nc\n")
-        jax.debug.breakpoint(backend="cli", stdin=commands, stdout=output)
+        commands = io.StringIO("up\np doubled\np x_ref\np x_ref[1] + 1\nc\n")
+        pl.loop(0, 1)(lambda _: jax.debug.breakpoint(backend="cli", stdin=commands, stdout=output))
         out_ref[...] = doubled
 
     with pl.eager(start=(1, 2)):
         np.testing.assert_array_equal(jax.jit(by_rows(kernel))(X), 2 * X)
-    assert output.getvalue().split("(jdb) ") == [
-        "Entering jdb:\n",
+    assert output.getvalue().split("(jdb) ")[2:] == [
         "Array([20., 22.], dtype=float32)\n",
         "Ref x_ref: float32[2] = [10. 11.]\n",
         "Array(12., dtype=float32)\n",

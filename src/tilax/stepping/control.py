@@ -14,6 +14,7 @@ from jax import lax
 
 from tilax import _jax
 from tilax.compat import patches
+from tilax.language import control, scoped
 from tilax.launch.switch import is_eager
 from tilax.stepping.silence import silently
 
@@ -25,7 +26,8 @@ def keep_types_in_control_flow() -> None:
             return typed(original, *args, **kwargs)
         return original(*args, **kwargs)
 
-    _jax.hide_frames(patches.__file__)
+    for module in (patches, control, scoped):  # `up` in `jax.debug.breakpoint` then leads from a scope to its kernel.
+        _jax.hide_frames(str(module.__file__))
     for function, typed in ((lax.scan, _scan), (lax.fori_loop, _fori_loop), (lax.cond, _branch), (lax.switch, _branch)):
         patches.wrap(*_jax.implementation_of(function), functools.partial(choose, typed))
 
