@@ -102,6 +102,7 @@ def test_refs_and_views_are_instances_with_every_member():
     def kernel(x_ref: pl.Ref, out_ref: pl.Ref) -> None:
         assert all(isinstance(x, pl.Ref) for x in (x_ref, x_ref.at[0], pl.select_ref(0, x_ref, out_ref)))
         assert not isinstance(x_ref[...], pl.Ref)
+        out_ref[...] = x_ref[...]
         assert [name for name in members if not hasattr(x_ref, name)] == []
 
     x = np.ones((2, 2), np.float32)
