@@ -40,6 +40,7 @@ nav:
   - performance.md
   - Writing kernels:
       - language.md
+      - mistakes.md
       - operations.md
       - numerics.md
       - dialects.md

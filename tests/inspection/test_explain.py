@@ -248,6 +248,8 @@ def test_bad_arguments():
         explain(scale, "tpu")
     with pytest.raises(TypeError, match="takes a function"):
         explain(X)
+    with pytest.raises(pl.UnsupportedError, match="in eager mode"), pl.eager():
+        explain(scale)(X)
     assert str(explain(jnp.sin)(X)) == "No kernel was called."
 
 

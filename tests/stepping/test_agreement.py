@@ -280,6 +280,17 @@ def test_refusals_give_the_reason_and_a_fix(reason):
         REFUSED[reason]()
 
 
+def test_a_fused_function_runs_unfused(capsys):
+    def kernel(x_ref, out_ref):
+        print(x_ref[0, 0])
+        out_ref[...] = x_ref[...] + 1
+
+    with pl.eager():
+        result = pl.fuser.fuse(lambda x: pl.pallas_call(kernel, x)(x * 2))(X)
+    np.testing.assert_array_equal(result, X * 2 + 1)
+    assert float(capsys.readouterr().out) == 2 * X[0, 0]
+
+
 def test_a_switch_inside_jit_is_refused():
     with pytest.raises(pl.UnsupportedError, match="around the outermost call"):
         jax.jit(switched_on_too_late)(X)

@@ -14,6 +14,7 @@ from tilax.fuser._equations import rebind, retyped
 from tilax.fuser._expand import Expansion, result_groups
 from tilax.fuser._graph import Graph
 from tilax.fuser._marks import CUSTOM, FUSIBLE, Mark, find_mark, holds_fusible, is_call_of, is_marking, marking
+from tilax.launch.switch import is_eager
 from tilax.tracing.jaxprs import called_jaxpr, inlined, is_jaxpr, needed, retrace, run, variables
 
 
@@ -62,7 +63,8 @@ def fuse(
 
     @functools.wraps(f)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return (f if is_marking(FUSIBLE) else jitted)(*args, **kwargs)  # An inner `fuse` merges into the outer one.
+        # An inner `fuse` merges into the outer one, and eager mode has no trace to fuse.
+        return (f if is_marking(FUSIBLE) or is_eager() else jitted)(*args, **kwargs)
 
     return call
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from tilax import _jax
 from tilax.analysis.work import count_work
-from tilax.errors import TilaxWarning
+from tilax.errors import TilaxWarning, UnsupportedError
 from tilax.inspection import hotspots, parse_target
 from tilax.inspection.axes import report_axes
 from tilax.inspection.blocks import Values, unfused, walk_grid
@@ -28,6 +28,7 @@ from tilax.launch.custom_call import Gpu
 from tilax.launch.operands import launch
 from tilax.launch.options import COMPILED, use_backend
 from tilax.launch.primitive import call_p
+from tilax.launch.switch import is_eager
 from tilax.passes.manager import History, recorded_passes
 from tilax.timing import measure
 
@@ -37,6 +38,9 @@ _IDLE = "it did not run with these arguments"
 @contextmanager
 def _compiled_as_usual() -> Iterator[None]:
     """JAX's aids to debugging would run a program op by op."""
+    if is_eager():
+        fix = "Call explain outside tilax.eager(), and unset TILAX_EAGER."
+        raise UnsupportedError.here("explain cannot be used in eager mode.", cause="That compiles no kernel.", fix=fix)
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         yield
 
