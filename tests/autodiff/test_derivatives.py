@@ -217,7 +217,7 @@ def test_cores_that_never_talk(backend):
     assert_same_derivatives(run, lambda x: x**3, X)
 
 
-def locked(x_ref, out_ref, lock):
+def locked(x_ref, _out_ref, lock):
     lax.while_loop(lambda _: plgpu.atomic_cas(lock, 0, 1) == 1, lambda _: None, None)
 
 

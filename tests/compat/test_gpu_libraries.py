@@ -85,7 +85,7 @@ def library():
 
 def test_fences_are_known_and_other_functions_are_refused(library):
     @launch(ints())
-    def run(out_ref):
+    def run(_out_ref):
         library.meet_warps()
         for name in "fence_async_shared_cta", "tcgen05_wait_ld", "tcgen05_fence_before_thread_sync", "tcgen05_wait_st":
             library.named(name)()

@@ -102,7 +102,7 @@ def test_the_parameters_of_a_scan():
 
 
 def test_the_transforms_of_a_view_keep_their_names():
-    def body(x_ref, out_ref):
+    def body(x_ref, _out_ref):
         _, transforms = _jax.split_view(x_ref.at[0].reshape(1, 2).transpose((1, 0)).bitcast(np.int32))
         names.extend(type(transform).__name__ for transform in transforms)
 

@@ -21,7 +21,7 @@ from tilax.tracing.jaxprs import all_equations
 X = np.ones((4, 4), np.float32)
 
 
-def digest(body=lambda x, out: None, *, x=X, around=lambda f: f, scope=None, **options):
+def digest(body=lambda x, _out: None, *, x=X, around=lambda f: f, scope=None, **options):
     with scope or contextlib.nullcontext():
         jaxpr = jax.make_jaxpr(around(pl.pallas_call(body, X, **options)))(x)
     return program_digest(next(eqn for eqn in all_equations(jaxpr) if eqn.primitive is call_p).params["program"])
@@ -83,7 +83,7 @@ NEAR_MISSES = {
     "index map": (lambda n: digest(grid=2, in_specs=[pl.BlockSpec((1, 4), lambda i: (i + n, 0))]), [1, 2]),
     "memory space": (lambda space: digest(in_specs=[pl.BlockSpec(memory_space=space)]), [pl.ANY, pltpu.VMEM]),
     "scratch": (
-        lambda s: digest(lambda x, out, scratch: None, scratch_shapes=[s]),
+        lambda s: digest(lambda x, _out, scratch: None, scratch_shapes=[s]),
         [pltpu.VMEM((), np.int32), pltpu.SemaphoreType.DMA, pltpu.SemaphoreType.REGULAR],
     ),
     "aliases": (lambda pairs: digest(input_output_aliases=pairs), [{}, {0: 0}]),
