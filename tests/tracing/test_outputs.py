@@ -73,6 +73,22 @@ def test_every_kind_of_call_warns_once(make):
     assert warning_of(make(kernel), X).line.startswith("o_ref = x_ref[...]")
 
 
+def test_eager_mode_warns_too():
+    with pytest.warns(pl.TilaxWarning, match="Nothing is stored in the output o_ref"), pl.eager():
+        pl.pallas_call(kernel_of("o_ref = x"), X, grid=1)(X)
+
+
+def test_decorator_may_write_the_output_for_the_kernel():
+    def body(x_ref, o_ref):
+        return -x_ref[...]
+
+    @functools.wraps(body)
+    def kernel(x_ref, o_ref):
+        o_ref[...] = body(x_ref, None)
+
+    assert is_quiet(pl.pallas_call(kernel, X), X)
+
+
 def test_warning_comes_with_code_from_the_disk_cache():
     kernel = kernel_of("o_ref = x")
     for _ in range(2):

@@ -4,18 +4,17 @@ This looks only at a call as its author wrote it, each time that it is traced. S
 derivative, fusion, shard or batch of the call adds one.
 """
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from jax.export import is_symbolic_dim
 
 from tilax import _jax
-from tilax.errors import function_location, warn
+from tilax.errors import Location, function_location, warn
 from tilax.language.debug import CheckEffect
 from tilax.language.memory import holds_semaphores
 from tilax.language.params import SideEffectType, side_effects
-from tilax.language.specs import Blocked
+from tilax.language.specs import Blocked, Element
 from tilax.tracing.outputs import blocks, stores
 from tilax.tracing.outputs.parameters import is_dismissed, is_never_read, rebinding
 from tilax.tracing.program import Operand, Program
@@ -34,11 +33,15 @@ def warn_of_unwritten_outputs(program: Program, kernel: Callable[..., Any]) -> N
         if n in aliased or 0 in output.shape or holds_semaphores(output.memory_space):
             continue
         position = len(program.inputs) + n
-        # Mosaic GPU's `pallas_call` copies each block out, whether or not the kernel has written it.
-        if jaxpr.invars[position] not in written or (program.place and is_never_read(kernel, output.name)):
+        # Eager mode, and Mosaic GPU's `pallas_call`, trace a write to each block whatever the kernel does.
+        if jaxpr.invars[position] not in written or is_never_read(kernel, output.name):
             _warn_of_no_store(program, output, kernel)
-        elif not any(map(is_symbolic_dim, output.shape)):
-            _warn_of_gap(program, position, kernel)
+        elif any(map(is_symbolic_dim, output.shape)):
+            continue
+        elif output.dims == tuple(map(Blocked, output.shape)):
+            _warn_of_short_stores(program, position, kernel)
+        else:
+            _warn_of_missed_blocks(program, output, kernel)
 
 
 def _warn_of_no_store(program: Program, output: Operand, kernel: Callable[..., Any]) -> None:
@@ -50,9 +53,7 @@ def _warn_of_no_store(program: Program, output: Operand, kernel: Callable[..., A
         cause = f"`{name} = value` gives the name another meaning, and leaves the Ref as it was."
         warn(summary, loc, cause=cause, fix=f"Write {name}[...] = value.")
     elif not _runs_for_effects(program):
-        cause = (
-            "No line of the kernel that was traced writes to it. Its parameters are the inputs, and then the outputs."
-        )
+        cause = "No line that was traced writes to it. A kernel's parameters are the inputs, and then the outputs."
         fix = f"Write {name}[...] = value.{_IF_INTENDED}"
         warn(summary, function_location(kernel) or program.loc, cause=cause, fix=fix)
 
@@ -77,40 +78,45 @@ def _runs_for_effects(program: Program) -> bool:
     )
 
 
-def _warn_of_gap(program: Program, position: int, kernel: Callable[..., Any]) -> None:
+def _warn_of_short_stores(program: Program, position: int, kernel: Callable[..., Any]) -> None:
     output, sizes = program.operands[position], tuple(axis.size for axis in program.grid)
-    if output.dims == tuple(map(Blocked, output.shape)):
-        if not (region := stores.unreached(program, position, sizes)) or is_dismissed(kernel, output.name):
-            return
-        better = stores.reaching_grid(program, position, sizes)
-        if better is None:  # The stores do not follow the grid, so the kernel means to write only a part.
-            return
-        loc, cause = program.loc, f"On the grid {_grid(sizes)}, no store of the kernel reaches that far."
-    else:
-        if not (region := blocks.uncovered(program, output, sizes)) or is_dismissed(kernel, output.name):
-            return
-        better, loc = blocks.covering_grid(program, output, sizes), output.loc or program.loc
-        chooser = "its index_map never selects" if output.index_map else "its BlockSpec has no index_map to select"
-        cause = f"Its blocks have shape {output.block_shape}, and on the grid {_grid(sizes)} {chooser} that part."
-    if better:
-        fix = f"Use grid={_grid(better)}. pl.cdiv(length, block) counts the blocks of an axis, with any partial one."
+    region = stores.unreached(program, position, sizes)
+    if not region or is_dismissed(kernel, output.name):
+        return
+    # If no grid would reach the end, the kernel means to write only a part.
+    if better := stores.reaching_grid(program, position, sizes):
+        cause = f"On the grid {_grid(sizes)}, no store of the kernel reaches that far."
+        _warn_of_gap(output, region, program.loc, cause, _use_grid(better))
+
+
+def _warn_of_missed_blocks(program: Program, output: Operand, kernel: Callable[..., Any]) -> None:
+    sizes = tuple(axis.size for axis in program.grid)
+    region = blocks.uncovered(program, output, sizes)
+    if not region or is_dismissed(kernel, output.name):
+        return
+    chooser = "its index_map never selects" if output.index_map else "its BlockSpec has no index_map to select"
+    cause = f"Its blocks have shape {output.block_shape}, and on the grid {_grid(sizes)} {chooser} that part."
+    if better := blocks.covering_grid(program, output, sizes):
+        fix = _use_grid(better)
+    elif any(isinstance(dim, Element) for dim in output.dims):
+        fix = "Use a grid and an index_map whose windows reach every element."
     else:
         counts = tuple(map(blocks.block_count, output.dims, output.shape))
-        example = (
-            f", such as grid={counts} with an index_map that returns its arguments" if math.prod(counts) > 1 else ""
-        )
-        is_blocked = not any(hasattr(dim, "padding") for dim in output.dims)
-        fix = f"Use a grid and an index_map that reach every block{example if is_blocked else ''}."
-    summary = f"The grid does not cover the output {output.name}: {_part(region, output.shape)} {_GARBAGE}"
+        fix = f"Select every block, as grid={counts} does with an index_map that returns its arguments."
+    _warn_of_gap(output, region, output.loc or program.loc, cause, fix)
+
+
+def _warn_of_gap(output: Operand, region: blocks.Region, loc: Location | None, cause: str, fix: str) -> None:
+    spans = zip(region, output.shape, strict=True)
+    slices = ", ".join(":" if len(span) == length else f"{span.start}:{span.stop}" for span, length in spans)
+    part = f"part [{slices}] of its array, of shape {output.shape},"
+    summary = f"The grid does not cover the output {output.name}: {part} {_GARBAGE}"
     warn(summary, loc, cause=cause, fix=fix + _TO_KEEP + _IF_INTENDED)
 
 
-def _grid(sizes: Sequence[int | None]) -> str:
-    return str(tuple(sizes)).replace("None", "n")
+def _use_grid(sizes: blocks.Sizes) -> str:
+    return f"Use grid={_grid(sizes)}. pl.cdiv(length, block) counts the blocks of an axis, with any partial one."
 
 
-def _part(region: Sequence[range], shape: Sequence[int]) -> str:
-    slices = [
-        ":" if len(span) == length else f"{span.start}:{span.stop}" for span, length in zip(region, shape, strict=True)
-    ]
-    return f"part [{', '.join(slices)}] of its array, of shape {tuple(shape)},"
+def _grid(sizes: blocks.Sizes) -> str:
+    return str(sizes).replace("None", "n")

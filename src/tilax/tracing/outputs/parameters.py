@@ -21,15 +21,19 @@ def is_dismissed(kernel: Callable[..., Any], name: str) -> bool:
 def is_never_read(kernel: Callable[..., Any], name: str) -> bool:
     """Whether no code can get at the value of the parameter."""
     code = _code_of(kernel)
-    if (
-        code is None
-        or name not in code.co_varnames
-        or name in code.co_cellvars
-        or {"locals", "vars"} & {*code.co_names}
-    ):
-        return False
-    loaded = (x.argval for x in dis.get_instructions(code) if "LOAD_FAST" in x.opname)
-    return not any(name in (names if isinstance(names, tuple) else (names,)) for names in loaded)
+    return code is not None and name in _unread_parameters(code)
+
+
+@functools.lru_cache(maxsize=256)
+def _unread_parameters(code: CodeType) -> set[str]:
+    if {"locals", "vars"}.intersection(code.co_names):
+        return set()
+    unread = set(code.co_varnames[: code.co_argcount]).difference(code.co_cellvars)
+    for instruction in dis.get_instructions(code):
+        if "LOAD_FAST" in instruction.opname:
+            names = instruction.argval
+            unread.difference_update(names if isinstance(names, tuple) else [names])
+    return unread
 
 
 def rebinding(kernel: Callable[..., Any], name: str) -> Location | None:
@@ -50,9 +54,10 @@ def _names(instruction: dis.Instruction, name: str) -> bool:
 def _code_of(function: Any) -> CodeType | None:
     """That of the user's function, under any partial application and any wrapper that is not the user's."""
     while function is not None:
-        if isinstance(code := getattr(function, "__code__", None), CodeType) and is_user_code(code):
-            return code
-        function = function.func if isinstance(function, functools.partial) else getattr(function, "__wrapped__", None)
+        for candidate in (function, type(function).__call__):
+            if isinstance(code := getattr(candidate, "__code__", None), CodeType) and is_user_code(code):
+                return code
+        function = getattr(function, "func", None) or getattr(function, "__wrapped__", None)
     return None
 
 
