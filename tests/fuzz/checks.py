@@ -20,6 +20,7 @@ from support.shards import planned, run_shards
 
 from tilax import TilaxWarning, UnsupportedError, checked, pallas_call_p
 from tilax.backends import cpu
+from tilax.backends.checker.visits import Visits
 from tilax.backends.cuda import backend as cuda
 from tilax.backends.interpreter import interpret
 from tilax.frontend import build_kernel
@@ -102,8 +103,12 @@ class Trial:
             assert_equal(found, expected)
 
     def races(self):
-        """With zeros for what Pallas leaves undefined, the checker looks only at the order of accesses."""
-        with force_tpu_interpret_mode(InterpretParams(detect_races=True, uninitialized_memory="zero")):
+        """With zeros for what Pallas leaves undefined, the checker looks only at the order of accesses.
+
+        Random grids return to output blocks, which Tilax defines, and which `InterpretParams` alone would report.
+        """
+        params = InterpretParams(detect_races=True, uninitialized_memory="zero")
+        with force_tpu_interpret_mode(params), mock.patch.object(Visits, "record"):
             results = self.case.run()
         assert_equal(results, self._interpreted[0])
 

@@ -52,7 +52,7 @@ def _is_only_written_out(program: Program, output: int) -> bool:
     operand = program.outputs[output]
     if 0 in operand.shape or any(map(is_symbolic_dim, operand.shape)):
         return False
-    return operand.index_map is not None and not stays_in_place(operand.memory_space)
+    return operand.index_map is not None and not operand.may_return and not stays_in_place(operand.memory_space)
 
 
 def _positions(dim: BlockDim, size: int) -> tuple[int, int]:

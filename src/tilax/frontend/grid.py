@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from tilax.frontend.blocks import block_index, block_view
+from tilax.frontend.chip_rules import note_visit
 from tilax.frontend.converter import Closure, Converter, GridPoint
 from tilax.frontend.staging import plan_staging
 from tilax.frontend.views import Memory, View, space_of
@@ -159,7 +160,9 @@ class GridLoops:
 
     def _index(self, n: int) -> list[Affine]:
         prefetched = [self.staged.get(k, self.arrays[k]) for k in range(self.program.num_prefetch)]
-        return block_index(self.cx, self.program.operands[n], prefetched, is_written=n in self.plan.written)
+        index = block_index(self.cx, self.program.operands[n], prefetched, is_written=n in self.plan.written)
+        note_visit(self.cx, self.program, n, index)
+        return index
 
     def _block(self, n: int, index: list[Affine]) -> View:
         return block_view(self.program.operands[n], self.arrays[n], index)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tilax.frontend.chip_rules import is_checked_as_triton
 from tilax.frontend.converter import Converter, GridPoint
 from tilax.frontend.fused import open_fused
 from tilax.frontend.gpu.launch import emit_launch
@@ -99,6 +100,7 @@ def _from_table(cx: Converter, program: Program, axis: Axis) -> Value | None:
 
 def _emit_grid(cx: Converter, program: Program, arrays: Sequence[View], member: Member | None) -> None:
     cx.bounds = "zero" if program.reads_past_bounds else "raise"  # Of a fused call, only the call within knows.
+    cx.is_triton = is_checked_as_triton(program)
     scalars = iter([x.read(cx, x.whole()) for x in arrays[: program.num_scalars]])
     sizes = [next(scalars) if axis.size is None else cx.constant(axis.size, dtypes.INT32) for axis in program.grid]
     sizes = [_from_table(cx, program, axis) or size for axis, size in zip(program.grid, sizes, strict=True)]

@@ -51,7 +51,7 @@ squeezed = Squeezed()
 
 
 class RevisitMode(enum.Enum):
-    """Whether a kernel returns to an output block after leaving it. Tilax keeps the block's contents either way."""
+    """Whether a kernel returns to an output block after leaving it. Only `InterpretParams` tells the two apart."""
 
     IMMEDIATE = "immediate"
     ANY = "any"

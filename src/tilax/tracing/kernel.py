@@ -25,7 +25,7 @@ from tilax.language.grid import DynamicSize, current_grid
 from tilax.language.memory import MemoryRef, TpuMemorySpace, array_type, scratch_type
 from tilax.language.names import leaf_names, signature_of
 from tilax.language.params import CompilerParams, CostEstimate, TpuCompilerParams
-from tilax.language.specs import BlockSpec, GridSpec
+from tilax.language.specs import BlockSpec, GridSpec, RevisitMode
 from tilax.language.tpu.peers import RemoteEffect, current_cores
 from tilax.tracing.arguments import match_specs, parse_aliases, parse_dims
 from tilax.tracing.mistakes import explained
@@ -168,7 +168,8 @@ class _Tracer:
         key = id(spec.index_map), len(aval.shape)
         if key not in self.index_maps:
             self.index_maps[key] = self._index_map(operand, spec.index_map)
-        return replace(operand, index_map=self.index_maps[key])
+        may_return = getattr(spec.pipeline_mode, "revisit", None) is RevisitMode.ANY
+        return replace(operand, index_map=self.index_maps[key], may_return=may_return)
 
     def _index_map(self, operand: Operand, function: Callable[..., Any]) -> _jax.ClosedJaxpr:
         rank, count = len(self.grid), len(self.prefetched)

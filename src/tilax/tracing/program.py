@@ -45,6 +45,7 @@ class Operand:
     loc: Location | None = None
     # The `constant_digest` of what it holds, if it stands in for a large constant of a function that the body calls.
     constant: str | None = None
+    may_return: bool = False  # Whether the user says that the grid may return to a block, with `RevisitMode.ANY`.
 
     @property
     def block_shape(self) -> tuple[int, ...]:
