@@ -275,6 +275,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("reason", REFUSED)
+@pytest.mark.filterwarnings("ignore:Nothing is stored in the output")
 def test_refusals_give_the_reason_and_a_fix(reason):
     with pytest.raises(pl.UnsupportedError, match=f"(?s)^Eager mode cannot run .*{reason}.*\nFix: "), pl.eager():
         REFUSED[reason]()
@@ -314,6 +315,7 @@ def unawaited(x_ref, out_ref, sem):
         ),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Nothing is stored in the output")
 def test_faults_are_those_of_compiled_code(kernel, options, report):
     with pytest.raises(pl.KernelError, match=report), pl.eager():
         pl.pallas_call(kernel, X, scratch_shapes=[pltpu.SemaphoreType.DMA], **options)(X)

@@ -92,6 +92,7 @@ def test_the_body_runs_once_a_point_on_real_arrays_even_in_a_compiled_function()
     np.testing.assert_array_equal(seen[1:], X.cumsum(0))
 
 
+@pytest.mark.filterwarnings("ignore:Nothing is stored in the output")
 def test_a_ref_that_is_kept_can_be_read_and_is_no_operand_of_the_next_call():
     kept = []
     call = by_rows(lambda x_ref, out_ref: kept.append(x_ref))
@@ -100,6 +101,7 @@ def test_a_ref_that_is_kept_can_be_read_and_is_no_operand_of_the_next_call():
     np.testing.assert_array_equal([kept[5][...], kept[11][...]], [X[-1], -X[-1]])
 
 
+@pytest.mark.filterwarnings("ignore:Nothing is stored in the output")
 def test_refs_and_views_print_their_name_type_and_contents(capsys):
     def kernel(x_ref, out_ref):
         print(x_ref, f"{x_ref.at[1]}", sep="\n")
@@ -213,6 +215,7 @@ def test_the_debugger_of_jax_stops_in_the_body():
         (lambda ref: ref[...] @ jnp.zeros(5), TypeError),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Nothing is stored in the output")
 def test_an_error_names_its_point_and_leaves_a_debugger_in_the_users_frame(mistake, kind):
     def kernel(x_ref, out_ref):
         if x_ref[0] == 4:
@@ -228,6 +231,7 @@ def test_an_error_names_its_point_and_leaves_a_debugger_in_the_users_frame(mista
     assert "Ref x_ref: float32[2] = [4. 5.]" in output.getvalue() and "Array(5., " in output.getvalue()
 
 
+@pytest.mark.filterwarnings("ignore:Nothing is stored in the output")
 def test_an_error_names_the_element_of_a_vmap():
     def kernel(x_ref, out_ref):
         assert x_ref[0] != 102
@@ -242,6 +246,7 @@ def test_a_start_outside_the_grid_is_an_error(start):
         running_sums(print)(X)
 
 
+@pytest.mark.filterwarnings("ignore:Nothing is stored in the output")
 def test_a_start_is_checked_against_a_dynamic_grid():
     call = pl.pallas_call(lambda out_ref: None, X, grid=(jnp.int32(2),))
     with pytest.raises(SpecError, match=r"The grid is \(2,\)"), pl.eager(2):

@@ -278,6 +278,30 @@ MISTAKES = {
         "o_ref[...] = x_ref[...][::-1]", X[::-1],
     ),
     "a list as an index": ("x_ref[[0, 2]]", ValueError, "list", "jnp.array", "o_ref[...] = x_ref[jnp.arange(8)]", X),
+    "when with no condition": (
+        "@pl.when #\ndef _():\n    o_ref[...] = x", TypeError, "no condition", "@pl.when(condition)",
+        WHEN + "o_ref[...] = x", X,
+    ),
+    "if on when": (
+        "if pl.when(i == 1): #\n    pass", TypeError, "It is a decorator", "@pl.when(condition)",
+        WHEN + "o_ref[...] = x", X,
+    ),
+    "when on a view": (
+        "pl.when(x_ref.at[1])", ValueError, "was not read", "pl.when(ref[0] > 0)",
+        "@pl.when(x_ref[1] > 0)\ndef _():\n    o_ref[...] = x", X,
+    ),
+    "ds from a Ref": (
+        "x_ref[pl.ds(jax.new_ref(4 * i[None]), 4)]", TypeError, "was not read", "pl.ds(ref[0], size)",
+        HALVES + "x_ref[pl.ds(jax.new_ref(4 * i[None])[0], 4)]", X,
+    ),
+    "a mask as the index of a read": (
+        "o_ref[...] = x_ref[x > 3]", ValueError, "boolean mask", "jnp.where(mask, ref[...], 0)",
+        "o_ref[...] = jnp.where(x > 3, x_ref[...], 0)", X * (X > 3),
+    ),
+    "a float index of a Ref": (
+        "o_ref[...] = x + x_ref[i / 2]", ValueError, "not an integer", "Divide with //",
+        "o_ref[...] = x + x_ref[i // 2]", X,
+    ),
     "program_id not called": (
         "pl.program_id * 4", TypeError, "without being called", "pl.program_id(0)",
         "o_ref[...] = x + pl.program_id(0) * 4", X + 4,
@@ -506,6 +530,10 @@ CALL_MISTAKES = {
     ),
     "an array as the kernel": (
         "pl.pallas_call(X, X)(x)", "not a function", "pl.pallas_call(kernel, out_shape)(x)",
+        "pl.pallas_call(double, X)(x)",
+    ),
+    "a kernel called directly": (
+        "(lambda x_ref, o_ref: pl.program_id(0))(x, x)", "outside a kernel", "pl.pallas_call(kernel, out_shape)(x)",
         "pl.pallas_call(double, X)(x)",
     ),
     "a kernel that returns": (

@@ -101,12 +101,19 @@ def _indexed(cx: Converter, view: View, indices: tuple[Any, ...], array_shape: S
     indices = tuple(i.read(cx, i.whole()) if isinstance(i, View) else i for i in indices)
     for index in indices:
         start = index.start if isinstance(index, Slice) else index
+        if isinstance(start, Value) and start.dtype == dtypes.BOOL and start.shape:
+            raise SpecError(
+                f"A boolean mask is used as an index of {view.name}.",
+                cx.loc,
+                cause="It is not an integer, and how many elements it selects depends on the data.",
+                fix="Keep the shape: use jnp.where(mask, ref[...], 0), or pass mask= to load or store.",
+            )
         if isinstance(start, Value) and not dtypes.is_integer(start.dtype):
             raise SpecError(
                 f"An index of {view.name} is not an integer.",
                 cx.loc,
                 cause=f"It has dtype {start.dtype}.",
-                fix="Convert it with .astype(jnp.int32). To choose lanes by a condition, pass a mask to load or store.",
+                fix="Divide with //, or convert it with .astype(jnp.int32).",
             )
     indices = tuple(
         _slice(cx, view, i, size) if isinstance(i, Slice) else i for i, size in zip(indices, view.shape, strict=True)

@@ -20,6 +20,9 @@ swap_p = view_primitive("tilax_swap", writes=[0])  # Its values are the mask and
 
 def ds(start: Any, size: Any = None, stride: int | None = None) -> Any:
     """`size` elements from `start`, `stride` apart. `start` may be traced. `ds(n)` is `ds(0, n)`, `ds(None)` is `:`."""
+    if _jax.is_ref(start) or _jax.is_ref(size):
+        cause, fix = "Its start and its size are integers.", "Read it first, as in pl.ds(ref[0], size) or ref[...]."
+        raise ArgumentTypeError.here("pl.ds is given a Ref that was not read.", cause=cause, fix=fix)
     if size is None:
         return slice(None) if start is None else jax.ds(0, _as_scalar(start), stride)
     start = jnp.asarray(start) if jax.export.is_symbolic_dim(start) else start
@@ -112,7 +115,7 @@ def stretched(name: str, x: jax.Array, view: Any) -> jax.Array:
         raise SpecError.here(
             f"`{name}` does not broadcast to the lanes that are accessed.",
             cause=f"It has shape {x.shape}, and the access has shape {shape}.",
-            fix=f"Add axes of size 1 where it is constant, as in {name}[:, None].",
+            fix=f"Give it the size of the access along each axis, or 1 where it is constant, as in {name}[:, None].",
         )
     return jnp.broadcast_to(x, shape)
 

@@ -1,7 +1,7 @@
 """Branches and loops, written as decorators."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +9,33 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from tilax.errors import SpecError, function_location
+from tilax import _jax
+from tilax.errors import ArgumentTypeError, SpecError, function_location
+
+_WHEN_FIX = "Write @pl.when(condition) above a function with no parameters."
+
+
+class _When:
+    """The decorator that `when` returns. As a plain function, it would pass any `if`."""
+
+    def __init__(self, run: Callable[[Callable[[], object]], None]) -> None:
+        self._run = run
+
+    def __call__(self, body: Callable[[], object]) -> None:
+        self._run(body)
+
+    def __bool__(self) -> NoReturn:
+        raise ArgumentTypeError.here("pl.when is used as a condition.", cause="It is a decorator.", fix=_WHEN_FIX)
 
 
 def when(condition: ArrayLike) -> Callable[[Callable[[], object]], None]:
     """Run the decorated function on the spot, if the scalar `condition` is nonzero."""
+    if callable(condition):
+        cause = "It was given a function, which would never run."
+        raise ArgumentTypeError.here("pl.when has no condition.", cause=cause, fix=_WHEN_FIX)
+    if _jax.is_ref(condition):
+        cause, fix = "A Ref is a place in memory.", "Read it first, as in pl.when(ref[0] > 0) or pl.when(ref[...])."
+        raise SpecError.here("The condition of `when` is a Ref that was not read.", cause=cause, fix=fix)
     if np.ndim(condition):
         raise SpecError.here(
             "The condition of `when` must be a scalar.",
@@ -36,7 +58,7 @@ def when(condition: ArrayLike) -> Callable[[Callable[[], object]], None]:
         elif condition:
             branch()
 
-    return run
+    return _When(run)
 
 
 def loop(

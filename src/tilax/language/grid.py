@@ -95,7 +95,7 @@ def _checked_axis(function: str, axis: int) -> int:
         raise SpecError.here(
             f"{function} was called outside a kernel.",
             cause="Only a kernel has a grid.",
-            fix="Call it in the function that you pass to pallas_call.",
+            fix="Use it in a kernel, and do not call that kernel yourself: run pl.pallas_call(kernel, out_shape)(x).",
         )
     if not -len(grid) <= axis < len(grid):
         raise SpecError.here(

@@ -22,7 +22,7 @@ from tilax.stepping.body import Body, is_stepping
 from tilax.stepping.silence import silently
 from tilax.stepping.trace import Converted, Core, Ref, Step
 from tilax.tracing.jaxprs import all_equations
-from tilax.tracing.kernel import _explained
+from tilax.tracing.mistakes import explained
 
 
 @dataclass
@@ -149,7 +149,7 @@ class _Site:
         token, body = is_stepping.set(True), self.body
         try:
             # JAX would check a real index as a static one, and know nothing of the masks that keep it in bounds.
-            with _explained(), body.surroundings(), allowing_overruns(), jax.disable_jit(), _jax.tracing_with(step):
+            with explained(), body.surroundings(), allowing_overruns(), jax.disable_jit(), _jax.tracing_with(step):
                 body.call(operands)
         finally:
             is_stepping.reset(token)

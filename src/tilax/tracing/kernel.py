@@ -34,8 +34,6 @@ from tilax.tracing.outputs import warn_of_unwritten_outputs
 from tilax.tracing.program import Axis, Cores, Operand, Program
 from tilax.tracing.symbols import check_static_values, operand_ref_type, operand_type
 
-_explained = explained  # The name by which `stepping/steps.py` imports it.
-
 
 @dataclass(frozen=True)
 class Request:

@@ -14,6 +14,8 @@ from tilax.launch.options import use_backend
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize("name", BUGS)
+@pytest.mark.filterwarnings("ignore:Nothing is stored in the output")
+@pytest.mark.filterwarnings("ignore:The grid does not cover the output")
 def test_the_fault_is_reported_at_its_line(name, wrap):
     case, pattern = BUGS[name]
     source, first = inspect.getsourcelines(case)

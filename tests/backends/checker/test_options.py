@@ -106,10 +106,10 @@ def test_nans_pass_unless_asked_for():
 
 
 def test_a_result_that_nothing_reads_may_stay_unwritten():
-    run = pl.pallas_call(lambda x_ref, o_ref, spare: bugs._copy(x_ref, o_ref), (X, X))
+    run = pl.pallas_call(lambda x_ref, o_ref, _spare: bugs._copy(x_ref, o_ref), (X, X))
     with pl.checked():
         np.testing.assert_array_equal(jax.jit(lambda x: run(x)[0])(X), X)
-    with pytest.raises(pl.KernelError, match="never writes spare"), pl.checked():
+    with pytest.raises(pl.KernelError, match="never writes _spare"), pl.checked():
         jax.jit(run)(X)
 
 

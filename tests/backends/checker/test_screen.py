@@ -15,6 +15,8 @@ SCREENED = [
 
 
 @pytest.mark.parametrize("name", SCREENED)
+@pytest.mark.filterwarnings("ignore:Nothing is stored in the output")
+@pytest.mark.filterwarnings("ignore:The grid does not cover the output")
 def test_a_fault_gets_the_same_report(name):
     report, _ = outcome(lambda: BUGS[name][0](True), screened=False)
     assert isinstance(report, str)

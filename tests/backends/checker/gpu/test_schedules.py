@@ -116,6 +116,7 @@ def is_reported(threads, order):
 @pytest.mark.parametrize(
     "seeds", [range(30), pytest.param(range(30, 400), marks=pytest.mark.slow)], ids=["few", "many"]
 )
+@pytest.mark.filterwarnings("ignore:Nothing is stored in the output")
 def test_the_verdict_is_that_of_every_schedule(seeds):
     verdicts = set()
     for seed in seeds:
