@@ -33,7 +33,8 @@ class _Opaque(Exception):
 
 
 def program_digest(program: Program) -> str | None:
-    if RULES != _OWN_RULES:  # A user's rule is code, which the key does not cover.
+    # A user's rule is code, which the key does not cover. Layers above this one add rules for primitives of their own.
+    if {key: rule for key, rule in RULES.items() if key in _OWN_RULES or not key[0].startswith("tilax_")} != _OWN_RULES:
         return None
     try:
         return _hash(_Describer().text(program).encode(errors="backslashreplace"))
