@@ -479,6 +479,11 @@ def is_outside_traces() -> bool:
     return current_trace() is core.eval_trace
 
 
+def variable_of(tracer: Any) -> Any:
+    """Its variable in the jaxpr that its trace is making, or None if that trace makes none."""
+    return getattr(tracer, "val", None)
+
+
 def is_live(tracer: Any) -> bool:
     """Whether the transformation that made a tracer is still running."""
     return bool(tracer._trace.is_valid())

@@ -121,7 +121,9 @@ const void *tx_cpu_start_sampling(const payload_header *payload, int64_t period,
   sigaction(SAMPLE_SIGNAL, &action, &sampler.before);
   sampler.period = (struct itimerspec){.it_interval.tv_nsec = period, .it_value.tv_nsec = period};
   sampler.held = kernel, sampler.samples = samples, sampler.room = room;
-  sampler.count = 0, sampler.nanoseconds = 0, sampler.running = 0;
+  sampler.count = 0;
+  sampler.running = 0;
+  sampler.nanoseconds = 0;
   sampler.kernel = kernel->info;
   return kernel->info;
 }

@@ -28,7 +28,7 @@ def refuse_escapes(closed: _jax.ClosedJaxpr, made: Sequence[Any]) -> None:
     jaxpr, constants = _jax.open_jaxpr(closed)
     # By the `id` of the variable that each has in the trace that made it.
     captured = {
-        id(getattr(x, "val", None)): var
+        id(_jax.variable_of(x)): var
         for x, var in zip(constants, jaxpr.constvars, strict=True)
         if isinstance(x, jax.core.Tracer)
     }
