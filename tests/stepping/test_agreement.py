@@ -292,6 +292,15 @@ def test_a_fused_function_runs_unfused(capsys):
     assert float(capsys.readouterr().out) == 2 * X[0, 0]
 
 
+def test_a_breakpoint_in_a_compiled_kernel_points_to_eager_mode():
+    def kernel(x_ref, out_ref):
+        jax.debug.breakpoint()
+        out_ref[...] = x_ref[...]
+
+    with pytest.raises(pl.UnsupportedError, match=r"Fix: .*tilax\.eager\(\)"):
+        pl.pallas_call(kernel, X)(X)
+
+
 def test_a_switch_inside_jit_is_refused():
     with pytest.raises(pl.UnsupportedError, match="around the outermost call"):
         jax.jit(switched_on_too_late)(X)

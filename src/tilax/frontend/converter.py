@@ -241,7 +241,8 @@ class Converter(Builder):
         needs_mesh = not {"axis_name", "axis_index_groups", "mesh"}.isdisjoint(eq.params) or "psum" in eq.name
         on_arrays = all(isinstance(aval, jax.core.ShapedArray) for aval in eq.inputs + eq.outputs)
         if needs_mesh or not on_arrays or eq.name.startswith("tilax_"):
-            raise self.unsupported(what)
+            fix = "To stop in a kernel or look at its Refs, run it under tilax.eager(). pl.debug_print works anywhere."
+            raise self.unsupported(what, fix if eq.name == "debug_callback" else "")
         results = tuple(Value(*part) for aval in eq.outputs for part in part_types(aval))
         function = HostFunction(eq.primitive, eq.params, eq.inputs, eq.outputs)
         self.emit(ops.HostCall(results, what, tuple(self.flatten(operands, eq.inputs)), function, not eq.is_pure))
