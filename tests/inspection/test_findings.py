@@ -16,9 +16,11 @@ from jax import lax
 import tilax as pl
 from tilax import tpu
 from tilax.analysis.repeats import repeats
+from tilax.backends.choices import DEFAULTS
 from tilax.backends.cpu import c_sites
 from tilax.backends.cpu.c_sites import Site
 from tilax.errors import Location
+from tilax.inspection.build import build_cpu
 from tilax.inspection.findings import ARITHMETIC, Tally
 from tilax.ir import ops
 from tilax.ir.remarks import Cost
@@ -108,6 +110,18 @@ def test_a_parallel_loop_that_is_too_small_to_wake_a_thread_counts_as_serial(mon
     assert causes(kernel, shape(4096, 1024)) == set()
     monkeypatch.setattr(c_sites, "_CYCLES_PER_THREAD", 10**9)
     assert causes(kernel, shape(4096, 1024)) == {"serial"}
+
+
+def test_only_a_division_by_a_variable_is_remarked_on():
+    def remarks(divisor):
+        def kernel(x_ref, out_ref):
+            out_ref[...] = x_ref[...] // divisor(x_ref[...])
+
+        call, args = benchmark.by_rows(kernel, shape(64, 1024, dtype=jnp.int32))
+        sites = build_cpu(*trace_kernels(call, *args), DEFAULTS, ()).profiling.writer.numbers
+        return {site.cost.cause for site in sites if site.cost}
+
+    assert "function" in remarks(lambda x: x + 1) and "function" not in remarks(lambda _: 7)
 
 
 def test_a_bounds_check_is_found_until_the_index_is_clamped():

@@ -68,7 +68,7 @@ class SiteWriter(Writer):
     def _cost(self, op: Op) -> Cost | None:
         if self._nest:
             within, of_nest = self._nest
-            own = within.of(op)
+            own = within.of(op, self.constants)
             return own if own and (own.is_waste or not (of_nest and of_nest.is_waste)) else of_nest
         cost = None if isinstance(op, Strips) else costs.of_statement(op, self.isa)
         if isinstance(op, LoopNest | ThinMultiply):

@@ -1,6 +1,7 @@
 """What a statement, or an op within one, costs by the way in which it was lowered, and what would change that."""
 
 import math
+from collections.abc import Container
 
 from tilax.backends.cpu import statements
 from tilax.backends.cpu.isa import Isa
@@ -28,6 +29,11 @@ PAGE_FAULTS = Cost(
     "write over an input, with input_output_aliases and a donated argument",
 )
 _WAITING = Cost("waiting", "it waits for another core", "share the work more evenly, or start copies earlier")
+_DIVISION = Cost(
+    "function",
+    "integers are divided by a variable, which takes many instructions",
+    "divide by a constant, or find the quotient once for each row",
+)
 _DOT = Cost("dot", "the dot runs from registers, on whole vectors", "only fewer products or a narrower type will help")
 
 
@@ -130,7 +136,7 @@ class NestCosts:
     def _key(op: Op) -> object:
         return type(op), op.loc, op.buffer if isinstance(op, ops.Access) else None
 
-    def of(self, op: Op) -> Cost | None:
+    def of(self, op: Op, constants: Container[Value]) -> Cost | None:
         match op:
             case ops.Assert():
                 return _check(op)
@@ -138,7 +144,7 @@ class NestCosts:
                 return _atomic(op)
             case ops.Elementwise() if cost := self._checking.get((op.function, op.loc)):
                 return cost
-            case ops.Elementwise() if cost := _function(op):
+            case ops.Elementwise() if cost := _function(op, constants):
                 return cost
         return self._copies.get(self._key(op))
 
@@ -160,17 +166,12 @@ def _only_checking(nest: Op, body: list[Op]) -> dict[object, Cost]:
     return found
 
 
-def _function(op: ops.Elementwise) -> Cost | None:
+def _function(op: ops.Elementwise, constants: Container[Value]) -> Cost | None:
     name, dtype = op.function, op.result.dtype
     if name in _ONE_INSTRUCTION or name in functions.MOVES or dtype == dtypes.BOOL:
         return None
     if dtypes.is_integer(dtype):
-        fix = "divide by a constant, best a power of two, or find the quotient once for each row"
-        return (
-            Cost("function", "integers are divided, which takes many instructions", fix)
-            if name in ("div", "rem")
-            else None
-        )
+        return _DIVISION if name in ("div", "rem") and op.operands[1] not in constants else None
     if dtype == dtypes.FLOAT64 and name not in _VECTORISED_IN_64_BITS:
         return Cost("library", f"{name} of float64 calls the C library lane by lane", "compute it in float32")
     fixes = {
@@ -219,6 +220,5 @@ def _copy(store: ops.Store, moves: list[Op]) -> Cost | None:
     if target.space == "temporary":
         fix = "read it where it is used, and store parts to a Ref in place of building a whole new value"
         return Cost("copy", f"{what} is copied to a temporary array", fix)
-    return Cost(
-        "copy", f"{what} is copied to {target.name}", "use it where it lies, or copy only the part that is used"
-    )
+    fix = "use it where it lies, or copy only the part that is used"
+    return Cost("copy", f"{what} is copied to {target.name}", fix)
