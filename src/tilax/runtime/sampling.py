@@ -1,6 +1,7 @@
 """Sampling the stacks of a CPU kernel's threads. cpu_sampler.h takes the samples."""
 
 import ctypes
+import mmap
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,7 +38,8 @@ def sampling(payload: bytes) -> Iterator[Samples]:
     start, stop = handler.tx_cpu_start_sampling, handler.tx_cpu_stop_sampling
     start.argtypes = ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64
     start.restype = stop.restype = ctypes.c_int64
-    result, room = Samples(), np.zeros(_MOST_SAMPLES, _SAMPLE)
+    # From the heap, this would take the memory that the kernel's outputs reuse, and they would pay for fresh pages.
+    result, room = Samples(), np.frombuffer(mmap.mmap(-1, _MOST_SAMPLES * _SAMPLE.itemsize, mmap.MAP_PRIVATE), _SAMPLE)
     with _one_at_a_time:
         origin = start(payload, round(PERIOD_SECONDS * 1e9), room.ctypes.data, len(room))
         try:
