@@ -19,9 +19,8 @@ def examples(page):
 
 
 def with_examples():
-    """Each page takes a process, so only those that a new user meets first run by default."""
-    first = "README.md", "docs/tutorial.md", "docs/libraries.md", "docs/mosaic-gpu.md"
-    return [pytest.param(page, marks=[] if page in first else pytest.mark.slow) for page in PAGES if examples(page)]
+    """Each page takes a process, so only the README runs by default. `.ci/run` runs them all."""
+    return [pytest.param(page, marks=[pytest.mark.slow] * (page != "README.md")) for page in PAGES if examples(page)]
 
 
 @pytest.mark.parametrize("page", with_examples())
