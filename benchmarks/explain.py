@@ -197,7 +197,7 @@ def overhead(call, args):
             return measure.time_call(profiled, repeats)
 
     timers = [partial(measure.time_call, plain, repeats), sampled]
-    times = measure.take_turns(timers, 2)
+    times = measure.take_turns(timers, 4)
     return statistics.median(times[0]), statistics.median(b / a for a, b in zip(*times, strict=True)) - 1
 
 

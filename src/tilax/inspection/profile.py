@@ -23,7 +23,7 @@ from tilax.runtime import cpu, host, toolchain
 from tilax.runtime.line_table import DEBUG_FLAGS, lines_at
 from tilax.runtime.sampling import PERIOD_SECONDS, Samples, sampling
 
-SECONDS = 0.5  # For how long a kernel is sampled, unless one call takes longer.
+SECONDS = 0.8  # For how long a kernel is sampled, unless one call takes longer.
 _TRIAL_SECONDS = 0.02
 _SHORTEST_SECONDS = 3e-6  # A kernel that takes less is lost in its dispatch.
 _FEWEST_SAMPLES = 25

@@ -11,8 +11,8 @@ import numpy as np
 
 from tilax.runtime import toolchain
 
-# A sample costs some 40 microseconds in a virtual machine. Calls might keep in step with a round number.
-PERIOD_SECONDS = 1.97e-3
+# A sample costs up to 100 microseconds in a busy virtual machine. Calls might keep in step with a round number.
+PERIOD_SECONDS = 3.97e-3
 _SAMPLE = np.dtype([("running", "i8"), ("started", "i8"), ("is_page_fault", "i8"), ("frames", "i8", 14)])
 _MOST_SAMPLES = 1 << 16
 
